@@ -1,0 +1,40 @@
+"""Finding and naming a bad index. Compiled kernels only notice one, then come here for the sentence."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .blocks import blocks
+from .errors import ArgumentError
+from .problems import Problem
+
+_INDEXED = {"unpool": "output", "unpool_backward": "grad_output", "pool_backward": "grad_input"}
+
+
+def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[slice, ...]) -> NDArray[np.bool_]:
+    bad = np.zeros(indices.shape, bool)
+    for axis, outputs in zip(reversed(problem.axes), reversed(np.ogrid[box[2:]]), strict=True):
+        indices, position = np.divmod(indices, axis.size)
+        offset = position - (outputs * axis.stride - axis.before)
+        bad |= (offset < 0) | (offset >= axis.extent) | (offset % axis.dilation != 0)
+    return bad
+
+
+def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
+    """Refuse the first index, in row-major order, that is outside its plane or (pooling's backward) its window."""
+    plane = math.prod(problem.volume(_INDEXED[problem.kind]).shape[2:])
+    volume = indices.reshape(problem.volume("indices").shape)
+    for box in blocks(volume.shape, 1 << 16):
+        block = volume[box].astype(np.int64)
+        bad = (block < 0) | (block >= plane)
+        if problem.kind == "pool_backward":
+            bad |= _outside_window(problem, block, box)
+        if bad.any():
+            found = np.argwhere(bad)[0] + [part.start for part in box]
+            position = np.unravel_index(np.ravel_multi_index(tuple(found), volume.shape), indices.shape)
+            value = int(indices[position])
+            rule = "is not a tap of its window" if 0 <= value < plane else f"is outside its plane; use 0 to {plane - 1}"
+            where = [int(at) for at in position]
+            raise ArgumentError(f"{problem.operator}: the value {value} at indices{where} {rule}", "indices")

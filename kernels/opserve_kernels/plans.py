@@ -1,0 +1,121 @@
+"""A checked call bound to a device, ready to run many times."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from .arrays import check_output, check_separate, home_of_all
+from .backend import Backend, Launch, prepare
+from .devices import backend_for
+from .errors import ArgumentError
+from .problems import Problem
+from .tensors import Array, TensorSpec, byte_strides, live_strides
+
+
+class Plan:
+    """Made by an operator's `plan` method. Call it with the input arrays, in the operator's order.
+
+    `out=` (and `indices=` in pooling) take the caller's arrays, with any strides.
+    """
+
+    def __init__(self, problem: Problem, backend: Backend) -> None:
+        self._problem, self._backend = problem, backend
+        self._expected = [(spec.shape, spec.dtype, byte_strides(spec)) for spec in problem.inputs.values()]
+        self._launch_into = functools.lru_cache(8)(self._prepare)
+        self._launch = self._prepare(*problem.outputs.values())
+
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        return self._problem.inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        return self._problem.outputs
+
+    @property
+    def device(self) -> str:
+        return self._backend.device
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{name}={spec.dtype}{list(spec.shape)}" for name, spec in self.outputs.items())
+        return f"<Plan {self._problem.operator} on {self.device}: {shapes}>"
+
+    def __call__(self, *inputs: Array, out: Array | None = None, indices: Array | None = None) -> Any:
+        try:
+            tensors = self._check_inputs([array for array in inputs if array is not None])
+            home = home_of_all(tensors)
+            given = {} if out is None and indices is None else self._check_outputs(out, indices, tensors, home)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self._problem.operator}: {error}", error.field) from None
+        if home == self.device:
+            with self._backend.activate():
+                results = self._run(tensors, given)
+        else:
+            results = self._run_away_from(backend_for(home), tensors, given)
+        return tuple(results.values()) if len(results) > 1 else next(iter(results.values()))
+
+    def _prepare(self, *outputs: TensorSpec) -> Launch:
+        named = dict(zip(self.outputs, outputs, strict=True))
+        return prepare(dataclasses.replace(self._problem, outputs=named), self._backend)
+
+    def _run(self, inputs: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
+        results = {name: given[name] if name in given else self._backend.empty(s) for name, s in self.outputs.items()}
+        launch = self._launch_into(*map(TensorSpec.of, results.values())) if given else self._launch
+        launch({**inputs, **results})
+        return results
+
+    def _run_away_from(
+        self, home: Backend, inputs: Mapping[str, Array], given: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """Move the inputs here, and the results back to where the inputs live."""
+        with home.activate():
+            on_host = {name: home.download(array) for name, array in inputs.items()}
+        with self._backend.activate():
+            results = self._run({name: self._backend.upload(array) for name, array in on_host.items()}, {})
+            on_host = {name: self._backend.download(array) for name, array in results.items()}
+        with home.activate():
+            results = {name: home.upload(array) for name, array in on_host.items()}
+            for name, array in given.items():
+                array[...] = results[name]
+        return {**results, **given}
+
+    def _check_inputs(self, arrays: list[Array]) -> dict[str, Array]:
+        if len(arrays) != len(self.inputs):
+            raise ArgumentError(f"this plan takes {', '.join(self.inputs)}, but got {len(arrays)} arrays")
+        tensors = dict(zip(self.inputs, arrays, strict=True))
+        for (name, array), expected in zip(tensors.items(), self._expected, strict=True):
+            if not hasattr(array, "strides"):
+                raise ArgumentError(f"{name} must be a NumPy or CuPy array, not {type(array).__name__}", name)
+            if (array.shape, array.dtype, array.strides) != expected:
+                self._check_equivalent(name, array)
+        return tensors
+
+    def _check_equivalent(self, name: str, array: Array) -> None:
+        spec = self.inputs[name]
+        if (array.shape, array.dtype) == (spec.shape, spec.dtype):
+            steps = zip(array.shape, array.strides, live_strides(spec), strict=True)
+            if spec.size == 0 or all(length == 1 or got == want * array.itemsize for length, got, want in steps):
+                return
+        got = TensorSpec.of(array)
+        raise ArgumentError(
+            f"{name} is {got.dtype}{list(got.shape)} with strides {list(got.strides)}, but this plan is for "
+            f"{spec.dtype}{list(spec.shape)} with strides {list(spec.strides)}",
+            name,
+        )
+
+    def _check_outputs(self, out: Array, indices: Array, inputs: Mapping[str, Array], home: str) -> dict[str, Array]:
+        if indices is not None and "indices" not in self.outputs:
+            raise ArgumentError("indices= is for pooling with return_indices=True", "indices")
+        names = [name for name in self.outputs if name != "indices"]
+        outs = out if isinstance(out, tuple) else (out,) * (len(names) if out is None else 1)
+        if len(outs) != len(names):
+            raise ArgumentError(f"out takes one array for each of {', '.join(names)}", "out")
+        given, others = {}, dict(inputs)
+        for name, array in (*zip(names, outs, strict=True), ("indices", indices)):
+            if array is not None:
+                field = "indices" if name == "indices" else "out"
+                check_output(array, self.outputs[name], home, field)
+                check_separate(array, others, field)
+                given[name] = others[name] = array
+        return given

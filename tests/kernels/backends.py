@@ -1,0 +1,30 @@
+"""The back ends that the one suite runs on."""
+
+import functools
+
+import pytest
+
+from opserve_kernels.backend import prepare
+from opserve_kernels.cpu.backend import NumbaBackend
+from opserve_kernels.numpy_backend import NumpyBackend
+
+FACTORIES = {
+    "numpy": NumpyBackend,
+    "numba": NumbaBackend,
+    "numba-general": lambda: NumbaBackend(max_tiles=0),
+}
+BACKENDS = [pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("gpu") else []) for name in FACTORIES]
+
+
+@functools.cache
+def backend_named(name):
+    return FACTORIES[name]()
+
+
+def solve(backend, problem, inputs, outputs=None):
+    """Run a problem on host arrays, by name. `outputs` are host arrays laid out as the problem says."""
+    with backend.activate():
+        tensors = {name: backend.upload(array) for name, array in (inputs | (outputs or {})).items()}
+        tensors |= {name: backend.empty(spec) for name, spec in problem.outputs.items() if name not in tensors}
+        prepare(problem, backend)(tensors)
+        return [backend.download(tensors[name]) for name in problem.outputs]

@@ -1,0 +1,158 @@
+"""Every back end against the oracle, over geometry, dtypes, layouts and special values."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opserve_kernels import ArgumentError, TensorSpec, problems
+from tests import oracle
+from tests.compare import assert_identical, assert_sums_close
+from tests.kernels import strategies as some
+from tests.kernels.backends import solve
+from tests.kernels.strategies import awkward_values, laid_out, ordinary_values, with_outputs
+
+
+def run(backend, rule, rank, tensors, output_layout, **arguments):
+    specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
+    problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layout)
+    return solve(backend, problem, tensors, outputs)
+
+
+@given(
+    case=some.cases(pooling=True),
+    dtype=some.dtypes,
+    layout=some.layouts,
+    into=some.output_layouts,
+    ceil_mode=st.booleans(),
+    index_dtype=st.sampled_from(["int64", "int32", None]),
+    rng=some.generators,
+)
+def test_pool(backend, case, dtype, layout, into, ceil_mode, index_dtype, rng):
+    options = {"return_indices": True, "indices_dtype": index_dtype} if index_dtype else {}
+    options |= case.arguments | {"kernel_size": case.kernel, "ceil_mode": ceil_mode}
+    for values in (ordinary_values, awkward_values, awkward_values):
+        x = laid_out(values(rng, case.shape, dtype), layout)
+        got = run(backend, problems.max_pool, case.rank, {"input": x}, into, **options)
+        output, indices = oracle.max_pool(x, case.window, ceil_mode)
+        assert_identical(got[0], output)
+        if index_dtype:
+            assert_identical(got[1], indices.astype(index_dtype))
+
+
+@given(
+    case=some.cases(pooling=True),
+    dtype=some.float_dtypes,
+    layouts=st.tuples(some.layouts, some.layouts),
+    into=some.output_layouts,
+    ceil_mode=st.booleans(),
+    index_dtype=some.index_dtypes,
+    rng=some.generators,
+)
+def test_pool_backward(backend, case, dtype, layouts, into, ceil_mode, index_dtype, rng):
+    indices = oracle.max_pool(rng.standard_normal(case.shape), case.window, ceil_mode)[1].astype(index_dtype)
+    gradient = ordinary_values(rng, indices.shape, dtype)
+    tensors = {"grad_output": laid_out(gradient, layouts[0]), "indices": laid_out(indices, layouts[1])}
+    options = case.arguments | {"input_shape": case.shape, "kernel_size": case.kernel, "ceil_mode": ceil_mode}
+    (got,) = run(backend, problems.max_pool_backward, case.rank, tensors, into, **options)
+    assert got.dtype == dtype
+    assert_sums_close(got, *(oracle.max_pool_backward(g, indices, case.shape) for g in (gradient, abs(gradient))))
+
+    for _ in range(8):
+        at = tuple(int(rng.integers(length)) for length in indices.shape)
+        taps = {flat for _, flat in oracle.taps_of(at[2:], case.shape[2:], case.window)}
+        near = int(indices[at] + rng.integers(-2, 3) + rng.integers(-1, 2) * case.shape[-1])
+        if near not in taps:
+            tensors["indices"] = laid_out(indices.copy(), layouts[1])
+            tensors["indices"][at] = near
+            with pytest.raises(ArgumentError) as refusal:
+                run(backend, problems.max_pool_backward, case.rank, tensors, into, **options)
+            assert f"{near} at indices{list(at)}" in str(refusal.value)
+
+
+@given(
+    case=some.cases(pooling=True),
+    dtype=some.dtypes,
+    layouts=st.tuples(some.layouts, some.layouts),
+    into=some.output_layouts,
+    index_dtype=some.index_dtypes,
+    scrambled=st.booleans(),
+    rng=some.generators,
+)
+def test_unpool_and_its_backward(backend, case, dtype, layouts, into, index_dtype, scrambled, rng):
+    sizes = case.shape[2:]
+    indices = oracle.max_pool(rng.standard_normal(case.shape), case.window)[1]
+    if scrambled:
+        indices = rng.integers(math.prod(sizes), size=indices.shape)
+    indices = laid_out(indices.astype(index_dtype), layouts[1])
+    x = laid_out(awkward_values(rng, indices.shape, dtype), layouts[0])
+    x[...] = np.where(rng.random(x.shape) < 0.8, ordinary_values(rng, x.shape, dtype), x)
+    gradient = laid_out(ordinary_values(rng, case.shape, dtype), layouts[0])
+    calls = [
+        lambda: run(backend, problems.max_unpool, case.rank, {"input": x, "indices": indices}, into, output_size=sizes),
+        lambda: run(
+            backend, problems.max_unpool_backward, case.rank, {"grad_output": gradient, "indices": indices}, into
+        ),
+    ]
+    assert_identical(calls[0]()[0], oracle.max_unpool(x, indices, sizes))
+    assert_identical(calls[1]()[0], oracle.max_unpool_backward(gradient, indices))
+
+    at = tuple(int(rng.integers(length)) for length in indices.shape)
+    limits = np.iinfo(index_dtype)
+    for bad in (-1, math.prod(sizes), limits.min, limits.max, min(2**32, limits.max)):
+        indices[at] = bad
+        for call in calls:
+            with pytest.raises(ArgumentError) as refusal:
+                call()
+            assert f"{bad} at indices{list(at)}" in str(refusal.value)
+            assert refusal.value.field == "indices"
+
+
+def conv_tensors(rng, case, dtype, multiplier, layout, special):
+    channels = case.shape[1] * multiplier
+    shapes = {
+        "grad_output": (case.shape[0], channels, *oracle.out_shape(case.shape[2:], case.window)),
+        "input": case.shape,
+        "weight": (channels, 1, *case.kernel),
+        "bias": (channels,),
+    }
+    tensors = {name: ordinary_values(rng, shape, dtype) for name, shape in shapes.items()}
+    if special:
+        tensors[special].flat[rng.integers(tensors[special].size)] = rng.choice([np.inf, np.nan])
+    return {name: laid_out(array, layout) for name, array in tensors.items()}
+
+
+conv_cases = given(
+    case=some.cases(pooling=False),
+    dtype=some.float_dtypes,
+    multiplier=st.sampled_from([1, 1, 1, 2, 3]),
+    layout=some.layouts,
+    into=some.output_layouts,
+    special=st.sampled_from([None, None, None, "input", "weight", "grad_output"]),
+    rng=some.generators,
+)
+
+
+@conv_cases
+def test_conv(backend, case, dtype, multiplier, layout, into, special, rng):
+    tensors = conv_tensors(rng, case, dtype, multiplier, layout, special)
+    tensors = {name: tensors[name] for name in ["input", "weight", "bias"][: rng.choice([2, 3])]}
+    (got,) = run(backend, problems.depthwise_conv, case.rank, tensors, into, **case.arguments)
+    x, weight, bias = (*tensors.values(), None)[:3]
+    magnitude = oracle.depthwise_conv(abs(x), abs(weight), bias if bias is None else abs(bias), case.window)
+    assert got.dtype == dtype
+    assert_sums_close(got, oracle.depthwise_conv(x, weight, bias, case.window), magnitude)
+
+
+@conv_cases
+def test_conv_backward(backend, case, dtype, multiplier, layout, into, special, rng):
+    tensors = conv_tensors(rng, case, dtype, multiplier, layout, special)
+    del tensors["bias"]
+    results = run(backend, problems.depthwise_conv_backward, case.rank, tensors, into, **case.arguments)
+    exact = oracle.depthwise_conv_backward(*tensors.values(), case.window)
+    magnitudes = oracle.depthwise_conv_backward(*map(abs, tensors.values()), case.window)
+    for got, want, magnitude in zip(results, exact, magnitudes, strict=True):
+        assert got.dtype == dtype
+        assert_sums_close(got, want, magnitude)

@@ -1,0 +1,117 @@
+"""Every operator as plain loops over Python numbers. It shares no code with the product.
+
+Tensors are batched. A window is a list with one `(kernel, stride, dilation, before, after)` per spatial axis.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+
+class Refused(Exception):
+    pass
+
+
+def out_length(size, kernel, stride, dilation, before, after, ceil_mode=False):
+    room = size + before + after - (dilation * (kernel - 1) + 1)
+    out = (-(-room // stride) if ceil_mode else room // stride) + 1
+    if ceil_mode and (out - 1) * stride >= size + before:
+        out -= 1
+    if out < 1:
+        raise Refused("no window fits")
+    return out
+
+
+def out_shape(sizes, window, ceil_mode=False):
+    return tuple(out_length(size, *axis, ceil_mode) for size, axis in zip(sizes, window, strict=True))
+
+
+def taps_of(cell, sizes, window):
+    """Each tap of one window in scan order, with its flat position in the plane, or None over padding."""
+    for tap in itertools.product(*(range(axis[0]) for axis in window)):
+        flat = 0
+        for size, out, step, (_, stride, dilation, before, _) in zip(sizes, cell, tap, window, strict=True):
+            at = out * stride - before + step * dilation
+            flat = flat * size + at if flat is not None and 0 <= at < size else None
+        yield tap, flat
+
+
+def numbers(plane):
+    return (plane if plane.dtype.kind in "iu" else plane.astype(np.float64)).ravel().tolist()
+
+
+def max_pool(x, window, ceil_mode=False):
+    sizes = x.shape[2:]
+    outs = out_shape(sizes, window, ceil_mode)
+    real = {cell: [at for _, at in taps_of(cell, sizes, window) if at is not None] for cell in np.ndindex(outs)}
+    if not all(real.values()):
+        raise Refused("a window holds only padding")
+    output, indices = np.empty(x.shape[:2] + outs, x.dtype), np.empty(x.shape[:2] + outs, np.int64)
+    for plane in np.ndindex(x.shape[:2]):
+        values, stored = numbers(x[plane]), x[plane].ravel()
+        for cell, positions in real.items():
+            best = positions[0]
+            for at in positions:
+                if values[at] > values[best] or math.isnan(values[at]):
+                    best = at
+            output[plane + cell], indices[plane + cell] = stored[best], best
+    return output, indices
+
+
+def max_pool_backward(grad_output, indices, input_shape):
+    sums = np.zeros((*input_shape[:2], math.prod(input_shape[2:])))
+    for at in np.ndindex(indices.shape):
+        sums[*at[:2], indices[at]] += float(grad_output[at])
+    return sums.reshape(input_shape)
+
+
+def max_unpool(x, indices, sizes):
+    output = np.zeros((*x.shape[:2], math.prod(sizes)), x.dtype)
+    for at in np.ndindex(x.shape):
+        output[*at[:2], indices[at]] = x[at]
+    return output.reshape(x.shape[:2] + tuple(sizes))
+
+
+def max_unpool_backward(grad_output, indices):
+    result = np.empty(indices.shape, grad_output.dtype)
+    for at in np.ndindex(indices.shape):
+        result[at] = grad_output[at[:2]].flat[indices[at]]
+    return result
+
+
+def _conv_terms(x, weight, window):
+    """(output position, weight position, input plane, flat input position or None) for every product."""
+    multiplier = len(weight) // x.shape[1]
+    for cell in np.ndindex(out_shape(x.shape[2:], window)):
+        for tap, at in taps_of(cell, x.shape[2:], window):
+            for n, channel in np.ndindex(len(x), len(weight)):
+                yield (n, channel, *cell), (channel, 0, *tap), (n, channel // multiplier), at
+
+
+def _flat_planes(x):
+    return x.astype(np.float64).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+
+
+def depthwise_conv(x, weight, bias, window):
+    """In float64, not rounded."""
+    planes, weight = _flat_planes(x), weight.astype(np.float64)
+    output = np.zeros((len(x), len(weight), *out_shape(x.shape[2:], window)))
+    if bias is not None:
+        output += bias.astype(np.float64).reshape(-1, *[1] * len(window))
+    with np.errstate(invalid="ignore"):
+        for cell, tap, plane, at in _conv_terms(x, weight, window):
+            output[cell] += weight[tap] * (0.0 if at is None else planes[*plane, at])
+    return output
+
+
+def depthwise_conv_backward(grad_output, x, weight, window):
+    """In float64, not rounded."""
+    planes, weight, grad_output = _flat_planes(x), weight.astype(np.float64), grad_output.astype(np.float64)
+    grad_input, grad_weight = np.zeros(planes.shape), np.zeros(weight.shape)
+    with np.errstate(invalid="ignore"):
+        for cell, tap, plane, at in _conv_terms(x, weight, window):
+            grad_weight[tap] += grad_output[cell] * (0.0 if at is None else planes[*plane, at])
+            if at is not None:
+                grad_input[*plane, at] += grad_output[cell] * weight[tap]
+        return grad_input.reshape(x.shape), grad_weight, grad_output.sum((0, *range(2, x.ndim)))
