@@ -1,0 +1,24 @@
+"""The wire format that the service and the SDK share: maps that hold tensors, as JSON or msgpack.
+
+`encode` turns a map that holds arrays into pieces to send. `decode` turns a body into a map whose tensors are still
+maps, and `to_array` turns one of those into an array. None of them copies a large tensor whole.
+"""
+
+from .arrays import DTYPES, storage, to_array
+from .decoding import Limits, decode
+from .encoding import Encoded, encode
+from .formats import JSON, MSGPACK, LimitError, WireError
+
+__all__ = [
+    "DTYPES",
+    "JSON",
+    "MSGPACK",
+    "Encoded",
+    "LimitError",
+    "Limits",
+    "WireError",
+    "decode",
+    "encode",
+    "storage",
+    "to_array",
+]

@@ -1,0 +1,137 @@
+"""From a map that holds arrays to the pieces of a body."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import pybase64
+from numpy.typing import NDArray
+
+from .arrays import NAMES, storage
+from .formats import ALIGNMENT, JSON, PIECE_BYTES, WireError
+from .lists import to_list
+
+_JOINED_BYTES = 1 << 16  # up to here, copying a tensor costs less than a write of its own
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
+_to_json = msgspec.json.Encoder(enc_hook=_plain).encode
+_to_msgpack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+# msgpack may spell a short string with 1, 2 or 4 more bytes. Entry n spells a tensor's keys with n more in all,
+# which lets its data start on a boundary, where a reader can use it in place.
+_PADDED_KEYS = [
+    (
+        (b"\xd9\x05" if extra & 1 else b"\xa5") + b"dtype",
+        (b"\xda\0\x05" if extra & 2 else b"\xa5") + b"shape",
+        (b"\xdb\0\0\0\x04" if extra & 4 else b"\xa4") + b"data",
+    )
+    for extra in range(ALIGNMENT)
+]
+
+
+class Encoded:
+    """A body of `nbytes` bytes. Iterating gives its pieces, and may be repeated while the arrays are unchanged."""
+
+    def __init__(self, as_base64: bool = False) -> None:
+        self.nbytes = 0
+        self._as_base64 = as_base64
+        self._parts: list[list[bytes] | memoryview] = []
+
+    def add_text(self, text: bytes) -> None:
+        self.nbytes += len(text)
+        if self._parts and isinstance(last := self._parts[-1], list):
+            last.append(text)
+        else:
+            self._parts.append([text])
+
+    def add_data(self, flat: NDArray[Any]) -> None:
+        if flat.nbytes <= _JOINED_BYTES:
+            self.add_text(pybase64.b64encode(flat.tobytes()) if self._as_base64 else flat.tobytes())
+        else:
+            self.nbytes += -(-flat.nbytes // 3) * 4 if self._as_base64 else flat.nbytes
+            self._parts.append(flat.view(np.uint8).data)
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        step = PIECE_BYTES // 4 * 3 if self._as_base64 else PIECE_BYTES
+        for part in self._parts:
+            if isinstance(part, list):
+                yield b"".join(part)
+                continue
+            for at in range(0, len(part), step):
+                yield pybase64.b64encode(part[at : at + step]) if self._as_base64 else part[at : at + step]
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self)
+
+
+def _tensor(array: NDArray[Any], always_strides: bool) -> tuple[dict[str, Any], NDArray[Any]]:
+    flat, row_major = storage(array)
+    header: dict[str, Any] = {"dtype": NAMES[flat.dtype], "shape": array.shape}
+    if always_strides or not row_major:
+        laid_out = array if array.flags.c_contiguous or not row_major else flat.reshape(array.shape)
+        header["strides"] = [max(stride, 0) // array.itemsize for stride in laid_out.strides]
+    return header, flat
+
+
+def _with_lists(value: object, strides: bool) -> object:
+    if isinstance(value, np.ndarray):
+        header, flat = _tensor(value, strides)
+        return header | {"data": to_list(flat)}
+    return {key: _with_lists(item, strides) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _write_json(body: Encoded, value: object, strides: bool) -> None:
+    if isinstance(value, np.ndarray):
+        header, flat = _tensor(value, strides)
+        body.add_text(_to_json(header)[:-1] + b',"data":"')
+        body.add_data(flat)
+        body.add_text(b'"}')
+    elif isinstance(value, dict) and value:
+        for at, (key, item) in enumerate(value.items()):
+            body.add_text((b"," if at else b"{") + _to_json(key) + b":")
+            _write_json(body, item, strides)
+        body.add_text(b"}")
+    else:
+        body.add_text(_to_json(value))
+
+
+def _write_msgpack(body: Encoded, value: object, strides: bool) -> None:
+    if isinstance(value, np.ndarray):
+        header, flat = _tensor(value, strides)
+        start = b"\x84\xa7strides" + _to_msgpack(header["strides"]) if "strides" in header else b"\x83"
+        values = _to_msgpack(header["dtype"]), _to_msgpack(header["shape"]), b"\xc6" + flat.nbytes.to_bytes(4)
+        keys = _PADDED_KEYS[-(body.nbytes + len(start) + sum(map(len, values + _PADDED_KEYS[0]))) % ALIGNMENT]
+        body.add_text(b"".join((start, keys[0], values[0], keys[1], values[1], keys[2], values[2])))
+        body.add_data(flat)
+    elif isinstance(value, dict):
+        body.add_text(bytes([0x80 + len(value)]) if len(value) < 16 else b"\xdf" + len(value).to_bytes(4))
+        for key, item in value.items():
+            body.add_text(_to_msgpack(key))
+            _write_msgpack(body, item, strides)
+    else:
+        body.add_text(_to_msgpack(value))
+
+
+def encode(message: Mapping[str, Any], media_type: str, *, lists: bool = False, strides: bool = False) -> Encoded:
+    """Each array that is a value of `message`, or of a dict within it, becomes a tensor.
+
+    An array that is dense but not row-major, such as a channels-last one, goes as it lies, with its strides.
+    `strides` gives every tensor its strides, and `lists` writes data as lists of numbers.
+    """
+    as_json = media_type == JSON
+    body = Encoded(as_base64=as_json)
+    try:
+        if lists:
+            body.add_text((_to_json if as_json else _to_msgpack)(_with_lists(dict(message), strides)))
+        else:
+            (_write_json if as_json else _write_msgpack)(body, dict(message), strides)
+    except (TypeError, OverflowError, UnicodeError) as error:
+        raise WireError(f"cannot write this as {media_type}: {error}") from None
+    return body

@@ -1,0 +1,67 @@
+"""Tensor data as lists of numbers, for typing by hand."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .formats import WireError
+
+_NAMED = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}
+
+
+def _flatten(data: list[Any], shape: Sequence[int] | None) -> list[Any]:
+    lengths = [len(data)]
+    while data and type(data[0]) is list:
+        lengths.append(len(data[0]))
+        if any(type(row) is not list or len(row) != lengths[-1] for row in data):
+            raise WireError("data has rows of different lengths")
+        data = list(itertools.chain.from_iterable(data))
+    if shape is not None and data and len(lengths) > 1 and len(data) == math.prod(shape):
+        # Rows may span several axes, but rows that cut across an axis mean that the data is transposed.
+        spans = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
+        if any(math.prod(lengths[level:]) not in spans for level in range(len(lengths))):
+            raise WireError(f"data is nested as {lengths}, which does not match shape {list(shape)}")
+    return data
+
+
+def _integers(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    for at, value in enumerate(values):
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            raise WireError(f"data has a value at position {at} that is not a whole number from {least} to {most}")
+    return np.array([int(value) for value in values], dtype)
+
+
+def _floats(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    numbers = []
+    try:
+        for value in values:
+            numbers.append(float(value) if type(value) in (int, float) else _NAMED[str.lower(value)])
+    except (KeyError, TypeError, OverflowError):
+        rule = f'is not a number that {dtype} can hold, "NaN", "Infinity" or "-Infinity"'
+        raise WireError(f"data has a value at position {len(numbers)} that {rule}") from None
+    wide = np.array(numbers, np.float64)
+    with np.errstate(all="ignore"):
+        array = wide.astype(dtype)
+        overflowed = np.isinf(array) & np.isfinite(wide)
+    if overflowed.any():
+        raise WireError(f"data has a value at position {overflowed.argmax()} that is too large for {dtype}")
+    return array
+
+
+def from_list(data: list[Any], dtype: np.dtype[Any], shape: Sequence[int] | None) -> NDArray[Any]:
+    """A flat array from a flat or nested list, whose nesting must agree with `shape` if there is one."""
+    return (_integers if dtype.kind in "iu" else _floats)(_flatten(data, shape), dtype)
+
+
+def to_list(flat: NDArray[Any]) -> list[Any]:
+    """The values, with names for those that JSON has no number for."""
+    if flat.dtype.kind in "iu":
+        return list(flat.tolist())
+    with np.errstate(invalid="ignore"):
+        values = flat.astype(np.float64).tolist()
+    return [v if math.isfinite(v) else "NaN" if v != v else "Infinity" if v > 0 else "-Infinity" for v in values]
