@@ -1,0 +1,56 @@
+"""Which GPUs work, and why the others do not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import problems
+from ..errors import NoSuchDeviceError
+from ..tensors import TensorSpec
+from .backend import CudaBackend
+from .library import count_gpus, cupy_installed, import_cupy, one_line
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Discovery:
+    gpus: tuple[Gpu, ...] = ()
+    problems: tuple[str, ...] = ()  # why CuPy, the driver or a GPU is unusable
+    installed: bool = True  # whether CuPy is there at all
+
+
+def _prove(cupy: Any, index: int) -> Gpu:
+    """Only a real launch shows that the compiler, the driver and the device work together."""
+    backend = CudaBackend(index, max_tiles=0)
+    subnormals = np.array([[1, 2, 4, 3]], np.uint32).view(np.float32)
+    problem = problems.max_pool(1, TensorSpec.of(subnormals), 2)
+    with backend.activate():
+        output = backend.empty(problem.outputs["output"])
+        backend.prepare(problem)({"input": backend.upload(subnormals), "output": output})
+        answer = backend.download(output).view(np.uint32).tolist()
+    if answer != [[2, 4]]:
+        raise RuntimeError(f"a trial pooling gave the bits {answer}, not [[2, 4]]")
+    properties = cupy.cuda.runtime.getDeviceProperties(index)
+    return Gpu(index, properties["name"].decode(), properties["totalGlobalMem"])
+
+
+def discover() -> Discovery:
+    try:
+        cupy = import_cupy()
+        count = count_gpus(cupy)
+    except NoSuchDeviceError as error:
+        return Discovery(problems=(str(error),), installed=cupy_installed())
+    gpus, faults = [], []
+    for index in range(count):
+        try:
+            gpus.append(_prove(cupy, index))
+        except Exception as error:
+            faults.append(f"cuda:{index} cannot run a kernel: {one_line(error)}")
+    return Discovery(tuple(gpus), tuple(faults))

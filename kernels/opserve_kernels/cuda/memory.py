@@ -1,0 +1,82 @@
+"""One GPU's arrays, and copies to and from them. Everything runs on the current stream."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from ..tensors import Array, TensorSpec, byte_strides, reach
+from .pinned import PinnedPool
+
+STAGE_BYTES = 4 << 20
+
+
+def _span(spec: TensorSpec) -> tuple[int, int]:
+    """How many bytes lie below the first element, and how many from the lowest element to the end of the highest."""
+    low, high = reach(spec) if spec.size else (0, -1)
+    return -low * spec.dtype.itemsize, (high - low + 1) * spec.dtype.itemsize
+
+
+def _bytes_under(array: NDArray[Any], nbytes: int) -> NDArray[np.uint8]:
+    lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)]
+    return as_strided(lowest.reshape(1).view(np.uint8), (nbytes,), (1,), writeable=False)
+
+
+class DeviceMemory:
+    def __init__(self, cupy: Any, index: int) -> None:
+        self._cupy, self._index = cupy, index
+        self.pinned = PinnedPool(self._pin)
+
+    def empty(self, spec: TensorSpec) -> Array:
+        below, nbytes = _span(spec)
+        start = self._cupy.cuda.alloc(nbytes)
+        return self._cupy.ndarray(spec.shape, spec.dtype, start + below if below else start, byte_strides(spec))
+
+    def zeros(self, spec: TensorSpec) -> Array:
+        """For a spec with no gaps."""
+        array = self.empty(spec)
+        self._cupy.cuda.runtime.memsetAsync(array.data.ptr, 0, spec.nbytes, self._cupy.cuda.get_current_stream().ptr)
+        return array
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        """Bytes are copied as they lie, gaps too, so strides are kept and unaligned data lands aligned."""
+        spec = TensorSpec.of(array)
+        below, nbytes = _span(spec)
+        result = self.empty(spec)
+        if nbytes:
+            self._send(_bytes_under(array, nbytes), result.data.ptr - below)
+        return result
+
+    def download(self, array: Array) -> NDArray[Any]:
+        spec = TensorSpec.of(array)
+        below, nbytes = _span(spec)
+        if not nbytes:
+            return np.empty(spec.shape, spec.dtype)
+        buffer = self.pinned.buffer(nbytes)
+        runtime, stream = self._cupy.cuda.runtime, self._cupy.cuda.get_current_stream()
+        runtime.memcpyAsync(buffer.ctypes.data, array.data.ptr - below, nbytes, runtime.memcpyDeviceToHost, stream.ptr)
+        stream.synchronize()
+        return np.ndarray(spec.shape, spec.dtype, buffer, below, byte_strides(spec))
+
+    def _send(self, source: NDArray[np.uint8], target: int) -> None:
+        runtime, stream = self._cupy.cuda.runtime, self._cupy.cuda.get_current_stream()
+        if self.pinned.holds(source.ctypes.data):
+            runtime.memcpyAsync(target, source.ctypes.data, source.size, runtime.memcpyHostToDevice, stream.ptr)
+        else:
+            # Two stages take turns: the host fills one while the bus drains the other.
+            starts = range(0, source.size, STAGE_BYTES)
+            stages = [self.pinned.buffer(min(source.size, STAGE_BYTES)) for _ in starts[:2]]
+            for turn, start in enumerate(starts):
+                piece, stage = source[start : start + STAGE_BYTES], stages[turn % 2]
+                stage[: piece.size] = piece
+                if turn:
+                    stream.synchronize()
+                kind = runtime.memcpyHostToDevice
+                runtime.memcpyAsync(target + start, stage.ctypes.data, piece.size, kind, stream.ptr)
+        stream.synchronize()  # the host memory may be reused as soon as this returns
+
+    def _pin(self, nbytes: int) -> Any:
+        cuda = self._cupy.cuda
+        with cuda.Device(self._index):
+            return cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable), 0)

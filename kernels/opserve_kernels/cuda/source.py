@@ -1,0 +1,29 @@
+"""Turning a variant into CUDA C++, and that into machine code."""
+
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+OPTIONS = ("--std=c++17", "--ftz=false")
+
+
+class Variant(NamedTuple):
+    """One kernel: a `.cu` file and the macros that specialise it."""
+
+    file: str
+    macros: tuple[tuple[str, int | str], ...]
+
+
+def source_of(variant: Variant) -> str:
+    parts = [f"#define {name} {value}" for name, value in variant.macros]
+    for name in ("common.cuh", "tiles.cuh", f"{variant.file}.cu"):
+        parts += [f'#line 1 "{name}"', files(__package__).joinpath(name).read_text("utf-8")]
+    return "\n".join(parts)
+
+
+def compile_variant(cupy: Any, variant: Variant, arch: str | None = None) -> bytes:
+    """Code for `arch`, or for the current device. It touches no file.
+
+    `RawKernel` would append -ftz=true, under which float32 subnormals compare and multiply as zero.
+    """
+    code, _ = cupy.cuda.compiler.compile_using_nvrtc(source_of(variant), OPTIONS, arch, cache_in_memory=True)
+    return bytes(code)

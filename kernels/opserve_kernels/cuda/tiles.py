@@ -1,0 +1,136 @@
+"""Choosing a register tile: the block of windows that one thread computes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from ..geometry import Axis
+from ..tensors import TensorSpec
+from .calls import THREADS, Grid, KernelCall, Operand
+
+Family: TypeAlias = Literal["pool", "conv", "weight_gradient", "route", "input_gradient"]
+
+# (rows, columns, channels) for elements of (4 bytes or more, 2 bytes or fewer), by (family, channels-last, large).
+# A tile reads each cell once for all its windows, and narrow elements need more of them to fill a 16-byte access.
+# Large windows overlap more, so they repay a taller tile. Gradients borrow the shapes of their forward kernel.
+TILES = {
+    ("pool", False, False): ((4, 2, 1), (2, 4, 1)),
+    ("pool", False, True): ((7, 4, 1), (7, 4, 1)),
+    ("pool", True, False): ((1, 1, 4), (1, 1, 4)),
+    ("pool", True, True): ((2, 2, 4), (2, 2, 4)),
+    ("conv", False, False): ((1, 8, 1), (2, 8, 1)),
+    ("conv", False, True): ((4, 4, 1), (4, 4, 1)),
+    ("conv", True, False): ((4, 4, 2), (2, 4, 4)),
+    ("conv", True, True): ((4, 4, 2), (4, 4, 1)),
+    ("route", False, False): ((1, 1, 1), (1, 2, 1)),
+    ("route", False, True): ((2, 4, 1), (2, 4, 1)),
+    ("route", True, False): ((1, 1, 4), (1, 1, 4)),
+    ("route", True, True): ((2, 2, 2), (2, 2, 2)),
+}
+LARGE_OVERLAP = 16  # a window is large when each cell lies in at least this many
+
+# A tile is unrolled, so these bound its compile time and keep it within a thread's 255 registers.
+MOST_STRIDE, MOST_EXTENT = 8, 64
+MOST_LOADS, MOST_TERMS, MOST_REGISTERS = 512, 2048, 176
+ACCESS_BYTES = 16
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    lanes: int  # channels
+    band: int  # kernel rows unrolled at a time
+    channels_last: bool
+
+
+def _fits(tile: Tile, family: Family, axes: Sequence[Axis], itemsize: int) -> bool:
+    depth, height, width = axes
+    rows = (tile.rows - 1) * height.stride + (tile.band - 1) * height.dilation + 1
+    span = (tile.columns - 1) * width.stride + width.extent
+    windows, taps = tile.rows * tile.columns, tile.band * width.kernel
+    results = windows * (height.stride * width.stride if family in ("route", "input_gradient") else 1)
+    live = 2 * (results + span) if family in ("pool", "route") else results + span + taps
+    slices = depth.kernel if family in ("pool", "route") else 1  # convolutions loop over depth
+    return (
+        slices * rows * span <= MOST_LOADS
+        and slices * windows * taps * tile.lanes <= MOST_TERMS
+        and live * tile.lanes * (2 if itemsize == 8 else 1) <= MOST_REGISTERS
+    )
+
+
+def choose_tile(
+    family: Family, axes: Sequence[Axis], itemsize: int, channels_last: bool, channels: int = 1
+) -> Tile | None:
+    """The table's tile, shrunk until it fits. Its lanes divide `channels`. None leaves it to the general kernel."""
+    if any(axis.stride > MOST_STRIDE or max(axis.extent, axis.before) > MOST_EXTENT for axis in axes):
+        return None
+    _, height, width = axes
+    large = height.kernel * width.kernel >= LARGE_OVERLAP * height.stride * width.stride
+    rows, columns, lanes = TILES[family if family in ("pool", "route") else "conv", channels_last, large][itemsize < 4]
+    if height.out == 1:  # a signal: lay the tile's rows end to end
+        rows, columns = 1, min(rows * columns, 8)
+    first = Tile(rows, columns, math.gcd(lanes, channels, ACCESS_BYTES // itemsize), height.kernel, channels_last)
+    candidates = [first]
+    while (tile := candidates[-1])[:3] != (1, 1, 1):
+        field = "lanes" if tile.lanes > 1 else "rows" if tile.rows >= tile.columns else "columns"
+        candidates.append(tile._replace(**{field: getattr(tile, field) // 2}))
+    if family in ("conv", "weight_gradient"):
+        # Looping over the kernel's rows beats a tile too small to share its loads.
+        shared = sum(tile.rows * tile.columns >= 4 for tile in candidates)
+        candidates.insert(shared, Tile(1, 8, 1, 1, channels_last))
+    return next((tile for tile in candidates if _fits(tile, family, axes, itemsize)), None)
+
+
+def _pack(spec: TensorSpec, tile: Tile, step: int, alignment: int) -> int:
+    """Elements in one access, such that each access is aligned and wholly in or out. 0 if they are not adjacent."""
+    axis = 1 if tile.channels_last else 4
+    if spec.strides[axis] != 1:
+        return 0
+    others = spec.strides[:axis] + spec.strides[axis + 1 :]
+    run = tile.lanes if tile.channels_last else step
+    return math.gcd(run, spec.shape[axis], alignment // spec.dtype.itemsize, *others)
+
+
+def tile_grid(tile: Tile, planes: Sequence[int], windows: Sequence[int]) -> Grid:
+    (batch, channels), (depth, height, width) = planes, windows
+    shape = (batch, channels // tile.lanes, depth, -(-height // tile.rows), -(-width // tile.columns))
+    return Grid(shape, tile.channels_last)
+
+
+def tile_call(
+    file: str,
+    macros: Mapping[str, int | str],
+    tile: Tile,
+    axes: Sequence[Axis],
+    jobs: Grid,
+    alignments: Mapping[str, int],
+    *,
+    fine: Operand,
+    coarse: Sequence[Operand],
+    others: Sequence[Operand] = (),
+    cells: Sequence[int] = (1, 1, 1, 1, 1),
+    multiplier: int = 1,
+) -> KernelCall:
+    """Windows slide over the `fine` tensor; `coarse` ones have a cell per window. The kernel takes them in order."""
+    macros = {**macros, "TILED": 1, "CHANNELS_LAST": int(tile.channels_last)}
+    macros |= {"TH": tile.rows, "TW": tile.columns, "LANES": tile.lanes, "BAND": tile.band}
+    for letter, axis in zip("DHW", axes, strict=True):
+        values = (axis.kernel, axis.stride, axis.dilation, axis.before)
+        macros |= {field + letter: value for field, value in zip("KSDP", values, strict=True)}
+    steps = {"FINE": tile.columns * axes[2].stride, "COARSE": tile.columns, "INDEX": tile.columns}
+    for (role, step), (name, spec) in zip(steps.items(), [fine, *coarse], strict=False):
+        macros[f"{role}_PACK"] = _pack(spec, tile, step, alignments[name]) if name else 0
+
+    # 32-bit arithmetic is faster. It will do if it can number the threads, and any cell that a tile may touch
+    # within its plane, padding included. The offset of the plane itself always has 64 bits.
+    spans = [
+        max(axis.size, axis.out * axis.stride) + more * axis.stride + axis.extent + axis.before
+        for axis, more in zip(axes, (0, tile.rows, tile.columns), strict=True)
+    ]
+    reaches = [
+        sum(span * abs(stride) for span, stride in zip(spans, operand.spec.strides[2:], strict=True))
+        for operand in (fine, *coarse)
+    ]
+    counts = (math.prod(jobs.shape) + math.prod(cells) + THREADS) * tile.lanes * multiplier
+    bits = 32 if max(counts, math.prod(spans), *reaches) < 2**31 else 64
+    return KernelCall(file, macros, [fine, *coarse, *others], jobs, cells=cells, multiplier=multiplier, bits=bits)
