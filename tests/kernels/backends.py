@@ -7,11 +7,17 @@ import pytest
 from opserve_kernels.backend import prepare
 from opserve_kernels.cpu.backend import NumbaBackend
 from opserve_kernels.numpy_backend import NumpyBackend
+from tests.cuda.emulator import EmulatedGpu
+from tests.cuda.requirements import real_gpu
 
 FACTORIES = {
     "numpy": NumpyBackend,
     "numba": NumbaBackend,
     "numba-general": lambda: NumbaBackend(max_tiles=0),
+    "emulated-cuda": lambda: EmulatedGpu().backend(),
+    "emulated-cuda-general": lambda: EmulatedGpu().backend(max_tiles=0),
+    "gpu": real_gpu,
+    "gpu-general": lambda: real_gpu(max_tiles=0),
 }
 BACKENDS = [pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("gpu") else []) for name in FACTORIES]
 
