@@ -1,0 +1,51 @@
+"""Callers' arguments, turned into what the wire can carry. Whether they make sense is for the service to say."""
+
+import contextlib
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import invalid
+
+
+def _from_torch(value: object) -> bool:
+    return type(value).__module__ == "torch"
+
+
+def dtype_name(dtype: Any) -> str:
+    """The wire's name for a dtype of NumPy's or PyTorch's."""
+    if not isinstance(dtype, str) and not _from_torch(dtype):
+        with contextlib.suppress(TypeError):
+            return str(np.dtype(dtype).name)
+    return str(dtype).removeprefix("torch.")
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, str):
+        return str(value)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        return value
+    if isinstance(value, float) and math.isfinite(value):  # JSON would write the others as null, which is the default
+        return value
+    if isinstance(value, Sequence) and depth:
+        return [_plain(entry, depth - 1) for entry in value]
+    if _from_torch(value):  # a torch.device
+        return str(value)
+    raise TypeError
+
+
+def plain_fields(operator: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that are set, with NumPy's and PyTorch's scalars and arrays as Python's own."""
+    plain = {}
+    for name, value in fields.items():
+        if value is not None:
+            try:
+                plain[name] = _plain(value, depth=2)
+            except TypeError:
+                raise invalid(f"{operator}: {name} cannot be {reprlib.repr(value)}", name) from None
+    return plain

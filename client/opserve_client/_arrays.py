@@ -1,0 +1,55 @@
+"""Callers' tensors as NumPy arrays, and back. PyTorch is used only if the caller has already imported it."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import wire
+from .errors import invalid
+
+Array: TypeAlias = NDArray[Any]
+
+_BFLOAT16 = wire.DTYPES["bfloat16"]
+_SENDABLE = {order for dtype in wire.DTYPES.values() for order in (dtype, dtype.newbyteorder())}
+
+
+def is_torch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _view_of_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    # NumPy has no bfloat16 that PyTorch knows of, so it crosses as bits.
+    bits = tensor.dtype == torch.bfloat16
+    tensor = tensor.detach().resolve_neg()
+    array: Array = tensor.view(torch.int16).numpy().view(_BFLOAT16) if bits else tensor.numpy()
+    return array
+
+
+def to_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_array(value: Any, operator: str, field: str) -> Array:
+    """A view of a tensor argument, with no copy."""
+    try:
+        array = _view_of_torch(value) if is_torch(value) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid(f"{operator}: {field} is not an array in the CPU's memory: {error}", field) from None
+    if array.dtype not in _SENDABLE:
+        found = f"is a {type(value).__name__}" if array.dtype.kind in "OSU" else f"has dtype {array.dtype}"
+        raise invalid(f"{operator}: {field} {found}; use an array of {', '.join(wire.DTYPES)}", field)
+    return array
+
+
+def result(tensor: dict[str, Any], as_torch: bool) -> Any:
+    """A reply's tensor, writable and aligned. Only a small one, or another server's, is copied to make it so."""
+    array = wire.to_array(tensor)
+    if not array.flags.behaved:
+        array = array.copy(order="K")
+    return to_torch(array) if as_torch else array

@@ -1,0 +1,211 @@
+"""Requests on the network: the only module that imports httpx."""
+
+import asyncio
+import email.utils
+import random
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
+
+import httpx
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import OpserveError, TransportError, UnavailableError, excerpt, invalid, refusal
+from .wire import Encoded
+
+Transport: TypeAlias = httpx.BaseTransport
+AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
+Progress: TypeAlias = Callable[[Literal["sent", "received"], int, int | None], object]
+
+_CONNECT_TIMEOUT = 5.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 5.0
+_LONGEST_RETRY_AFTER = 60.0  # asked to wait longer, a call fails at once and leaves the choice to its caller
+_WORTH_RETRYING = (httpx.NetworkError, httpx.RemoteProtocolError, httpx.ConnectTimeout)
+# Idle connections expire before the service (75 s) or a typical load balancer (60 s) closes them.
+_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=100, keepalive_expiry=50.0)
+
+
+class Request(NamedTuple):
+    path: str
+    read: Callable[[NDArray[np.uint8]], Any]  # from the reply's bytes to the call's result
+    body: Encoded | None = None
+    media_type: str = ""
+    retry: bool = True
+
+
+class Endpoint:
+    """Where the service is, and how patiently it is called."""
+
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float | None, retries: int, progress: Progress | None
+    ) -> None:
+        try:
+            base = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL as error:
+            raise invalid(f"the service's URL cannot be read: {error}", "url") from None
+        if base.scheme not in ("http", "https") or not base.host or base.userinfo or base.query or base.fragment:
+            raise invalid("the service's URL must look like http://host:port, with at most a path after it", "url")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise invalid("api_key must be printable ASCII", "api_key")
+        if timeout is not None and not timeout > 0:
+            raise invalid(f"timeout {timeout!r} must be a positive number of seconds, or None", "timeout")
+        if retries < 0:
+            raise invalid(f"retries {retries!r} must not be negative", "retries")
+        self.url, self.retries, self.progress = str(base).rstrip("/"), retries, progress
+        self._base = base
+        self._urls: dict[str, httpx.URL] = {}
+        self._headers = [(b"Host", base.netloc)]
+        if api_key:
+            self._headers.append((b"Authorization", f"Bearer {api_key}".encode()))
+        connect = min(timeout or _CONNECT_TIMEOUT, _CONNECT_TIMEOUT)
+        self._extensions = {"timeout": httpx.Timeout(timeout, connect=connect).as_dict()}
+
+    def transport_options(self) -> dict[str, Any]:
+        proxy = urllib.request.getproxies().get(self._base.scheme)
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
+        if urllib.request.proxy_bypass(self._base.netloc.decode()):
+            proxy = None
+        # Plain HTTP has nothing to verify, and loading the trusted certificates is most of a new client's cost.
+        return {"limits": _LIMITS, "proxy": proxy, "verify": self._base.scheme == "https"}
+
+    def build(self, request: Request) -> httpx.Request:
+        # Requests go straight to a transport: httpx.Client's cookies, redirects and URL merging would only add time.
+        url = self._urls.get(request.path) or self._urls.setdefault(request.path, httpx.URL(self.url + request.path))
+        if (body := request.body) is None:
+            return httpx.Request("GET", url, headers=self._headers, extensions=self._extensions)
+        media_type, length = request.media_type.encode(), b"%d" % body.nbytes
+        headers = [*self._headers, (b"Content-Type", media_type), (b"Content-Length", length)]
+        stream = _Upload(body, self.progress)
+        return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
+
+
+class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
+    def __init__(self, body: Encoded, progress: Progress | None) -> None:
+        self._body, self._progress = body, progress
+
+    def __iter__(self) -> Iterator[bytes]:
+        sent = 0
+        for chunk in self._body:
+            yield cast(bytes, chunk)  # h11 takes a view too
+            if self._progress:
+                sent += len(chunk)
+                self._progress("sent", sent, self._body.nbytes)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self:
+            yield chunk
+
+
+class _Download:
+    """A reply's bytes, gathered in the one buffer that the result's arrays will view."""
+
+    def __init__(self, response: httpx.Response, progress: Progress | None) -> None:
+        length = response.headers.get("content-length")
+        self._total = None if length is None else int(length)
+        self._buffer, self._filled = np.empty(self._total or 0, np.uint8), 0
+        self._progress = progress
+
+    def add(self, chunk: bytes) -> None:
+        start, end = self._filled, self._filled + len(chunk)
+        if end > len(self._buffer):  # a proxy has dropped the length
+            self._buffer.resize(2 * end, refcheck=False)
+        self._buffer.data[start:end], self._filled = chunk, end
+        if self._progress:
+            self._progress("received", end, self._total)
+
+    def body(self) -> NDArray[np.uint8]:
+        return self._buffer[: self._filled]
+
+
+def _retry_after(header: str) -> float:
+    if header.isdecimal():
+        return float(header)
+    date = email.utils.parsedate_tz(header)
+    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else 0.0
+
+
+class _Attempts:
+    """Every decision about one request, so that the two sessions below hold nothing but the I/O."""
+
+    def __init__(self, endpoint: Endpoint, request: Request) -> None:
+        self._url, self._request = endpoint.url, request
+        self._left = endpoint.retries if request.retry else 0
+        self._backoff, self._asked_to_wait = _FIRST_BACKOFF, 0.0
+
+    def result(self, response: httpx.Response, body: NDArray[np.uint8]) -> Any:
+        url, headers = self._url + self._request.path, response.headers
+        if response.status_code != 200:
+            self._asked_to_wait = _retry_after(headers.get("retry-after", ""))
+            raise refusal(url, response.status_code, body.tobytes(), headers.get("x-request-id"))
+        try:
+            return self._request.read(body)
+        except (ValueError, LookupError, TypeError) as error:
+            message = f"{url} sent a reply that is not opserve's: {excerpt(body[:200].tobytes())}"
+            raise OpserveError(message, "unexpected_reply", None, 200, headers.get("x-request-id")) from error
+
+    def pause_after(self, error: httpx.TransportError | UnavailableError) -> float:
+        """Seconds to wait before the next attempt. Raises if there is to be none."""
+        asked, self._asked_to_wait = self._asked_to_wait, 0.0
+        if self._left and isinstance(error, (UnavailableError, *_WORTH_RETRYING)) and asked <= _LONGEST_RETRY_AFTER:
+            # Jitter on top of Retry-After too, or all who were refused together would come back together.
+            pause = asked + random.SystemRandom().uniform(0.5, 1) * self._backoff
+            self._left, self._backoff = self._left - 1, min(2 * self._backoff, _LONGEST_BACKOFF)
+            return pause
+        if isinstance(error, UnavailableError):
+            raise error
+        code = "timeout" if isinstance(error, httpx.TimeoutException) else "connection_failed"
+        cause = ": ".join(filter(None, (type(error).__name__, str(error))))
+        raise TransportError(f"no reply from opserve at {self._url} ({cause})", code) from error
+
+
+class Session:
+    def __init__(self, endpoint: Endpoint, transport: Transport | None) -> None:
+        self._endpoint = endpoint
+        self._transport = transport or httpx.HTTPTransport(**endpoint.transport_options())
+
+    def send(self, request: Request) -> Any:
+        attempts = _Attempts(self._endpoint, request)
+        while True:
+            try:
+                response: Any = self._transport.handle_request(self._endpoint.build(request))
+                try:
+                    download = _Download(response, self._endpoint.progress)
+                    for chunk in response.stream:
+                        download.add(chunk)
+                finally:
+                    response.close()
+                return attempts.result(response, download.body())
+            except (httpx.TransportError, UnavailableError) as error:
+                pause = attempts.pause_after(error)
+            time.sleep(pause)
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class AsyncSession:
+    def __init__(self, endpoint: Endpoint, transport: AsyncTransport | None) -> None:
+        self._endpoint = endpoint
+        self._transport = transport or httpx.AsyncHTTPTransport(**endpoint.transport_options())
+
+    async def send(self, request: Request) -> Any:
+        attempts = _Attempts(self._endpoint, request)
+        while True:
+            try:
+                response: Any = await self._transport.handle_async_request(self._endpoint.build(request))
+                try:
+                    download = _Download(response, self._endpoint.progress)
+                    async for chunk in response.stream:
+                        download.add(chunk)
+                finally:
+                    await response.aclose()
+                return attempts.result(response, download.body())
+            except (httpx.TransportError, UnavailableError) as error:
+                pause = attempts.pause_after(error)
+            await asyncio.sleep(pause)
+
+    async def close(self) -> None:
+        await self._transport.aclose()

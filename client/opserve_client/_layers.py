@@ -1,0 +1,150 @@
+"""What the layers of `nn` and of `torch` share: their arguments, their description and the call they make."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ._operators import Ints, Padding
+from .client import Client
+from .errors import invalid
+
+
+@functools.cache
+def _shared_client(process: int, url: str | None, api_key: str | None) -> Client:
+    # One for each process, because a forked child must not share its parent's connections.
+    return Client(url, api_key=api_key)
+
+
+class Provider:
+    """Holds a layer's `ops`. Copies of a layer share it: connections and modules cannot be copied."""
+
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def __deepcopy__(self, memo: object) -> "Provider":
+        return self
+
+    def operator(self, name: str) -> Callable[..., Any]:
+        ops = self._ops
+        if ops is None:
+            ops = _shared_client(os.getpid(), os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
+        operator: Callable[..., Any] = getattr(ops, name)
+        return operator
+
+
+class Family:
+    """One operator's layers, for every rank. A framework's base class fills in `_operator` and `_new_parameter`."""
+
+    _rank: ClassVar[int]
+    _shown: ClassVar[tuple[str, ...]]
+    _operator: Callable[[str], Callable[..., Any]]
+    _new_parameter: Callable[[tuple[int, ...], float, Any, Any], Any]
+
+    def __init__(self, ops: Any) -> None:
+        super().__init__()
+        self._provider = Provider(ops)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+
+
+class MaxPool(Family):
+    _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+        *,
+        ops: Any = None,
+    ) -> None:
+        super().__init__(ops)
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.dilation = padding, dilation
+        self.return_indices, self.ceil_mode = return_indices, ceil_mode
+
+    def forward(self, input: Any) -> Any:
+        """The pooled tensor, or with `return_indices` a pair of it and the indices."""
+        window = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return self._operator(f"max_pool{self._rank}d")(input, *window, self.return_indices)
+
+
+class MaxUnpool(Family):
+    _shown = ("kernel_size", "stride", "padding")
+
+    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, *, ops: Any = None) -> None:
+        super().__init__(ops)
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding = padding
+
+    def forward(self, input: Any, indices: Any, output_size: Sequence[int] | None = None) -> Any:
+        window = (self.kernel_size, self.stride, self.padding, output_size)
+        return self._operator(f"max_unpool{self._rank}d")(input, indices, *window)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
+
+
+class DepthwiseConv(Family):
+    """Takes the arguments of PyTorch's convolution layers, where `groups` is always `in_channels`."""
+
+    _shown = ("kernel_size", "stride", "padding", "dilation")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int | None = None,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        ops: Any = None,
+    ) -> None:
+        super().__init__(ops)
+        kernel = tuple(np.array(kernel_size, object, ndmin=1))
+        self._require(_is_count(in_channels), "in_channels", in_channels, "a positive integer")
+        whole = _is_count(out_channels) and out_channels % in_channels == 0
+        self._require(whole, "out_channels", out_channels, f"a multiple of in_channels {in_channels}")
+        fits = len(kernel) in (1, self._rank) and all(map(_is_count, kernel))
+        self._require(fits, "kernel_size", kernel_size, "a positive integer, or one for each axis")
+        self._require(groups in (None, in_channels), "groups", groups, f"in_channels {in_channels}, or left out")
+        self._require(padding_mode == "zeros", "padding_mode", padding_mode, '"zeros"')
+
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, in_channels
+        self.kernel_size = tuple(map(int, kernel)) * (self._rank // len(kernel))
+        self.stride, self.padding, self.dilation = stride, padding, dilation
+        bound = 1 / math.sqrt(math.prod(self.kernel_size))  # what PyTorch's Kaiming rule comes to for one input channel
+        self.weight = self._new_parameter((out_channels, 1, *self.kernel_size), bound, device, dtype)
+        self.bias = self._new_parameter((out_channels,), bound, device, dtype) if bias else None
+
+    def _require(self, holds: bool, field: str, value: object, rule: str) -> None:
+        if not holds:
+            raise invalid(f"{type(self).__name__}: {field} {value!r} must be {rule}", field)
+
+    def extra_repr(self) -> str:
+        unbiased = ", bias=False" if self.bias is None else ""
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{unbiased}"
+
+    def forward(self, input: Any) -> Any:
+        # The operator would accept any divisor of out_channels, and read the filters as another layer's.
+        shape = getattr(input, "shape", ())
+        if len(shape) > self._rank:
+            rule = f"a shape with the layer's {self.in_channels} channels"
+            self._require(shape[-self._rank - 1] == self.in_channels, "input", list(shape), rule)
+        window = (self.stride, self.padding, self.dilation)
+        return self._operator(f"depthwise_conv{self._rank}d")(input, self.weight, self.bias, *window)

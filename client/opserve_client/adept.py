@@ -1,0 +1,15 @@
+"""Layers with the signatures of the adept framework."""
+
+from typing import Any
+
+from . import nn
+from ._operators import Ints, Padding
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """`nn.MaxPool2d`, except that `stride` defaults to 1 and not to the kernel."""
+
+    def __init__(
+        self, kernel: Ints, stride: Ints = 1, padding: Padding = 0, dilation: Ints = 1, *, ops: Any = None
+    ) -> None:
+        super().__init__(kernel, stride, padding, dilation, ops=ops)

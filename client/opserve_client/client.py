@@ -1,0 +1,127 @@
+"""The two clients. They differ only in how a request is sent, and so in what a call's type is."""
+
+import os
+from collections.abc import Coroutine
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, cast
+
+from numpy.typing import ArrayLike
+
+from ._arrays import Array
+from ._http import AsyncSession, AsyncTransport, Endpoint, Progress, Session, Transport
+from ._operators import Device, Layout, One, Operators, Three, Two
+from ._requests import Encoding, Requests, TensorInfo, get
+from .pipeline import Pipeline
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+_Result = TypeVar("_Result")
+_Later: TypeAlias = Coroutine[Any, Any, _Result]
+_Transport = TypeVar("_Transport")
+_Map = TypeVar("_Map")
+_Several = TypeVar("_Several")
+_Described: TypeAlias = ArrayLike | TensorInfo
+_TwoInfos: TypeAlias = tuple[TensorInfo, TensorInfo]
+_ThreeInfos: TypeAlias = tuple[TensorInfo, TensorInfo, TensorInfo]
+
+
+class _BaseClient(Operators[ArrayLike, One, Two, Three], Generic[One, Two, Three, _Several, _Map, _Transport]):
+    _session_type: ClassVar[type[Session | AsyncSession]]
+    shape: Any
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        device: Device = None,
+        encoding: Encoding = "msgpack",
+        timeout: float | None = 120.0,
+        retries: int = 5,
+        progress: Progress | None = None,
+        transport: _Transport | None = None,
+    ) -> None:
+        """
+        Args:
+            url: Where the service is. By default `OPSERVE_URL`, else `http://127.0.0.1:8000`.
+            api_key: Sent as a bearer token. By default `OPSERVE_API_KEY`.
+            device: Runs the calls that name none. By default the service chooses.
+            encoding: "json" sends tensors as base64, for proxies that pass nothing else.
+            timeout: The longest silence, in seconds, while sending or waiting for the reply.
+            retries: How many more tries a call gets after a 429, 502, 503 or lost connection.
+            progress: Called with "sent" or "received", the bytes so far, and their total if it is known.
+            transport: An httpx transport to use in place of the default one. Closing the client closes it.
+        """
+        url = (url or os.environ.get("OPSERVE_URL", "")).strip() or DEFAULT_URL
+        if api_key is None:
+            # The service reads this variable too, as a list of keys.
+            api_key = os.environ.get("OPSERVE_API_KEY", "").split(",")[0]
+        endpoint = Endpoint(url, api_key.strip(), timeout, retries, progress)
+        self.url = endpoint.url
+        self._requests = requests = Requests(encoding, device)
+        session: Any = self._session_type(endpoint, cast(Any, transport))
+        self._session = session
+        super().__init__(lambda call: session.send(requests.run(call)))
+        self.shape = Operators(lambda call: session.send(requests.shape(call)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+    def pipeline(self, *, device: Device = None, output_layout: Layout | None = None) -> Pipeline[One, _Several]:
+        """Start a chain of operators that will run as one request."""
+        return Pipeline(self._requests, self._session.send, {"device": device, "output_layout": output_layout})
+
+    def devices(self) -> _Map:
+        """The service's `/devices` document."""
+        devices: _Map = self._session.send(get("/devices"))
+        return devices
+
+    def health(self) -> _Map:
+        """The service's `/health` document. Raises at once, with no retry, if it is not ready."""
+        health: _Map = self._session.send(get("/health", retry=False))
+        return health
+
+
+class Client(
+    _BaseClient[Array, tuple[Array, Array], tuple[Array, Array, Array], tuple[Array, ...], dict[str, Any], Transport]
+):
+    """Runs operators on an opserve service. Threads may share one.
+
+    `shape` has the same operators, which answer with their outputs' shapes and send no data.
+    """
+
+    _session_type = Session
+    shape: Operators[_Described, TensorInfo, _TwoInfos, _ThreeInfos]
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient(
+    _BaseClient[
+        _Later[Array],
+        _Later[tuple[Array, Array]],
+        _Later[tuple[Array, Array, Array]],
+        _Later[tuple[Array, ...]],
+        _Later[dict[str, Any]],
+        AsyncTransport,
+    ]
+):
+    """`Client` for asyncio: every call is awaited. Leave its arrays unchanged until it has finished."""
+
+    _session_type = AsyncSession
+    shape: Operators[_Described, _Later[TensorInfo], _Later[_TwoInfos], _Later[_ThreeInfos]]
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()

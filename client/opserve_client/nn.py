@@ -1,0 +1,120 @@
+"""Layer objects over arrays, with PyTorch's arguments and defaults.
+
+`ops=` is what they call: a `Client` (by default one for `OPSERVE_URL`), or the `opserve_kernels` module.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _layers
+from ._operators import Device
+
+
+class Layer:
+    """The base of every layer here."""
+
+    training = True
+    device: Device = None  # where calls run; None leaves that to `ops`
+
+    _provider: _layers.Provider
+    forward: Callable[..., Any]
+    extra_repr: Callable[[], str]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        device = "" if self.device is None else f", device={self.device!r}"
+        return f"{type(self).__name__}({self.extra_repr()}{device})"
+
+    def named_parameters(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        for name in ("weight", "bias"):
+            if (parameter := getattr(self, name, None)) is not None:
+                yield name, parameter
+
+    def parameters(self) -> Iterator[NDArray[Any]]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training`. None of these layers computes differently for it."""
+        self.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def to(self, device: Device) -> Self:
+        """Run later calls on `device`. Parameters stay NumPy arrays."""
+        self.device = device
+        return self
+
+    def _operator(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._run, self._provider.operator(name))
+
+    def _run(self, operator: Callable[..., Any], input: Any, *arguments: Any) -> Any:
+        if hasattr(input, "__cuda_array_interface__"):  # in process, a call's tensors must all live in one place
+            own = set(map(id, self.parameters()))
+            arguments = tuple(np.asarray(value, like=input) if id(value) in own else value for value in arguments)
+        return operator(input, *arguments, device=self.device)
+
+    def _new_parameter(self, shape: tuple[int, ...], bound: float, device: Device, dtype: DTypeLike | None) -> Any:
+        self.device = device
+        return np.random.uniform(-bound, bound, shape).astype("float32" if dtype is None else dtype)
+
+
+class MaxPool1d(_layers.MaxPool, Layer):
+    """Takes the arguments of `torch.nn.MaxPool1d`, and `ops`."""
+
+    _rank = 1
+
+
+class MaxPool2d(_layers.MaxPool, Layer):
+    """Takes the arguments of `torch.nn.MaxPool2d`, and `ops`."""
+
+    _rank = 2
+
+
+class MaxPool3d(_layers.MaxPool, Layer):
+    """Takes the arguments of `torch.nn.MaxPool3d`, and `ops`."""
+
+    _rank = 3
+
+
+class MaxUnpool1d(_layers.MaxUnpool, Layer):
+    """Takes the arguments of `torch.nn.MaxUnpool1d`, and `ops`."""
+
+    _rank = 1
+
+
+class MaxUnpool2d(_layers.MaxUnpool, Layer):
+    """Takes the arguments of `torch.nn.MaxUnpool2d`, and `ops`."""
+
+    _rank = 2
+
+
+class MaxUnpool3d(_layers.MaxUnpool, Layer):
+    """Takes the arguments of `torch.nn.MaxUnpool3d`, and `ops`."""
+
+    _rank = 3
+
+
+class DepthwiseConv1d(_layers.DepthwiseConv, Layer):
+    """Takes the arguments of `torch.nn.Conv1d` with `groups=in_channels`, and `ops`."""
+
+    _rank = 1
+
+
+class DepthwiseConv2d(_layers.DepthwiseConv, Layer):
+    """Takes the arguments of `torch.nn.Conv2d` with `groups=in_channels`, and `ops`."""
+
+    _rank = 2
+
+
+class DepthwiseConv3d(_layers.DepthwiseConv, Layer):
+    """Takes the arguments of `torch.nn.Conv3d` with `groups=in_channels`, and `ops`."""
+
+    _rank = 3

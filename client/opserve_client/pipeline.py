@@ -1,0 +1,79 @@
+"""Several operators in one request, with the intermediates left on the service."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, overload
+
+from numpy.typing import ArrayLike
+
+from ._arguments import plain_fields
+from ._arrays import Array, as_array, is_torch, result
+from ._http import Request
+from ._operators import Call, One, Operators
+from ._requests import Requests, one_or_tuple
+from .errors import invalid
+
+_Several = TypeVar("_Several")
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Stands for a step's result. Give it to later steps, or to `Pipeline.run`."""
+
+    name: str
+    _pipeline: object = field(repr=False)
+
+
+class Pipeline(Operators[ArrayLike | Ref, Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[One, _Several]):
+    """Made by a client's `pipeline` method. Each operator call adds a step; nothing is sent until `run`."""
+
+    def __init__(self, requests: Requests, send: Callable[[Request], Any], options: dict[str, Any]) -> None:
+        super().__init__(self._add_step)
+        self._requests, self._send = requests, send
+        self._options = plain_fields("pipeline", options)
+        self._steps: list[dict[str, Any]] = []
+        self._tensors: dict[str, Array] = {}
+        # By identity, so that an array that several steps read travels once. Holding it keeps its id from reuse.
+        self._given: dict[int, tuple[str, object]] = {}
+
+    @overload
+    def run(self, output: Ref, /) -> One: ...
+
+    @overload
+    def run(self, output: Ref, second: Ref, /, *more: Ref) -> _Several: ...
+
+    def run(self, *outputs: Ref) -> Any:
+        """Run the steps on what their arrays hold now, and return the chosen results: one, or a tuple of them."""
+        names = [self._name_of(output, "pipeline", "outputs") for output in outputs]
+        message = {"tensors": self._tensors, "steps": self._steps, "outputs": list(dict.fromkeys(names))}
+        as_torch = any(is_torch(first) for _, first in list(self._given.values())[:1])
+
+        def read(reply: dict[str, Any]) -> Any:
+            results = {name: result(tensor, as_torch) for name, tensor in reply["outputs"].items()}
+            return one_or_tuple([results[name] for name in names])
+
+        return self._send(self._requests.post("/pipeline", self._options | message, read))
+
+    def _name_of(self, ref: object, operator: str, argument: str) -> str:
+        if not isinstance(ref, Ref) or ref._pipeline is not self:
+            raise invalid(f"{operator}: {argument} must come from a step of this pipeline", argument)
+        return ref.name
+
+    def _add_step(self, call: Call) -> Any:
+        step = plain_fields(call.operator, call.fields)
+        for option in step.keys() & {"device", "output_layout"}:
+            raise invalid(f"{call.operator}: {option} holds for a whole pipeline; give it to pipeline()", option)
+        arrays = {}
+        for argument, value in call.tensors.items():
+            if isinstance(value, Ref):
+                step[argument] = self._name_of(value, call.operator, argument)
+            else:
+                arrays[argument] = as_array(value, call.operator, argument)
+        # Only now, so that a refused step leaves nothing behind.
+        for argument, array in arrays.items():
+            value = call.tensors[argument]
+            step[argument], _ = self._given.setdefault(id(value), (f"{argument}_{len(self._given)}", value))
+            self._tensors[step[argument]] = array
+        name = f"step_{len(self._steps)}"
+        self._steps.append({"name": name, "op": call.operator, **step})
+        return one_or_tuple([Ref(f"{name}.{output}", self) for output in call.outputs])
