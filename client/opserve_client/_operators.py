@@ -243,27 +243,25 @@ class DepthwiseConvBackward(_Operator, Generic[In, Three]):
         return result
 
 
-_Family = TypeVar("_Family", bound=_Operator)
-
-
 class Operators(Generic[In, One, Two, Three]):
     """The table of all operators."""
 
     def __init__(self, submit: Callable[[Call], Any]) -> None:
-        def ranks(family: type[_Family], route: str) -> list[_Family]:
-            return [family(submit, route.format(rank)) for rank in (1, 2, 3)]
-
-        self.max_pool1d, self.max_pool2d, self.max_pool3d = ranks(MaxPool[In, One, Two], "maxpool{}d")
-        self.max_unpool1d, self.max_unpool2d, self.max_unpool3d = ranks(MaxUnpool[In, One], "maxunpool{}d")
-        self.depthwise_conv1d, self.depthwise_conv2d, self.depthwise_conv3d = ranks(
-            DepthwiseConv[In, One], "depthwise_conv{}d"
-        )
-        self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = ranks(
-            MaxPoolBackward[In, One], "maxpool{}d_backward"
-        )
-        self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = ranks(
-            MaxUnpoolBackward[In, One], "maxunpool{}d_backward"
-        )
-        self.depthwise_conv1d_backward, self.depthwise_conv2d_backward, self.depthwise_conv3d_backward = ranks(
-            DepthwiseConvBackward[In, Three], "depthwise_conv{}d_backward"
-        )
+        self.max_pool1d = MaxPool[In, One, Two](submit, "maxpool1d")
+        self.max_pool2d = MaxPool[In, One, Two](submit, "maxpool2d")
+        self.max_pool3d = MaxPool[In, One, Two](submit, "maxpool3d")
+        self.max_unpool1d = MaxUnpool[In, One](submit, "maxunpool1d")
+        self.max_unpool2d = MaxUnpool[In, One](submit, "maxunpool2d")
+        self.max_unpool3d = MaxUnpool[In, One](submit, "maxunpool3d")
+        self.depthwise_conv1d = DepthwiseConv[In, One](submit, "depthwise_conv1d")
+        self.depthwise_conv2d = DepthwiseConv[In, One](submit, "depthwise_conv2d")
+        self.depthwise_conv3d = DepthwiseConv[In, One](submit, "depthwise_conv3d")
+        self.max_pool1d_backward = MaxPoolBackward[In, One](submit, "maxpool1d_backward")
+        self.max_pool2d_backward = MaxPoolBackward[In, One](submit, "maxpool2d_backward")
+        self.max_pool3d_backward = MaxPoolBackward[In, One](submit, "maxpool3d_backward")
+        self.max_unpool1d_backward = MaxUnpoolBackward[In, One](submit, "maxunpool1d_backward")
+        self.max_unpool2d_backward = MaxUnpoolBackward[In, One](submit, "maxunpool2d_backward")
+        self.max_unpool3d_backward = MaxUnpoolBackward[In, One](submit, "maxunpool3d_backward")
+        self.depthwise_conv1d_backward = DepthwiseConvBackward[In, Three](submit, "depthwise_conv1d_backward")
+        self.depthwise_conv2d_backward = DepthwiseConvBackward[In, Three](submit, "depthwise_conv2d_backward")
+        self.depthwise_conv3d_backward = DepthwiseConvBackward[In, Three](submit, "depthwise_conv3d_backward")
