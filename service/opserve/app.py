@@ -1,0 +1,53 @@
+"""The ASGI application."""
+
+import functools
+import importlib.metadata
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+
+from opserve_kernels.errors import shown
+
+from . import explorer, native, openapi, status
+from .engine import Engine
+from .errors import Refusal
+from .gateway import Gateway
+from .metrics import Metrics
+from .settings import Settings
+from .validation import suggestion
+
+
+async def _refuse_route(request: Request, error: Exception) -> NoReturn:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    if error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow", "GET, HEAD")
+        sentence = f"{shown(path)} takes {allowed}, not {request.method}"
+        raise Refusal("method_not_allowed", sentence, headers=[(b"allow", allowed.encode())])
+    hint = suggestion(path, request.app.openapi()["paths"])
+    raise Refusal("not_found", f"there is no route {shown(path)}; {hint if '?' in hint else '/docs lists them'}")
+
+
+def create_app(settings: Settings | None = None) -> FastAPI:
+    """With no settings, they are read from the environment. Devices are found and warmed in the app's lifespan."""
+    engine = Engine(settings or Settings())
+    metrics = Metrics(engine)
+    app = FastAPI(
+        title="opserve",
+        version=importlib.metadata.version("opserve"),
+        summary="Max pooling, max unpooling and depthwise convolution on POSTed tensors.",
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lambda _: engine.running(),
+        exception_handlers={HTTPException: _refuse_route},
+    )
+    app.state.engine = engine
+    app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
+    status.add_routes(app, engine, metrics)
+    explorer.add_pages(app)
+    endpoints = native.endpoints(engine)
+    for path, endpoint in endpoints.items():
+        app.router.add_route(path, endpoint, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
+    app.add_middleware(Gateway, engine=engine, metrics=metrics, shortcuts=endpoints)
+    return app

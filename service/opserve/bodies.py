@@ -1,0 +1,146 @@
+"""Receiving a body into one buffer, within the limits on its size and time."""
+
+import asyncio
+import time
+import zlib
+from collections.abc import Iterator
+
+from opserve_kernels.errors import shown
+
+from .admission import TINY_BODY_BYTES, Ticket
+from .buffers import POOLED_BYTES
+from .devices import Devices
+from .errors import Disconnected, Refusal
+from .exchange import Exchange
+from .settings import Settings
+
+INFLATED_PIECE_BYTES = 1 << 18
+
+
+def _too_large(size: str, settings: Settings) -> Refusal:
+    return Refusal("too_large", f"the body is {size}; {settings.cite('max_body_bytes')}")
+
+
+class _Upload:
+    """A body on its way in."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._started = self._moved = time.monotonic()
+        self._buffer = memoryview(b"")
+        self._filled = 0
+
+    async def _next_chunk(self) -> bytes:
+        settings = self._exchange.settings
+        while True:
+            whole, stall = self._started + settings.body_timeout, self._moved + settings.stall_timeout
+            if (left := min(whole, stall) - time.monotonic()) <= 0:
+                cause, setting = ("is too slow", "body_timeout") if whole <= stall else ("stalled", "stall_timeout")
+                sentence = f"the body {cause} after {self._exchange.received_bytes} bytes"
+                raise Refusal("timeout", f"{sentence}; {settings.cite(setting)} seconds")
+            try:
+                async with asyncio.timeout(left):
+                    message = await self._exchange.receive()
+            except TimeoutError:
+                continue  # bytes may have gone straight to the buffer meanwhile
+            if message["type"] != "http.request":
+                raise Disconnected
+            self._moved = time.monotonic()
+            return bytes(message.get("body", b""))
+
+    def _write(self, chunk: bytes) -> None:
+        self._buffer[self._filled : self._filled + len(chunk)] = chunk
+        self._filled += len(chunk)
+
+    def _write_direct(self, chunk: bytes) -> None:
+        self._write(chunk)
+        self._exchange.received_bytes += len(chunk)
+        self._moved = time.monotonic()
+
+    async def fill(self, buffer: memoryview) -> memoryview:
+        self._buffer = buffer
+        connection = self._exchange.scope.get("opserve.connection")
+        try:
+            while self._exchange.unread:
+                self._write(await self._next_chunk())
+                if connection and self._exchange.unread:
+                    connection.divert_body(self._write_direct)
+        finally:
+            if connection and self._exchange.unread:
+                connection.divert_body(None)
+        return buffer[: self._filled]
+
+    async def gather(self, ticket: Ticket) -> memoryview:
+        """For a body of unknown length, which is admitted as it comes."""
+        body = bytearray()
+        while self._exchange.unread:
+            chunk = await self._next_chunk()
+            if len(body) + len(chunk) > self._exchange.settings.max_body_bytes:
+                raise _too_large(f"over {len(body) + len(chunk) - 1} bytes", self._exchange.settings)
+            await ticket.add_body(len(chunk))
+            self._moved = time.monotonic()  # time in the queue is not the client's stall
+            body += chunk
+        return memoryview(body)
+
+
+def _inflated(packed: memoryview) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # a gzip or a zlib header
+    try:
+        for at in range(0, len(packed), INFLATED_PIECE_BYTES):
+            rest: bytes | memoryview = packed[at : at + INFLATED_PIECE_BYTES]
+            while piece := inflater.decompress(rest, INFLATED_PIECE_BYTES):
+                yield piece
+                rest = inflater.unconsumed_tail
+            if inflater.unused_data:
+                raise zlib.error("more follows its end")
+        if not inflater.eof:
+            raise zlib.error("it is cut short")
+    except zlib.error as error:
+        raise Refusal("malformed_body", f"the body does not inflate as its Content-Encoding says: {error}") from None
+
+
+def _inflated_size(packed: memoryview, settings: Settings) -> int:
+    size = 0
+    for piece in _inflated(packed):
+        size += len(piece)
+        if size > settings.max_body_bytes:
+            raise _too_large(f"over {size - 1} bytes once inflated", settings)
+    return size
+
+
+def _inflate_into(buffer: memoryview, packed: memoryview) -> memoryview:
+    filled = 0
+    for piece in _inflated(packed):
+        buffer[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return buffer[:filled]
+
+
+async def _admitted_buffer(nbytes: int, ticket: Ticket, devices: Devices) -> memoryview:
+    await ticket.add_body(nbytes)
+    if nbytes <= TINY_BODY_BYTES:
+        return memoryview(bytearray(nbytes))
+    if nbytes >= POOLED_BYTES and devices.pins_bodies:
+        return (await asyncio.to_thread(devices.body_buffer, nbytes)).data  # pinning takes tens of milliseconds
+    return devices.body_buffer(nbytes).data
+
+
+async def read_body(exchange: Exchange, ticket: Ticket, devices: Devices) -> memoryview:
+    settings, length = exchange.settings, exchange.length
+    coding = exchange.headers.get(b"content-encoding", b"").lower()
+    if coding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
+        sentence = f"Content-Encoding {shown(coding.decode('latin-1'))} is not supported; use gzip, deflate or none"
+        raise Refusal("unsupported_media_type", sentence)
+    if length is None:
+        body = await _Upload(exchange).gather(ticket)
+    elif length > settings.max_body_bytes:
+        raise _too_large(f"{length} bytes", settings)
+    else:
+        buffer = await _admitted_buffer(length, ticket, devices)
+        body = await _Upload(exchange).fill(buffer)
+    if coding in (b"", b"identity"):
+        return body
+    # Inflated twice, first only to measure it, so that a bomb is refused with nothing allocated.
+    loop, lane = asyncio.get_running_loop(), devices.cpu.heavy_lane
+    size = await loop.run_in_executor(lane, _inflated_size, body, settings)
+    return await loop.run_in_executor(lane, _inflate_into, await _admitted_buffer(size, ticket, devices), body)

@@ -1,0 +1,106 @@
+"""One request and its reply, over ASGI."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import secrets
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from starlette.types import Message, Receive, Scope, Send
+
+from .errors import Disconnected, Headers
+from .settings import Settings
+
+SCOPE_KEY = "opserve.exchange"
+LINGER_SECONDS = 2
+BYTES_BETWEEN_YIELDS = 1 << 20
+
+_USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+
+
+class Reply(NamedTuple):
+    pieces: Iterable[bytes | memoryview]
+    nbytes: int
+    media_type: str
+    headers: Headers = ()
+    status: int = 200
+
+
+class RequestIds:
+    def __init__(self) -> None:
+        self._prefix, self._serial = secrets.token_hex(6).encode(), itertools.count(1)
+
+    def choose(self, given: bytes | None) -> bytes:
+        return given if given and _USABLE_ID.fullmatch(given) else b"%s-%x" % (self._prefix, next(self._serial))
+
+
+class Exchange:
+    """Its `receive` and `send` stand in for the server's, for every route."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings, ids: RequestIds) -> None:
+        self.scope, self.settings, self._receive, self._send = scope, settings, receive, send
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.id = ids.choose(self.headers.get(b"x-request-id"))
+        self.length = None if b"transfer-encoding" in self.headers else int(self.headers.get(b"content-length", 0))
+        self.unread = self.length != 0
+        self.subject: str | None = None  # the operator, once a route knows it
+        self.stages: dict[str, float] = {}  # seconds
+        self.status = self.received_bytes = self.sent_bytes = 0
+        self.device: str | None = None
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self.unread = message.get("more_body", False)
+        self.received_bytes += len(message.get("body", b""))
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.id)]
+            if self.unread:
+                message["headers"].append((b"connection", b"close"))
+        else:
+            self.sent_bytes += len(message.get("body", b""))
+            if self.unread and not message.get("more_body"):
+                await self._send({**message, "more_body": True})
+                await self._linger()
+                message = {"type": "http.response.body"}
+        await self._send(message)
+
+    async def _linger(self) -> None:
+        """Discard what the client is still sending. Closing on it would reset the connection, reply and all."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.body_timeout):
+                while self.unread:
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        await self.receive()
+
+    async def respond(self, reply: Reply) -> None:
+        headers = [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % reply.nbytes)]
+        if self.stages:
+            timing = ", ".join([f"{stage};dur={seconds * 1e3:.3f}" for stage, seconds in self.stages.items()])
+            headers.append((b"server-timing", timing.encode()))
+        await self.send({"type": "http.response.start", "status": reply.status, "headers": [*headers, *reply.headers]})
+        if reply.nbytes <= 1 << 16:
+            await self.send({"type": "http.response.body", "body": b"".join(reply.pieces)})
+            return
+        try:
+            async with asyncio.timeout(self.settings.body_timeout):
+                await self._stream(reply.pieces)
+        except TimeoutError:
+            raise Disconnected from None
+
+    async def _stream(self, pieces: Iterable[bytes | memoryview]) -> None:
+        yielded_at = 0
+        # uvicorn writes a view as it is. Other hosts may pass messages on, and ASGI promises them bytes.
+        views = "opserve.connection" in self.scope
+        for piece in pieces:
+            await self.send({"type": "http.response.body", "body": piece if views else bytes(piece), "more_body": True})
+            if self.sent_bytes - yielded_at >= BYTES_BETWEEN_YIELDS:
+                # Sending to a fast reader never blocks, and would keep the event loop to itself.
+                yielded_at = self.sent_bytes
+                await asyncio.sleep(0)
+        await self.send({"type": "http.response.body"})

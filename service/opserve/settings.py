@@ -1,0 +1,100 @@
+"""Every setting, declared once. Each is a flag of `opserve serve` and an OPSERVE_* variable."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
+Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Timeout = Annotated[Seconds, Field(gt=0)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, frozen=True)
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    api_key: Annotated[tuple[SecretStr, ...], NoDecode] = Field(
+        default=(), description="Require this bearer key. For several, repeat the flag or separate them with commas."
+    )
+    tls_cert: FilePath | None = Field(default=None, description="Serve HTTPS with this PEM certificate chain.")
+    tls_key: FilePath | None = Field(
+        default=None, description="The certificate's private key, unless its file holds it."
+    )
+
+    default_device: str = Field(
+        default="auto", description="Where requests that name no device run: auto, cpu, cuda, cuda:N."
+    )
+    cpu_backend: Annotated[Literal["numba", "numpy"], BeforeValidator(_lower)] = Field(
+        default="numba", description="numba, or numpy, which compiles nothing and is far slower."
+    )
+    threads: int = Field(
+        default=0, ge=0, le=1024, description="Threads for one CPU call; 0 is the CPUs that it may use."
+    )
+    max_kernels: int = Field(
+        default=128, ge=0, description="Window-specific kernels that each device will ever compile."
+    )
+
+    max_body_bytes: Size = Field(default=ByteSize(256 << 20), description="The largest request body, once inflated.")
+    max_output_bytes: Size = Field(
+        default=ByteSize(1 << 30), description="The most results that a request holds at once."
+    )
+    max_work: Count = Field(default=1 << 33, description="The most work in a request: outputs x taps, over all steps.")
+    max_rank: Count = Field(default=8, description="The most axes in a tensor.")
+    max_steps: Count = Field(default=64, description="The most steps in a pipeline.")
+    max_nesting: Count = Field(default=16, le=256, description="The deepest nesting of lists and maps in a body.")
+    max_list_bytes: Size = Field(
+        default=ByteSize(2 << 20), description="The most of a body that is not base64 or binary data."
+    )
+    max_list_items: Count = Field(default=1 << 17, description="The most list entries in a request, or in a reply.")
+
+    max_inflight_bytes: Size = Field(
+        default=ByteSize(768 << 20), description="Memory that large requests may hold together."
+    )
+    max_queue: int = Field(default=16, ge=0, description="Requests that may wait for that memory; the next gets a 429.")
+    queue_timeout: Timeout = Field(default=5, description="Seconds that a request may wait for it.")
+    body_timeout: Timeout = Field(default=60, description="Seconds to deliver a request's body, or to take its reply.")
+    stall_timeout: Timeout = Field(
+        default=15, description="Seconds for the headers, or with no byte moving in either body."
+    )
+
+    shutdown_delay: Seconds = Field(
+        default=0, description="Seconds to go on serving after SIGTERM has failed readiness."
+    )
+    shutdown_timeout: Seconds = Field(default=25, description="Seconds, after that, for requests in flight to finish.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = Field(
+        default="info", description="debug logs every request, info only refusals; or warning, or error."
+    )
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _split_keys(cls, value: object) -> object:
+        given = [value] if isinstance(value, str) else value
+        if not given or not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
+            return value
+        keys = [key.strip() for text in given for key in text.split(",") if key.strip()]
+        if not keys:
+            raise ValueError("the key is empty")  # most likely an unset shell variable, which must not open the door
+        return keys
+
+    @model_validator(mode="after")
+    def _key_needs_certificate(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError(f"{flag('tls_key')} needs {flag('tls_cert')}")
+        return self
+
+    def cite(self, setting: str) -> str:
+        """A limit as a refusal names it."""
+        value = getattr(self, setting)
+        return f"{flag(setting)} is {value:g}" if isinstance(value, float) else f"{flag(setting)} is {int(value)}"

@@ -1,0 +1,57 @@
+"""Pydantic's findings as one sentence, which never echoes tensor data."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from opserve_kernels import ArgumentError
+from opserve_kernels.errors import shown
+
+from .schemas import TensorHeader
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_KINDS = {list: "a list", dict: "a map", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """The nearest known name, or else the first few."""
+    nearest = [other for other in known if other.startswith(f"{name}_")]
+    if nearest := nearest or difflib.get_close_matches(name[:80].lower(), list(known)[:500], 1):
+        return f"did you mean {shown(nearest[0])}?"
+    if not known:
+        return "there are none"
+    return f"use {', '.join(shown(other)[1:-1] for other in list(known)[:20])}{', ...' if len(known) > 20 else ''}"
+
+
+def _place(path: tuple[int | str, ...]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{shown(part)[1:-1]}" for part in path)[1:]
+
+
+def _sentence(model: type[BaseModel], finding: Mapping[str, Any]) -> str:
+    path, value = finding["loc"], finding["input"]
+    if finding["type"] == "extra_forbidden":
+        known = (TensorHeader if len(path) > 1 else model).model_fields
+        return f"{_place(path)} is not a field; {suggestion(str(path[-1]), known)}"
+    if finding["type"] == "missing":
+        return f"{_place(path)} is required"
+    kind = "null" if value is None else _KINDS.get(type(value), "binary data")
+    if finding["type"] == "model_type":
+        return f"{_place(path)} must be a tensor, a map of dtype, shape and data, not {kind}"
+    received = shown(value) if isinstance(value, str | int | float) or value == [] else kind
+    rule = finding["msg"].replace("Input should", "it must").replace("valid dictionary", "map")
+    return f"{_place(path)} is {received}; {rule[0].lower()}{rule[1:].partition(' after validation')[0]}"
+
+
+def validate(model: type[Model], message: Mapping[str, Any]) -> Model:
+    try:
+        return model.model_validate(message)
+    except ValidationError as error:
+        findings = error.errors(include_url=False, include_context=False)
+    # A misspelt field also makes the right one missing, and the misspelling is the cause.
+    finding = min(findings, key=lambda finding: finding["type"] != "extra_forbidden")
+    if not finding["loc"]:
+        raise ArgumentError("a field's name is not valid Unicode")
+    raise ArgumentError(_sentence(model, finding), str(finding["loc"][0]))
