@@ -1,12 +1,13 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
-settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000)
+# Shrinking compiles a kernel for each attempt, so only the thorough profile does it.
+common = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("quick", common, derandomize=True, max_examples=60, phases=[Phase.explicit, Phase.generate])
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
+settings.register_profile("thorough", common, max_examples=1000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

@@ -11,7 +11,7 @@ from .devices import home_of
 from .errors import ArgumentError
 from .tensors import Array, TensorSpec
 
-_OVERLAP_EFFORT = 100_000  # exact overlap is NP-hard; past this many steps, assume the worst
+_OVERLAP_EFFORT: Any = 100_000  # exact overlap is NP-hard; past this many steps, assume the worst
 
 
 def _steps_by_elements(array: Array) -> bool:

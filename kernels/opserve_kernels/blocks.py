@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 def blocks(shape: Sequence[int], cells: int) -> Iterator[tuple[slice, ...]]:
     """Boxes of at most `cells` cells (and at least one) that cover `shape` in row-major order."""
-    cuts = []
+    cuts: list[range] = []
     for length in reversed(shape):
         step = max(1, min(length, cells))
         cuts.insert(0, range(0, length, step))

@@ -1,5 +1,6 @@
 """A bounded store of compiled kernels, filled in the caller's thread or by one background thread."""
 
+import atexit
 import logging
 import queue
 import threading
@@ -31,6 +32,9 @@ class KernelCache(Generic[Variant, Kernel]):
     @property
     def compiled(self) -> int:
         return len(self._kernels)
+
+    def has(self, variant: Variant) -> bool:
+        return variant in self._kernels
 
     def choose(self, tile: Variant | None, general: Variant, *, wait: bool) -> Kernel | None:
         """The tile's kernel, or the general one if there is no tile or no room for it.
@@ -68,6 +72,8 @@ class KernelCache(Generic[Variant, Kernel]):
                 return
             if not self._asked:
                 threading.Thread(target=self._work, name="opserve-compiler", daemon=True).start()
+                # A compiler that is still running while the interpreter shuts down can crash it.
+                atexit.register(self._building.acquire)
             self._asked.add(variant)
         self._waiting.put(variant)
 

@@ -10,7 +10,8 @@ from .blocks import blocks
 from .errors import ArgumentError
 from .problems import Problem
 
-_INDEXED = {"unpool": "output", "unpool_backward": "grad_output", "pool_backward": "grad_input"}
+# The tensor into whose planes the indices point.
+PLANES = {"unpool": "output", "unpool_backward": "grad_output", "pool_backward": "grad_input"}
 
 
 def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[slice, ...]) -> NDArray[np.bool_]:
@@ -24,7 +25,7 @@ def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[sli
 
 def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
     """Refuse the first index, in row-major order, that is outside its plane or (pooling's backward) its window."""
-    plane = math.prod(problem.volume(_INDEXED[problem.kind]).shape[2:])
+    plane = math.prod(problem.volume(PLANES[problem.kind]).shape[2:])
     volume = indices.reshape(problem.volume("indices").shape)
     for box in blocks(volume.shape, 1 << 16):
         block = volume[box].astype(np.int64)

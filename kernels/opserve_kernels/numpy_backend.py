@@ -42,7 +42,8 @@ def _boxes(shape: Sequence[int]) -> Iterator[Box]:
 def _gather(tensor: Tensor, batch: slice, channels: Tensor, at: Sequence[Tensor]) -> Tensor:
     """Patches from positions `at`, with zeros for those outside the tensor."""
     inside = [np.clip(position, 0, size - 1) for position, size in zip(at, tensor.shape[2:], strict=True)]
-    values = tensor[batch, channels.reshape(-1, 1, 1, 1, 1), *inside].astype(sum_dtype(tensor.dtype))
+    where: tuple[Any, ...] = (batch, channels.reshape(-1, 1, 1, 1, 1), *inside)
+    values = tensor[where].astype(sum_dtype(tensor.dtype))
     return np.where((inside[0] == at[0]) & (inside[1] == at[1]) & (inside[2] == at[2]), values, 0)
 
 
@@ -67,7 +68,8 @@ def pool(axes: Sequence[Axis], input: Tensor, output: Tensor, indices: Tensor | 
         best = where = None
         for cells, taps in _tap_blocks(real_taps, box):
             at = list(map(_real_tap, axes, cells, taps))
-            patches = input[*box[:2], *at]
+            cut: tuple[Any, ...] = (*box[:2], *at)
+            patches = input[cut]
             flat = np.broadcast_to((at[0] * axes[1].size + at[1]) * axes[2].size + at[2], patches.shape)
             if best is not None and where is not None:
                 patches, flat = np.concatenate([best, patches], 2), np.concatenate([where, flat], 2)

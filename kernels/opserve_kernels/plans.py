@@ -23,7 +23,7 @@ class Plan:
         self._problem, self._backend = problem, backend
         self._expected = [(spec.shape, spec.dtype, byte_strides(spec)) for spec in problem.inputs.values()]
         self._launch_into = functools.lru_cache(8)(self._prepare)
-        self._launch = self._prepare(*problem.outputs.values())
+        self._launch = self._launch_into(*problem.outputs.values())
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:

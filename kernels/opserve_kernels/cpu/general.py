@@ -1,0 +1,96 @@
+"""Strips whose window is known only at run time. They take any strides, and read nothing outside the tensor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .code import Code, Value, Variable
+from .strips import Strip, window_start
+
+
+@contextmanager
+def _real_taps(code: Code, axis: Any, lowest: Value, highest: Value) -> Iterator[Value]:
+    """Offsets of the taps that are real for some window starting from `lowest` to `highest`."""
+    first = Variable(code.unify(0)[0])
+    with code.when(highest < 0, likely=False):
+        first.value = (axis.dilation - 1 - highest) // axis.dilation * axis.dilation
+    with code.loop(first.value, axis.extent.min(axis.size - lowest), axis.dilation) as offset:
+        yield offset
+
+
+def pool_strip(strip: Strip) -> None:
+    frame, columns = strip.frame, strip.columns
+    code, element = frame.code, frame.element
+    depth, height, width = frame.sweep.axes
+    front = window_start(depth, strip.depth)
+    with code.loop(*strip.rows) as row:
+        top = window_start(height, row)
+        best = Variable(code.constant(element.working, element.lowest, frame.lanes))
+        where = Variable(code.constant(frame.position, -1, frame.lanes))
+        with (
+            _real_taps(code, depth, front, front) as down,
+            _real_taps(code, height, top, top) as below,
+            _real_taps(code, width, columns.start, window_start(width, columns.last)) as offset,
+        ):
+            z, y = front + down, top + below
+            real = strip.live & columns.inside(offset)
+            value = strip.read(strip.source_row(z, y), offset, real)
+            wins = element.greater(value, best.value)
+            if element.is_real:
+                wins |= value.either_nan(value)
+            best.value = wins.select(value, best.value)
+            # The first real tap holds the index until something beats the lowest value.
+            flat = columns.starts + ((z * height.size + y) * width.size + offset)
+            where.value = (wins | (real & (where.value < 0))).select(flat, where.value)
+        strip.write(row, element.narrow(best.value, exact=True))
+        if frame.variant.index_dtype:
+            strip.write_indices(row, where.value)
+
+
+def conv_strip(strip: Strip) -> None:
+    """Sums in the same order as the tiles, so a plane's result does not depend on where in the batch it is."""
+    frame, code = strip.frame, strip.frame.code
+    depth, height, width = frame.sweep.axes
+    bias = strip.weight(depth.kernel * height.kernel * width.kernel)
+    with code.loop(*strip.rows) as row:
+        total = Variable(frame.zeros())
+        with code.loop(0, depth.kernel) as tap_z:
+            z = window_start(depth, strip.depth) + tap_z * depth.dilation
+            sums = Variable(tap_z.equals(0).select(bias, frame.zeros()))
+            with code.loop(0, height.kernel) as tap_y, code.loop(0, width.kernel) as tap_x:
+                y, offset = window_start(height, row) + tap_y * height.dilation, tap_x * width.dilation
+                real = strip.live & (z.within(depth.size) & y.within(height.size)) & strip.columns.inside(offset)
+                weight = strip.weight((tap_z * height.kernel + tap_y) * width.kernel + tap_x)
+                sums.value = sums.value.plus_product(strip.read(strip.source_row(z, y), offset, real), weight)
+            total.value = tap_z.equals(0).select(sums.value, total.value + sums.value)
+        strip.write(row, frame.element.narrow(total.value))
+
+
+def tall_conv_strip(strip: Strip) -> None:
+    """For large 2d filters at vertical stride and dilation 1: each load feeds several output rows.
+
+    The band is `at_once` rows, and the filter at least that tall.
+    """
+    frame, code, count = strip.frame, strip.frame.code, strip.frame.variant.at_once
+    _, height, width = frame.sweep.axes
+    first, end = strip.rows
+    sums = [Variable(strip.weight(height.kernel * width.kernel)) for _ in range(count)]
+
+    def feed(below: Value, outputs: range) -> None:
+        y = window_start(height, first) + below
+        live = strip.live & y.within(height.size)
+        with code.loop(0, width.kernel) as tap_x:
+            offset = tap_x * width.dilation
+            value = strip.read(strip.source_row(strip.depth, y), offset, live & strip.columns.inside(offset))
+            for at in outputs:
+                sums[at].value = sums[at].value.plus_product(value, strip.weight((below - at) * width.kernel + tap_x))
+
+    for early in range(count - 1):
+        feed(code.unify(early)[0], range(early + 1))
+    with code.loop(count - 1, height.kernel) as below:
+        feed(below, range(count))
+    for late in range(count - 1):
+        feed(height.kernel + late, range(late + 1, count))
+    for at, total in enumerate(sums):
+        with code.when(first + at < end, likely=True):
+            strip.write(first + at, frame.element.narrow(total.value))

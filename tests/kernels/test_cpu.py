@@ -1,0 +1,161 @@
+"""What is particular to the Numba back end: threads, compiling, memory safety and other processors."""
+
+import os
+import platform
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opserve_kernels as ok
+from opserve_kernels import TensorSpec, problems
+from opserve_kernels.compiler import KernelCache
+from opserve_kernels.cpu import backend as numba_backend
+from opserve_kernels.cpu.threads import available_cpus, run_split
+from tests.compare import assert_identical
+from tests.kernels.backends import solve
+from tests.kernels.strategies import laid_out
+
+
+@pytest.fixture
+def threads():
+    before = ok.get_num_threads()
+    yield ok.set_num_threads
+    ok.set_num_threads(before)
+
+
+@pytest.mark.parametrize("layout", ["row_major", "channels_last"])
+def test_results_do_not_depend_on_the_threads(threads, layout):
+    rng = np.random.default_rng(0)
+    x = laid_out(rng.standard_normal((2, 70, 90, 93), np.float32), layout)
+    weight = rng.standard_normal((70, 1, 3, 3), np.float32)
+
+    def everything():
+        output, indices = ok.max_pool2d(x, 3, 2, 1, return_indices=True)
+        return [
+            output,
+            indices,
+            ok.max_unpool2d(output, indices, output_size=x.shape),
+            ok.max_unpool2d_backward(x, indices),
+            ok.max_pool2d_backward(output, indices, x.shape, 3, 2, 1),
+            ok.depthwise_conv2d(x, weight, None, 2, 1),
+            *ok.depthwise_conv2d_backward(output, x, weight, 2, 1),
+        ]
+
+    threads(1)
+    alone = everything()
+    threads(5)
+    with ThreadPoolExecutor(3) as callers:
+        for results in callers.map(lambda _: everything(), range(3)):
+            for got, want in zip(results, alone, strict=True):
+                assert_identical(got, want)
+
+
+def test_equal_planes_give_equal_sums_wherever_they_are_in_the_batch():
+    rng = np.random.default_rng(0)
+    x = np.tile(rng.standard_normal((1, 1, 4, 9, 21), np.float32), (3, 1, 1, 1, 1))
+    output = ok.depthwise_conv3d(x, rng.standard_normal((1, 1, 3, 3, 3), np.float32), padding=1)
+    assert (output == output[1]).all()
+
+
+def test_work_is_shared_out_once_and_errors_reach_the_caller(threads):
+    threads(3)
+    done, both_running = [], threading.Barrier(2)
+
+    def task(start, stop):
+        if len(done) < 2 and (start == 0 or start == stop - start):
+            both_running.wait(30)
+        done.extend(range(start, stop))
+
+    run_split(task, 100, 1 << 30)
+    assert sorted(done) == list(range(100))
+    with pytest.raises(ZeroDivisionError):
+        run_split(lambda start, stop: 1 / (100 - stop), 100, 1 << 30)
+
+
+@pytest.mark.parametrize("count", [0, -1, True, 1.5, "2", 10**6])
+def test_bad_thread_counts(count):
+    with pytest.raises(ValueError, match="set_num_threads"):
+        ok.set_num_threads(count)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cpus"),
+    [
+        ("0::/", {"cpu.max": "250000 100000\n"}, 3),
+        ("0::/", {"cpu.max": "max 100000\n"}, 64),
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        ("3:cpu,cpuacct:/docker/x", {"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+    ],
+)
+def test_the_pool_follows_the_containers_quota(tmp_path, monkeypatch, membership, files, cpus):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    for name, text in (files | {"self": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_cpus(tmp_path, tmp_path / "self") == cpus
+
+
+def test_in_the_background_a_call_is_answered_while_its_tile_compiles(monkeypatch):
+    may_compile, ran, build = threading.Event(), [], numba_backend._build
+
+    def held_build(variant):
+        assert may_compile.wait(60)
+        kernel = build(variant)
+        return lambda *arguments: ran.append(variant) or kernel(*arguments)
+
+    monkeypatch.setattr(numba_backend, "_build", held_build)
+    backend = numba_backend.NumbaBackend(background=True)
+    tensors = {"input": np.arange(8, dtype=np.float32).reshape(1, 1, 8), "output": np.zeros((1, 1, 4), np.float32)}
+    launch = backend.prepare(problems.max_pool(1, TensorSpec((1, 1, 8)), 2))
+    launch(tensors)
+    assert (tensors["output"].ravel().tolist(), ran) == ([1, 3, 5, 7], [])
+    may_compile.set()
+    backend.kernels.join()
+    launch(tensors)
+    assert [variant.window is not None for variant in ran] == [True]
+
+
+def test_tiles_are_bounded_and_the_general_kernel_takes_the_rest():
+    cache = KernelCache(str.upper, max_tiles=2)
+    assert [cache.choose(tile, "general", wait=True) for tile in "abca"] == ["A", "B", "GENERAL", "A"]
+    assert cache.compiled == 3
+
+
+def test_a_failed_compile_is_logged_once_and_stops_no_other(caplog):
+    cache = KernelCache(lambda variant: 1 / variant, max_tiles=9)
+    for tile in (0, 0, 2):
+        cache.choose(tile, 1, wait=False)
+    cache.join()
+    assert (cache.choose(0, 1, wait=False), cache.choose(2, 1, wait=False)) == (None, 0.5)
+    assert caplog.text.count("could not compile") == 1
+
+
+def test_one_tile_serves_every_extent():
+    backend = numba_backend.NumbaBackend()
+    for shape in ((1, 2, 40, 40), (3, 1, 55, 301), (1, 7, 9, 64)):
+        x = np.zeros(shape, np.float32)
+        solve(backend, problems.max_pool(2, TensorSpec.of(x), 3, 2, 1), {"input": x})
+    assert backend.kernels.compiled == 1
+
+
+def test_indices_count_past_32_bits():
+    # Untouched zero pages cost no memory.
+    x = np.zeros((1, 1, 2**16 + 1, 2**16), np.uint8)
+    x[0, 0, -1, 2**15 + 1] = 9
+    output, indices = ok.max_pool2d(x, (1, 2), (2**16, 2**15), return_indices=True)
+    assert output.tolist() == [[[[0, 0], [0, 9]]]]
+    assert indices.tolist() == [[[[0, 2**15], [2**32, 2**32 + 2**15 + 1]]]]
+    assert ok.max_unpool2d_backward(x, indices).tolist() == output.tolist()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for older x86 processors")
+@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("x86-64-v2", "+sse4.2")])
+def test_the_suite_passes_with_narrower_vectors(name, features):
+    command = [sys.executable, "-m", "pytest", "-q", "tests/kernels/test_properties.py", "-k", "numba and not general"]
+    settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "HYPOTHESIS_PROFILE": "brief"}
+    subprocess.run(command, env=os.environ | settings, check=True)
