@@ -1,0 +1,98 @@
+"""Layers of real networks, and the same call on opserve and on PyTorch."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+
+@dataclass(frozen=True)
+class Layer:
+    network: str
+    operator: Literal["pool", "pool+indices", "unpool", "conv"]
+    shape: tuple[int, ...]  # of the input; for unpooling, of the tensor that was pooled
+    kernel: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape) - 2
+
+    @property
+    def label(self) -> str:
+        window = f"k{self.kernel} s{self.stride}" + (f" d{self.dilation}" if self.dilation > 1 else "")
+        return f"{self.network}, {self.operator} {window}, {'x'.join(map(str, self.shape))}"
+
+    @property
+    def is_small_window(self) -> bool:
+        """A k2 or k3 window on planes of 28 x 28 and up, which should run as fast as memory does."""
+        return self.operator != "unpool" and self.kernel <= 3 and min(self.shape[-2:]) >= 28
+
+    def with_elements(self, count: int) -> Self:
+        """The same layer, with the batch that brings its input nearest to `count` elements."""
+        return replace(self, shape=(max(1, round(count / math.prod(self.shape[1:]))), *self.shape[1:]))
+
+    def torch_inputs(self, dtype: str, channels_last: bool = False, device: str = "cpu") -> list[Any]:
+        """Seeded tensors, in the order in which `call` takes them."""
+        import torch
+
+        torch.manual_seed(0)
+        x = torch.randn(self.shape, device=device)
+        tensors = [x * 30 + 128 if dtype == "uint8" else x]
+        if self.operator == "unpool":
+            tensors = list(replace(self, operator="pool+indices").call(torch.nn.functional, x))
+        elif self.operator == "conv":
+            weight = torch.randn(self.shape[1], 1, *[self.kernel] * self.rank, device=device)
+            tensors += [weight / self.kernel ** (self.rank / 2), torch.randn(self.shape[1], device=device)]
+        tensors = [t.to(getattr(torch, dtype)) if t.is_floating_point() else t for t in tensors]
+        if channels_last:
+            layout = torch.channels_last if self.rank == 2 else torch.channels_last_3d
+            tensors = [t.contiguous(memory_format=layout) if t.ndim > 1 else t for t in tensors]
+        return tensors
+
+    def call(self, ops: Any, *tensors: Any, **options: Any) -> tuple[Any, ...]:
+        """Run on `torch.nn.functional`, `opserve_kernels` or a `Client`."""
+        window = (self.stride, self.padding, self.dilation)
+        if self.operator == "conv":
+            if ours := getattr(ops, f"depthwise_conv{self.rank}d", None):
+                return (ours(*tensors, *window, **options),)
+            return (getattr(ops, f"conv{self.rank}d")(*tensors, *window, groups=self.shape[1]),)
+        if self.operator == "unpool":
+            unpool = getattr(ops, f"max_unpool{self.rank}d")
+            return (unpool(*tensors, self.kernel, *window[:2], output_size=self.shape[2:], **options),)
+        pool = getattr(ops, f"max_pool{self.rank}d")
+        if self.operator == "pool":
+            return (pool(*tensors, self.kernel, *window, **options),)
+        return tuple(pool(*tensors, self.kernel, *window, return_indices=True, **options))
+
+
+LAYERS = [
+    Layer("ResNet stem", "pool+indices", (8, 64, 112, 112), 3, 2, 1),
+    Layer("ResNet stem", "pool", (8, 64, 112, 112), 3, 2, 1),
+    Layer("VGG", "pool+indices", (2, 64, 224, 224), 2, 2),
+    Layer("VGG", "pool", (16, 512, 28, 28), 2, 2),
+    Layer("VGG", "pool", (32, 512, 14, 14), 2, 2),
+    Layer("AlexNet", "pool+indices", (16, 96, 55, 55), 3, 2),
+    Layer("AlexNet", "pool", (32, 256, 27, 27), 3, 2),
+    Layer("Inception", "pool", (8, 256, 28, 28), 3, 1, 1),
+    Layer("YOLO SPPF", "pool", (16, 512, 20, 20), 5, 1, 2),
+    Layer("YOLO SPP", "pool", (8, 512, 19, 19), 13, 1, 6),
+    Layer("3D U-Net", "pool+indices", (1, 32, 32, 64, 64), 2, 2),
+    Layer("3D ResNet", "pool", (1, 64, 16, 56, 56), 3, 2, 1),
+    Layer("M5 audio", "pool+indices", (16, 128, 1996), 4, 4),
+    Layer("SegNet", "unpool", (2, 64, 180, 240), 2, 2),
+    Layer("SegNet", "unpool", (8, 512, 22, 30), 2, 2),
+    Layer("MobileNet", "conv", (8, 144, 56, 56), 3, 1, 1),
+    Layer("MobileNet", "conv", (4, 96, 112, 112), 3, 2, 1),
+    Layer("MobileNet", "conv", (16, 384, 14, 14), 3, 1, 1),
+    Layer("MobileNet", "conv", (32, 960, 7, 7), 3, 1, 1),
+    Layer("DeepLab", "conv", (4, 960, 33, 33), 3, 1, 2, 2),
+    Layer("EfficientNet", "conv", (16, 240, 28, 28), 5, 1, 2),
+    Layer("EfficientNet", "conv", (8, 144, 56, 56), 5, 2, 2),
+    Layer("ConvNeXt", "conv", (8, 96, 56, 56), 7, 1, 3),
+    Layer("ConvNeXt", "conv", (16, 768, 7, 7), 7, 1, 3),
+    Layer("RepLKNet", "conv", (1, 128, 56, 56), 31, 1, 15),
+    Layer("X3D", "conv", (1, 54, 16, 56, 56), 3, 1, 1),
+    Layer("Conformer", "conv", (8, 256, 1000), 31, 1, 15),
+]
