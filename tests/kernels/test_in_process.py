@@ -123,6 +123,7 @@ def test_a_plan_gives_shapes_and_runs_many_times_without_geometry(monkeypatch):
         "output": (OUTPUT.shape, np.float32),
         "indices": (OUTPUT.shape, np.int64),
     }
+    plan(X)
     monkeypatch.setattr("opserve_kernels.geometry.Axis.__init__", None)
     out = np.empty_like(OUTPUT)
     for scale in (1, 2):

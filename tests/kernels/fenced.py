@@ -1,0 +1,46 @@
+"""The Numba back end with every tensor flush against an unreadable page, so that a stray access crashes the test."""
+
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+
+from opserve_kernels import TensorSpec
+from opserve_kernels.cpu.backend import NumbaBackend
+from opserve_kernels.tensors import byte_strides, reach
+
+GAP = 0x7E  # as a number of any type it is large, so it wins a window that reads it
+protect = ctypes.CDLL(None).mprotect
+protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class FencedNumbaBackend(NumbaBackend):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.at_the_end = itertools.cycle([True, False, False, True, True, False, True])
+
+    def empty(self, spec):
+        if not spec.size:
+            return super().empty(spec)
+        low, high = (offset * spec.dtype.itemsize for offset in reach(spec))
+        span = high - low + spec.dtype.itemsize
+        room = -(-span // mmap.PAGESIZE) * mmap.PAGESIZE
+        pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+        for fence in (0, mmap.PAGESIZE + room):
+            assert protect(pages.ctypes.data + fence, mmap.PAGESIZE, 0) == 0
+        pages[mmap.PAGESIZE : -mmap.PAGESIZE] = GAP
+        start = mmap.PAGESIZE + (room - span if next(self.at_the_end) else 0)
+        return np.ndarray(spec.shape, spec.dtype, pages, start - low, byte_strides(spec))
+
+    def upload(self, array):
+        fenced = self.empty(TensorSpec.of(array))
+        fenced[...] = array
+        return fenced
+
+    def download(self, array):
+        result = array.copy(order="K")
+        if array.size:
+            array[...] = np.full(array.itemsize, GAP, np.uint8).view(array.dtype)
+            assert (array.base[mmap.PAGESIZE : -mmap.PAGESIZE] == GAP).all(), "written outside the tensor's cells"
+        return result
