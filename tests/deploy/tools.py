@@ -1,0 +1,45 @@
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from opserve.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+
+
+def output_of(program, *arguments, env=None):
+    """Run an outside program in the checkout. Without it the test is skipped, or in CI fails."""
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} is not on PATH")
+    return subprocess.check_output([program, *arguments], cwd=ROOT, env=os.environ | (env or {}), text=True)
+
+
+def image(target):
+    """The Dockerfile's (instruction, argument) pairs for a stage, after those of the stages that it starts from."""
+    stages, current = {}, []
+    for line in (ROOT / "Dockerfile").read_text().replace("\\\n", " ").splitlines():
+        instruction, _, argument = line.partition(" ")
+        if instruction == "FROM":
+            parent, _, name = argument.split()
+            current = stages[name] = list(stages.get(parent, []))
+        elif instruction.isupper():
+            current.append((instruction, argument))
+    return stages[target]
+
+
+def image_environment(target):
+    lines = [argument for instruction, argument in image(target) if instruction == "ENV"]
+    return dict(pair.split("=", 1) for line in lines for pair in shlex.split(line))
+
+
+def settings_from(variables):
+    """What the service would make of these variables. It ignores names that it does not know, so check those too."""
+    ours = {name: value for name, value in variables.items() if name.startswith("OPSERVE_")}
+    assert set(ours) <= {f"OPSERVE_{name.upper()}" for name in Settings.model_fields}
+    with mock.patch.dict(os.environ, ours, clear=True):
+        return Settings()
