@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .cuda.library import import_cupy
 from .devices import home_of
 from .errors import ArgumentError
 from .tensors import Array, TensorSpec
@@ -18,12 +19,17 @@ def _steps_by_elements(array: Array) -> bool:
     return not any(stride % array.itemsize for stride in array.strides)
 
 
+def check_is_array(value: object, field: str) -> None:
+    if not isinstance(value, np.ndarray) and not (hasattr(value, "strides") and home_of(value) != "cpu"):
+        raise ArgumentError(f"{field} must be a NumPy or CuPy array, not {type(value).__name__}", field)
+
+
 def as_array(value: Any, field: str) -> Array:
     """A CuPy array as it is; anything else as a NumPy array that kernels can address."""
     if hasattr(value, "__cuda_array_interface__"):
-        import cupy
-
-        return cupy.asarray(value)
+        cupy = import_cupy()
+        # asarray would copy CuPy's own array to the current GPU.
+        return value if isinstance(value, cupy.ndarray) else cupy.asarray(value)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -53,8 +59,7 @@ def _overlaps_itself(array: Array) -> bool:
 
 
 def check_output(array: Array, spec: TensorSpec, home: str, field: str) -> None:
-    if not isinstance(array, np.ndarray) and not (hasattr(array, "strides") and home_of(array) != "cpu"):
-        raise ArgumentError(f"{field} must be a NumPy or CuPy array, not {type(array).__name__}", field)
+    check_is_array(array, field)
     if home_of(array) != home:
         raise ArgumentError(f"{field} is on {home_of(array)}, but the input is on {home}", field)
     if array.shape != spec.shape:

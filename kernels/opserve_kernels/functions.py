@@ -38,7 +38,7 @@ class _Operator:
         call = inspect.signature(rule).bind(self._rank, *args, **kwargs)
         home = "cpu"
         for name in self._tensors:
-            if hasattr(example := call.arguments.get(name), "itemsize"):
+            if hasattr(example := call.arguments.get(name), "strides") and not isinstance(example, TensorSpec):
                 call.arguments[name], home = TensorSpec.of(example), home_of(example)
         return Plan(rule(*call.args, **call.kwargs), backend_for(resolve(device, home)))
 

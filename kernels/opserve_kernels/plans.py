@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from .arrays import check_output, check_separate, home_of_all
+from .arrays import check_is_array, check_output, check_separate, home_of_all
 from .backend import Backend, Launch, prepare
 from .devices import backend_for
 from .errors import ArgumentError
@@ -85,8 +85,7 @@ class Plan:
             raise ArgumentError(f"this plan takes {', '.join(self.inputs)}, but got {len(arrays)} arrays")
         tensors = dict(zip(self.inputs, arrays, strict=True))
         for (name, array), expected in zip(tensors.items(), self._expected, strict=True):
-            if not hasattr(array, "strides"):
-                raise ArgumentError(f"{name} must be a NumPy or CuPy array, not {type(array).__name__}", name)
+            check_is_array(array, name)
             if (array.shape, array.dtype, array.strides) != expected:
                 self._check_equivalent(name, array)
         return tensors
