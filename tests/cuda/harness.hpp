@@ -3,7 +3,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define memcpy __builtin_memcpy
 
 using Address = unsigned long long;
 

@@ -68,9 +68,9 @@ class CudaBackend:
         common += [problems.depthwise_conv(2, input, weight, None, stride, 1) for stride in (1, 2)]
         for schedule in map(_aligned_schedule, common):
             for general, tile in schedule.steps:
-                for call in (general, tile, *schedule.shortcuts[:1]):
-                    wanted = None if call is None or call is general else call.variant
-                    self.kernels.choose(wanted, general.variant, wait=True)
+                self.kernels.choose(None, general.variant, wait=True)
+                if fast := tile or next(iter(schedule.shortcuts), None):
+                    self.kernels.choose(fast.variant, general.variant, wait=True)
 
     def prepare(self, problem: Problem) -> Launch:
         return _Launch(self, problem)

@@ -4,7 +4,7 @@
 // There are no headers, barriers, shuffles or shared memory, so the tests can run the same text on a CPU.
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL extern "C" __global__ void __launch_bounds__(128)
+#define KERNEL extern "C" __global__ void
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
@@ -150,11 +150,6 @@ struct Call {
   }
 };
 
-// Neighbouring elements that move in one instruction.
-template <class E, int COUNT> struct alignas(sizeof(E) * COUNT) Pack {
-  E item[COUNT];
-};
-
 // (N, C, D, H, W), with strides in elements. Optional ones have null data.
 template <class E> struct Tensor {
   E* data;
@@ -166,10 +161,8 @@ template <class E> struct Tensor {
   DEVICE int64 plane(int64 n, int64 c) const { return n * stride[N] + c * stride[C]; }
   DEVICE Int within(Int z, Int y, Int x) const { return z * Int(stride[D]) + y * Int(stride[H]) + x * Int(stride[W]); }
 
-  template <int COUNT> DEVICE Pack<E, COUNT>& pack(int64 offset) const {
-    return *CHECKED(data, (reinterpret_cast<Pack<E, COUNT>*>(data + offset)));
-  }
-  DEVICE E& operator[](int64 offset) const { return *CHECKED(data, data + offset); }
+  template <class Unit> DEVICE Unit& as(E* address) const { return *CHECKED(data, reinterpret_cast<Unit*>(address)); }
+  DEVICE E& operator[](int64 offset) const { return as<E>(data + offset); }
   DEVICE E& operator[](const Cell& at) const {
     return (*this)[plane(at.n, at.c) + at.z * stride[D] + at.y * stride[H] + at.x * stride[W]];
   }

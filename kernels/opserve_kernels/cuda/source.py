@@ -20,10 +20,10 @@ def source_of(variant: Variant) -> str:
     return "\n".join(parts)
 
 
-def compile_variant(cupy: Any, variant: Variant, arch: str | None = None) -> bytes:
-    """Code for `arch`, or for the current device. It touches no file.
+def compile_variant(cupy: Any, variant: Variant) -> bytes:
+    """Code for the current device. It touches no file.
 
     `RawKernel` would append -ftz=true, under which float32 subnormals compare and multiply as zero.
     """
-    code, _ = cupy.cuda.compiler.compile_using_nvrtc(source_of(variant), OPTIONS, arch, cache_in_memory=True)
+    code, _ = cupy.cuda.compiler.compile_using_nvrtc(source_of(variant), OPTIONS, cache_in_memory=True)
     return bytes(code)

@@ -33,49 +33,70 @@ DEVICE bool window_over(Int z, int kd, Int& window) {
 // The first window of this thread's tile.
 DEVICE Cell corner_of(const Cell& job) { return {job.n, job.c * LANES, job.z, job.y * TH, job.x * TW}; }
 
+// Neighbouring elements that move in one instruction.
+template <class E, int COUNT> struct alignas(sizeof(E) * COUNT) Pack {
+  E item[COUNT];
+};
+
+// The pack at `address` if `wanted`, else copies of `outside`.
+template <int COUNT, class E> DEVICE Pack<E, COUNT> fetch(const Tensor<E>& tensor, E* address, bool wanted, E outside) {
+  Pack<E, COUNT> pack;
+  UNROLL for (int i = 0; i < COUNT; i++) pack.item[i] = outside;
+  if constexpr (sizeof(E) < 4 && sizeof pack >= 4) {
+    // Whole words, or the compiler merges each narrow element with `outside` on its own.
+    using Words = Pack<uint32, sizeof pack / 4>;
+    Words words;
+    memcpy(&words, &pack, sizeof pack);
+    if (wanted) words = tensor.template as<Words>(address);
+    memcpy(&pack, &words, sizeof pack);
+  } else if (wanted) {
+    pack = tensor.template as<Pack<E, COUNT>>(address);
+  }
+  return pack;
+}
+
+// Stepping in bytes saves the compiler a shift and a sign extension at every access.
+template <class E> DEVICE E* advance(E* address, int count, int64 stride) {
+  return reinterpret_cast<E*>(reinterpret_cast<char*>(address) + count * (stride * int64(sizeof(E))));
+}
+
+// One row of a tensor, with columns counted from a cell that may lie in the padding.
 template <int PACK, class E> struct Row {
   static constexpr bool ALONG = PACK > 0 && !CHANNELS_LAST;
   static constexpr int COUNT = PACK > 0 ? PACK : 1;
   const Tensor<E>& tensor;
-  const Int x, step;
+  const Int x;
   const bool exists;
-  const int64 origin;
+  E* const origin;
 
   DEVICE Row(const Tensor<E>& tensor, const Cell& at)
       : tensor(tensor),
         x(at.x),
-        step(ALONG ? 1 : tensor.stride[W]),
         exists(tensor.has(D, at.z) && tensor.has(H, at.y)),
-        origin(tensor.plane(at.n, at.c) + (tensor.within(at.z, at.y, 0) + at.x * step)) {}
+        origin(tensor.data + tensor.plane(at.n, at.c) +
+               (ALONG ? tensor.within(at.z, at.y, 0) + x : tensor.within(at.z, at.y, x))) {}
 
   DEVICE bool has(int column) const { return exists && tensor.has(W, x + column); }
-  DEVICE int64 offset(int column, int lane) const {
-    return origin + column * step + lane * (PACK > 0 ? 1 : tensor.stride[C]);
+  DEVICE E* address(int column, int lane) const {
+    return advance(advance(origin, column, ALONG ? 1 : tensor.stride[W]), lane, PACK > 0 ? 1 : tensor.stride[C]);
   }
 
-  template <int ITEMS> DEVICE Pack<E, ITEMS> fetch(int column, int lane, E outside) const {
-    Pack<E, ITEMS> pack;
-    UNROLL for (int i = 0; i < ITEMS; i++) pack.item[i] = outside;
-    if (has(column)) pack = tensor.template pack<ITEMS>(offset(column, lane));
-    return pack;
-  }
-
-  // Columns FROM to FROM + LENGTH - 1, counted from x.
+  // Columns FROM to FROM + LENGTH - 1.
   template <int FROM, class V, int LENGTH> DEVICE void load(V (&values)[LENGTH][LANES], E outside) const {
     if constexpr (ALONG) {
       UNROLL for (int first = floor_divide(FROM, COUNT) * COUNT; first < FROM + LENGTH; first += COUNT) {
         const int begin = most(first, FROM), end = least(first + COUNT, FROM + LENGTH);
         if (end - begin == 1) {
-          values[begin - FROM][0] = V(fetch<1>(begin, 0, outside).item[0]);
+          values[begin - FROM][0] = V(fetch<1>(tensor, address(begin, 0), has(begin), outside).item[0]);
         } else {
-          const Pack<E, COUNT> pack = fetch<COUNT>(first, 0, outside);
+          const Pack<E, COUNT> pack = fetch<COUNT>(tensor, address(first, 0), has(first), outside);
           UNROLL for (int i = 0; i < COUNT; i++)
             if (first + i >= begin && first + i < end) values[first + i - FROM][0] = V(pack.item[i]);
         }
       }
     } else {
       UNROLL for (int j = 0; j < LENGTH; j++) UNROLL for (int lane = 0; lane < LANES; lane += COUNT) {
-        const Pack<E, COUNT> pack = fetch<COUNT>(FROM + j, lane, outside);
+        const Pack<E, COUNT> pack = fetch<COUNT>(tensor, address(FROM + j, lane), has(FROM + j), outside);
         UNROLL for (int i = 0; i < COUNT; i++) values[j][lane + i] = V(pack.item[i]);
       }
     }
@@ -86,7 +107,7 @@ template <int PACK, class E> struct Row {
       UNROLL for (int lane = 0; lane < LANES; lane += COUNT) {
         Pack<E, COUNT> pack;
         UNROLL for (int i = 0; i < COUNT; i++) pack.item[i] = E(ALONG ? values[j + i][0] : values[j][lane + i]);
-        if (has(j)) tensor.template pack<COUNT>(offset(j, lane)) = pack;
+        if (has(j)) tensor.template as<Pack<E, COUNT>>(address(j, lane)) = pack;
       }
   }
 };
@@ -98,11 +119,11 @@ DEVICE void store_tile(const Tensor<E>& tensor, const Cell& at, const V (&values
 
 // One band of a dense weight, which is laid out [tap][channel] if CHANNELS_LAST and [channel][tap] if not.
 template <class V>
-DEVICE void load_band(const Tensor<T>& weight, int64 channel, int kd, int top, V (&taps)[BAND][KW][LANES]) {
-  const int64 step = CHANNELS_LAST ? weight.size[C] : 1;
-  const int64 first = channel * (CHANNELS_LAST ? 1 : KD * KH * KW) + (kd * KH + top) * KW * step;
+DEVICE void load_band(const Tensor<T>& weight, Int channel, int kd, int top, V (&taps)[BAND][KW][LANES]) {
+  const Int step = CHANNELS_LAST ? weight.size[C] : 1;
+  T* const first = weight.data + channel * (CHANNELS_LAST ? 1 : KD * KH * KW) + (kd * KH + top) * KW * step;
   UNROLL for (int kh = 0; kh < BAND; kh++) UNROLL for (int kw = 0; kw < KW; kw++) {
-    const Pack<T, LANES> pack = weight.pack<LANES>(first + (kh * KW + kw) * step);
+    const Pack<T, LANES> pack = fetch<LANES>(weight, advance(first, kh * KW + kw, step), true, T(0.f));
     UNROLL for (int lane = 0; lane < LANES; lane++) taps[kh][kw][lane] = V(pack.item[lane]);
   }
 }

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from ..geometry import Axis
 from ..tensors import TensorSpec
-from .calls import THREADS, Grid, KernelCall, Operand
+from .calls import THREADS, UNIT, Grid, KernelCall, Operand
 
 Family: TypeAlias = Literal["pool", "conv", "weight_gradient", "route", "input_gradient"]
 
@@ -50,6 +50,7 @@ def _fits(tile: Tile, family: Family, axes: Sequence[Axis], itemsize: int) -> bo
     windows, taps = tile.rows * tile.columns, tile.band * width.kernel
     results = windows * (height.stride * width.stride if family in ("route", "input_gradient") else 1)
     live = 2 * (results + span) if family in ("pool", "route") else results + span + taps
+    live += taps // 2 if family.endswith("gradient") else 0  # they loop, so no tap is ever done with
     slices = depth.kernel if family in ("pool", "route") else 1  # convolutions loop over depth
     return (
         slices * rows * span <= MOST_LOADS
@@ -69,6 +70,8 @@ def choose_tile(
     rows, columns, lanes = TILES[family if family in ("pool", "route") else "conv", channels_last, large][itemsize < 4]
     if height.out == 1:  # a signal: lay the tile's rows end to end
         rows, columns = 1, min(rows * columns, 8)
+        while not channels_last and columns > 1 and columns * width.stride * itemsize > 2 * ACCESS_BYTES:
+            columns //= 2  # or the threads of a warp would read too far apart
     first = Tile(rows, columns, math.gcd(lanes, channels, ACCESS_BYTES // itemsize), height.kernel, channels_last)
     candidates = [first]
     while (tile := candidates[-1])[:3] != (1, 1, 1):
@@ -108,7 +111,7 @@ def tile_call(
     fine: Operand,
     coarse: Sequence[Operand],
     others: Sequence[Operand] = (),
-    cells: Sequence[int] = (1, 1, 1, 1, 1),
+    cells: Sequence[int] = UNIT,
     multiplier: int = 1,
 ) -> KernelCall:
     """Windows slide over the `fine` tensor; `coarse` ones have a cell per window. The kernel takes them in order."""
@@ -132,5 +135,5 @@ def tile_call(
         for operand in (fine, *coarse)
     ]
     counts = (math.prod(jobs.shape) + math.prod(cells) + THREADS) * tile.lanes * multiplier
-    bits = 32 if max(counts, math.prod(spans), *reaches) < 2**31 else 64
+    bits = 32 if max(counts, math.prod(spans), *reaches, *(spec.size for _, spec in others)) < 2**31 else 64
     return KernelCall(file, macros, [fine, *coarse, *others], jobs, cells=cells, multiplier=multiplier, bits=bits)

@@ -1,0 +1,109 @@
+"""The public functions on arrays that live on a GPU: CuPy's own where there is one, and the emulator's anywhere."""
+
+import numpy as np
+import pytest
+
+import opserve_kernels as ok
+from opserve_kernels import devices
+from tests.compare import assert_identical
+from tests.cuda.requirements import real_cupy, real_gpu
+
+X = np.random.default_rng(0).integers(-9, 9, (2, 4, 9, 16)).astype(np.float32)
+WEIGHT = np.arange(36, dtype=np.float32).reshape(4, 1, 3, 3)
+
+
+def forget_back_ends():
+    devices.backend_for.cache_clear()
+    for operator in vars(ok).values():
+        getattr(operator, "_plans", {}).clear()
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, emulated):
+    """The back end behind "cuda:0"."""
+    if request.param == "real":
+        real_gpu()
+        yield devices.backend_for("cuda:0")
+        return
+    forget_back_ends()
+    with emulated.installed():
+        yield devices.backend_for("cuda:0")
+    forget_back_ends()
+
+
+@pytest.fixture
+def cupy():
+    real_gpu()
+    return real_cupy()
+
+
+def test_results_stay_on_the_device(gpu):
+    output, indices = ok.max_pool2d(gpu.upload(X), 3, 2, 1, return_indices=True)
+    assert devices.home_of(output) == devices.home_of(indices) == "cuda:0"
+    restored = ok.max_unpool2d(output, indices, output_size=X.shape)
+    want = ok.max_unpool2d(*ok.max_pool2d(X, 3, 2, 1, return_indices=True), output_size=X.shape)
+    assert_identical(gpu.download(restored), want)
+
+
+def test_host_arrays_can_run_on_the_gpu_and_device_arrays_on_the_cpu(gpu):
+    want = ok.depthwise_conv2d(X, WEIGHT)
+    assert_identical(ok.depthwise_conv2d(X, WEIGHT, device="cuda"), want)
+    assert_identical(gpu.download(ok.depthwise_conv2d(gpu.upload(X), gpu.upload(WEIGHT), device="cpu")), want)
+
+
+def test_a_strided_out_is_filled_and_its_gaps_are_not(gpu):
+    whole = np.full((2, 4, 4, 16), 77, np.float32)
+    out = gpu.upload(whole[..., ::-2])
+    assert ok.max_pool2d(gpu.upload(X), 2, out=out) is out
+    got = gpu.download(out)
+    assert_identical(got, ok.max_pool2d(X, 2))
+    assert (got.base.view(np.float32)[1::2] == 77).all()
+
+
+def test_mixed_devices_and_overlap_are_refused(gpu):
+    x = gpu.upload(X)
+    with pytest.raises(ok.ArgumentError, match="weight is on cpu, but input is on cuda:0"):
+        ok.depthwise_conv2d(x, WEIGHT)
+    with pytest.raises(ok.ArgumentError, match="out is on cpu"):
+        ok.max_pool2d(x, 1, out=X.copy())
+    with pytest.raises(ok.ArgumentError, match="out overlaps input"):
+        ok.max_pool2d(x, 1, out=x)
+
+
+@pytest.mark.gpu
+def test_cupy_views_on_the_callers_stream(cupy):
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.asarray(X)
+        for _ in range(200):  # still queued when the pooling is launched
+            x = x + 1
+        out = cupy.zeros((2, 4, 4, 9), "float32")
+        ok.max_pool2d(x[:, ::-1, 1:, 1:], 2, out=out[..., 1:8])
+        got = out.get()
+    assert_identical(got[..., 1:8], ok.max_pool2d(X[:, ::-1, 1:, 1:] + 200, 2))
+    assert not got[..., [0, 8]].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_tiles", [1024, 0])
+def test_a_tensor_past_two_to_the_31_elements(cupy, max_tiles):
+    backend, length = real_gpu(max_tiles=max_tiles), 2**31 + 2**20
+    x = cupy.zeros((1, 1, length), "uint8")
+    x[..., 5::8] = 1
+    x[..., -1] = 9
+    problem = ok.problems.max_pool(1, ok.TensorSpec.of(x), 8, return_indices=True)
+    with backend.activate():
+        outputs = {name: backend.empty(spec) for name, spec in problem.outputs.items()}
+        backend.prepare(problem)({"input": x, **outputs})
+    output, indices = (array.ravel() for array in outputs.values())
+    assert (output[:-1] == 1).all() and (indices[:-1] == cupy.arange(5, length - 8, 8)).all()
+    assert (output[-1].item(), indices[-1].item()) == (9, length - 1)
+
+
+@pytest.mark.gpu
+def test_a_real_allocation_failure_is_recoverable():
+    backend = real_gpu()
+    with pytest.raises(MemoryError, match="out of memory"), backend.activate():
+        backend.empty(ok.TensorSpec([2**45]))
+    backend.check()
+    with backend.activate():
+        assert_identical(backend.download(backend.upload(X)), X)

@@ -1,0 +1,136 @@
+"""The kernels under the real CUDA compiler, which needs no GPU."""
+
+import io
+import re
+import subprocess
+import sys
+
+import pytest
+
+from opserve_kernels import TensorSpec, problems
+from opserve_kernels.cuda.schedules import Schedule
+from opserve_kernels.cuda.source import OPTIONS, compile_variant, source_of
+from opserve_kernels.tensors import ALL_DTYPES, FLOAT_DTYPES, dense_strides
+from tests.cuda.requirements import real_cupy
+from tests.server import environment
+
+
+@pytest.fixture
+def cupy_targeting(monkeypatch):
+    """CuPy, with a fixed answer in place of asking a device for its architecture."""
+
+    def target(arch):
+        cupy, answer = real_cupy(), (f"-arch={arch}", "cubin" if arch.startswith("sm") else "ptx")
+        monkeypatch.setattr(cupy.cuda.compiler, "_get_arch_for_options_for_nvrtc", lambda _: answer)
+        return cupy
+
+    return target
+
+
+def activations(dtype, channels_last, shape=(2, 16, 32, 32)):
+    return TensorSpec(shape, dtype, dense_strides(shape, 1 if channels_last else -1))
+
+
+def pooling_family(x, kernel=3, stride=2, indices_dtype="int64"):
+    rank, window = len(x.shape) - 2, (kernel, stride, (kernel - 1) // 2)
+    pool = problems.max_pool(rank, x, *window, return_indices=True, indices_dtype=indices_dtype)
+    output, indices = pool.outputs.values()
+    yield pool
+    yield problems.max_unpool(rank, output, indices, output_size=x.shape)
+    yield problems.max_unpool_backward(rank, x, indices)
+    if x.dtype in FLOAT_DTYPES:
+        yield problems.max_pool_backward(rank, output, indices, x.shape, *window)
+
+
+def convolution_family(x, kernel=3, stride=1):
+    rank = len(x.shape) - 2
+    weight = TensorSpec((x.shape[1], 1, *[kernel] * rank), x.dtype)
+    yield (conv := problems.depthwise_conv(rank, x, weight, None, stride, kernel // 2))
+    yield problems.depthwise_conv_backward(rank, conv.outputs["output"], x, weight, stride, kernel // 2)
+
+
+def variants(family):
+    found = set()
+    for problem in family:
+        schedule = Schedule(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16))
+        found |= {call.variant for call in (*schedule.shortcuts, *sum(schedule.steps, ())) if call}
+    return sorted(found, key=repr)
+
+
+def tiles(family):
+    return [variant for variant in variants(family) if ("TILED", 1) in variant.macros]
+
+
+@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+def test_every_kernel_compiles_keeping_subnormals_and_with_no_float_atomics(cupy_targeting, dtype):
+    cupy = cupy_targeting("compute_75")  # the oldest that CUDA 13 has
+    family = [*pooling_family(activations(dtype, False)), *pooling_family(activations(dtype, True), 2, 2, "int32")]
+    if dtype in FLOAT_DTYPES:
+        family += [*convolution_family(activations(dtype, False)), *convolution_family(activations(dtype, True))]
+    for variant in variants(family):
+        ptx = compile_variant(cupy, variant).decode()
+        assert ".entry run(" in ptx
+        assert ".ftz" not in ptx, variant
+        assert set(re.findall(r"\b(?:atom|red)\.(?:global\.)?(\S+)", ptx)) <= {"max.u32"}, variant
+
+
+def test_the_option_that_cupy_adds_to_raw_kernels_would_show(cupy_targeting):
+    (variant,) = tiles([problems.max_pool(2, activations("float32", False), 2)])
+    compile_using_nvrtc = cupy_targeting("compute_90").cuda.compiler.compile_using_nvrtc
+    assert b".ftz" in compile_using_nvrtc(source_of(variant), (*OPTIONS, "-ftz=true"))[0]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_tiles_move_sixteen_bytes_at_a_time(cupy_targeting, channels_last):
+    (variant,) = tiles([problems.max_pool(2, activations("float32", channels_last), 2, return_indices=True)])
+    ptx = compile_variant(cupy_targeting("compute_90"), variant).decode()
+    assert set(re.findall(r"ld\.global\.(?:nc\.)?(\w+)", ptx)) == {"v4"}
+    assert set(re.findall(r"st\.global\.(\w+)", ptx)) <= {"v2", "v4"}
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_common_tiles_stay_in_registers(cupy_targeting, dtype, channels_last):
+    x, compiler = activations(dtype, channels_last), cupy_targeting("sm_90").cuda.compiler
+    family = [*pooling_family(x), problems.max_pool(2, x, 5, 1, 2), *convolution_family(x, 7)]
+    family += [next(convolution_family(x, kernel, stride)) for kernel, stride in [(3, 1), (3, 2), (5, 1), (31, 1)]]
+    for variant in tiles(family):
+        log = io.StringIO()
+        compiler.compile_using_nvrtc(source_of(variant), (*OPTIONS, "--ptxas-options=-v"), log_stream=log)
+        assert " 0 bytes stack frame, 0 bytes spill stores" in log.getvalue(), variant
+        assert "warning" not in log.getvalue()
+
+
+def test_compiling_needs_no_home_and_no_writable_folder(tmp_path):
+    real_cupy()
+    (not_a_folder := tmp_path / "file").touch()
+    program = """if True:
+        import tempfile
+        from opserve_kernels.cuda.library import import_cupy
+        from opserve_kernels.cuda.source import compile_variant
+        from tests.cuda.test_nvrtc import activations, pooling_family, tiles
+        tempfile.tempdir = "/dev/null"
+        cupy = import_cupy()
+        cupy.cuda.compiler._get_arch_for_options_for_nvrtc = lambda _: ("-arch=sm_90", "cubin")
+        print(compile_variant(cupy, tiles(pooling_family(activations("float16", False)))[0])[:4])
+    """
+    env = environment({"HOME": str(not_a_folder)})
+    env.pop("CUPY_CACHE_DIR", None)
+    ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert "ELF" in ran.stdout, ran.stderr
+
+
+def test_cupy_has_everything_that_the_emulator_stands_in_for(emulated):
+    def names(stand_in, path=()):
+        for name, value in vars(stand_in).items():
+            if not name.startswith("_"):
+                yield (*path, name)
+                if type(value).__name__ == "SimpleNamespace":
+                    yield from names(value, (*path, name))
+
+    cupy = real_cupy()
+    for path in names(emulated.module):
+        real, stand_in = cupy, emulated.module
+        for name in path:
+            real, stand_in = getattr(real, name), getattr(stand_in, name)
+        assert real == stand_in if isinstance(stand_in, int) else callable(real) == callable(stand_in), path
