@@ -115,7 +115,7 @@ class Ticket:
             self._small = 0
         else:
             others = admission.large_bytes - self._large
-            if others and others + total > admission.large_limit:
+            if others and others + total > admission.large_limit // share:
                 raise admission.overloaded(f"has no room for this request's {total} bytes", "max_inflight_bytes")
             admission.large_bytes = others + total
         self._large = total

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from opserve_kernels.errors import shown
 
-from . import explorer, native, openapi, status
+from . import explorer, native, openapi, status, triton
 from .engine import Engine
 from .errors import Refusal
 from .gateway import Gateway
@@ -45,9 +45,10 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.engine = engine
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
     status.add_routes(app, engine, metrics)
+    triton.add_routes(app, engine)
     explorer.add_pages(app)
     endpoints = native.endpoints(engine)
     for path, endpoint in endpoints.items():
-        app.router.add_route(path, endpoint, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
+        endpoint.add_to(app, path)
     app.add_middleware(Gateway, engine=engine, metrics=metrics, shortcuts=endpoints)
     return app

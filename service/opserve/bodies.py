@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from opserve_kernels.errors import shown
 
-from .admission import TINY_BODY_BYTES, Ticket
+from .admission import SMALL_BODY_BYTES, TINY_BODY_BYTES, Ticket
 from .buffers import POOLED_BYTES
 from .devices import Devices
 from .errors import Disconnected, Refusal
@@ -46,7 +46,8 @@ class _Upload:
             if message["type"] != "http.request":
                 raise Disconnected
             self._moved = time.monotonic()
-            return bytes(message.get("body", b""))
+            chunk: bytes = message.get("body", b"")
+            return chunk
 
     def _write(self, chunk: bytes) -> None:
         self._buffer[self._filled : self._filled + len(chunk)] = chunk
@@ -141,6 +142,7 @@ async def read_body(exchange: Exchange, ticket: Ticket, devices: Devices) -> mem
     if coding in (b"", b"identity"):
         return body
     # Inflated twice, first only to measure it, so that a bomb is refused with nothing allocated.
-    loop, lane = asyncio.get_running_loop(), devices.cpu.heavy_lane
+    loop, lane = asyncio.get_running_loop(), devices.cpu.lane(light=len(body) <= TINY_BODY_BYTES)
     size = await loop.run_in_executor(lane, _inflated_size, body, settings)
+    lane = devices.cpu.lane(light=size <= SMALL_BODY_BYTES)
     return await loop.run_in_executor(lane, _inflate_into, await _admitted_buffer(size, ticket, devices), body)

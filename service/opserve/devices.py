@@ -36,9 +36,15 @@ class Device:
     def __init__(self, backend: Backend, empty: Callable[[TensorSpec], Array], workers: int, **facts: Any) -> None:
         self.name, self.backend, self.empty, self.facts = backend.device, backend, empty, facts
         # Two lanes, so that a light job never waits for a worker behind heavy ones.
-        self.light_lane = ThreadPoolExecutor(workers, f"opserve-{self.name}-light")
-        self.heavy_lane = ThreadPoolExecutor(workers, f"opserve-{self.name}-heavy")
+        self._lanes = [ThreadPoolExecutor(workers, f"opserve-{self.name}-{kind}") for kind in ("heavy", "light")]
         self.jobs = self.work = 0  # given to it and not finished
+
+    def lane(self, light: bool) -> ThreadPoolExecutor:
+        return self._lanes[light]
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.shutdown(wait=False, cancel_futures=True)
 
     @property
     def compiled(self) -> int:
@@ -156,5 +162,4 @@ class Devices:
 
     def close(self) -> None:
         for device in self.all:
-            for lane in (device.light_lane, device.heavy_lane):
-                lane.shutdown(wait=False, cancel_futures=True)
+            device.close()

@@ -5,8 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -24,7 +23,6 @@ from .jobs import Job
 from .planning import Planner
 from .settings import Settings
 
-Result = TypeVar("Result")
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 INLINE_WORK = 1 << 16  # a hop to a thread costs more than this much work does
@@ -43,6 +41,10 @@ class Call(NamedTuple):
     reply: Callable[[Arrays, str], Reply]  # from the results and the device's name
     list_items: int = 0  # how many values the reply has in lists
     field: str | None = None  # the field that holds all the tensors, if one does
+
+
+# A face: it decodes and plans. If it gives a reply, there is nothing to run.
+Parse: TypeAlias = Callable[[memoryview], Call | Reply]
 
 
 class Engine:
@@ -89,8 +91,7 @@ class Engine:
         except wire.WireError as error:
             raise Refusal("malformed_body", str(error)) from None
 
-    async def serve(self, exchange: Exchange, parse: Callable[[memoryview], Call | Reply]) -> None:
-        """`parse` is the face: it decodes and plans. If it gives a reply, there is nothing to run."""
+    async def serve(self, exchange: Exchange, parse: Parse) -> None:
         with Ticket(self.admission) as ticket:
             try:
                 reply = await self._answer(exchange, ticket, parse)
@@ -102,11 +103,11 @@ class Engine:
                 raise
             await exchange.respond(reply)
 
-    async def _answer(self, exchange: Exchange, ticket: Ticket, parse: Callable[[memoryview], Call | Reply]) -> Reply:
+    async def _answer(self, exchange: Exchange, ticket: Ticket, parse: Parse) -> Reply:
         started = time.perf_counter()
         body = await read_body(exchange, ticket, self.devices)
         received = time.perf_counter()
-        stages = {"receive": received - started - ticket.waited, "decode": 0.0, "compute": 0.0, "encode": 0.0}
+        stages = {"receive": received - started - ticket.waited, "decode": 0.0, "queue": 0.0}
 
         def plan() -> Call | Reply:
             began = time.perf_counter()
@@ -116,7 +117,7 @@ class Engine:
 
         cpu, small = self.devices.cpu, len(body) <= SMALL_BODY_BYTES
         tiny = len(body) <= TINY_BODY_BYTES
-        call = plan() if tiny else await _in_lane(cpu.light_lane if small else cpu.heavy_lane, plan)
+        call = plan() if tiny else await asyncio.wrap_future(cpu.lane(small).submit(plan))
         if isinstance(call, Reply):
             return call
 
@@ -137,23 +138,25 @@ class Engine:
         job, settings = call.job, self.settings
 
         def refuse(claim: str, setting: str, field: str | None = None) -> Refusal:
-            return Refusal("too_large", f"{claim}; {settings.cite(setting)}", field)
+            return Refusal("too_large", f"{claim} ({settings.cite(setting)})", field)
 
         widest = "max_output_bytes" if settings.max_output_bytes > settings.max_body_bytes else "max_body_bytes"
         for name, spec in job.inputs.items():
             if spec.nbytes > getattr(settings, widest):
-                claim = f"{shown(name)} of shape {list(spec.shape)} spans {spec.nbytes} bytes"
+                claim = f"{shown(name)} of shape {list(spec.shape)} spans {spec.nbytes} bytes, too many"
                 raise refuse(claim, widest, call.field or name)
         if job.peak_bytes > settings.max_output_bytes:
-            raise refuse(f"{_largest(job, 'output_bytes')}the output takes {job.peak_bytes} bytes", "max_output_bytes")
+            raise refuse(
+                f"the output of {job.peak_bytes} bytes is too large{_largest(job, 'output_bytes')}", "max_output_bytes"
+            )
         if job.work > settings.max_work:
-            raise refuse(f"{_largest(job, 'work')}the work, outputs x taps, is {job.work}", "max_work")
+            raise refuse(f"the work of {job.work} outputs x taps is too much{_largest(job, 'work')}", "max_work")
         if call.list_items > settings.max_list_items:
-            claim = f"the reply would list {call.list_items} values, so ask for binary or base64 data by sending it"
+            claim = f"the reply would be lists of {call.list_items} values; use base64 or binary data"
             raise refuse(claim, "max_list_items")
         scratch = job.scratch_bytes(device.backend)
         if scratch > max(settings.max_output_bytes, self.admission.small_limit):
-            raise refuse(f"the scratch memory takes {scratch} bytes", "max_output_bytes")
+            raise refuse(f"the scratch memory of {scratch} bytes is too large", "max_output_bytes")
         return job.peak_bytes + scratch + 32 * call.list_items
 
     async def _run_on_worker(
@@ -161,7 +164,7 @@ class Engine:
     ) -> Reply:
         if device is not self.devices.cpu and self.devices.lost.is_set():
             raise DeviceLostError
-        future = (device.light_lane if light else device.heavy_lane).submit(_run, call, device, stages)
+        future = device.lane(light).submit(_run, call, device, stages)
 
         async def drop_on_hangup() -> None:
             # Only a job that has not begun can be dropped. One that has still uses what its ticket holds.
@@ -183,32 +186,23 @@ class Engine:
                 watcher.cancel()
 
 
-def _in_lane(lane: ThreadPoolExecutor, task: Callable[[], Result]) -> asyncio.Future[Result]:
-    return asyncio.get_running_loop().run_in_executor(lane, task)
-
-
 def _largest(job: Job, measure: str) -> str:
     label = max(job.steps, key=lambda step: getattr(step.problem, measure)).label
-    return f"mostly in {label}, " if label else ""
+    return f"; {label} has the most" if label else ""
 
 
 def _arrays(call: Call) -> Arrays:
     arrays = {}
-    for name in call.job.inputs:
+    for name, spec in call.job.inputs.items():
+        tensor = call.tensors[name]
+        # The plan's numbers, since the sender may have written 2.0 for 2.
+        checked = {"shape": spec.shape, "strides": tensor.get("strides") and spec.strides, "data": tensor.get("data")}
         try:
-            if call.tensors[name].get("data") is None:
-                raise wire.WireError("data is required")
-            arrays[name] = wire.to_array(_as_planned(call.tensors[name], call.job.inputs[name]))
+            arrays[name] = wire.to_array(tensor | checked)
         except wire.WireError as error:
-            raise ArgumentError(
-                f"{f'tensor {shown(name)}' if call.field else name}: {error}", call.field or name
-            ) from None
+            subject = f"tensor {shown(name)}" if call.field else name
+            raise ArgumentError(f"{subject}: {error}", call.field or name) from None
     return arrays
-
-
-def _as_planned(tensor: Mapping[str, Any], spec: Any) -> Mapping[str, Any]:
-    """The sender may have written 2.0 for 2."""
-    return {**tensor, "shape": spec.shape, "strides": tensor.get("strides") and spec.strides}
 
 
 def _run(call: Call, device: Device, stages: dict[str, float]) -> Reply:

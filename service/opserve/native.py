@@ -4,29 +4,28 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from starlette.types import Receive, Scope, Send
-
 from opserve_client import wire
 
-from .engine import Arrays, Call, Engine
-from .exchange import SCOPE_KEY, Exchange, Reply
+from .endpoint import Endpoint
+from .engine import Arrays, Call, Engine, Parse
+from .exchange import Exchange, Reply
 from .jobs import Job
 from .media import negotiate
 from .operators import OPERATORS, Operator
 from .planning import Message
 
 
-class Endpoint:
-    """A bare ASGI app. `plan` takes the decoded request and the reply's media type."""
+class _Native(Endpoint):
+    """`plan` takes the decoded request and the reply's media type."""
 
     def __init__(self, engine: Engine, subject: str, plan: Callable[[Message, str], Call | Reply]) -> None:
-        self._engine, self._subject, self._plan = engine, subject, plan
+        super().__init__(engine)
+        self._subject, self._plan = subject, plan
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange: Exchange = scope[SCOPE_KEY]
+    def parser(self, exchange: Exchange) -> Parse:
         exchange.subject = self._subject
         request, reply = negotiate(exchange.headers.get(b"content-type", b""), exchange.headers.get(b"accept", b""))
-        await self._engine.serve(exchange, lambda body: self._plan(self._engine.decode(body, request), reply))
+        return lambda body: self._plan(self.engine.decode(body, request), reply)
 
 
 def _reply(message: Message, media_type: str, lists: bool = False, strides: bool = False) -> Reply:
@@ -64,8 +63,8 @@ def _answer_shape(engine: Engine, operator: Operator, message: Message, media_ty
 
 def endpoints(engine: Engine) -> dict[str, Endpoint]:
     """Each POST route by its path."""
-    table = {"/pipeline": Endpoint(engine, "pipeline", functools.partial(_plan_pipeline, engine))}
+    table: dict[str, Endpoint] = {"/pipeline": _Native(engine, "pipeline", functools.partial(_plan_pipeline, engine))}
     for name, operator in OPERATORS.items():
-        table[f"/{name}"] = Endpoint(engine, name, functools.partial(_plan_operator, engine, operator))
-        table[f"/{name}/shape"] = Endpoint(engine, name, functools.partial(_answer_shape, engine, operator))
+        table[f"/{name}"] = _Native(engine, name, functools.partial(_plan_operator, engine, operator))
+        table[f"/{name}/shape"] = _Native(engine, name, functools.partial(_answer_shape, engine, operator))
     return table

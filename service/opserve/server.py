@@ -1,5 +1,6 @@
 """Running the app under uvicorn: the process's start, signals and exit."""
 
+import asyncio
 import contextlib
 import ctypes
 import gc
@@ -11,7 +12,6 @@ import socket
 import ssl
 import sys
 from types import FrameType
-from typing import NoReturn
 
 import uvicorn
 
@@ -82,9 +82,13 @@ class _Server(uvicorn.Server):
         self._engine.draining = True
         log.info("shutting down")
         await super().shutdown(sockets)
+        await asyncio.sleep(0.05)  # for the last refusals to be written
+        logging.shutdown()
+        # Python's own exit would wait for any kernel that is still running, or that hangs on a failed GPU.
+        os._exit(1 if self._engine.devices.lost.is_set() else 0)
 
 
-def serve(settings: Settings) -> NoReturn:
+def serve(settings: Settings) -> None:
     """Serve until told to stop, then end the process. Raises `StartupError` if it cannot start."""
     logs.configure(settings.log_level)
     _tune_process()
@@ -116,6 +120,3 @@ def serve(settings: Settings) -> NoReturn:
     app.openapi()
     openapi.describe_operators()
     _Server(config, engine).run()
-    logging.shutdown()
-    # Python's own exit would wait for any kernel that is still running, or that hangs on a failed GPU.
-    os._exit(1 if engine.devices.lost.is_set() else 0)

@@ -1,6 +1,7 @@
 """Pydantic's findings as one sentence, which never echoes tensor data."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -38,18 +39,19 @@ def _sentence(model: type[BaseModel], finding: Mapping[str, Any]) -> str:
     if finding["type"] == "missing":
         return f"{_place(path)} is required"
     kind = "null" if value is None else _KINDS.get(type(value), "binary data")
-    if finding["type"] == "model_type":
+    if finding["type"] == "model_type" and finding["ctx"]["class_name"] == TensorHeader.__name__:
         return f"{_place(path)} must be a tensor, a map of dtype, shape and data, not {kind}"
     received = shown(value) if isinstance(value, str | int | float) or value == [] else kind
-    rule = finding["msg"].replace("Input should", "it must").replace("valid dictionary", "map")
-    return f"{_place(path)} is {received}; {rule[0].lower()}{rule[1:].partition(' after validation')[0]}"
+    rule = re.sub(" (after validation|or instance of).*", "", finding["msg"])
+    rule = rule.replace("Input should", "it must").replace("valid dictionary", "map")
+    return f"{_place(path)} is {received}; {rule[0].lower()}{rule[1:]}"
 
 
 def validate(model: type[Model], message: Mapping[str, Any]) -> Model:
     try:
         return model.model_validate(message)
     except ValidationError as error:
-        findings = error.errors(include_url=False, include_context=False)
+        findings = error.errors(include_url=False)
     # A misspelt field also makes the right one missing, and the misspelling is the cause.
     finding = min(findings, key=lambda finding: finding["type"] != "extra_forbidden")
     if not finding["loc"]:

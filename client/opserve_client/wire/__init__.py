@@ -8,6 +8,7 @@ from .arrays import DTYPES, storage, to_array
 from .decoding import Limits, decode
 from .encoding import Encoded, encode
 from .formats import JSON, MSGPACK, LimitError, WireError
+from .lists import to_list
 
 __all__ = [
     "DTYPES",
@@ -21,4 +22,5 @@ __all__ = [
     "encode",
     "storage",
     "to_array",
+    "to_list",
 ]
