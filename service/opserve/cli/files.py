@@ -1,0 +1,97 @@
+"""Reading tensors from NumPy's files, and writing results."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve_kernels.tensors import BFLOAT16
+
+from ..settings import flag
+from .usage import Mistake
+
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+FILES_HELP = "A FILE is a .npy, or a .npz: its only array, the one named like the flag, or FILE.npz:NAME."
+_UNREADABLE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+
+
+def _member(archive: Any, asked: str | None, field: str) -> NDArray[Any]:
+    name = asked or (archive.files[0] if len(archive.files) == 1 else field)
+    if name not in archive.files:
+        raise ValueError(f"it has no array {name!r}; add :NAME to pick one of {', '.join(archive.files[:20])}")
+    if not isinstance(array := archive[name], np.ndarray):
+        raise ValueError(f"its {name!r} is not an array")
+    return array
+
+
+def _read(text: str, field: str) -> NDArray[Any]:
+    stem, picked, member = text.rpartition(".npz:")
+    with open(os.path.expanduser(f"{stem}.npz" if picked else text), "rb") as file:
+        # NumPy takes any other file for a pickle, and advises loading it as one.
+        if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
+            raise ValueError("it is not a .npy or .npz file; write it with numpy.save (pickles are refused)")
+        loaded = np.load(file, allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else _member(loaded, member if picked else None, field)
+
+
+def load(text: str, field: str) -> NDArray[Any]:
+    """The array that a flag names, row-major and in this machine's byte order."""
+    try:
+        array = _read(text, field)
+    except OSError as error:
+        raise Mistake(f"{flag(field)} {text}: {error.strerror or error}") from None
+    except _UNREADABLE as error:
+        cause = "it holds pickled objects, which are refused" if "allow_pickle" in str(error) else error
+        raise Mistake(f"{flag(field)} {text}: {cause}") from None
+    if array.dtype == "V2":  # the format has no name for bfloat16, so numpy.save writes it as two raw bytes
+        array = array.view(BFLOAT16)
+    return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), order="C", copy=False)
+
+
+def load_given(fields: Iterable[str], flags: Mapping[str, Any]) -> Arrays:
+    return {field: load(flags[field], field) for field in fields if flags[field] is not None}
+
+
+@contextlib.contextmanager
+def saving(text: str) -> Iterator[Callable[[Arrays], None]]:
+    """Yields the function that saves. A bad path fails before the work, and only a whole file replaces an old one."""
+    if not text.lower().endswith(".npz"):
+        raise Mistake(f"--output {text}: the results are a .npz archive, so end the name with .npz")
+    target = Path(os.path.realpath(os.path.expanduser(text)))
+    draft = target.with_name(f".opserve-{secrets.token_hex(8)}")
+
+    @contextlib.contextmanager
+    def blaming_the_path() -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Mistake(f"--output {text}: {error.strerror or error}") from None
+
+    def save(arrays: Arrays) -> None:
+        with blaming_the_path():
+            if target.exists():
+                shutil.copymode(target, draft)
+            with draft.open("wb") as file:
+                np.savez(file, allow_pickle=False, **arrays)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+
+    with blaming_the_path():
+        if target.exists() and not target.is_file():
+            raise OSError("it is not an ordinary file")
+        draft.touch(exist_ok=False)
+    try:
+        yield save
+    finally:
+        draft.unlink(missing_ok=True)

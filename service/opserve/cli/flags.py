@@ -1,0 +1,112 @@
+"""An operator's fields as flags, and the text of a flag as a field's value."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
+from opserve_kernels.problems import Problem
+
+from ..operators import Operator
+from ..settings import flag
+from .usage import Mistake
+
+_SHORT = {"kernel_size": ["-k"], "stride": ["-s"], "padding": ["-p"], "dilation": ["-d"]}
+_VALUES = "A window flag takes 3, or one value per axis: 3,5 or 3x5 or '[3, 5]'."
+_PADDINGS = " --padding also takes same, valid, or before:after for each axis: 0:1,0:1."
+
+
+def parse_value(text: str) -> Any:
+    """A number or list, however it was typed. Anything else stays text, for the operator to take or refuse."""
+    listed = text.strip().lower().translate(str.maketrans("()x\N{MULTIPLICATION SIGN}", "[],,"))
+    listed = re.sub(r"(\d+):(\d+)", r"[\1,\2]", listed)
+    listed = re.sub(r"(?<=[\d\]])\s+(?=[\d\[])", ",", listed)
+    try:
+        entries = json.loads(re.sub(r",\s*]", "]", f"[{listed}]"))
+    except (ValueError, RecursionError):
+        return text.strip()
+    lone_pair = re.fullmatch(r"\d+:\d+", text.strip())
+    return entries[0] if len(entries) == 1 and not lone_pair else entries
+
+
+def parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def option(
+    name: str, metavar: str, about: str | None, *aliases: str, default: Any = None, required: bool = False
+) -> inspect.Parameter:
+    declared = typer.Option(flag(name), *aliases, metavar=metavar, help=about)
+    return parameter(name, Annotated[str | None, declared], inspect.Parameter.empty if required else default)
+
+
+def operator_options(operator: Operator, tensor_metavar: str, without: Collection[str] = ()) -> list[inspect.Parameter]:
+    tensors, others = [], []
+    for name, field in operator.family.fields.model_fields.items():
+        about, required = field.description, field.is_required()
+        if name in operator.tensors:
+            tensors.append(option(name, tensor_metavar, about, required=required))
+        elif name in without:
+            continue
+        elif isinstance(field.default, bool):
+            switch = typer.Option(f"{flag(name)}/{flag('no_' + name)}", help=about)
+            others.append(parameter(name, Annotated[bool, switch], field.default))
+        else:
+            metavar = "NAME" if isinstance(field.default, str) else "INTS"
+            default = None if required or field.default is None else str(field.default)
+            others.append(option(name, metavar, about, *_SHORT.get(name, ()), default=default, required=required))
+    return tensors + others
+
+
+def plan(operator: Operator, specs: Mapping[str, TensorSpec], flags: Mapping[str, Any]) -> Problem:
+    return operator.family.rule(operator.rank, **specs, **window_fields(operator, flags))
+
+
+def window_fields(operator: Operator, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The operator's fields that are not tensors."""
+    return {
+        name: parse_value(flags[name]) if isinstance(flags[name], str) else flags[name]
+        for name in operator.family.fields.model_fields
+        if name not in operator.tensors and flags.get(name) is not None
+    }
+
+
+def example_flags(operator: Operator, tensor_text: Callable[[str, Mapping[str, Any]], str]) -> list[str]:
+    """The table's example request, as flags."""
+    flags = []
+    for name, value in operator.example.items():
+        text = tensor_text(name, value) if name in operator.tensors else re.sub(r"[\[\] ]", "", str(value))
+        flags.append(f"{_SHORT.get(name, [flag(name)])[0]} {text}")
+    return flags
+
+
+def build_command(
+    verb: str,
+    operator: Operator,
+    act: Callable[[Operator, dict[str, Any]], None],
+    options: Sequence[inspect.Parameter],
+    notes: str,
+    example: Sequence[str],
+) -> Any:
+    def callback(**flags: Any) -> None:
+        try:
+            act(operator, flags)
+        except (ArgumentError, DeviceLostError) as error:
+            raise Mistake(str(error)) from None
+
+    callback.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    callback.__annotations__ = {option.name: option.annotation for option in options}
+    fields = operator.family.fields.model_fields
+    values = (_VALUES if "stride" in fields else "") + (_PADDINGS if "dilation" in fields else "")
+    invocation = " ".join(["opserve", verb, operator.name, *example])
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
+    single.command(
+        operator.name,
+        help=f"{operator.summary}.\n\n{notes} {values}\n\n\b\nExample:\n  {invocation}",
+        context_settings={"token_normalize_func": lambda token: token.replace("_", "-")},
+    )(callback)
+    return typer.main.get_command(single)

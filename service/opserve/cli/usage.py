@@ -1,0 +1,32 @@
+"""What all commands share: mistakes, the flags that name a service, and tables."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+Url = Annotated[
+    str | None,
+    typer.Option("--url", envvar="OPSERVE_URL", metavar="URL", help="Ask this service. By default, work in process."),
+]
+ApiKey = Annotated[
+    str | None, typer.Option("--api-key", metavar="KEY", help="The service's key. By default, OPSERVE_API_KEY.")
+]
+
+
+class Mistake(Exception):
+    """Ends the command with its sentence, as one line, and status 2."""
+
+
+def size_text(nbytes: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} bytes"
+
+
+def table(rows: Sequence[Sequence[object]], align: str = "<") -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell!s:{align}{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    ]
