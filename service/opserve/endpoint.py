@@ -21,8 +21,10 @@ class Endpoint(ABC):
         """How to read this request's body. It may refuse by the headers alone, before any of the body is read."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["route"] = self._route  # as FastAPI's own routes do
         exchange: Exchange = scope[SCOPE_KEY]
         await self.engine.serve(exchange, self.parser(exchange))
 
     def add_to(self, app: FastAPI, path: str) -> None:
-        app.router.routes.append(Route(path, self, methods=["POST"], include_in_schema=False))
+        self._route = Route(path, self, methods=["POST"], include_in_schema=False)
+        app.router.routes.append(self._route)

@@ -64,7 +64,7 @@ class Gateway:
             _release_frames(error)
         finally:
             del scope[SCOPE_KEY]
-        route = path if shortcut else getattr(scope.get("route"), "path", "other")
+        route = getattr(scope.get("route"), "path", "other")
         if refusal and not exchange.status:
             body = refusal.envelope(exchange.subject)
             # Counted first: sending may wait for the rest of a body.

@@ -40,6 +40,11 @@ def _tune_process() -> None:
     sys.setswitchinterval(0.001)
 
 
+def warn_if_open(settings: Settings, hosts: list[str]) -> None:
+    if not settings.api_key and not all(ipaddress.ip_address(host).is_loopback for host in hosts):
+        log.warning("%s is open to the network with no API key; set %s", settings.host, flag("api_key"))
+
+
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, engine: Engine) -> None:
         super().__init__(config)
@@ -51,8 +56,7 @@ class _Server(uvicorn.Server):
         gc.freeze()  # a full collection over the compiler's objects would stall requests
         settings = self._engine.settings
         addresses = [listener.getsockname()[:2] for server in self.servers for listener in server.sockets]
-        if not settings.api_key and not all(ipaddress.ip_address(host).is_loopback for host, _ in addresses):
-            log.warning("%s is open to the network with no API key; set %s", settings.host, flag("api_key"))
+        warn_if_open(settings, [host for host, _ in addresses])
         host, port = addresses[0]
         url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         devices = [device.name for device in self._engine.devices.all]

@@ -19,7 +19,7 @@ _KINDS = {list: "a list", dict: "a map", str: "a string", bool: "a boolean", int
 
 def suggestion(name: str, known: Collection[str]) -> str:
     """The nearest known name, or else the first few."""
-    nearest = [other for other in known if other.startswith(f"{name}_")]
+    nearest = [other for other in known if other.startswith((f"{name}_", f"{name}."))]
     if nearest := nearest or difflib.get_close_matches(name[:80].lower(), list(known)[:500], 1):
         return f"did you mean {shown(nearest[0])}?"
     if not known:

@@ -1,0 +1,50 @@
+import contextlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.server import running_server
+
+FAULTY = (sys.executable, "-m", "tests.service.faulty")
+
+
+class Faults:
+    """The switches of tests/service/faulty.py."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {"FAULTS": str(folder), "OPSERVE_CPU_BACKEND": "numpy"}
+        self.command = FAULTY
+
+    def server(self, *flags, env=None):
+        return running_server(*flags, env=self.env | (env or {}), command=FAULTY)
+
+    @contextlib.contextmanager
+    def on(self, fault):
+        (self.folder / fault).touch()
+        try:
+            yield
+        finally:
+            (self.folder / fault).unlink()
+
+    def clear_events(self):
+        (self.folder / "events").write_text("")
+
+    @property
+    def events(self):
+        return (self.folder / "events").read_text().splitlines()
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    switches = Faults(tmp_path_factory.mktemp("faults"))
+    switches.clear_events()
+    return switches
+
+
+@pytest.fixture
+def background():
+    """Starts a function on a thread, and gives its future."""
+    with ThreadPoolExecutor(32) as pool:
+        yield pool.submit

@@ -1,0 +1,180 @@
+"""Dispatch and faults, with fake GPUs."""
+
+import resource
+import subprocess
+
+import psutil
+import pytest
+
+from tests.server import REPOSITORY, environment, wait_until
+from tests.service.calls import (
+    SMALL,
+    assert_refused,
+    assert_serves,
+    call,
+    http_client,
+    metric,
+    post,
+    results,
+    sample,
+)
+from tests.service.test_pipeline import POOL, REQUEST, UP
+
+HEAVY = {"input": sample((1, 64, 64)), "kernel_size": 9, "stride": 1}
+HEALTH = ("/health", "/health/ready", "/health/live", "/v2/health/ready", "/v2/health/live")
+
+
+@pytest.fixture(scope="module")
+def server(faults):
+    with faults.server() as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("device", "ran_on"),
+    [(0, "cuda:0"), (1, "cuda:1"), ("CUDA:1", "cuda:1"), ("cuda", "cuda:0"), (-1, "cpu"), (" CPU", "cpu")],
+)
+def test_a_named_device_runs_it(server, faults, device, ran_on):
+    faults.clear_events()
+    reply = call(f"{server.url}/maxpool2d", SMALL | {"device": device})
+    assert reply["device"] == ran_on and reply["output"].tolist() == [[[[5, 7], [13, 15]]]]
+    assert {event.split()[0] for event in faults.events} == {ran_on}
+
+
+def test_a_missing_gpu_is_never_replaced(server):
+    assert_refused(post(f"{server.url}/maxpool2d", SMALL | {"device": 2}), 422, "no_such_device", "cpu, cuda:0, cuda:1")
+
+
+def test_auto_takes_a_gpu_only_when_the_copies_pay(server):
+    assert call(f"{server.url}/maxpool2d", SMALL)["device"] == "cpu"
+    assert call(f"{server.url}/maxpool2d", HEAVY)["device"] == "cuda:0"
+    few_taps = {"input": sample((1, 1024, 1024)), "kernel_size": 1, "stride": 64}
+    assert call(f"{server.url}/maxpool2d", few_taps)["device"] == "cpu"
+
+
+def test_each_gpu_runs_two_at_once_and_cuda_is_the_least_busy(server, faults, background):
+    faults.clear_events()
+    with faults.on("hold"):
+        busy = [background(call, f"{server.url}/maxpool2d", HEAVY | {"device": 0}) for _ in range(2)]
+        wait_until(lambda: sum("launch" in event for event in faults.events) == 2)
+        assert call(f"{server.url}/maxpool2d", SMALL | {"device": "cuda"})["device"] == "cuda:1"
+    assert [future.result()["device"] for future in busy] == ["cuda:0"] * 2
+
+
+def test_a_large_body_is_received_into_pinned_memory(server, faults):
+    faults.clear_events()
+    call(f"{server.url}/maxpool2d", {"input": sample((2, 512, 512)), "kernel_size": 2, "device": 0})
+    assert faults.events[:2] == ["cuda:0 pin", "cuda:0 upload"]
+
+
+def test_a_pipeline_moves_only_its_inputs_and_outputs(server, faults):
+    faults.clear_events()
+    last = POOL | {"name": "last", "input": "up.output"}
+    request = REQUEST | {"steps": [*REQUEST["steps"], last], "outputs": ["last.output"], "device": 1}
+    assert call(f"{server.url}/pipeline", request)["device"] == "cuda:1"
+    assert [event.removeprefix("cuda:1 ") for event in faults.events] == [
+        *["upload"] * 2,
+        "launch depthwise_conv2d output",
+        "launch maxpool2d output,indices",
+        "launch maxunpool2d output",
+        "launch maxpool2d output",
+        "download",
+    ]
+
+
+def test_no_step_runs_if_a_later_one_is_wrong(server, faults):
+    faults.clear_events()
+    assert (
+        post(f"{server.url}/pipeline", REQUEST | {"steps": [*REQUEST["steps"][:2], UP | {"stride": 0}]}).status_code
+        == 422
+    )
+    assert faults.events == []
+
+
+def test_devices_and_metrics_show_the_gpus(server):
+    listed = http_client.get(f"{server.url}/devices").json()["devices"]
+    assert [(device["device"], device["index"]) for device in listed] == [("cpu", -1), ("cuda:0", 0), ("cuda:1", 1)]
+    assert listed[1]["memory_bytes"] == 1 << 30
+    assert metric(server.url, "opserve_device_memory_bytes", device="cuda:1") == 4096
+    assert metric(server.url, "opserve_kernel_compiles_total", device="cuda:1") == 3
+
+
+def test_scratch_memory_is_limited(server, faults):
+    with faults.on("scratch"):
+        response = post(f"{server.url}/maxpool2d", SMALL | {"device": 0, "kernel_size": 4})
+    assert_refused(response, 413, "too_large", "scratch", "--max-output-bytes")
+
+
+def test_a_gpu_out_of_memory_is_a_503_and_then_works(server, faults):
+    with faults.on("out-of-memory"):
+        assert_refused(post(f"{server.url}/maxpool2d", SMALL | {"device": 0}), 503, "out_of_memory")
+    assert_serves(server.url, device=0)
+    assert metric(server.url, "opserve_inflight_bytes") == 0
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_the_host_out_of_memory_is_a_503_and_then_works(server):
+    one = sample((1, 1, 1))
+    request = {"input": one, "indices": one.astype("int64") * 0, "output_size": [14000, 14000], "device": "cpu"}
+    limits = resource.prlimit(server.process.pid, resource.RLIMIT_AS)
+    room = psutil.Process(server.process.pid).memory_info().vms + (400 << 20)
+    resource.prlimit(server.process.pid, resource.RLIMIT_AS, (room, limits[1]))
+    try:
+        assert_refused(post(f"{server.url}/maxunpool2d", request), 503, "out_of_memory")
+        assert_serves(server.url)
+    finally:
+        resource.prlimit(server.process.pid, resource.RLIMIT_AS, limits)
+
+
+def test_a_bug_is_a_500_with_its_trace_in_the_log(server, faults):
+    with faults.on("bug"):
+        response = post(f"{server.url}/maxpool2d", SMALL, x_request_id="trace-me")
+    assert_refused(response, 500, "internal", "trace-me")
+    assert "injected" not in response.text
+    traces = [
+        entry["trace"] for entry in server.log_entries() if entry.get("request_id") == "trace-me" and "trace" in entry
+    ]
+    assert "an injected bug" in traces[0]
+    assert_serves(server.url)
+
+
+def test_a_lost_gpu_fails_health_and_ends_the_process(faults):
+    with faults.server() as server, faults.on("lost"):
+        assert_refused(post(f"{server.url}/maxpool2d", SMALL | {"device": 0}), 503, "unavailable")
+        for path in HEALTH:
+            assert_refused(http_client.get(server.url + path), 503, "unavailable")
+        assert server.process.wait(60) == 1
+        assert "cudaErrorIllegalAddress" in server.log
+
+
+def test_a_gpu_lost_while_idle_is_noticed(faults):
+    with faults.server("--default-device", "cuda:1") as server:
+        assert results(post(f"{server.url}/maxpool2d", SMALL))["device"] == "cuda:1"
+        with faults.on("lost-while-idle"):
+            assert server.process.wait(60) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "usable"),
+    [("no-driver", "the driver is too old", ["cpu"]), ("broken-cuda:0", "NVRTC is missing", ["cpu", "cuda:1"])],
+)
+def test_a_broken_gpu_is_explained_and_stops_only_a_server_that_needs_it(faults, fault, cause, usable):
+    with faults.on(fault):
+        with faults.server() as server:
+            assert_serves(server.url)
+            listing = http_client.get(f"{server.url}/devices").json()
+            assert [device["device"] for device in listing["devices"]] == usable
+            assert cause in listing["problems"][0] and cause in server.log
+            assert_refused(post(f"{server.url}/maxpool2d", SMALL | {"device": 0}), 422, "no_such_device", cause)
+        command = [*faults.command, "serve", "--port", "0", "--default-device", "0"]
+        ended = subprocess.run(
+            command, env=environment(faults.env), cwd=REPOSITORY, capture_output=True, text=True, timeout=120
+        )
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr
+    assert "--default-device" in ended.stderr.splitlines()[-1] and cause in ended.stderr.splitlines()[-1]
+
+
+def test_it_serves_with_nowhere_to_write_and_no_home(faults):
+    with faults.on("read-only"), faults.server("--cpu-backend", "numba", env={"HOME": "/nonexistent"}) as server:
+        assert_serves(server.url)
+        assert metric(server.url, "opserve_kernel_compiles_total", device="cpu") > 0

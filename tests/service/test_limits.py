@@ -1,0 +1,153 @@
+import contextlib
+import gzip
+
+import psutil
+import pytest
+
+from tests.server import running_server
+from tests.service.calls import (
+    MSGPACK,
+    SMALL,
+    assert_invalid,
+    assert_refused,
+    assert_serves,
+    call,
+    connection,
+    head,
+    header,
+    message_of,
+    metric,
+    pack,
+    post,
+    read_response,
+    sample,
+    send,
+)
+
+MIB = 1 << 20
+ONE = sample((1, 1, 1, 1))
+
+
+@pytest.fixture(scope="module")
+def tight():
+    flags = "--max-output-bytes 2MiB --max-work 3000000 --max-rank 4 --max-nesting 5 --max-list-items 1000"
+    env = {"OPSERVE_MAX_BODY_BYTES": "1MiB", "OPSERVE_MAX_LIST_BYTES": "20000", "OPSERVE_MAX_KERNELS": "8"}
+    with running_server(*flags.split(), env=env) as server:
+        yield server
+
+
+def assert_past(response, limit):
+    assert_refused(response, 413, "too_large", limit)
+
+
+def test_the_body_limit_is_exact(tight):
+    body = pack(SMALL | {"input": header((1, 1, 4, 4), strides=[0] * 4, data=bytes(MIB))})
+    body = pack(SMALL | {"input": header((1, 1, 4, 4), strides=[0] * 4, data=bytes(2 * MIB - len(body)))})
+    assert len(body) == MIB
+    for wrap in (bytes, lambda whole: iter([whole])):
+        assert send(f"{tight.url}/maxpool2d", wrap(body), MSGPACK).status_code == 200
+        assert_past(send(f"{tight.url}/maxpool2d", wrap(body + b"\0"), MSGPACK), "--max-body-bytes is 1048576")
+
+
+def test_a_declared_length_is_refused_before_the_body_comes(server_url):
+    with connection(server_url, head("/maxpool2d", 10**12, extra="Expect: 100-continue\r\n")) as peer:
+        assert_past(read_response(peer), "--max-body-bytes is 268435456")
+
+
+def test_a_client_that_uploads_before_it_reads_gets_the_refusal(tight):
+    with connection(tight.url, head("/maxpool2d", 64 * MIB, extra="Connection: close\r\n") + bytes(64 * MIB)) as peer:
+        assert_past(read_response(peer), "--max-body-bytes")
+
+
+@pytest.mark.parametrize("route", ["maxpool2d", "v2/models/maxpool2d/infer"])
+def test_the_limit_is_on_the_inflated_body(tight, route):
+    assert_past(send(f"{tight.url}/{route}", gzip.compress(bytes(50 * MIB)), content_encoding="gzip"), "once inflated")
+
+
+def test_each_limit_is_named_with_its_value(tight):
+    url = f"{tight.url}/maxpool2d"
+    assert_past(post(url, {"input": sample((1, 1, 500, 500)), "kernel_size": 1}), "--max-output-bytes is 2097152")
+    assert_past(post(url, {"input": sample((1, 99, 99)), "kernel_size": 31, "stride": 1}), "--max-work is 3000000")
+    assert_invalid(post(f"{tight.url}/maxpool3d", {"input": ONE[None], "kernel_size": 1}), "input", "--max-rank is 4")
+    for form in ("base64", "msgpack"):
+        assert_past(post(url, SMALL | {"padding": [[[[[0]]]]]}, form), "--max-nesting is 5")
+        assert_past(post(url, SMALL | {"stride": [1] * 2000}, form), "--max-list-items is 1000")
+        assert_past(post(url, SMALL | dict.fromkeys(map(str, range(1100))), form), "--max-list-items is 1000")
+        assert_past(post(url, SMALL | {"device": "x" * 30_000}, form), "--max-list-bytes is 20000")
+    grown = {"input": ONE, "weight": ONE, "padding": 20}
+    assert_past(post(f"{tight.url}/depthwise_conv2d", grown, "lists"), "--max-list-items is 1000")
+    assert call(f"{tight.url}/depthwise_conv2d", grown)["output"].shape == (1, 1, 41, 41)
+
+
+def test_a_stream_of_new_windows_compiles_a_bounded_number_of_kernels(tight):
+    x = sample((1, 1, 40, 40))
+    for stride in range(1, 40):
+        reply = call(
+            f"{tight.url}/maxpool2d", {"input": x, "kernel_size": [1, 2], "stride": [stride, 2], "device": "cpu"}
+        )
+        assert (reply["output"] == x.reshape(1, 1, 40, 20, 2).max(-1)[:, :, ::stride]).all()
+    assert 0 < metric(tight.url, "opserve_kernel_compiles_total", device="cpu") <= 8 + 3  # and the general ones
+
+
+HUGE = 2**31 - 1
+TINY_BUT_HUGE = {
+    "padding": ("depthwise_conv2d", {"input": ONE, "weight": ONE, "padding": 10**6}),
+    "window": ("maxpool2d", {"input": ONE, "kernel_size": HUGE, "padding": HUGE // 2}),
+    "output_size": ("maxunpool2d", {"input": ONE, "indices": ONE.astype("int64"), "output_size": [HUGE, HUGE]}),
+    "past 64 bits": (
+        "maxunpool2d/shape",
+        {"input": header([1, 2**31, 2**20]), "indices": header([1, 2**31, 2**20], "int32"), "kernel_size": HUGE},
+    ),
+    "strides": (
+        "maxpool2d",
+        {"input": header([1, 2**20, 2**20], strides=[0] * 3, data=[1]), "kernel_size": 1, "stride": HUGE},
+    ),
+    "shape": ("maxpool2d", {"input": header([1, 2**20, 2**20], data=b""), "kernel_size": 2}),
+    "empty batch": ("maxpool2d", {"input": header([0, 2**30, 2**30, 2**30], data=b""), "kernel_size": 2}),
+}
+AMPLIFYING = {
+    "JSON nesting": (b"[" * 100_000, "application/json"),
+    "msgpack nesting": (b"\x91" * 100_000 + b"\0", MSGPACK),
+    "JSON list": (b'{"input":{"data":[' + b"[]," * (8 * MIB) + b"0]}}", "application/json"),
+    "JSON data strings": (b"{" + b'"data":"",' * (2 * MIB) + b'"a":0}', "application/json"),
+    "msgpack list": (b"\x81\xa1a\xdd" + (24 * MIB).to_bytes(4) + b"\x80" * (24 * MIB), MSGPACK),
+}
+
+
+@pytest.fixture(scope="module")
+def default():
+    with running_server("--cpu-backend", "numpy") as server:
+        yield server
+
+
+@contextlib.contextmanager
+def allocating_under(server, nbytes):
+    process = psutil.Process(server.process.pid)
+    before = process.memory_info().rss
+    yield
+    assert process.memory_info().rss - before < nbytes
+    assert_serves(server.url)
+
+
+@pytest.mark.parametrize("case", TINY_BUT_HUGE)
+def test_a_tiny_request_for_something_huge(default, case):
+    route, request = TINY_BUT_HUGE[case]
+    with allocating_under(default, 16 * MIB):
+        assert_refused(post(f"{default.url}/{route}", request), 413, "too_large")
+
+
+@pytest.mark.parametrize("case", AMPLIFYING)
+def test_a_body_that_would_parse_into_far_more(default, case):
+    with allocating_under(default, 100 * MIB):
+        assert_refused(send(f"{default.url}/maxpool2d", *AMPLIFYING[case]), 413, "too_large", "--max-")
+
+
+def test_shape_answers_for_sizes_that_could_never_run(server_url):
+    shapes = message_of(post(f"{server_url}/maxpool2d/shape", {"input": header([9, 2**24, 2**24]), "kernel_size": 2}))
+    assert shapes["output"] == header([9, 2**23, 2**23])
+
+
+def test_endless_headers_end_the_connection(server_url):
+    with connection(server_url, b"GET /health HTTP/1.1\r\nX: ") as peer, pytest.raises(ConnectionError):
+        for _ in range(200):
+            peer.sendall(b"x" * MIB)

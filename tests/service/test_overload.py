@@ -1,0 +1,145 @@
+"""Admission, and peers that stall or hang up."""
+
+import contextlib
+
+import pytest
+
+from tests.server import wait_until
+from tests.service.calls import (
+    MSGPACK,
+    assert_refused,
+    assert_serves,
+    call,
+    connection,
+    head,
+    held,
+    http_client,
+    metric,
+    pack,
+    post,
+    read_response,
+    sample,
+    send,
+)
+
+MIB = 1 << 20
+ONE = sample((1, 1, 1, 1))
+LARGE = pack({"input": sample((1, 2, 512, 512)), "kernel_size": 2})
+HUGE_REPLY = pack({"input": ONE, "indices": ONE.astype("int64") * 0, "output_size": [4096, 4096]})
+
+
+@pytest.fixture(scope="module")
+def patient(faults):
+    flags = "--max-inflight-bytes 64MiB --max-queue 2 --queue-timeout 100 --stall-timeout 100 --body-timeout 100"
+    with faults.server(*flags.split(), "--default-device", "cpu") as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def hasty(faults):
+    flags = "--max-inflight-bytes 64MiB --queue-timeout 0.1 --stall-timeout 2 --body-timeout 4 --default-device cpu"
+    with faults.server(*flags.split()) as server:
+        yield server.url
+
+
+@contextlib.contextmanager
+def uploading(url, length=32 * MIB):
+    """A request that has been admitted, and sends next to nothing."""
+    before = held(url)
+    with connection(url, head("/maxpool2d", length) + b"\x81") as peer:
+        wait_until(lambda: held(url) >= before + length)
+        yield peer
+
+
+def test_a_short_queue_then_429_while_small_requests_go_on(patient, background):
+    with uploading(patient):
+        queued = [background(send, f"{patient}/maxpool2d", LARGE, MSGPACK) for _ in range(2)]
+        wait_until(lambda: metric(patient, "opserve_queue_length") == 2)
+        with connection(patient, head("/maxpool2d", 40 * MIB, extra="Connection: close\r\n") + bytes(40 * MIB)) as peer:
+            assert_refused(read_response(peer), 429, "overloaded", "--max-queue is 2")
+        assert_serves(patient)
+        assert call(f"{patient}/maxpool2d", {"input": sample((1, 200, 200)), "kernel_size": 2})
+        assert http_client.get(f"{patient}/health").status_code == 200
+    assert [future.result().status_code for future in queued] == [200, 200]
+    wait_until(lambda: held(patient) == 0)
+
+
+def test_a_request_past_the_whole_budget_runs_on_an_idle_server(patient):
+    request = {"input": ONE, "indices": ONE.astype("int64") * 0, "output_size": [5000, 5000]}
+    assert call(f"{patient}/maxunpool2d", request)["output"].nbytes == 10**8
+
+
+def test_results_that_do_not_fit_are_a_429(patient):
+    x = sample((1, 1, 512, 512))
+    with uploading(patient, 24 * MIB):
+        response = post(f"{patient}/maxunpool2d", {"input": x, "indices": x.astype("int64") * 0, "kernel_size": 7})
+        assert_refused(response, 429, "overloaded", "--max-inflight-bytes")
+    wait_until(lambda: held(patient) == 0)
+
+
+def test_stalled_small_uploads_do_not_shut_out_small_requests(patient):
+    with contextlib.ExitStack() as stack:
+        for _ in range(36):
+            stack.enter_context(uploading(patient, MIB))
+        assert_serves(patient)
+    wait_until(lambda: held(patient) == 0)
+
+
+def test_busy_workers_hold_up_no_small_request_and_skip_one_that_hung_up(patient, faults, background):
+    workers = min(max(2, http_client.get(f"{patient}/devices").json()["devices"][0]["threads"] // 2), 16)
+    heavy = pack({"input": sample((1, 80, 80)), "kernel_size": 41, "stride": 1, "padding": 20, "return_indices": False})
+    faults.clear_events()
+    with faults.on("hold"):
+        running = [background(send, f"{patient}/maxpool2d", heavy, MSGPACK) for _ in range(workers)]
+        wait_until(lambda: len(faults.events) == workers)
+        with connection(patient, head("/maxpool2d", len(heavy)) + heavy):
+            wait_until(lambda: metric(patient, "opserve_device_requests") == workers + 1)
+        wait_until(
+            lambda: (
+                metric(patient, "opserve_requests_total", route="/maxpool2d", status="499")
+                and metric(patient, "opserve_device_requests") == workers
+            )
+        )
+        assert call(f"{patient}/maxpool2d", {"input": sample((1, 96, 96)), "kernel_size": 2})
+    assert all(future.result().status_code == 200 for future in running)
+    assert len(faults.events) == workers + 1
+
+
+def test_bytes_are_held_until_the_reply_is_taken_or_the_client_goes(patient):
+    with connection(patient, head("/maxunpool2d", len(HUGE_REPLY)) + HUGE_REPLY) as peer:
+        assert peer.recv(12) == b"HTTP/1.1 200"
+        assert held(patient) >= 64 * MIB
+    wait_until(lambda: held(patient) == 0)
+
+
+def test_waiting_in_the_queue_ends(hasty, faults, background):
+    with faults.on("hold"):
+        first = background(send, f"{hasty}/maxunpool2d", HUGE_REPLY, MSGPACK)
+        wait_until(lambda: held(hasty) >= 64 * MIB)
+        assert_refused(send(f"{hasty}/maxpool2d", LARGE, MSGPACK), 429, "overloaded", "--queue-timeout is 0.1")
+    first.exception()
+    wait_until(lambda: held(hasty) == 0)
+
+
+def test_stalls_in_headers_and_body(hasty):
+    silent, in_headers = connection(hasty), connection(hasty, b"POST /maxpool2d HTTP/1.1\r\nHost")
+    with silent as first, in_headers as second, connection(hasty, head("/maxpool2d", 9 * MIB) + bytes(MIB)) as third:
+        assert first.recv(1) == b""
+        assert_refused(read_response(second), 408, "timeout", "headers", "--stall-timeout is 2")
+        assert_refused(read_response(third), 408, "timeout", f"after {MIB} bytes", "--stall-timeout is 2")
+        assert held(hasty) == 0
+
+
+def test_a_trickling_body_times_out(hasty, background):
+    with connection(hasty, head("/maxpool2d", MIB)) as peer:
+        reply = background(read_response, peer)
+        wait_until(lambda: peer.send(b"\0") and reply.done())
+    assert_refused(reply.result(), 408, "timeout", "--body-timeout is 4")
+
+
+def test_a_client_that_stops_reading_is_dropped(hasty):
+    with connection(hasty, head("/maxunpool2d", len(HUGE_REPLY)) + HUGE_REPLY) as peer:
+        assert peer.recv(12) == b"HTTP/1.1 200"
+        wait_until(lambda: held(hasty) == 0)
+        with contextlib.suppress(ConnectionError), peer.makefile("rb") as rest:
+            assert len(rest.read()) < 64 * MIB
