@@ -9,10 +9,19 @@ import numpy as np
 import pytest
 
 import opserve_kernels
-from opserve_client import AsyncClient, Client, InvalidArgumentError, TensorInfo, TooLargeError, UnauthorizedError
+from opserve_client import (
+    AsyncClient,
+    Client,
+    InvalidArgumentError,
+    TensorInfo,
+    TooLargeError,
+    TransportError,
+    UnauthorizedError,
+)
 from opserve_kernels.tensors import ALL_DTYPES
 from tests import oracle
 from tests.compare import assert_identical
+from tests.deploy.tools import self_signed
 from tests.kernels.strategies import LAYOUTS, awkward_values, laid_out
 from tests.server import running_server
 
@@ -169,6 +178,15 @@ def test_a_refusal_sent_during_the_upload_is_read(connect, guarded_url):
     with pytest.raises(TooLargeError):
         ops.max_pool2d(large, 2)
     assert_identical(ops.max_pool2d(X, 2), POOLED)
+
+
+def test_a_certificate_must_be_trusted(connect, tmp_path, monkeypatch):
+    files = self_signed(tmp_path)
+    with running_server("--cpu-backend", "numpy", env=files) as server:
+        with pytest.raises(TransportError, match="CERTIFICATE_VERIFY_FAILED"):
+            connect(server.url).health()
+        monkeypatch.setenv("SSL_CERT_FILE", files["OPSERVE_TLS_CERT"])
+        assert_identical(connect(server.url).max_pool2d(X, 2), POOLED)
 
 
 def test_threads_and_tasks_share_a_client(server_url):

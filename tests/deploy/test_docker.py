@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from tests.deploy.tools import ROOT, image, image_environment, output_of, settings_from
+from tests.deploy.tools import ROOT, image, image_environment, output_of, self_signed, settings_from
 from tests.server import environment, running_server, wait_until
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -60,9 +60,7 @@ def test_the_health_command_follows_the_service():
 
 
 def test_the_health_command_works_behind_tls_and_a_key(tmp_path):
-    files = {"OPSERVE_TLS_CERT": str(tmp_path / "cert.pem"), "OPSERVE_TLS_KEY": str(tmp_path / "key.pem")}
-    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=opserve.invalid"]
-    output_of("openssl", *request, "-out", files["OPSERVE_TLS_CERT"], "-keyout", files["OPSERVE_TLS_KEY"])
+    files = self_signed(tmp_path)
     with running_server("--cpu-backend", "numpy", "--api-key", "sesame", env=files) as server:
         assert health_check(server, **files).returncode == 0
 

@@ -19,6 +19,14 @@ def output_of(program, *arguments, env=None):
     return subprocess.check_output([program, *arguments], cwd=ROOT, env=os.environ | (env or {}), text=True)
 
 
+def self_signed(folder):
+    """The variables that make a service on loopback speak TLS, with a new certificate in `folder`."""
+    certificate, key = str(folder / "certificate.pem"), str(folder / "key.pem")
+    names = ["-subj", "/CN=opserve", "-addext", "subjectAltName=IP:127.0.0.1"]
+    output_of("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", *names, "-out", certificate, "-keyout", key)
+    return {"OPSERVE_TLS_CERT": certificate, "OPSERVE_TLS_KEY": key}
+
+
 def image(target):
     """The Dockerfile's (instruction, argument) pairs for a stage, after those of the stages that it starts from."""
     stages, current = {}, []
