@@ -1,0 +1,36 @@
+from importlib.util import find_spec
+
+import pytest
+
+from opserve_client import Client
+
+NEEDED = ("huggingface_hub", "onnx", "safetensors", "skimage", "torch")
+
+
+def pytest_ignore_collect(config):
+    """Leave this folder out where its packages are absent, unless `-m parity` asks for it: then their imports fail."""
+    markers = config.option.markexpr
+    if "not parity" in markers or ("parity" not in markers and not all(map(find_spec, NEEDED))):
+        return True
+    return None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def serial_pytorch():
+    """With more threads, PyTorch's unpooling races on duplicate indices."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def client(server_url):
+    with Client(server_url) as client:
+        yield client
+
+
+@pytest.fixture(scope="session", params=["in_process", "http"])
+def ops(request):
+    import opserve_kernels
+
+    return opserve_kernels if request.param == "in_process" else request.getfixturevalue("client")
