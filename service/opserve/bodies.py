@@ -11,7 +11,7 @@ from .admission import SMALL_BODY_BYTES, TINY_BODY_BYTES, Ticket
 from .buffers import POOLED_BYTES
 from .devices import Devices
 from .errors import Disconnected, Refusal
-from .exchange import Exchange
+from .exchange import CONNECTION_KEY, Exchange
 from .settings import Settings
 
 INFLATED_PIECE_BYTES = 1 << 18
@@ -60,7 +60,7 @@ class _Upload:
 
     async def fill(self, buffer: memoryview) -> memoryview:
         self._buffer = buffer
-        connection = self._exchange.scope.get("opserve.connection")
+        connection = self._exchange.scope.get(CONNECTION_KEY)
         try:
             while self._exchange.unread:
                 self._write(await self._next_chunk())

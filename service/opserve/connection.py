@@ -8,10 +8,10 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from .errors import Refusal
+from .exchange import CONNECTION_KEY, TURN_BYTES
 from .settings import Settings
 
 MAX_HEADER_BYTES = 1 << 18  # more than one read brings, so the tail of a body is never taken for headers
-DIVERTED_BYTES = 1 << 20  # then the app is woken, which pauses the socket and gives other connections their turn
 
 
 class Connection(HttpToolsProtocol):
@@ -55,12 +55,15 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes, self._headers_due_from = 0, None
-        self.scope["opserve.connection"] = self  # type: ignore[typeddict-unknown-key]
+        self.scope[CONNECTION_KEY] = self  # type: ignore[literal-required]
         super().on_headers_complete()
 
     def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
-        """Hand the next of the current body to `sink`. Going through ASGI would copy it twice more."""
-        self._sink, self._sink_room = sink, DIVERTED_BYTES
+        """Hand the next turn's worth of the current body to `sink`. Going through ASGI would copy it twice more.
+
+        What follows goes the usual way, which wakes the app and pauses the socket.
+        """
+        self._sink, self._sink_room = sink, TURN_BYTES
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0

@@ -14,8 +14,9 @@ from .errors import Disconnected, Headers
 from .settings import Settings
 
 SCOPE_KEY = "opserve.exchange"
+CONNECTION_KEY = "opserve.connection"  # in the scope under `opserve serve`, but not under another host
 LINGER_SECONDS = 2
-BYTES_BETWEEN_YIELDS = 1 << 20
+TURN_BYTES = 1 << 20
 
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
@@ -28,21 +29,34 @@ class Reply(NamedTuple):
     status: int = 200
 
 
-class RequestIds:
-    def __init__(self) -> None:
-        self._prefix, self._serial = secrets.token_hex(6).encode(), itertools.count(1)
+class Traffic:
+    """What all of one app's exchanges share."""
 
-    def choose(self, given: bytes | None) -> bytes:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._prefix, self._serial = secrets.token_hex(6).encode(), itertools.count(1)
+        self._turns = asyncio.Lock()
+
+    async def take_turn(self) -> None:
+        """Large transfers move one at a time, so a pass of the event loop is short however many there are.
+
+        A small request needs several passes, and the loop accepts only one new connection in each.
+        """
+        async with self._turns:
+            await asyncio.sleep(0)
+
+    def request_id(self, given: bytes | None) -> bytes:
         return given if given and _USABLE_ID.fullmatch(given) else b"%s-%x" % (self._prefix, next(self._serial))
 
 
 class Exchange:
     """Its `receive` and `send` stand in for the server's, for every route."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings, ids: RequestIds) -> None:
-        self.scope, self.settings, self._receive, self._send = scope, settings, receive, send
+    def __init__(self, scope: Scope, receive: Receive, send: Send, traffic: Traffic) -> None:
+        self.scope, self.settings = scope, traffic.settings
+        self._receive, self._send, self._traffic = receive, send, traffic
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.id = ids.choose(self.headers.get(b"x-request-id"))
+        self.id = traffic.request_id(self.headers.get(b"x-request-id"))
         self.length = None if b"transfer-encoding" in self.headers else int(self.headers.get(b"content-length", 0))
         self.unread = self.length != 0
         self.subject: str | None = None  # the operator, once a route knows it
@@ -51,6 +65,8 @@ class Exchange:
         self.device: str | None = None
 
     async def receive(self) -> Message:
+        if self.unread and self.received_bytes >= TURN_BYTES:
+            await self._traffic.take_turn()
         message = await self._receive()
         self.unread = message.get("more_body", False)
         self.received_bytes += len(message.get("body", b""))
@@ -96,11 +112,10 @@ class Exchange:
     async def _stream(self, pieces: Iterable[bytes | memoryview]) -> None:
         yielded_at = 0
         # uvicorn writes a view as it is. Other hosts may pass messages on, and ASGI promises them bytes.
-        views = "opserve.connection" in self.scope
+        views = CONNECTION_KEY in self.scope
         for piece in pieces:
             await self.send({"type": "http.response.body", "body": piece if views else bytes(piece), "more_body": True})
-            if self.sent_bytes - yielded_at >= BYTES_BETWEEN_YIELDS:
-                # Sending to a fast reader never blocks, and would keep the event loop to itself.
+            if self.sent_bytes - yielded_at >= TURN_BYTES:
                 yielded_at = self.sent_bytes
-                await asyncio.sleep(0)
+                await self._traffic.take_turn()
         await self.send({"type": "http.response.body"})

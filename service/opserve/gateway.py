@@ -13,7 +13,7 @@ from opserve_client.wire import JSON
 from .auth import Keys
 from .engine import Engine
 from .errors import Disconnected, Refusal, as_refusal
-from .exchange import SCOPE_KEY, Exchange, Reply, RequestIds
+from .exchange import SCOPE_KEY, Exchange, Reply, Traffic
 from .metrics import Metrics
 
 CLIENT_GONE = 499  # as nginx counts it; never sent
@@ -34,14 +34,14 @@ class Gateway:
 
     def __init__(self, app: ASGIApp, engine: Engine, metrics: Metrics, shortcuts: Mapping[str, ASGIApp]) -> None:
         self._app, self._engine, self._metrics, self._shortcuts = app, engine, metrics, shortcuts
-        self._keys, self._ids = Keys(engine.settings.api_key), RequestIds()
+        self._keys, self._traffic = Keys(engine.settings.api_key), Traffic(engine.settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         started = time.perf_counter()
-        exchange = scope[SCOPE_KEY] = Exchange(scope, receive, send, self._engine.settings, self._ids)
+        exchange = scope[SCOPE_KEY] = Exchange(scope, receive, send, self._traffic)
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")).rstrip("/") or "/"
         shortcut = self._shortcuts.get(path) if scope["method"] == "POST" else None
         refusal = None

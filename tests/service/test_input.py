@@ -151,6 +151,8 @@ def test_a_request_sent_close_behind_a_large_one(server_url):
         (b"", MSGPACK, "empty"),
         (b'{"kernel_size": 2,\n}', JSON, "line 2"),
         (b"{'kernel_size': 2}", JSON, "double quotes"),
+        (b'{"stride": [2, 2,]}', JSON, "trailing comma"),
+        (b"// a request\n{}", JSON, "no comments"),
         (b"[1, 2]", JSON, "one map"),
         (b'{"kernel_size": ' + b"9" * 5000 + b"}", JSON, "digits"),
         (b'{"input": {"data": "' + b"A" * 100_000, JSON, "ends inside"),

@@ -28,6 +28,7 @@ _NO_LIMITS = Limits()
 _PARSED_WHOLE_BYTES = 1 << 15
 _DATA_STRING = re.compile(rb'"data"\s{0,64}:\s{0,64}"')
 _LIFTED = secrets.token_hex(8)  # a key that no sender can know
+_JSON_HINTS = dict.fromkeys("/#", "; JSON has no comments") | dict.fromkeys("]}", "; is there a trailing comma?")
 _parse_json = json.JSONDecoder(strict=False).decode  # not strict: `base64` breaks its lines, and shells paste them
 
 
@@ -79,7 +80,8 @@ def _decode_json(body: memoryview, limits: Limits) -> object:
         return json.loads(text, strict=False, object_hook=lambda map: lifted[map[_LIFTED]] if _LIFTED in map else map)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}{', not counting tensor data' if lifted else ''}"
-        raise WireError(f"the body is not valid JSON: {error.msg} ({place})") from None
+        hint = _JSON_HINTS.get(error.doc[error.pos : error.pos + 1], "")
+        raise WireError(f"the body is not valid JSON: {error.msg} ({place}){hint}") from None
     except UnicodeError:
         raise WireError("the body is not UTF-8 text, as JSON is; msgpack needs its own Content-Type") from None
     except ValueError:

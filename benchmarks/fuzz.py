@@ -1,0 +1,211 @@
+"""Bad bodies: valid requests in each format, with their values or their bytes mutated.
+
+python -m benchmarks.fuzz [--refusals 100000] [--seed 0]
+python -m benchmarks.fuzz --schemathesis [--examples 100]      requests drawn from the OpenAPI document
+
+It starts its own server. It fails on any reply that is neither a readable 200 nor a 4xx with the error envelope, on
+one that takes over a minute, and on an error in the log.
+"""
+
+import argparse
+import collections
+import copy
+import http.client
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from opserve import examples
+from opserve.operators import OPERATORS
+from opserve.triton.models import DATATYPES
+from tests.server import running_server
+from tests.service import calls
+
+# Small limits, so that the mutations which happen to be valid stay quick.
+SERVER_FLAGS = (
+    "--max-output-bytes",
+    "8MiB",
+    "--max-body-bytes",
+    "8MiB",
+    "--max-work",
+    "4000000",
+    "--max-kernels",
+    "24",
+)
+ODD_VALUES = [
+    *(None, True, False, 0, 1, -1, 2, 3, 7, 255, 1000, 2**15, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, 2**64 - 1),
+    *(-(2**63), 10**30, 0.5, 2.0, -0.0, 1e308, float("nan"), float("inf")),
+    *("", "NaN", "same", "cuda", "cuda:7", "3,3", "[[", "\ud800", "é\0", "x" * 300, "AAAA", "channels_last"),
+    *("uint8", "float16", "bfloat16", "float64", "int32", "int64", "FP16", "x", "pool.output", "maxpool1d"),
+    *(
+        b"",
+        b"\xff" * 16,
+        [],
+        [[]],
+        [0],
+        [2, 2],
+        [[1, 0], [0, 1]],
+        [0, 1, 4, 4],
+        [0] * 4,
+        [2**40] * 4,
+        [1] * 70,
+        {},
+        {"data": ""},
+    ),
+]
+FIELDS = sorted({name for operator in OPERATORS.values() for name in operator.request_model.model_fields} | {"strides"})
+ODD_BYTES = [
+    b'"',
+    b"\\",
+    b"[",
+    b"{",
+    b",",
+    b"\\u",
+    b"\0",
+    b"\xc1",
+    b"\xc6\xff\xff\xff\xff",
+    b"\xdd\0\1\0\0",
+    b"\xdf",
+    b"\x91" * 40,
+]
+SCHEMATHESIS_CHECKS = (
+    "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,unsupported_method"
+)
+
+
+def _seeds() -> list[tuple[str, dict[str, Any]]]:
+    """Routes with valid requests, which hold arrays."""
+    seeds = [("/pipeline", calls.from_wire(examples.pipeline()))] * 6
+    for name, operator in OPERATORS.items():
+        request = calls.from_wire(operator.example)
+        seeds += [(f"/{name}", request)] * 2 + [(f"/{name}/shape", request), (f"/v2/models/{name}/infer", request)]
+    # Past the size up to which a JSON body is parsed whole.
+    return seeds + [("/maxpool2d", {"input": calls.sample((2, 64, 64)), "kernel_size": 2})] * 6
+
+
+def _as_inference(request: dict[str, Any], binary: bool) -> tuple[dict[str, Any], bytes]:
+    inputs, parameters, tail = [], {"binary_data_output": binary}, b""
+    for name, value in request.items():
+        if not hasattr(value, "dtype"):
+            parameters[name] = value
+            continue
+        data = {"parameters": {"binary_data_size": value.nbytes}} if binary else {"data": value.ravel().tolist()}
+        inputs.append({"name": name, "datatype": DATATYPES[value.dtype.name], "shape": list(value.shape), **data})
+        tail += value.tobytes() if binary else b""
+    return {"id": "1", "inputs": inputs, "parameters": parameters}, tail
+
+
+class Mutator(random.Random):
+    def values(self, message: dict[str, Any]) -> None:
+        """Replace, remove or add one entry, somewhere."""
+        parent: Any = message
+        while parent:
+            key = self.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
+            if isinstance(parent[key], dict | list) and parent[key] and self.random() < 0.7:
+                parent = parent[key]
+                continue
+            move, odd = self.random(), copy.deepcopy(self.choice(ODD_VALUES))
+            if move < 0.1:
+                del parent[key]
+            elif move < 0.55:
+                parent[key] = odd
+            elif isinstance(parent, dict):
+                parent[self.choice(FIELDS)] = odd
+            else:
+                parent.insert(key, odd)
+            return
+
+    def bytes_of(self, body: bytes) -> bytes:
+        at = self.randrange(min(len(body), self.choice([80, len(body)])) + 1)
+        middle = self.choice([b"", self.randbytes(1), self.choice(ODD_BYTES), body[at : at + 12] * 2])
+        return body[:at] + middle + body[at + self.choice([0, 1, 1, 4, len(body)]) :]
+
+    def request(self, route: str, request: dict[str, Any]) -> tuple[str, bytes, dict[str, str]]:
+        """The format's name, a mutated body and its headers."""
+        form, tail = self.choice(["msgpack", "msgpack", "base64", "lists"]), b""
+        if route.startswith("/v2"):
+            form, (message, tail) = "v2", _as_inference(request, binary=form == "msgpack")
+        else:
+            message = calls.to_wire(request, form)
+            if form == "msgpack" and self.random() < 0.3:
+                message = calls.to_wire(request, "lists")
+        message, by_value = copy.deepcopy(message), self.random() < 0.6
+        for _ in range(self.randint(1, 3) if by_value else 0):
+            self.values(message)
+        if form == "msgpack":
+            body = msgpack.packb(message, default=float, unicode_errors="surrogatepass")
+        else:
+            body = json.dumps(message, default=bytes.hex).encode()
+        headers = {"Content-Type": calls.media_type(form), "Inference-Header-Content-Length": str(len(body))}
+        body += tail
+        for _ in range(0 if by_value else self.randint(1, 3)):
+            body = self.bytes_of(body)
+        return form, body, headers
+
+
+def _check(response: http.client.HTTPResponse, content: bytes) -> None:
+    if response.status != 200:
+        assert response.status in (400, 413, 422) and set(json.loads(content)) == {"error", "code", "field"}
+        assert len(content) < 2000
+    elif response.getheader("content-type") == calls.MSGPACK:
+        calls.from_wire(msgpack.unpackb(content))
+    else:
+        calls.from_wire(json.loads(content[: int(response.getheader("inference-header-content-length", len(content)))]))
+
+
+def fuzz(url: str, refusals: int, seed: int) -> collections.Counter[tuple[str, int]]:
+    """Send mutated bodies until `refusals` of them have been refused. Gives the count for each format and status."""
+    mutator, seeds, counts = Mutator(seed), _seeds(), collections.Counter[tuple[str, int]]()
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+    while refusals:
+        route, request = mutator.choice(seeds)
+        form, body, headers = mutator.request(route, request)
+        content = b""
+        try:
+            connection.request("POST", route, body, headers)
+            response = connection.getresponse()
+            _check(response, content := response.read())
+        except Exception as error:
+            error.add_note(f"{route} {body[:2000]!r}\ngave {content[:500]!r}")
+            raise
+        counts[form, response.status] += 1
+        refusals -= response.status != 200
+    connection.close()
+    return counts
+
+
+def schemathesis(url: str, examples: int, seed: int, *options: str) -> subprocess.CompletedProcess[str]:
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", "--seed", str(seed)]
+    command += ["--max-examples", str(examples), "--checks", SCHEMATHESIS_CHECKS, "--request-timeout", "60"]
+    command += ["--suppress-health-check", "all", "--warnings", "off", *options]
+    with tempfile.TemporaryDirectory() as folder:  # it leaves caches where it runs
+        return subprocess.run(command, cwd=folder, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--refusals", type=int, default=100_000, help="how many bad bodies to send")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--schemathesis", action="store_true")
+    parser.add_argument("--examples", type=int, default=100, help="for each route, with --schemathesis")
+    arguments = parser.parse_args()
+    with running_server(*SERVER_FLAGS) as server:
+        try:
+            if arguments.schemathesis:
+                run = schemathesis(server.url, arguments.examples, arguments.seed)
+                print(run.stdout)
+                run.check_returncode()
+            else:
+                for (form, status), count in sorted(fuzz(server.url, arguments.refusals, arguments.seed).items()):
+                    print(f"{form:8} {status} {count:7}")
+        finally:
+            errors = [entry for entry in server.log_entries() if entry["level"] in ("error", "critical")]
+            print(f"errors in the log: {len(errors)}", *(entry.get("trace", entry) for entry in errors[:3]), sep="\n")
+        calls.assert_serves(server.url)
+    sys.exit(bool(errors))

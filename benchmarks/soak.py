@@ -1,0 +1,118 @@
+"""A long run of mixed requests, with every reply checked and the server's memory watched.
+
+python -m benchmarks.soak [--minutes 10] [--clients 6]
+
+It starts its own server, and fails on a wrong reply or on memory that grows. It needs Linux, for /proc.
+"""
+
+import argparse
+import collections
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.flood import Pooling, memory
+from opserve_client import wire
+from tests import oracle
+from tests.server import running_server, wait_until
+from tests.service import calls
+from tests.service.test_operators import CASES, DTYPES
+
+MOST_GROWTH = 1.1
+
+
+class Client:
+    """Each method sends one kind of request, and raises if the reply is wrong."""
+
+    def __init__(self, url: str, large: list[Pooling], seed: int) -> None:
+        self._url, self._large, self._random = url, large, random.Random(seed)
+
+    def _call(self, route: str, request: dict) -> dict:
+        return calls.call(f"{self._url}/{route}", request, self._random.choice(calls.FORMS))
+
+    def any_operator(self) -> None:
+        operator = self._random.choice(list(CASES))
+        request, expected = CASES[operator]
+        reply = self._call(operator, request | {"output_layout": self._random.choice(["row_major", "channels_last"])})
+        assert all(np.array_equal(reply[name], want) for name, want in expected.items())
+
+    def new_window(self) -> None:
+        """Shapes and windows that keep the plan cache turning over and fill the store of compiled kernels."""
+        between = self._random.randint
+        x = calls.sample((1, 2, between(5, 12), between(5, 30)), self._random.choice(DTYPES), between(0, 10**9))
+        kernel, stride = between(1, 5), between(1, 3)
+        reply = self._call("maxpool2d", {"input": x, "kernel_size": kernel, "stride": stride})
+        output, indices = oracle.max_pool(x, [(kernel, stride, 1, 0, 0)] * 2)
+        assert np.array_equal(reply["output"], output) and np.array_equal(reply["indices"], indices)
+
+    def pipeline(self) -> None:
+        """Of many sizes, which keeps the buffer pool turning over."""
+        x = calls.sample((self._random.randint(1, 40), 256, 256), seed=self._random.randint(0, 10**9))
+        steps = [
+            {"name": "a", "op": "maxpool2d", "input": "x", "kernel_size": 2},
+            {"name": "b", "op": "maxpool2d", "input": "a.output", "kernel_size": 2},
+        ]
+        reply = calls.call(f"{self._url}/pipeline", {"tensors": {"x": x}, "steps": steps, "outputs": ["b.output"]})
+        assert np.array_equal(reply["outputs"]["b.output"], x.reshape(-1, 64, 4, 64, 4).max((2, 4)))
+
+    def large(self) -> None:
+        assert self._random.choice(self._large).outcome() == "200"
+
+    def refusal(self) -> None:
+        x = np.zeros((self._random.randint(1, 8), 256, 256), np.float32)
+        request = {"input": x, "indices": np.full(x.shape, -1, np.int32), "kernel_size": 2}
+        calls.assert_invalid(calls.post(f"{self._url}/maxunpool2d", request), "indices")
+
+    def hang_up(self) -> None:
+        body = self._large[0].body
+        sent = memoryview(body)[: self._random.choice([len(body) // 2, len(body)])]
+        with calls.connection(self._url, calls.head("/maxpool2d", len(body))) as peer:
+            peer.sendall(sent)
+
+    def run(self, end: float) -> collections.Counter[str]:
+        weights = {
+            self.any_operator: 40,
+            self.new_window: 40,
+            self.pipeline: 8,
+            self.large: 4,
+            self.refusal: 4,
+            self.hang_up: 2,
+        }
+        counts = collections.Counter[str]()
+        while time.monotonic() < end:
+            [kind] = self._random.choices(list(weights), list(weights.values()))
+            kind()
+            counts[kind.__name__] += 1
+        return counts
+
+
+def soak(minutes: float, clients: int) -> bool:
+    with running_server() as server, ThreadPoolExecutor(clients) as pool:
+        large = [Pooling(server, 16, wire.MSGPACK), Pooling(server, 4, wire.JSON)]
+        end = time.monotonic() + 60 * minutes
+        runs = [pool.submit(Client(server.url, large, seed).run, end) for seed in range(clients)]
+        samples = []
+        while not all(run.done() for run in runs):
+            resident = memory(server, "VmRSS")
+            samples.append((resident, resident - calls.metric(server.url, "opserve_device_memory_bytes", device="cpu")))
+            time.sleep(min(1, minutes))
+        counts = sum((run.result() for run in runs), collections.Counter[str]())
+        wait_until(lambda: calls.held(server.url) == 0)
+        errors = [entry for entry in server.log_entries() if entry["level"] in ("error", "critical")]
+    print(f"{counts.total()} requests, all answered rightly: {dict(counts)}; errors in the log: {errors or 0}")
+    # Tensor buffers come and go with the load, within their bound. A leak would show in what is left, or in both.
+    total, rest = np.transpose([np.median(part, 0) / 1e6 for part in np.array_split(samples, 5)])
+    print(f"median resident MB in each fifth of the run: {total.round().tolist()}")
+    print(f"the same without the buffer pool: {rest.round().tolist()}")
+    return not errors and rest[-1] <= MOST_GROWTH * rest[2] and total[-1] <= MOST_GROWTH * total[:-1].max()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--clients", type=int, default=6)
+    options = parser.parse_args()
+    sys.exit(not soak(options.minutes, options.clients))
