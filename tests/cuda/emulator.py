@@ -2,6 +2,7 @@
 
 Everything above CuPy is the production code. The stand-in is stricter than a GPU:
 - each access is checked for alignment, and against the allocation that its tensor lies in;
+- signed arithmetic must not overflow;
 - new memory is dirty, and blocks and threads run in another order at each launch;
 - work on a stream happens only when something waits for it, so a missing wait gives a wrong answer.
 """
@@ -28,7 +29,10 @@ from opserve_kernels.cuda.backend import CudaBackend
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".pytest_cache" / "emulated-kernels"
-COMPILE = "g++ -std=c++17 -O0 -pipe -shared -fPIC -nostdlib -fwrapv -fno-exceptions -fno-gnu-unique -xc++ - -lgcc"
+COMPILE = (
+    "g++ -std=c++17 -O0 -pipe -shared -fPIC -nostdlib -fno-exceptions -fno-gnu-unique "
+    "-fsanitize=signed-integer-overflow -xc++ - -lgcc"
+)
 SPARSE_BYTES = 1 << 28  # larger allocations are left untouched, so they cost nothing
 MAP_NORESERVE = 0x4000
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
@@ -88,8 +92,8 @@ class PinnedMemoryPointer(bytearray):
 class Array:
     __cuda_array_interface__ = None
 
-    def __init__(self, gpu, shape, dtype, memptr, strides):
-        self.gpu, self.shape, self.dtype, self.data, self.strides = gpu, shape, np.dtype(dtype), memptr, strides
+    def __init__(self, shape, dtype, memptr, strides):
+        self.shape, self.dtype, self.data, self.strides = shape, np.dtype(dtype), memptr, strides
         self.itemsize, self.size, self.ndim = self.dtype.itemsize, math.prod(shape), len(shape)
         self.device = types.SimpleNamespace(id=memptr.mem.device)
 
@@ -148,8 +152,7 @@ class EmulatedGpu:
         )
         self.module = types.ModuleType("cupy")
         self.module.__spec__ = ModuleSpec("cupy", None)
-        self.module.asarray = lambda array: array
-        self.module.ndarray = lambda *arguments: Array(self, *arguments)
+        self.module.ndarray = type("ndarray", (Array,), {"gpu": self})
         self.module.get_default_memory_pool = lambda: names(used_bytes=self.used_bytes, free_all_blocks=self._release)
         self.module.cuda = names(
             runtime=runtime,

@@ -20,11 +20,22 @@ static inline unsigned short float_to_half(float value) { return __builtin_bit_c
 static inline void atomicMax(unsigned* at, unsigned value) { *at = *at < value ? value : *at; }
 static inline void atomicMax(Address* at, Address value) { *at = *at < value ? value : *at; }
 
-enum Status { SUCCESS = 0, INVALID_VALUE = 1, ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716 };
+enum Status { SUCCESS = 0, INVALID_VALUE = 1, ILLEGAL_ADDRESS = 700, ILLEGAL_INSTRUCTION = 715, MISALIGNED_ADDRESS = 716 };
 
 struct Allocation { Address begin, end; };
 static thread_local const Allocation* allocations;  // ends with an empty one
 static thread_local Status status;
+
+// g++ calls these when signed arithmetic overflows, which the CUDA compiler assumes never happens.
+#define ON_OVERFLOW(operation, ...) \
+  extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_##operation##_overflow(__VA_ARGS__) { \
+    status = ILLEGAL_INSTRUCTION; \
+  }
+ON_OVERFLOW(add, void*, void*, void*)
+ON_OVERFLOW(sub, void*, void*, void*)
+ON_OVERFLOW(mul, void*, void*, void*)
+ON_OVERFLOW(divrem, void*, void*, void*)
+ON_OVERFLOW(negate, void*, void*)
 
 // An access must be aligned, and stay within the very allocation that its tensor starts in.
 // A bad one is recorded and sent somewhere harmless.

@@ -37,9 +37,10 @@ def test_a_sound_kernel_runs(emulated):
         ("a.x[at.x] = a.x[at.x - 1]", 700),
         ("a.x.as<double>(a.x.data + 299) = 1", 700),
         ("a.x.as<double>(a.x.data + 1) = 1", 716),
+        ("a.x[at.x] = int(at.x) * 10000000", 715),
     ],
 )
-def test_a_stray_or_misaligned_access_is_caught(emulated, statement, status):
+def test_a_stray_access_a_misaligned_one_or_an_overflow_is_caught(emulated, statement, status):
     with pytest.raises(DeviceLostError, match=f"error {status}"):
         run_statement(emulated, statement)
 

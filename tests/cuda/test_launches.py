@@ -136,6 +136,16 @@ def test_half_types_round_to_nearest_even(emulated, dtype):
         assert_identical(*solve(emulated.backend(), problem, tensors), (x.astype(np.float32) * 1.5).astype(dtype))
 
 
+@pytest.mark.parametrize(("layout", "launches"), [("row_major", 1), ("channels_last", 2)])
+def test_only_the_weight_is_ever_rearranged(emulated, layout, launches):
+    backend, tensors = emulated.backend(), {"input": whole_numbers((2, 4, 6, 16), layout=layout)}
+    tensors["weight"] = whole_numbers((4, 1, 3, 3))
+    problem = problem_of(problems.depthwise_conv, tensors, {})
+    assert_identical(*solve(backend, problem, tensors), *solve(NumpyBackend(), problem, tensors))
+    assert len(emulated.launches) == launches
+    assert backend.scratch_bytes(problem) == (launches - 1) * tensors["weight"].nbytes
+
+
 def test_a_long_signal_fills_its_tiles(emulated):
     x = whole_numbers((1, 1, 8 * 128 * 5))
     problem = problems.max_pool(1, TensorSpec.of(x), 3, 1, 1)

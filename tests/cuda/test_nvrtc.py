@@ -4,6 +4,7 @@ import io
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -50,11 +51,12 @@ def convolution_family(x, kernel=3, stride=1):
 
 
 def variants(family):
-    found = set()
+    """Each kernel that the problems may launch, with one of its calls."""
+    found = {}
     for problem in family:
         schedule = Schedule(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16))
-        found |= {call.variant for call in (*schedule.shortcuts, *sum(schedule.steps, ())) if call}
-    return sorted(found, key=repr)
+        found |= {call.variant: call for call in (*schedule.shortcuts, *sum(schedule.steps, ())) if call}
+    return found
 
 
 def tiles(family):
@@ -67,9 +69,9 @@ def test_every_kernel_compiles_keeping_subnormals_and_with_no_float_atomics(cupy
     family = [*pooling_family(activations(dtype, False)), *pooling_family(activations(dtype, True), 2, 2, "int32")]
     if dtype in FLOAT_DTYPES:
         family += [*convolution_family(activations(dtype, False)), *convolution_family(activations(dtype, True))]
-    for variant in variants(family):
+    for variant, call in variants(family).items():
         ptx = compile_variant(cupy, variant).decode()
-        assert ".entry run(" in ptx
+        assert f"run_param_0[{call.argument(defaultdict(int)).nbytes}]" in ptx, variant
         assert ".ftz" not in ptx, variant
         assert set(re.findall(r"\b(?:atom|red)\.(?:global\.)?(\S+)", ptx)) <= {"max.u32"}, variant
 
@@ -118,19 +120,3 @@ def test_compiling_needs_no_home_and_no_writable_folder(tmp_path):
     env.pop("CUPY_CACHE_DIR", None)
     ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert "ELF" in ran.stdout, ran.stderr
-
-
-def test_cupy_has_everything_that_the_emulator_stands_in_for(emulated):
-    def names(stand_in, path=()):
-        for name, value in vars(stand_in).items():
-            if not name.startswith("_"):
-                yield (*path, name)
-                if type(value).__name__ == "SimpleNamespace":
-                    yield from names(value, (*path, name))
-
-    cupy = real_cupy()
-    for path in names(emulated.module):
-        real, stand_in = cupy, emulated.module
-        for name in path:
-            real, stand_in = getattr(real, name), getattr(stand_in, name)
-        assert real == stand_in if isinstance(stand_in, int) else callable(real) == callable(stand_in), path

@@ -5,15 +5,15 @@ import functools
 import pytest
 
 from opserve_kernels.backend import prepare
-from opserve_kernels.cpu.backend import NumbaBackend
 from opserve_kernels.numpy_backend import NumpyBackend
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.requirements import real_gpu
+from tests.kernels.fenced import FencedNumbaBackend
 
 FACTORIES = {
     "numpy": NumpyBackend,
-    "numba": NumbaBackend,
-    "numba-general": lambda: NumbaBackend(max_tiles=0),
+    "numba": FencedNumbaBackend,
+    "numba-general": lambda: FencedNumbaBackend(max_tiles=0),
     "emulated-cuda": lambda: EmulatedGpu().backend(),
     "emulated-cuda-general": lambda: EmulatedGpu().backend(max_tiles=0),
     "gpu": real_gpu,
