@@ -121,6 +121,18 @@ class Mutator(random.Random):
                 parent.insert(key, odd)
             return
 
+    def window(self) -> dict[str, Any]:
+        """Extreme windows whose fields agree, since those are the ones that reach the limits and the kernels."""
+        size, other = self.choices([1, 2, 3, 5, 100, 1000, 2**16, 2**30, 2**31 - 1], k=2)
+        return self.choice(
+            [
+                {"kernel_size": size, "padding": size // 2, "stride": other},
+                {"dilation": size, "padding": self.choice(["same", size]), "stride": other},
+                {"padding": size, "stride": other},
+                {"stride": size, "output_layout": "channels_last"},
+            ]
+        )
+
     def bytes_of(self, body: bytes) -> bytes:
         at = self.randrange(min(len(body), self.choice([80, len(body)])) + 1)
         middle = self.choice([b"", self.randbytes(1), self.choice(ODD_BYTES), body[at : at + 12] * 2])
@@ -129,14 +141,16 @@ class Mutator(random.Random):
     def request(self, route: str, request: dict[str, Any]) -> tuple[str, bytes, dict[str, str]]:
         """The format's name, a mutated body and its headers."""
         form, tail = self.choice(["msgpack", "msgpack", "base64", "lists"]), b""
+        extreme = self.random() < 0.15
+        request = request | self.window() if extreme else request
         if route.startswith("/v2"):
             form, (message, tail) = "v2", _as_inference(request, binary=form == "msgpack")
         else:
             message = calls.to_wire(request, form)
             if form == "msgpack" and self.random() < 0.3:
                 message = calls.to_wire(request, "lists")
-        message, by_value = copy.deepcopy(message), self.random() < 0.6
-        for _ in range(self.randint(1, 3) if by_value else 0):
+        message, by_value = copy.deepcopy(message), extreme or self.random() < 0.6
+        for _ in range(self.randint(1, 3) if by_value and not extreme else 0):
             self.values(message)
         if form == "msgpack":
             body = msgpack.packb(message, default=float, unicode_errors="surrogatepass")

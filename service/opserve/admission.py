@@ -15,6 +15,8 @@ from .settings import Settings
 TINY_BODY_BYTES = 1 << 15  # the HTTP server buffers this much anyway, so turning it away would save nothing
 SMALL_BODY_BYTES = 1 << 20
 SMALL_TOTAL_BYTES = 16 << 20
+# These two bound how many requests of few bytes and much work can wait for a worker.
+LEAST_SMALL_CHARGE = 1 << 18
 MAX_LARGE_REQUESTS = 128
 
 
@@ -89,9 +91,11 @@ class Ticket:
             await self._hold_large(total, 2)
         self.nbytes = total
 
-    async def add_results(self, nbytes: int, light: bool) -> None:
-        total = self.nbytes + nbytes
-        if not (light and total <= SMALL_TOTAL_BYTES and self._hold_small(total, 1)):
+    async def add_results(self, nbytes: int, scratch: int, light: bool) -> None:
+        total = self.nbytes + nbytes + scratch
+        # Scratch lives only on a worker, so the number of workers already bounds what small requests have of it.
+        charge = max(total - scratch, LEAST_SMALL_CHARGE)
+        if not (light and total <= SMALL_TOTAL_BYTES and self._hold_small(charge, 1)):
             await self._hold_large(total, 1)
         self.nbytes = total
 
@@ -105,7 +109,6 @@ class Ticket:
 
     async def _hold_large(self, total: int, share: int) -> None:
         admission = self._admission
-        # A least charge bounds how many requests of few bytes and much work can wait for a worker.
         total = max(total, admission.large_limit // MAX_LARGE_REQUESTS)
         if not self._large:
             started = time.perf_counter()

@@ -39,6 +39,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         summary="Max pooling, max unpooling and depthwise convolution on POSTed tensors.",
         docs_url=None,
         redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # it would look for providers at each request
         lifespan=lambda _: engine.running(),
         exception_handlers={HTTPException: _refuse_route},
     )

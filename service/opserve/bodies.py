@@ -5,13 +5,15 @@ import time
 import zlib
 from collections.abc import Iterator
 
+from starlette.types import Message
+
 from opserve_kernels.errors import shown
 
 from .admission import SMALL_BODY_BYTES, TINY_BODY_BYTES, Ticket
 from .buffers import POOLED_BYTES
 from .devices import Devices
 from .errors import Disconnected, Refusal
-from .exchange import CONNECTION_KEY, Exchange
+from .exchange import Exchange
 from .settings import Settings
 
 INFLATED_PIECE_BYTES = 1 << 18
@@ -19,6 +21,13 @@ INFLATED_PIECE_BYTES = 1 << 18
 
 def _too_large(size: str, settings: Settings) -> Refusal:
     return Refusal("too_large", f"the body is {size}; {settings.cite('max_body_bytes')}")
+
+
+def _chunk_of(message: Message) -> bytes:
+    if message["type"] != "http.request":
+        raise Disconnected
+    chunk: bytes = message.get("body", b"")
+    return chunk
 
 
 class _Upload:
@@ -43,11 +52,8 @@ class _Upload:
                     message = await self._exchange.receive()
             except TimeoutError:
                 continue  # bytes may have gone straight to the buffer meanwhile
-            if message["type"] != "http.request":
-                raise Disconnected
             self._moved = time.monotonic()
-            chunk: bytes = message.get("body", b"")
-            return chunk
+            return _chunk_of(message)
 
     def _write(self, chunk: bytes) -> None:
         self._buffer[self._filled : self._filled + len(chunk)] = chunk
@@ -60,7 +66,7 @@ class _Upload:
 
     async def fill(self, buffer: memoryview) -> memoryview:
         self._buffer = buffer
-        connection = self._exchange.scope.get(CONNECTION_KEY)
+        connection = self._exchange.connection
         try:
             while self._exchange.unread:
                 self._write(await self._next_chunk())
@@ -119,11 +125,10 @@ def _inflate_into(buffer: memoryview, packed: memoryview) -> memoryview:
 
 async def _admitted_buffer(nbytes: int, ticket: Ticket, devices: Devices) -> memoryview:
     await ticket.add_body(nbytes)
-    if nbytes <= TINY_BODY_BYTES:
-        return memoryview(bytearray(nbytes))
     if nbytes >= POOLED_BYTES and devices.pins_bodies:
-        return (await asyncio.to_thread(devices.body_buffer, nbytes)).data  # pinning takes tens of milliseconds
-    return devices.body_buffer(nbytes).data
+        # On a thread, since pinning a new buffer takes tens of milliseconds.
+        return (await asyncio.to_thread(devices.gpus[0].cuda.host_buffer, nbytes)).data
+    return devices.pool.take(nbytes).data
 
 
 async def read_body(exchange: Exchange, ticket: Ticket, devices: Devices) -> memoryview:
@@ -136,6 +141,10 @@ async def read_body(exchange: Exchange, ticket: Ticket, devices: Devices) -> mem
         body = await _Upload(exchange).gather(ticket)
     elif length > settings.max_body_bytes:
         raise _too_large(f"{length} bytes", settings)
+    elif 0 < length <= TINY_BODY_BYTES and exchange.connection and exchange.connection.has_whole_body:
+        # The usual small request, which needs neither a timer nor a buffer.
+        await ticket.add_body(length)
+        body = memoryview(_chunk_of(await exchange.receive()))
     else:
         buffer = await _admitted_buffer(length, ticket, devices)
         body = await _Upload(exchange).fill(buffer)

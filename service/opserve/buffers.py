@@ -46,7 +46,9 @@ class BufferPool:
         return lease
 
     def empty(self, spec: TensorSpec) -> Array:
-        return np.ndarray(spec.shape, spec.dtype, self.take(spec.nbytes), strides=byte_strides(spec))
+        nbytes = spec.nbytes
+        buffer = self.take(nbytes) if nbytes >= POOLED_BYTES else None
+        return np.ndarray(spec.shape, spec.dtype, buffer, strides=byte_strides(spec))
 
     def trim(self, idle_seconds: float = IDLE_SECONDS, room: int = 0) -> None:
         """Free what has been idle for too long, and what stands in the way of `room` more bytes."""

@@ -8,9 +8,10 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from .errors import Refusal
-from .exchange import CONNECTION_KEY, TURN_BYTES
 from .settings import Settings
 
+CONNECTION_KEY = "opserve.connection"  # in the scope under `opserve serve`, but not under another host
+TURN_BYTES = 1 << 20  # what a large transfer moves before others get their turn
 MAX_HEADER_BYTES = 1 << 18  # more than one read brings, so the tail of a body is never taken for headers
 
 
@@ -58,6 +59,10 @@ class Connection(HttpToolsProtocol):
         self.scope[CONNECTION_KEY] = self  # type: ignore[literal-required]
         super().on_headers_complete()
 
+    @property
+    def has_whole_body(self) -> bool:
+        return not self.cycle.more_body and not self.pipeline
+
     def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
         """Hand the next turn's worth of the current body to `sink`. Going through ASGI would copy it twice more.
 
@@ -85,13 +90,19 @@ class Connection(HttpToolsProtocol):
         self._unsent = (0, 0.0)
         super().resume_writing()
 
+    def abort(self) -> None:
+        """Close at once, and let go of what is unsent."""
+        if self.cycle is not None:
+            self.cycle.disconnected = True
+        self.transport.abort()
+
     def drop_if_stalled(self, settings: Settings) -> None:
         """Called now and then, which costs a request nothing. The app itself times a body on its way in."""
         now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
         if unsent != self._unsent[0]:
             self._unsent = unsent, now
         if unsent and now - self._unsent[1] > settings.stall_timeout:
-            self.transport.abort()
+            self.abort()
         elif self._headers_due_from is not None and now - self._headers_due_from > settings.stall_timeout:
             if self._header_bytes:
                 sentence = f"the headers did not arrive in time; {settings.cite('stall_timeout')} seconds"

@@ -6,9 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 import opserve_kernels
 from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError, TensorSpec
 from opserve_kernels.backend import Backend
@@ -114,7 +111,7 @@ class Devices:
         self.cpu = _open_cpu(settings, pool)
         self.all = [self.cpu, *self.gpus]
         self.lost = threading.Event()
-        self._pool = pool
+        self.pool = pool
         threads = opserve_kernels.get_num_threads() if settings.cpu_backend == "numba" else 1
         self._cpu_taps_per_second = TAPS_PER_SECOND[settings.cpu_backend] * threads
 
@@ -142,9 +139,6 @@ class Devices:
     def pins_bodies(self) -> bool:
         """A body names its device only once it is read. The CPU is as fast on pinned memory, so assume a GPU."""
         return bool(self.gpus) and self.default != "cpu" and not self.lost.is_set()
-
-    def body_buffer(self, nbytes: int) -> NDArray[np.uint8]:
-        return self.gpus[0].cuda.host_buffer(nbytes) if self.pins_bodies else self._pool.take(nbytes)
 
     def mark_lost(self, error: DeviceLostError) -> None:
         if not self.lost.is_set():

@@ -20,6 +20,7 @@ from .devices import Device, Devices
 from .errors import Disconnected, Refusal
 from .exchange import Exchange, Reply
 from .jobs import Job
+from .limits import check_limits
 from .planning import Planner
 from .settings import Settings
 
@@ -123,7 +124,7 @@ class Engine:
 
         job, device = call.job, self.devices.choose(call.job)
         light = small and job.work <= LIGHT_WORK
-        await ticket.add_results(self._check_limits(call, device), light)
+        await ticket.add_results(*check_limits(job, device.backend, call.list_items, self.settings), light)
         exchange.device = device.name
         if device is cpu and tiny and job.work <= INLINE_WORK and call.list_items <= INLINE_LIST_ITEMS:
             reply = _run(call, device, stages)
@@ -132,32 +133,6 @@ class Engine:
         stages["queue"] = max(0.0, time.perf_counter() - started - sum(stages.values()))
         exchange.stages = stages
         return reply
-
-    def _check_limits(self, call: Call, device: Device) -> int:
-        """The bytes that running it takes."""
-        job, settings = call.job, self.settings
-
-        def refuse(claim: str, setting: str, field: str | None = None) -> Refusal:
-            return Refusal("too_large", f"{claim} ({settings.cite(setting)})", field)
-
-        widest = "max_output_bytes" if settings.max_output_bytes > settings.max_body_bytes else "max_body_bytes"
-        for name, spec in job.inputs.items():
-            if spec.nbytes > getattr(settings, widest):
-                claim = f"{shown(name)} of shape {list(spec.shape)} spans {spec.nbytes} bytes, too many"
-                raise refuse(claim, widest, call.field or name)
-        if job.peak_bytes > settings.max_output_bytes:
-            raise refuse(
-                f"the output of {job.peak_bytes} bytes is too large{_largest(job, 'output_bytes')}", "max_output_bytes"
-            )
-        if job.work > settings.max_work:
-            raise refuse(f"the work of {job.work} outputs x taps is too much{_largest(job, 'work')}", "max_work")
-        if call.list_items > settings.max_list_items:
-            claim = f"the reply would be lists of {call.list_items} values; use base64 or binary data"
-            raise refuse(claim, "max_list_items")
-        scratch = job.scratch_bytes(device.backend)
-        if scratch > max(settings.max_output_bytes, self.admission.small_limit):
-            raise refuse(f"the scratch memory of {scratch} bytes is too large", "max_output_bytes")
-        return job.peak_bytes + scratch + 32 * call.list_items
 
     async def _run_on_worker(
         self, exchange: Exchange, call: Call, device: Device, light: bool, stages: dict[str, float]
@@ -184,11 +159,6 @@ class Engine:
             device.jobs, device.work = device.jobs - 1, device.work - call.job.work - 1
             if watcher:
                 watcher.cancel()
-
-
-def _largest(job: Job, measure: str) -> str:
-    label = max(job.steps, key=lambda step: getattr(step.problem, measure)).label
-    return f"; {label} has the most" if label else ""
 
 
 def _arrays(call: Call) -> Arrays:

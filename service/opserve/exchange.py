@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 from starlette.types import Message, Receive, Scope, Send
 
+from .connection import CONNECTION_KEY, TURN_BYTES, Connection
 from .errors import Disconnected, Headers
 from .settings import Settings
 
 SCOPE_KEY = "opserve.exchange"
-CONNECTION_KEY = "opserve.connection"  # in the scope under `opserve serve`, but not under another host
 LINGER_SECONDS = 2
-TURN_BYTES = 1 << 20
 
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
@@ -49,15 +48,22 @@ class Traffic:
         return given if given and _USABLE_ID.fullmatch(given) else b"%s-%x" % (self._prefix, next(self._serial))
 
 
+def _declared_length(headers: dict[bytes, bytes], http_version: str) -> int | None:
+    if b"content-length" in headers:
+        return int(headers[b"content-length"])
+    return 0 if http_version.startswith("1") and b"transfer-encoding" not in headers else None
+
+
 class Exchange:
     """Its `receive` and `send` stand in for the server's, for every route."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, traffic: Traffic) -> None:
         self.scope, self.settings = scope, traffic.settings
         self._receive, self._send, self._traffic = receive, send, traffic
+        self.connection: Connection | None = scope.get(CONNECTION_KEY)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.id = traffic.request_id(self.headers.get(b"x-request-id"))
-        self.length = None if b"transfer-encoding" in self.headers else int(self.headers.get(b"content-length", 0))
+        self.length = _declared_length(self.headers, scope.get("http_version", "1.1"))
         self.unread = self.length != 0
         self.subject: str | None = None  # the operator, once a route knows it
         self.stages: dict[str, float] = {}  # seconds
@@ -107,12 +113,14 @@ class Exchange:
             async with asyncio.timeout(self.settings.body_timeout):
                 await self._stream(reply.pieces)
         except TimeoutError:
+            if self.connection:
+                self.connection.abort()
             raise Disconnected from None
 
     async def _stream(self, pieces: Iterable[bytes | memoryview]) -> None:
         yielded_at = 0
         # uvicorn writes a view as it is. Other hosts may pass messages on, and ASGI promises them bytes.
-        views = CONNECTION_KEY in self.scope
+        views = self.connection is not None
         for piece in pieces:
             await self.send({"type": "http.response.body", "body": piece if views else bytes(piece), "more_body": True})
             if self.sent_bytes - yielded_at >= TURN_BYTES:

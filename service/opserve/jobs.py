@@ -1,7 +1,6 @@
 """A job is a request that has been checked and measured, without its data. A single call is a job of one step."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +19,8 @@ class Step:
     label: str = ""  # what a refusal calls this step, in a pipeline
 
 
-@contextlib.contextmanager
-def blaming(label: str) -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise ArgumentError(f"{label}: {error}" if label else str(error), error.field) from None
+def blame(label: str, error: ArgumentError) -> ArgumentError:
+    return ArgumentError(f"{label}: {error}" if label else str(error), error.field)
 
 
 class Job:
@@ -70,8 +65,10 @@ class Job:
                 for name in step.names.values():
                     if name not in live:
                         live[name] = backend.upload(inputs[name]) if name in inputs else empty(self.tensors[name])
-                with blaming(step.label):
+                try:
                     launch({role: live[name] for role, name in step.names.items()})
+                except ArgumentError as error:
+                    raise blame(step.label, error) from None
                 for name in freed:
                     del live[name]
             return {name: backend.download(live[name]) for name in self.outputs}

@@ -16,7 +16,7 @@ from opserve_kernels.problems import Problem
 from opserve_kernels.tensors import live_strides
 
 from .errors import Refusal
-from .jobs import Job, Step, blaming
+from .jobs import Job, Step, blame
 from .operators import OPERATORS, Operator
 from .schemas import Pipeline, Placement, StepHead, TensorHeader
 from .settings import Settings
@@ -104,7 +104,7 @@ class Planner:
         for at, fields in enumerate(request.steps):
             name = fields.get("name")
             label = f"steps[{at}] ({shown(name)})" if isinstance(name, str) else f"steps[{at}]"
-            with blaming(label):
+            try:
                 head = validate(StepHead, {key: fields.get(key) for key in StepHead.model_fields})
                 if head.name in names:
                     raise ArgumentError("an earlier step has this name", "name")
@@ -112,6 +112,8 @@ class Planner:
                 # A result that nobody is sent keeps its input's layout, which is the faster one to write.
                 layout = request.output_layout if head.name in returned else None
                 steps.append(_plan_step(head, fields, known, layout, label))
+            except ArgumentError as error:
+                raise blame(label, error) from None
         results = dict.fromkeys(name for name in known if name not in inputs)
         for name in request.outputs:
             if name not in results:

@@ -1,6 +1,7 @@
 """Admission, and peers that stall or hang up."""
 
 import contextlib
+import time
 
 import pytest
 
@@ -143,3 +144,21 @@ def test_a_client_that_stops_reading_is_dropped(hasty):
         wait_until(lambda: held(hasty) == 0)
         with contextlib.suppress(ConnectionError), peer.makefile("rb") as rest:
             assert len(rest.read()) < 64 * MIB
+
+
+def test_a_client_that_reads_too_slowly_is_dropped(hasty):
+    taken = 0
+    with connection(hasty, head("/maxunpool2d", len(HUGE_REPLY)) + HUGE_REPLY) as peer:
+        with contextlib.suppress(ConnectionError):
+            while piece := peer.recv(MIB // 8):
+                taken += len(piece)
+                time.sleep(0.02)  # at most 25 MiB before --body-timeout, and never a stall
+        assert 0 < taken < 64 * MIB
+        wait_until(lambda: held(hasty) == 0)
+
+
+def test_many_small_requests_at_once_are_all_served_beside_a_full_server(patient, background):
+    with uploading(patient):
+        request = {"input": sample((1, 128, 128)), "kernel_size": 3, "stride": 1, "return_indices": False}
+        replies = [background(post, f"{patient}/maxpool2d", request) for _ in range(24)]
+        assert [reply.result().status_code for reply in replies] == [200] * 24

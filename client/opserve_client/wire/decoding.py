@@ -145,16 +145,21 @@ def _decode_msgpack(body: memoryview, limits: Limits) -> object:
         raise WireError("the body is not valid msgpack: keys must be strings, and strings UTF-8") from None
 
 
+_KEY_TYPES, _CONTAINERS = {str}, {list, dict}
+
+
 def _check_nesting(message: dict[str, Any], most: int) -> None:
     level: list[Any] = [message]
     for _ in range(most):
         inner = []
         for parent in level:
             if type(parent) is dict:
-                if not all(type(key) is str for key in parent):
+                if not _KEY_TYPES.issuperset(map(type, parent)):
                     raise WireError("the body has a map whose keys are not all strings")
                 parent = parent.values()
-            inner += [child for child in parent if type(child) is list or type(child) is dict]
+            for child in parent:
+                if type(child) in _CONTAINERS:
+                    inner.append(child)
         if not inner:
             return
         level = inner

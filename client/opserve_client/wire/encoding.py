@@ -42,30 +42,29 @@ class Encoded:
     def __init__(self, as_base64: bool = False) -> None:
         self.nbytes = 0
         self._as_base64 = as_base64
-        self._parts: list[list[bytes] | memoryview] = []
+        self._text: list[bytes] = []  # since the last large tensor
+        self._parts: list[list[bytes] | memoryview] = [self._text]
 
     def add_text(self, text: bytes) -> None:
         self.nbytes += len(text)
-        if self._parts and isinstance(last := self._parts[-1], list):
-            last.append(text)
-        else:
-            self._parts.append([text])
+        self._text.append(text)
 
     def add_data(self, flat: NDArray[Any]) -> None:
         if flat.nbytes <= _JOINED_BYTES:
             self.add_text(pybase64.b64encode(flat.tobytes()) if self._as_base64 else flat.tobytes())
         else:
             self.nbytes += -(-flat.nbytes // 3) * 4 if self._as_base64 else flat.nbytes
-            self._parts.append(flat.view(np.uint8).data)
+            self._text = []
+            self._parts += flat.view(np.uint8).data, self._text
 
     def __iter__(self) -> Iterator[bytes | memoryview]:
         step = PIECE_BYTES // 4 * 3 if self._as_base64 else PIECE_BYTES
         for part in self._parts:
-            if isinstance(part, list):
-                yield b"".join(part)
-                continue
-            for at in range(0, len(part), step):
-                yield pybase64.b64encode(part[at : at + step]) if self._as_base64 else part[at : at + step]
+            if isinstance(part, memoryview):
+                for at in range(0, len(part), step):
+                    yield pybase64.b64encode(part[at : at + step]) if self._as_base64 else part[at : at + step]
+            elif text := b"".join(part):
+                yield text
 
     def __bytes__(self) -> bytes:
         return b"".join(self)
