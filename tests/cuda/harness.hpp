@@ -20,7 +20,7 @@ static inline unsigned short float_to_half(float value) { return __builtin_bit_c
 static inline void atomicMax(unsigned* at, unsigned value) { *at = *at < value ? value : *at; }
 static inline void atomicMax(Address* at, Address value) { *at = *at < value ? value : *at; }
 
-enum Status { SUCCESS = 0, INVALID_VALUE = 1, ILLEGAL_ADDRESS = 700, ILLEGAL_INSTRUCTION = 715, MISALIGNED_ADDRESS = 716 };
+enum Status { SUCCESS, INVALID_VALUE, ILLEGAL_ADDRESS = 700, ILLEGAL_INSTRUCTION = 715, MISALIGNED_ADDRESS = 716 };
 
 struct Allocation { Address begin, end; };
 static thread_local const Allocation* allocations;  // ends with an empty one

@@ -88,6 +88,34 @@ def test_unpooling_takes_a_shortcut_when_indices_stay_near_their_windows(emulate
 
 
 @layouts
+def test_the_last_duplicate_wins_in_the_overlapping_shortcut(emulated, layout):
+    x = np.random.default_rng(0).random((1, 4, 6, 6, 8), np.float32)
+    pool = problems.max_pool(3, TensorSpec.of(x), 3, 2, 1, return_indices=True)
+    indices = laid_out(solve(NumpyBackend(), pool, {"input": x})[1], layout)
+    values = laid_out(np.arange(1, indices.size + 1, dtype=np.float32).reshape(indices.shape), layout)
+    problem = problems.max_unpool(3, TensorSpec.of(values), TensorSpec.of(indices), output_size=x.shape)
+    tensors = {"input": values, "indices": indices}
+    (got,) = solve(emulated.backend(), problem, tensors)
+    assert_identical(got, *solve(NumpyBackend(), problem, tensors))
+    assert np.count_nonzero(got) < values.size
+    assert len(emulated.launches) == 2
+
+
+@layouts
+@both_paths
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_infinite_weight_spoils_only_the_cells_that_it_reaches(emulated, stride, layout, max_tiles):
+    x, weight = whole_numbers((1, 2, 7, 9), layout=layout), whole_numbers((2, 1, 3, 3))
+    weight[0, 0, 0, 0] = weight[1, 0, 2, 2] = np.inf
+    gradient = laid_out(np.ones((1, 2, 4 // stride + 1, 6 // stride + 1), np.float32), layout)
+    tensors = {"grad_output": gradient, "input": x, "weight": weight}
+    problem = problem_of(problems.depthwise_conv_backward, tensors, {"stride": stride})
+    got = solve(emulated.backend(max_tiles=max_tiles), problem, tensors)[0]
+    assert_identical(got, solve(NumpyBackend(), problem, tensors)[0])
+    assert not np.isnan(got).any()
+
+
+@layouts
 @pytest.mark.parametrize(("kernel", "stride", "padding", "dilation"), [(3, 2, 1, 1), (5, 1, 2, 1), (2, 3, 1, 2)])
 def test_pool_backward_of_true_indices_is_one_launch(emulated, kernel, stride, padding, dilation, layout):
     x = whole_numbers((1, 4, 5, 9, 11), layout=layout)

@@ -4,7 +4,9 @@ struct Arguments : Call {
   Tensor<T> input, output, weight, bias;
 };
 
-DEVICE Wide bias_of(const Arguments& a, Int channel) { return a.bias.data ? Wide(a.bias[a.bias.plane(0, channel)]) : 0; }
+DEVICE Wide bias_of(const Arguments& a, Int channel) {
+  return a.bias.data ? Wide(a.bias[a.bias.plane(0, channel)]) : 0;
+}
 
 #ifdef TILED
 
