@@ -1,14 +1,31 @@
 """The pages for people: `/`, `/docs` and their assets under `/assets/`."""
 
-from fastapi import FastAPI
-from fastapi.responses import HTMLResponse
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 
-_PAGE = '<!doctype html><title>opserve</title><p>The API is described in <a href="openapi.json">openapi.json</a>.'
+from fastapi import FastAPI, Response
+
+_PAGES = {"explorer.html": "/", "docs.html": "/docs"}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    # The browser itself then refuses inline script, and anything from another origin.
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def _sender(file: Path) -> Callable[[], Awaitable[Response]]:
+    content = file.read_bytes()
+
+    async def send() -> Response:
+        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+
+    return send
 
 
 def add_pages(app: FastAPI) -> None:
-    async def page() -> HTMLResponse:
-        return HTMLResponse(_PAGE)
-
-    for path in ("/", "/docs"):
-        app.add_api_route(path, page, include_in_schema=False)
+    for file in Path(__file__).with_name("assets").iterdir():
+        if file.suffix in _MEDIA_TYPES:
+            path = _PAGES.get(file.name, f"/assets/{file.name}")
+            app.add_api_route(path, _sender(file), methods=["GET", "HEAD"], include_in_schema=False)

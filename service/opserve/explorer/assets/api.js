@@ -1,0 +1,48 @@
+// Calls to the service that sent this page, with the API key.
+
+import { element } from "./dom.js";
+
+/** The service's root, which a proxy may have put under a prefix. */
+export const base = new URL("..", import.meta.url).href.replace(/\/$/, "");
+
+export class Refusal extends Error {
+  constructor(message, field = null) {
+    super(message);
+    this.field = field;
+  }
+}
+
+const keyInput = element("input", {
+  id: "key",
+  type: "password",
+  autocomplete: "off",
+  "aria-describedby": "key-error",
+});
+
+export const apiKey = () => keyInput.value.trim();
+
+/** The key lives only in this box: it is never stored, and never put in copied code. */
+export function addKeyField(onInput) {
+  keyInput.addEventListener("input", onInput);
+  const error = element("p", { id: "key-error", class: "error", role: "alert" });
+  document.querySelector("header").append(element("div", {}, element("label", {}, "API key ", keyInput), error));
+}
+
+export async function send(method, path, body, signal) {
+  if (/[^ -~]/.test(apiKey())) throw new Refusal("an API key has only printable ASCII characters", "key");
+  const headers = { "Content-Type": "application/json" };
+  if (apiKey()) headers.Authorization = `Bearer ${apiKey()}`;
+  try {
+    return await fetch(base + path, { method, headers, body, signal });
+  } catch (error) {
+    throw signal?.aborted ? error : new Refusal(`there is no reply from ${base}; is the service running?`);
+  }
+}
+
+export async function call(route, request, signal) {
+  const response = await send("POST", `/${route}`, JSON.stringify(request), signal);
+  if (response.ok) return response.json();
+  const envelope = await response.json().catch(() => ({})); // a proxy's refusal has none
+  const sentence = envelope.error ?? `${route}: the reply has status ${response.status}`;
+  throw new Refusal(sentence, response.status === 401 ? "key" : envelope.field);
+}

@@ -1,0 +1,108 @@
+// The form, and what it asks for.
+
+import { Refusal } from "./api.js";
+import { byId, element } from "./dom.js";
+import { count, range } from "./geometry.js";
+
+const MOST_INPUT_CELLS = 1728;
+const SLIDERS = {
+  size: { label: "input size", min: 1, max: 12, value: 6 },
+  kernel_size: { min: 1, max: 7, value: 3 },
+  stride: { min: 1, max: 5, value: 2 },
+  padding: { min: 0, max: 4, value: 1 },
+  dilation: { min: 1, max: 4, value: 1 },
+};
+const SPECIAL = { nan: "NaN", inf: "Infinity", infinity: "Infinity", "-inf": "-Infinity", "-infinity": "-Infinity" };
+
+const form = byId("controls");
+const chosen = (name) => form.elements[name].value;
+let seed = 1;
+
+function addSlider(name, { label = name, min, max, value }) {
+  const slider = element("input", { type: "range", min, max, value, "aria-label": `${label} slider` });
+  const text = element("input", { type: "text", id: name, value, "aria-describedby": `${name}-error` });
+  slider.addEventListener("input", () => (text.value = slider.value));
+  text.addEventListener("input", () => (slider.value = parseInt(text.value) || min));
+  const error = element("p", { id: `${name}-error`, class: "error", role: "alert" });
+  byId("sliders").append(
+    element("div", { class: "slider" }, element("label", { for: name }, label), slider, text, error),
+  );
+}
+
+/** 3, 3,5, 3x5, [3, 5], 0:1,0:1 or [[0, 1], [0, 1]]. Other text goes to the service as it is. */
+function readField(name) {
+  const text = byId(name).value.trim().toLowerCase();
+  const paired = text.replace(/(?<=.)[[(]\s*(\d+)\s*,\s*(\d+)\s*[\])]/g, "$1:$2");
+  const words = paired.split(/[\s,x×[\]()]+/).filter(Boolean);
+  if (!words.length || !words.every((word) => /^-?\d+(:\d+)?$/.test(word))) return text;
+  const entries = words.map((word) => (word.includes(":") ? word.split(":").map(Number) : Number(word)));
+  return entries.length === 1 && !Array.isArray(entries[0]) ? entries[0] : entries;
+}
+
+/** One length per axis, or null if `value` is not that. */
+export function lengths(value, rank) {
+  const given = [value].flat();
+  if (![1, rank].includes(given.length) || !given.every((length) => Number.isInteger(length) && length > 0))
+    return null;
+  return range(rank).map((axis) => given[axis % given.length]);
+}
+
+function readSizes() {
+  const sizes = lengths(readField("size"), Number(chosen("rank")));
+  if (sizes && count(sizes) <= MOST_INPUT_CELLS) return sizes;
+  throw new Refusal(`give one length, or one per axis, for at most ${MOST_INPUT_CELLS} cells`, "size");
+}
+
+function fillValues(sizes) {
+  let state = seed * 7919;
+  const next = () => String((state = (state * 48271) % 2147483647) % 100).padStart(2);
+  const rows = range(count(sizes.slice(0, -1))).map(() => range(sizes.at(-1)).map(next).join(" "));
+  byId("input").value = rows.join("\n");
+}
+
+function readValues() {
+  const words = byId("input")
+    .value.split(/[\s,;[\]]+/)
+    .filter(Boolean);
+  return words.map((word) => {
+    if (Number.isFinite(Number(word))) return Number(word);
+    return Object.hasOwn(SPECIAL, word.toLowerCase()) ? SPECIAL[word.toLowerCase()] : word;
+  });
+}
+
+let filledFor = "";
+
+export function readControls() {
+  const convolving = chosen("family") === "depthwise_conv";
+  byId("ceil-row").hidden = convolving;
+  byId("filter-row").hidden = !convolving;
+  const sizes = readSizes();
+  if (filledFor !== `${seed} ${sizes}`) fillValues(sizes);
+  filledFor = `${seed} ${sizes}`;
+  const window = Object.fromEntries(
+    ["kernel_size", "stride", "padding", "dilation"].map((name) => [name, readField(name)]),
+  );
+  if (form.elements.ceil_mode.checked && !convolving) window.ceil_mode = true;
+  return {
+    family: chosen("family"),
+    rank: sizes.length,
+    filter: chosen("filter"),
+    sizes,
+    window,
+    values: readValues(),
+  };
+}
+
+export function chooseRank(rank) {
+  form.elements.rank.value = rank;
+}
+
+export function setUpControls(onChange) {
+  for (const [name, slider] of Object.entries(SLIDERS)) addSlider(name, slider);
+  form.addEventListener("input", onChange);
+  form.addEventListener("submit", (event) => event.preventDefault());
+  byId("shuffle").addEventListener("click", () => {
+    seed += 1;
+    onChange();
+  });
+}

@@ -1,0 +1,45 @@
+// The requests behind each choice of operator, for the grid and the picture alike.
+
+import { call, Refusal } from "./api.js";
+import { lengths } from "./controls.js";
+import { cells, count, flatten } from "./geometry.js";
+
+const MOST_TAPS = 1000;
+
+// A filter's weight at one tap. `side` is -1, 0 or 1: left of the window's middle column, in it, or right of it.
+const FILTERS = {
+  edges: ({ isCentre, taps }) => (isCentre ? taps - 1 : -1),
+  blur: ({ taps }) => Number((1 / taps).toPrecision(4)),
+  sharpen: ({ isCentre, taps }) => (isCentre ? taps : -1),
+  slope: ({ side }) => side,
+};
+
+function weightFor({ filter, window, rank }, channels) {
+  const kernel = lengths(window.kernel_size, rank) ?? Array(rank).fill(1); // the service will say what is wrong
+  const taps = count(kernel);
+  if (taps > MOST_TAPS) throw new Refusal(`this page makes filters of at most ${MOST_TAPS} taps`, "kernel_size");
+  const centre = flatten(
+    kernel.map((length) => length >> 1),
+    kernel,
+  );
+  const weights = cells(kernel).map((tap, flat) =>
+    FILTERS[filter]({ taps, isCentre: flat === centre, side: Math.sign(2 * tap.at(-1) + 1 - kernel.at(-1)) }),
+  );
+  return { dtype: "float32", shape: [channels, 1, ...kernel], data: Array(channels).fill(weights).flat() };
+}
+
+/** Each call that was made, as `{route, request, reply}`. Unpooling takes two: it needs a pooling to undo. */
+export async function runOperator(choice, input, signal) {
+  const { family, rank, window } = choice;
+  const step = async (name, request) => {
+    const route = `${name}${rank}d`;
+    return { route, request, reply: await call(route, request, signal) };
+  };
+  if (family === "depthwise_conv") {
+    return [await step(family, { ...window, input, weight: weightFor(choice, input.shape[1]) })];
+  }
+  const pooled = await step("maxpool", { ...window, input });
+  if (family === "maxpool") return [pooled];
+  const { output, indices } = pooled.reply;
+  return [pooled, await step(family, { output_size: input.shape.slice(2), input: output, indices })];
+}

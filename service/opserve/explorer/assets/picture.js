@@ -1,0 +1,104 @@
+// A picture as a (1, 3, H, W) tensor, through the chosen operator and back onto a canvas.
+
+import { byId, element, figure } from "./dom.js";
+import { runOperator } from "./operators.js";
+
+const LONGEST_SIDE = 1024;
+const ARRAYS = { uint8: Uint8Array, float32: Float32Array };
+
+function newCanvas(width, height, label = "") {
+  return element("canvas", { width, height, role: "img", "aria-label": label, class: width < 272 ? "coarse" : "" });
+}
+
+function sample() {
+  const context = newCanvas(144, 90).getContext("2d");
+  const sky = context.createLinearGradient(0, 0, 0, 70);
+  sky.addColorStop(0, "#1b2a6b");
+  sky.addColorStop(1, "#f08a5d");
+  const shapes = [
+    [sky, "M0 0h144v90H0z"],
+    ["#fff", "M14 9h1v1h-1zM40 19h1v1h-1zM63 7h1v1h-1zM85 15h1v1h-1zM129 10h1v1h-1zM24 27h1v1h-1z"],
+    ["#ffe08a", "M90 46a15 15 0 1 1 0 .1z"],
+    ["#453a78", "M0 66l30-30 20 20 14-12 30 26 26-14 24 12v22H0z"],
+    ["#14182e", "M0 78q40-16 76-2t68-4v18H0zM116 78l6-24 6 24zM128 78l4-16 4 16z"],
+  ];
+  for (const [fill, path] of shapes) {
+    context.fillStyle = fill;
+    context.fill(new Path2D(path));
+  }
+  return { name: "sample", pixels: context.getImageData(0, 0, 144, 90) };
+}
+
+async function read(file) {
+  const bitmap = await createImageBitmap(file);
+  const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.round(side * scale)));
+  const context = newCanvas(width, height).getContext("2d");
+  context.fillStyle = "#fff"; // what shows through a transparent picture
+  context.fillRect(0, 0, width, height);
+  context.drawImage(bitmap, 0, 0, width, height);
+  return { name: scale < 1 ? `${file.name}, shrunk to` : file.name, pixels: context.getImageData(0, 0, width, height) };
+}
+
+function toTensor({ width, height, data }, dtype) {
+  const plane = width * height;
+  const values = new ARRAYS[dtype](3 * plane).map((_, at) => data[4 * (at % plane) + Math.floor(at / plane)]);
+  const bytes = new Uint8Array(values.buffer);
+  let text = "";
+  for (let at = 0; at < bytes.length; at += 8192) text += String.fromCharCode(...bytes.subarray(at, at + 8192));
+  return { dtype, shape: [1, 3, height, width], data: btoa(text) };
+}
+
+/** Values past 255 are clipped, and a negative one shows as its magnitude. */
+function toPixels({ dtype, shape: [, , height, width], data }) {
+  const text = atob(data);
+  const values = new ARRAYS[dtype](new Uint8Array(text.length).map((_, at) => text.charCodeAt(at)).buffer);
+  const plane = width * height;
+  const pixels = new ImageData(width, height);
+  pixels.data.fill(255);
+  values.forEach((value, at) => (pixels.data[4 * (at % plane) + Math.floor(at / plane)] = Math.abs(value)));
+  return pixels;
+}
+
+function framed(name, pixels) {
+  const canvas = newCanvas(pixels.width, pixels.height, name);
+  canvas.getContext("2d").putImageData(pixels, 0, 0);
+  return figure(`${name} ${pixels.height} × ${pixels.width}`, canvas);
+}
+
+let picture = sample();
+
+export async function drawPicture(choice, signal) {
+  if (choice.rank !== 2) {
+    byId("pictures").replaceChildren(element("p", { class: "hint" }, "A picture has two spatial axes: choose 2d."));
+    return;
+  }
+  const { name, pixels } = picture;
+  const input = toTensor(pixels, choice.family === "depthwise_conv" ? "float32" : "uint8");
+  const steps = await runOperator(choice, input, signal);
+  const results = steps.map(({ route, reply }) => framed(route, toPixels(reply.output)));
+  byId("pictures").replaceChildren(framed(name, pixels), ...results);
+}
+
+export function setUpPicture(onChange) {
+  const take = async (file) => {
+    if (!file) return;
+    try {
+      picture = await read(file);
+      onChange();
+    } catch {
+      byId("picture-error").textContent = `${file.name} is not a picture that this browser can read`;
+    }
+  };
+  byId("file").addEventListener("change", ({ target }) => take(target.files[0]));
+  document.addEventListener("paste", ({ clipboardData }) => take(clipboardData.files[0]));
+  // The whole page takes a drop: one that missed the card would make the browser leave for the file.
+  for (const type of ["dragover", "dragleave", "drop"]) {
+    document.addEventListener(type, (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      byId("picture").classList.toggle("dropping", type === "dragover");
+      if (type === "drop") take(event.dataTransfer.files[0]);
+    });
+  }
+}

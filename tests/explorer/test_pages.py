@@ -1,0 +1,258 @@
+import base64
+import io
+import json
+import subprocess
+import sys
+
+import httpx
+import numpy as np
+import pytest
+
+from opserve_client import Client
+from tests.server import environment, running_server
+
+pytestmark = pytest.mark.browser
+
+MARKUP = "<img src=a onerror=alert(1)>"
+FAMILIES = {"maxpool": "Max pool", "maxunpool": "Unpool", "depthwise_conv": "Convolve"}
+
+
+def settle(page):
+    page.locator(".results[aria-busy=false]").wait_for()
+    return page
+
+
+@pytest.fixture
+def page(visit, server_url):
+    return settle(visit(server_url))
+
+
+@pytest.fixture
+def ops(server_url):
+    with Client(server_url) as client:
+        yield client
+
+
+def choose(page, *labels, **fields):
+    for label in labels:
+        page.get_by_label(label, exact=True).check()
+    for name, text in fields.items():
+        page.fill(f"#{name}", text)
+    settle(page)
+
+
+def grid(page, name):
+    return page.locator("#grids figure").filter(has=page.locator(f"figcaption:text-matches('^{name} ')"))
+
+
+def values(page, name):
+    return [float(text) for text in grid(page, name).locator("td").all_text_contents() if text]
+
+
+def marked(page, name, kind):
+    return grid(page, name).locator(f".{kind}").evaluate_all("nodes => nodes.map(node => node.dataset.cell)")
+
+
+def run_copied(page, language, env=None):
+    page.get_by_label(language, exact=True).check()
+    page.get_by_role("button", name="Copy").click()
+    page.get_by_text("Copied.").wait_for()
+    code = page.evaluate("navigator.clipboard.readText()")
+    command = ["sh", "-c", code] if language == "curl" else [sys.executable, "-c", f"{code}\nprint(*output.flat)"]
+    printed = subprocess.run(command, env=environment(env), capture_output=True, text=True, check=True).stdout
+    numbers = json.loads(printed)["output"]["data"] if language == "curl" else printed.splitlines()[-1].split()
+    return code, [float(number) for number in numbers]
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_grids_and_the_copied_code_give_the_services_answer(page, ops, family, rank):
+    choose(page, FAMILIES[family], f"{rank}d", size="5")
+    assert page.text_content("#route") == f"POST /{family}{rank}d"
+    x = np.float32(values(page, "input")).reshape(1, 1, *[5] * rank)
+    if family == "depthwise_conv":
+        weight = np.float32(values(page, "weight")).reshape(1, 1, *[3] * rank)
+        want = getattr(ops, f"depthwise_conv{rank}d")(x, weight, stride=2, padding=1)
+    else:
+        want, indices = getattr(ops, f"max_pool{rank}d")(x, 3, 2, 1, return_indices=True)
+        assert values(page, "indices") == indices.ravel().tolist()
+        if family == "maxunpool":
+            want = getattr(ops, f"max_unpool{rank}d")(want, indices, 3, 2, 1)
+    assert values(page, "unpooled" if family == "maxunpool" else "output") == want.ravel().tolist()
+    for language in ("curl", "Python"):
+        assert run_copied(page, language)[1] == want.ravel().tolist()
+
+
+def test_the_window_follows_the_pointer(page):
+    choose(page, size="3x4", kernel_size="2", stride="1,2", padding="1:0,0:1", dilation="2,1")
+    choose(page, input="1 2 3 4\n5 6 70 8\n9 10 11 12")
+    grid(page, "output").locator("[data-cell='0,1']").hover()
+    assert marked(page, "input", "tap") == ["-1,2", "-1,3", "1,2", "1,3"]
+    assert marked(page, "input", "winner") == ["1,2"]
+    assert len(marked(page, "input", "padding")) == 4 * 5 - 12
+    assert page.text_content("#readout") == "output[0, 1] = 70, from input[1, 2], whose index is 6"
+    grid(page, "input").locator("[data-cell='2,0']").hover()
+    assert page.text_content("#readout") == "output[1, 0] = 10, from input[2, 1], whose index is 9"
+
+
+def test_same_padding_ceil_mode_and_special_values(page):
+    choose(page, "1d", size="5", kernel_size="2", padding="same", input="1 nan -inf -inf 5")
+    assert marked(page, "input", "padding") == ["5"]
+    choose(page, "ceil_mode", padding="0")
+    assert marked(page, "input", "overhang") == ["5"]
+    for got in (values(page, "output"), run_copied(page, "curl")[1], run_copied(page, "Python")[1]):
+        np.testing.assert_equal(got, [np.nan, -np.inf, 5])
+
+
+def test_it_works_from_the_keyboard_alone(page):
+    def tab_to(selector):
+        for _ in range(40):
+            page.keyboard.press("Tab")
+            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return
+        pytest.fail(f"Tab never reaches {selector}")
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        settle(page)
+
+    tab_to("[name=rank]")
+    press("ArrowRight")
+    tab_to("[aria-label='stride slider']")
+    press("ArrowLeft")
+    assert (
+        grid(page, "output").locator("figcaption").text_content()
+        == "output 6 \N{MULTIPLICATION SIGN} 6 \N{MULTIPLICATION SIGN} 6"
+    )
+    tab_to("[role=grid] td")
+    press("End", "ArrowRight", "ArrowLeft", "ArrowUp", "ArrowUp", "PageDown")
+    assert page.text_content("#readout").startswith("output[2, 0, 4] = ")
+    assert page.evaluate("document.activeElement.dataset.cell") == "2,0,4"
+    tab_to("#file")
+    tab_to("#copy")
+    press("Enter")
+    page.get_by_text("Copied.").wait_for()
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "cause"),
+    [
+        ("padding", "2", "more than half of kernel_size 3"),
+        ("kernel_size", "20", "the output would be empty"),
+        ("stride", "1,2,3", "3 entries"),
+        ("dilation", "<b>bold</b>", "<b>bold</b>"),
+        ("input", "1 2 3", "needs 36"),
+        ("size", "9999", "at most"),
+    ],
+)
+def test_a_refusal_shows_as_text_beside_its_field(page, field, text, cause):
+    box = page.locator(f"#{field}")
+    good, note = box.input_value(), page.locator(f"#{box.get_attribute('aria-describedby')}")
+    choose(page, **{field: text})
+    assert cause in note.text_content()
+    assert 0 <= note.bounding_box()["y"] - box.bounding_box()["y"] - box.bounding_box()["height"] < 20
+    assert box.get_attribute("aria-invalid") == "true"
+    assert page.locator(".stale").count() == 1
+    choose(page, **{field: good})
+    assert page.locator(".stale, [aria-invalid], .error:not(:empty)").count() == 0
+
+
+def test_a_slow_reply_is_not_drawn_over_a_newer_one(page):
+    held = []
+    page.route("**/maxpool2d", lambda route: held.append(route), times=1)
+    with page.expect_request("**/maxpool2d"):
+        page.fill("#stride", "1")
+    with page.expect_event("requestfailed"):
+        choose(page, stride="3")
+    assert len(values(page, "output")) == 4
+
+
+def drop(page, name, content):
+    transfer = page.evaluate_handle(
+        """([name, text]) => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))], name));
+            return transfer;
+        }""",
+        [name, base64.b64encode(content).decode()],
+    )
+    page.dispatch_event("#picture", "drop", {"dataTransfer": transfer})
+
+
+def last_picture(page):
+    from PIL import Image
+
+    png = base64.b64decode(page.locator("canvas").last.evaluate("canvas => canvas.toDataURL()").split(",")[1])
+    return np.asarray(Image.open(io.BytesIO(png)).convert("RGB")).transpose(2, 0, 1)
+
+
+def test_a_dropped_picture_is_pooled_unpooled_and_filtered(page, ops):
+    from PIL import Image
+
+    x, png = np.random.default_rng(0).integers(0, 256, (3, 37, 50), np.uint8), io.BytesIO()
+    Image.fromarray(x.transpose(1, 2, 0)).save(png, "png")
+    choose(page, "1d")
+    drop(page, MARKUP, png.getvalue())
+    page.get_by_text(f"{MARKUP} 37").wait_for()
+    pooled, indices = ops.max_pool2d(x, 3, 2, 1, return_indices=True)
+    np.testing.assert_equal(last_picture(page), pooled)
+    choose(page, "Unpool")
+    np.testing.assert_equal(last_picture(page), ops.max_unpool2d(pooled, indices, output_size=(37, 50)))
+    choose(page, "Convolve")
+    weight = np.tile(np.float32(values(page, "weight")).reshape(3, 3), (3, 1, 1, 1))
+    filtered = ops.depthwise_conv2d(x.astype(np.float32), weight, stride=2, padding=1)
+    np.testing.assert_equal(last_picture(page), np.abs(filtered).clip(0, 255))
+
+    page.set_input_files("#file", {"name": "notes.png", "mimeType": "image/png", "buffer": b"text"})
+    page.get_by_text("notes.png is not a picture").wait_for()
+
+
+def test_both_pages_with_an_api_key(visit):
+    with running_server("--api-key", "sesame", "--cpu-backend", "numpy") as server:
+        page = settle(visit(server.url))
+        assert "send an API key" in page.text_content("#key-error")
+        for key, cause in (("wrong", "wrong"), ("s\u0113same", "ASCII"), (" sesame ", "")):
+            choose(page, key=key)
+            assert cause in page.text_content("#key-error")
+        assert page.text_content("#key-error") == ""
+        for language in ("curl", "Python"):
+            code, numbers = run_copied(page, language, {"OPSERVE_API_KEY": "sesame"})
+            assert "sesame" not in code
+            assert numbers == values(page, "output")
+
+        page = visit(server.url, "/docs")
+        page.get_by_text("GET /devices").click()
+        for key, status in (("", "401"), ("sesame", "200")):
+            page.fill("#key", key)
+            page.get_by_role("button", name="Send").click()
+            page.locator("details[open] pre", has_text=status).wait_for()
+
+
+def test_a_stopped_service_is_reported(visit):
+    with running_server("--cpu-backend", "numpy") as server:
+        page = settle(visit(server.url))
+    choose(page, stride="1")
+    assert "no reply" in page.text_content("#request-error")
+
+
+def test_the_reference_has_every_route_and_each_example_runs(visit, server_url):
+    page = visit(server_url, "/docs")
+    page.get_by_text("POST /maxpool2d", exact=True).click()
+    assert "ceil_mode" in page.locator("details[open] dt").all_text_contents()
+    paths = httpx.get(f"{server_url}/openapi.json").json()["paths"]
+    routes = {f"{method.upper()} {path}" for path, operations in paths.items() for method in operations}
+    assert routes <= set(page.locator("summary code").all_text_contents())
+    page.locator("details button").evaluate_all("buttons => buttons.forEach(button => button.click())")
+    page.locator("details pre:empty").first.wait_for(state="detached")
+    assert [reply[:3] for reply in page.locator("details pre").all_text_contents()] == ["200"] * len(routes)
+
+
+@pytest.mark.parametrize("path", ["/", "/docs"])
+def test_a_phone_needs_no_sideways_scrolling(visit, server_url, path):
+    page = visit(server_url, path, viewport={"width": 360, "height": 700})
+    if path == "/":
+        choose(page, size="12")
+    else:
+        page.get_by_text("POST /pipeline").click()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
