@@ -7,8 +7,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .buffers import BufferPool, host_buffers
 from .problems import Problem
-from .tensors import Array, TensorSpec, byte_strides
+from .tensors import Array, TensorSpec
 
 # Takes every input and output by name, laid out as the problem says, and fills the outputs.
 Launch: TypeAlias = Callable[[Mapping[str, Array]], None]
@@ -53,11 +54,14 @@ def prepare(problem: Problem, backend: Backend) -> Launch:
 class HostBackend:
     device = "cpu"
 
+    def __init__(self, buffers: BufferPool = host_buffers) -> None:
+        self.buffers = buffers
+
     def activate(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def empty(self, spec: TensorSpec) -> Array:
-        return np.ndarray(spec.shape, spec.dtype, strides=byte_strides(spec))
+        return self.buffers.empty(spec)
 
     def upload(self, array: NDArray[Any]) -> Array:
         return array

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from opserve_kernels import DeviceLostError, NoSuchDeviceError, TensorSpec, problems
+from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda import memory
 from opserve_kernels.cuda.backend import CudaBackend
 from opserve_kernels.cuda.discovery import Discovery, Gpu, discover
-from opserve_kernels.cuda.pinned import PinnedPool
 from tests.compare import assert_identical
 from tests.cuda.emulator import CUDARuntimeError, EmulatedGpu, compile_with_gxx
 from tests.kernels.backends import solve
@@ -227,13 +227,14 @@ def test_a_pinned_block_is_reused_only_after_its_last_view_dies(emulated):
 
 def test_pinned_memory_is_bounded(emulated):
     cuda = emulated.module.cuda
-    pool = PinnedPool(lambda size: cuda.PinnedMemoryPointer(cuda.PinnedMemory(size, 0), 0), most_bytes=4 * MIB)
-    held = [pool.buffer(MIB) for _ in range(5)]
+    pool = BufferPool(4 * MIB, lambda size: cuda.PinnedMemoryPointer(cuda.PinnedMemory(size, 0), 0))
+    held = [pool.take(MIB) for _ in range(5)]
     assert [pool.holds(buffer.ctypes.data) for buffer in held] == [True] * 4 + [False]
     del held
-    assert not pool.holds(pool.buffer(5 * MIB).ctypes.data)
-    assert pool.holds(pool.buffer(3 * MIB).ctypes.data)  # idle blocks of another size make room
+    assert pool.holds(pool.take(3 * MIB).ctypes.data)  # idle blocks of another size make room
     assert emulated.pinned_bytes() == 4 * MIB
+    assert not pool.holds(pool.take(5 * MIB).ctypes.data)
+    assert emulated.pinned_bytes() == 0  # idle blocks are not kept beside a buffer that is past the limit
 
 
 def test_copies_work_where_nothing_can_be_pinned(emulated):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from opserve_kernels import TensorSpec
+from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda.library import status_of
 from opserve_kernels.cuda.memory import DeviceMemory
-from opserve_kernels.cuda.pinned import PinnedPool
 from opserve_kernels.tensors import ALL_DTYPES
 from tests.cuda.requirements import real_cupy
 
@@ -45,9 +45,9 @@ def test_cupy_pinned_pointers_can_be_lent_and_reused():
         pins.append(size)
         return real_cupy().cuda.PinnedMemoryPointer(types.SimpleNamespace(ptr=backing.ctypes.data, size=size), 0)
 
-    pool = PinnedPool(pin)
+    pool = BufferPool(backing.size, pin)
     for value in (1, 2):
-        pool.buffer(backing.size)[1:][:] = value
+        pool.take(backing.size)[1:][:] = value
     assert (backing[-1], pins) == (2, [backing.size])
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import problems
 from ..backend import Launch
+from ..buffers import BufferPool, host_buffers
 from ..compiler import KernelCache
 from ..numpy_backend import NumpyBackend
 from ..problems import Problem
@@ -59,7 +60,8 @@ def _common_problems() -> list[Problem]:
 class NumbaBackend(NumpyBackend):
     """With `background`, no launch waits for the compiler: a general kernel or NumPy answers until it is done."""
 
-    def __init__(self, *, background: bool = False, max_tiles: int = 1024) -> None:
+    def __init__(self, *, background: bool = False, max_tiles: int = 1024, buffers: BufferPool = host_buffers) -> None:
+        super().__init__(buffers)
         self._wait = not background
         self.kernels: KernelCache[Variant | IndexedVariant, Kernel] = KernelCache(_build, max_tiles)
 

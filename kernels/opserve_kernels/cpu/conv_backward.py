@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import numpy_backend
-from ..backend import HostBackend
+from ..buffers import host_buffers
 from ..geometry import Axis
 from ..problems import Problem
 from ..tensors import Array, TensorSpec, byte_strides, dense_strides, is_channels_last, sum_dtype, volume
@@ -84,7 +84,7 @@ class _InputGradient:
         elif self._multiplier == 1:
             self._run_phases(kernels, grad_output, weight, grad_input)
         else:
-            source, shares = map(HostBackend().empty, (self._source, self._target))
+            source, shares = map(host_buffers.empty, (self._source, self._target))
             source[...] = grad_output
             self._run_phases(kernels, source, weight, shares)
             grad_input[...] = shares.reshape(len(shares), -1, self._multiplier, *shares.shape[2:]).sum(2)

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..backend import HostBackend
+from ..buffers import CACHE_LINE, host_buffers
 from ..index_check import PLANES, check_indices
 from ..problems import Problem
 from ..tensors import Array, TensorSpec, byte_strides, dense_strides, is_channels_last, live_strides
 from .code import Kernel
 from .indexed_kernels import IndexedVariant, Walk
-from .machine import CACHE_LINE
 from .packing import Packed, address_of
 from .routine import Routine
 from .threads import get_num_threads, run_split
@@ -56,7 +55,7 @@ def plan_indexed(problem: Problem) -> Routine:
     def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
         target = tensors[planes_name]
         if staged:
-            target = HostBackend().empty(dense).reshape(target.shape)
+            target = host_buffers.empty(dense).reshape(target.shape)
             if planes_name in problem.inputs:
                 target[...] = tensors[planes_name]
         cells_at, indices_at, planes_at = map(address_of, (tensors[cells_name], tensors["indices"], target))

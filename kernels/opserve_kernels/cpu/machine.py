@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from numba.core.registry import cpu_target
 
-CACHE_LINE = 64
-
 
 @dataclass(frozen=True)
 class Machine:

@@ -8,8 +8,9 @@ makes sure that what they read past a row's ends is still inside the tensor's st
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
+from ..buffers import CACHE_LINE
 from .code import BIT, Code, Value, Variable
-from .machine import CACHE_LINE, machine
+from .machine import machine
 from .strips import Frame, Strip, window_start
 from .sweep import Taps, Variant
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..buffers import CACHE_LINE
 from ..tensors import sum_dtype
 from .code import I32, I64, Code, Operand, Value
 from .elements import Element
-from .machine import CACHE_LINE
 from .sweep import Sweep, Variant
 
 

@@ -88,7 +88,7 @@ class CudaBackend:
     def host_buffer(self, nbytes: int) -> NDArray[np.uint8]:
         """Host memory that `upload` sends without a staging copy, while the pinned pool has room."""
         with self._on_device():
-            return self._memory.pinned.buffer(nbytes)
+            return self._memory.pinned.take(nbytes)
 
     def empty(self, spec: TensorSpec) -> Array:
         return self._memory.empty(spec)

@@ -6,10 +6,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from ..buffers import BufferPool
 from ..tensors import Array, TensorSpec, byte_strides, reach
-from .pinned import PinnedPool
+from .library import OUT_OF_MEMORY, status_of
 
 STAGE_BYTES = 4 << 20
+MOST_PINNED_BYTES = 512 << 20
+SMALLEST_PINNED_BYTES = 64 << 10  # below this, the cost of a copy is that of the call
 
 
 def _span(spec: TensorSpec) -> tuple[int, int]:
@@ -26,7 +29,8 @@ def _bytes_under(array: NDArray[Any], nbytes: int) -> NDArray[np.uint8]:
 class DeviceMemory:
     def __init__(self, cupy: Any, index: int) -> None:
         self._cupy, self._index = cupy, index
-        self.pinned = PinnedPool(self._pin)
+        # Page-locked memory moves at the full speed of the bus. CuPy's own pool of it has no bound.
+        self.pinned = BufferPool(MOST_PINNED_BYTES, self._pin, SMALLEST_PINNED_BYTES)
 
     def empty(self, spec: TensorSpec) -> Array:
         below, nbytes = _span(spec)
@@ -53,7 +57,7 @@ class DeviceMemory:
         below, nbytes = _span(spec)
         if not nbytes:
             return np.empty(spec.shape, spec.dtype)
-        buffer = self.pinned.buffer(nbytes)
+        buffer = self.pinned.take(nbytes)
         runtime, stream = self._cupy.cuda.runtime, self._cupy.cuda.get_current_stream()
         runtime.memcpyAsync(buffer.ctypes.data, array.data.ptr - below, nbytes, runtime.memcpyDeviceToHost, stream.ptr)
         stream.synchronize()
@@ -66,7 +70,7 @@ class DeviceMemory:
         else:
             # Two stages take turns: the host fills one while the bus drains the other.
             starts = range(0, source.size, STAGE_BYTES)
-            stages = [self.pinned.buffer(min(source.size, STAGE_BYTES)) for _ in starts[:2]]
+            stages = [self.pinned.take(min(source.size, STAGE_BYTES)) for _ in starts[:2]]
             for turn, start in enumerate(starts):
                 piece, stage = source[start : start + STAGE_BYTES], stages[turn % 2]
                 stage[: piece.size] = piece
@@ -78,5 +82,10 @@ class DeviceMemory:
 
     def _pin(self, nbytes: int) -> Any:
         cuda = self._cupy.cuda
-        with cuda.Device(self._index):
-            return cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable), 0)
+        try:
+            with cuda.Device(self._index):
+                return cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable), 0)
+        except RuntimeError as error:
+            if status_of(error) == OUT_OF_MEMORY:
+                return None
+            raise
