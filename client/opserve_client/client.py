@@ -47,7 +47,7 @@ class _BaseClient(Operators[ArrayLike, One, Two, Three], Generic[One, Two, Three
             device: Runs the calls that name none. By default the service chooses.
             encoding: "json" sends tensors as base64, for proxies that pass nothing else.
             timeout: The longest silence, in seconds, while sending or waiting for the reply.
-            retries: How many more tries a call gets after a 429, 502, 503 or lost connection.
+            retries: How many more tries a call gets after a 429, a 503, a proxy's 500 or 502, or a lost connection.
             progress: Called with "sent" or "received", the bytes so far, and their total if it is known.
             transport: An httpx transport to use in place of the default one. Closing the client closes it.
         """

@@ -75,4 +75,6 @@ def refusal(url: str, status: int, body: bytes, request_id: str | None) -> Opser
     match envelope:
         case {"error": str(message), "code": str(code)}:
             return kind(message, code, envelope.get("field"), status, request_id)
+    if status == 500:  # with no envelope it is a proxy's, and Ray Serve's sends it when a replica dies mid-request
+        kind = UnavailableError
     return kind(f"{url} answered with status {status}: {excerpt(body)}", "unexpected_reply", None, status, request_id)

@@ -41,8 +41,15 @@ def failure(call, kind=OpserveError):
 
 @pytest.mark.parametrize(
     "fault",
-    [refuse(429, "overloaded"), refuse(503, "out_of_memory"), reply(502, b""), scripted.hang_up, scripted.cut_short],
-    ids=["429", "503", "502", "hang_up", "cut_short"],
+    [
+        refuse(429, "overloaded"),
+        refuse(503, "out_of_memory"),
+        reply(502, b""),
+        reply(500, b"Internal Server Error"),
+        scripted.hang_up,
+        scripted.cut_short,
+    ],
+    ids=["429", "503", "502", "a_proxys_500", "hang_up", "cut_short"],
 )
 def test_a_passing_fault_is_retried_with_the_same_body(connect, fake, fault):
     fake.script = [fault, fault, reply()]
