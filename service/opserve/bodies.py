@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from starlette.types import Message
 
+from opserve_kernels.buffers import POOLED_BYTES
 from opserve_kernels.errors import shown
 
 from .admission import SMALL_BODY_BYTES, TINY_BODY_BYTES, Ticket
-from .buffers import POOLED_BYTES
 from .devices import Devices
 from .errors import Disconnected, Refusal
 from .exchange import Exchange

@@ -2,18 +2,16 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import opserve_kernels
-from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError, TensorSpec
+from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError
 from opserve_kernels.backend import Backend
+from opserve_kernels.buffers import BufferPool
 from opserve_kernels.devices import device_name
 from opserve_kernels.numpy_backend import NumpyBackend
-from opserve_kernels.tensors import Array
 
-from .buffers import BufferPool
 from .errors import StartupError
 from .jobs import Job
 from .settings import Settings, flag
@@ -29,11 +27,19 @@ GPU_ROUND_TRIP_SECONDS = 3e-4
 log = logging.getLogger(__name__)
 
 
+def _started_lane(workers: int, name: str) -> ThreadPoolExecutor:
+    """Its threads start now: later, with memory short, starting one could fail."""
+    lane, all_started = ThreadPoolExecutor(workers, name), threading.Barrier(workers)
+    for _ in range(workers):
+        lane.submit(all_started.wait)
+    return lane
+
+
 class Device:
-    def __init__(self, backend: Backend, empty: Callable[[TensorSpec], Array], workers: int, **facts: Any) -> None:
-        self.name, self.backend, self.empty, self.facts = backend.device, backend, empty, facts
+    def __init__(self, backend: Backend, workers: int, facts: dict[str, Any]) -> None:
+        self.name, self.backend, self.facts = backend.device, backend, facts
         # Two lanes, so that a light job never waits for a worker behind heavy ones.
-        self._lanes = [ThreadPoolExecutor(workers, f"opserve-{self.name}-{kind}") for kind in ("heavy", "light")]
+        self._lanes = [_started_lane(workers, f"opserve-{self.name}-{kind}") for kind in ("heavy", "light")]
         self.jobs = self.work = 0  # given to it and not finished
 
     def lane(self, light: bool) -> ThreadPoolExecutor:
@@ -55,7 +61,7 @@ class Device:
 class Gpu(Device):
     def __init__(self, backend: "CudaBackend", index: int, name: str, memory_bytes: int) -> None:
         # Each worker has its own stream, so one request's copies overlap another's.
-        super().__init__(backend, backend.empty, 2, index=index, name=name, backend_name="cuda")
+        super().__init__(backend, 2, {"index": index, "name": name, "backend": "cuda"})
         self.cuda, self.memory_bytes = backend, memory_bytes
 
     def describe(self) -> dict[str, Any]:
@@ -65,17 +71,16 @@ class Gpu(Device):
 def _open_cpu(settings: Settings, pool: BufferPool) -> Device:
     if settings.threads:
         opserve_kernels.set_num_threads(settings.threads)
-    backend: Backend = NumpyBackend()
+    backend: Backend = NumpyBackend(pool)
     if settings.cpu_backend == "numba":
         from opserve_kernels.cpu.backend import NumbaBackend
 
-        backend = NumbaBackend(background=True, max_tiles=settings.max_kernels)
+        backend = NumbaBackend(background=True, max_tiles=settings.max_kernels, buffers=pool)
         backend.warm()
     threads = opserve_kernels.get_num_threads()
     workers = min(max(2, threads // 2), 16)
-    return Device(
-        backend, pool.empty, workers, index=-1, name="CPU", backend_name=settings.cpu_backend, threads=threads
-    )
+    facts = {"index": -1, "name": "CPU", "backend": settings.cpu_backend, "threads": threads}
+    return Device(backend, workers, facts)
 
 
 def _open_gpus(settings: Settings) -> tuple[list[Gpu], list[str]]:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from opserve_client import wire
 from opserve_kernels import ArgumentError, DeviceLostError
+from opserve_kernels.buffers import IDLE_SECONDS, BufferPool, host_buffers
 from opserve_kernels.errors import shown
 
 from .admission import SMALL_BODY_BYTES, TINY_BODY_BYTES, Admission, Ticket
 from .bodies import read_body
-from .buffers import BufferPool
 from .devices import Device, Devices
 from .errors import Disconnected, Refusal
 from .exchange import Exchange, Reply
@@ -79,10 +79,14 @@ class Engine:
         while True:
             await asyncio.sleep(HOUSEKEEPING_SECONDS)
             try:
-                await asyncio.to_thread(self.pool.trim)
+                await asyncio.to_thread(self._free_idle_buffers)
                 await asyncio.to_thread(self.devices.check)
             except Exception:
                 log.exception("housekeeping failed")
+
+    def _free_idle_buffers(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        for pool in (self.pool, host_buffers):  # the second has the kernels' temporaries
+            pool.trim(idle_seconds)
 
     def decode(self, body: memoryview, media_type: str) -> dict[str, Any]:
         try:
@@ -97,7 +101,7 @@ class Engine:
             try:
                 reply = await self._answer(exchange, ticket, parse)
             except MemoryError:
-                self.pool.trim(idle_seconds=0)
+                self._free_idle_buffers(idle_seconds=0)
                 raise
             except DeviceLostError as error:
                 self.devices.mark_lost(error)
@@ -179,7 +183,7 @@ def _run(call: Call, device: Device, stages: dict[str, float]) -> Reply:
     began = time.perf_counter()
     inputs = _arrays(call)
     decoded = time.perf_counter()
-    results = call.job.run(device.backend, device.empty, inputs)
+    results = call.job.run(device.backend, inputs)
     computed = time.perf_counter()
     reply = call.reply(results, device.name)
     stages["decode"] += decoded - began

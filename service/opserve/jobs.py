@@ -1,6 +1,6 @@
 """A job is a request that has been checked and measured, without its data. A single call is a job of one step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,9 +53,7 @@ class Job:
             self._scratch[backend.device] = max(sizes, default=0)
         return self._scratch[backend.device]
 
-    def run(
-        self, backend: Backend, empty: Callable[[TensorSpec], Array], inputs: Mapping[str, NDArray[Any]]
-    ) -> dict[str, NDArray[Any]]:
+    def run(self, backend: Backend, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Host arrays in and out. Everything between stays on the device, until its last use."""
         with backend.activate():
             if backend.device not in self._launches:
@@ -64,7 +62,8 @@ class Job:
             for step, launch, freed in zip(self.steps, self._launches[backend.device], self._freed, strict=True):
                 for name in step.names.values():
                     if name not in live:
-                        live[name] = backend.upload(inputs[name]) if name in inputs else empty(self.tensors[name])
+                        given = inputs.get(name)
+                        live[name] = backend.empty(self.tensors[name]) if given is None else backend.upload(given)
                 try:
                     launch({role: live[name] for role, name in step.names.items()})
                 except ArgumentError as error:

@@ -8,6 +8,7 @@ from opserve_client import wire
 
 from .endpoint import Endpoint
 from .engine import Arrays, Call, Engine, Parse
+from .errors import Refusal
 from .exchange import Exchange, Reply
 from .jobs import Job
 from .media import negotiate
@@ -29,7 +30,10 @@ class _Native(Endpoint):
 
 
 def _reply(message: Message, media_type: str, lists: bool = False, strides: bool = False) -> Reply:
-    body = wire.encode(message, media_type, lists=lists, strides=strides)
+    try:
+        body = wire.encode(message, media_type, lists=lists, strides=strides)
+    except wire.WireError:  # only where --max-output-bytes has been raised
+        raise Refusal("too_large", "a result is past the 4 GiB that a msgpack bin holds; ask for JSON") from None
     return Reply(body, body.nbytes, media_type)
 
 

@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 from opserve.app import create_app
 from opserve.server import warn_if_open
 from opserve.settings import Settings, flag
-from tests.server import OPSERVE, environment, running_server, wait_until
+from tests.server import OPSERVE, REPOSITORY, environment, running_server, wait_until
 from tests.service.calls import (
     MSGPACK,
     SMALL,
@@ -177,3 +177,8 @@ def test_shutdown_does_not_wait_for_ever(faults, background):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
         assert_refused(stuck.result(), 503, "unavailable", "shut down")
+
+
+def test_the_manual_has_every_setting():
+    manual = (REPOSITORY / "docs/operations.md").read_text()
+    assert [setting for setting in Settings.model_fields if f"`{flag(setting)}`" not in manual] == []
