@@ -1,4 +1,5 @@
 import io
+import itertools
 import os
 import pickle
 import pty
@@ -12,8 +13,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opserve.cli import local
+from opserve.cli import files, local
 from opserve.cli.flags import parse_value
+from opserve.cli.usage import Mistake
 from opserve.operators import OPERATORS
 from opserve_client import Client
 from tests.compare import assert_identical
@@ -241,3 +243,17 @@ def test_help_loads_nothing_heavy(line, unwanted):
     assert "Example" in done.stdout
     assert "typer" in loaded
     assert not loaded & {unwanted, "fastapi", "cupy"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+def test_a_damaged_file_is_read_or_refused(tmp_path, save):
+    save(buffer := io.BytesIO(), X)
+    whole, refused = buffer.getvalue(), 0
+    for at, byte in itertools.product(range(len(whole)), b"\x00\x01\x0c(,9b\xff"):
+        (tmp_path / "x").write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
+        try:
+            files.load(str(tmp_path / "x"), "input")
+        except Mistake:
+            refused += 1
+    assert refused > len(whole)

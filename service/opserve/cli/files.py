@@ -4,9 +4,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,7 +19,6 @@ from .usage import Mistake
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 FILES_HELP = "A FILE is a .npy, or a .npz: its only array, the one named like the flag, or FILE.npz:NAME."
-_UNREADABLE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def _member(archive: Any, asked: str | None, field: str) -> NDArray[Any]:
@@ -50,7 +46,7 @@ def load(text: str, field: str) -> NDArray[Any]:
         array = _read(text, field)
     except OSError as error:
         raise Mistake(f"{flag(field)} {text}: {error.strerror or error}") from None
-    except _UNREADABLE as error:
+    except Exception as error:  # NumPy and zipfile raise a dozen kinds for a damaged file
         cause = "it holds pickled objects, which are refused" if "allow_pickle" in str(error) else error
         raise Mistake(f"{flag(field)} {text}: {cause}") from None
     if array.dtype == "V2":  # the format has no name for bfloat16, so numpy.save writes it as two raw bytes
