@@ -35,7 +35,7 @@ for place, language, code in json.load(sys.stdin):
         sys.exit(f"{place} failed")
 """
 # Plain curl exits with 0 on a refusal, which would let a stale request pass.
-CURL_CONFIG = "fail-with-body\n"
+CURL_CONFIG = "fail\n"
 
 
 def tokens_of(page):
