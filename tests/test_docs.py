@@ -35,7 +35,7 @@ for place, language, code in json.load(sys.stdin):
         sys.exit(f"{place} failed")
 """
 # Plain curl exits with 0 on a refusal, which would let a stale request pass.
-CURL_CONFIG = "fail\n"
+STRICT_CURL = 'curl() { [[ $* == *--fail* ]] || set -- --fail "$@"; command curl "$@"; }'
 
 
 def tokens_of(page):
@@ -48,12 +48,12 @@ def snippets_of(page):
 
 
 def run_page(page, url, folder):
-    (folder / ".curlrc").write_text(CURL_CONFIG)
+    (prelude := folder / ".prelude").write_text(STRICT_CURL)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return subprocess.run(
         [sys.executable, "-c", RUNNER],
         input=json.dumps(snippets_of(page)).replace(DOCUMENTED_URL, url),
-        env=environment({"OPSERVE_URL": url, "PATH": path, "CURL_HOME": str(folder)}),
+        env=environment({"OPSERVE_URL": url, "PATH": path, "BASH_ENV": str(prelude)}),
         cwd=folder,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
