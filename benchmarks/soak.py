@@ -1,6 +1,6 @@
 """A long run of mixed requests, with every reply checked and the server's memory watched.
 
-python -m benchmarks.soak [--minutes 10] [--clients 6]
+python -m benchmarks.soak [--minutes 10] [--clients 6] [flags of `opserve serve`]
 
 It starts its own server, and fails on a wrong reply or on memory that grows. It needs Linux, for /proc.
 """
@@ -89,24 +89,26 @@ class Client:
         return counts
 
 
-def soak(minutes: float, clients: int) -> bool:
-    with running_server() as server, ThreadPoolExecutor(clients) as pool:
+def soak(minutes: float, clients: int, flags: list[str]) -> bool:
+    with running_server(*flags) as server, ThreadPoolExecutor(clients) as pool:
         large = [Pooling(server, 16, wire.MSGPACK), Pooling(server, 4, wire.JSON)]
         end = time.monotonic() + 60 * minutes
         runs = [pool.submit(Client(server.url, large, seed).run, end) for seed in range(clients)]
         samples = []
         while not all(run.done() for run in runs):
-            resident = memory(server, "VmRSS")
-            samples.append((resident, resident - calls.metric(server.url, "opserve_device_memory_bytes", device="cpu")))
+            resident = memory(server, "VmRSS") / 1e6
+            pooled = calls.metric(server.url, "opserve_device_memory_bytes", device="cpu") / 1e6
+            samples.append((resident, resident - pooled, calls.metric(server.url, "opserve_kernel_compiles_total")))
             time.sleep(min(1, minutes))
         counts = sum((run.result() for run in runs), collections.Counter[str]())
         wait_until(lambda: calls.held(server.url) == 0)
         errors = [entry for entry in server.log_entries() if entry["level"] in ("error", "critical")]
     print(f"{counts.total()} requests, all answered rightly: {dict(counts)}; errors in the log: {errors or 0}")
     # Tensor buffers come and go with the load, within their bound. A leak would show in what is left, or in both.
-    total, rest = np.transpose([np.median(part, 0) / 1e6 for part in np.array_split(samples, 5)])
+    total, rest, kernels = np.transpose([np.median(part, 0) for part in np.array_split(samples, 5)])
     print(f"median resident MB in each fifth of the run: {total.round().tolist()}")
     print(f"the same without the buffer pool: {rest.round().tolist()}")
+    print(f"kernels compiled, whose code stays in memory: {kernels.round().tolist()}")
     return not errors and rest[-1] <= MOST_GROWTH * rest[2] and total[-1] <= MOST_GROWTH * total[:-1].max()
 
 
@@ -114,5 +116,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--clients", type=int, default=6)
-    options = parser.parse_args()
-    sys.exit(not soak(options.minutes, options.clients))
+    options, server_flags = parser.parse_known_args()
+    sys.exit(not soak(options.minutes, options.clients, server_flags))

@@ -55,7 +55,7 @@ class Engine:
         self.settings = settings
         self.planner = Planner(settings)
         self.admission = Admission(settings)
-        self.pool = BufferPool(settings.max_inflight_bytes)
+        self.pools = BufferPool(settings.max_inflight_bytes), host_buffers  # the second has the kernels' temporaries
         self.started = self.draining = False
         self._limits = wire.Limits(settings.max_list_bytes, settings.max_list_items, settings.max_nesting)
 
@@ -72,7 +72,7 @@ class Engine:
 
     async def start(self) -> None:
         if not self.started:
-            self.devices = await asyncio.to_thread(Devices, self.settings, self.pool)
+            self.devices = await asyncio.to_thread(Devices, self.settings, self.pools[0])
             self.started = True
 
     async def _keep_house(self) -> None:
@@ -85,7 +85,7 @@ class Engine:
                 log.exception("housekeeping failed")
 
     def _free_idle_buffers(self, idle_seconds: float = IDLE_SECONDS) -> None:
-        for pool in (self.pool, host_buffers):  # the second has the kernels' temporaries
+        for pool in self.pools:
             pool.trim(idle_seconds)
 
     def decode(self, body: memoryview, media_type: str) -> dict[str, Any]:

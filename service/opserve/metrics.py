@@ -80,7 +80,7 @@ class Metrics(Collector):
         yield _numbers("queue_length", "Requests waiting for admission.", [], [(len(admission.queue),)])
         active = [(device.name, device.jobs) for device in devices.all]
         yield _numbers("device_requests", "Requests on a device's workers, or waiting for one.", ["device"], active)
-        memory = [("cpu", self._engine.pool.total_bytes)]
+        memory = [("cpu", sum(pool.total_bytes for pool in self._engine.pools))]
         memory += [(gpu.name, gpu.cuda.memory_in_use()) for gpu in devices.gpus if not devices.lost.is_set()]
         yield _numbers("device_memory_bytes", "Memory held for tensors, reusable buffers too.", ["device"], memory)
         compiled = [(device.name, device.compiled) for device in devices.all]
