@@ -1,22 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
+RAY_VENV ?= .venv-ray
 # cuda12 or cuda13, to match the driver: `make run CUDA=cuda13`
 CUDA ?=
 
 BIN := $(VENV)/bin
 GPU_EXTRA := $(or $(CUDA),cuda13)
 GPU := $(if $(CUDA),$(VENV)/.extra-$(CUDA))
+# A network with nothing but loopback, for Ray. Every process in it ends with the command.
+ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
+	sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && "$$@"' -
 
-.PHONY: run test parity lint test-gpu test-browser test-ray test-install bench bench-gpu
+.PHONY: run test parity lint test-gpu test-browser test-ray test-install bench bench-gpu bench-ray
 
 run: $(VENV)/.installed $(GPU)
 	$(BIN)/opserve serve $(ARGS)
 
-test: $(VENV)/.group-test
+test: $(VENV)/.group-test $(GPU)
 	$(BIN)/pytest -m "not parity and not browser and not ray and not install" $(ARGS)
 
 parity: $(VENV)/.group-test $(VENV)/.group-parity
-	$(BIN)/pytest -m parity tests/parity $(ARGS)
+	$(BIN)/pytest -m parity tests/parity tests/test_docs.py $(ARGS)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check .
@@ -27,12 +31,18 @@ test-gpu: $(VENV)/.group-test $(VENV)/.extra-$(GPU_EXTRA)
 	OPSERVE_REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
 
 test-browser: $(VENV)/.group-test $(VENV)/.group-browser
-	$(BIN)/pytest -m browser $(ARGS)
+	$(BIN)/pytest -m browser tests/explorer $(ARGS)
 
 test-install: $(VENV)/.group-test
-	$(BIN)/pytest -m install $(ARGS)
+	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
 
-bench: $(VENV)/.group-parity $(VENV)/.group-bench
+test-ray: $(RAY_VENV)/.installed-ray
+	$(ISOLATED) $(RAY_VENV)/bin/pytest -m ray tests/ray $(ARGS)
+
+bench-ray: $(RAY_VENV)/.installed-ray
+	$(ISOLATED) $(RAY_VENV)/bin/python -m benchmarks.ray_overhead $(ARGS)
+
+bench: $(VENV)/.group-test $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.service
 
@@ -51,4 +61,9 @@ $(VENV)/.group-%: $(VENV)/.installed
 
 $(VENV)/.extra-%: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(RAY_VENV)/.installed-ray: pyproject.toml
+	$(PYTHON) -m venv $(RAY_VENV)
+	$(RAY_VENV)/bin/pip install --quiet --editable ".[ray]" hypothesis psutil pytest
 	touch $@
