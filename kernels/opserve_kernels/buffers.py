@@ -29,7 +29,7 @@ def _size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
-def _aligned(nbytes: int) -> Bytes:
+def aligned_bytes(nbytes: int) -> Bytes:
     block = np.empty(nbytes + CACHE_LINE, np.uint8)
     return block[-block.ctypes.data % CACHE_LINE :][:nbytes]
 
@@ -40,7 +40,9 @@ class BufferPool:
     `allocate` gives any writable buffer, or None if it has none.
     """
 
-    def __init__(self, limit: int, allocate: Callable[[int], Any] = _aligned, smallest: int = POOLED_BYTES) -> None:
+    def __init__(
+        self, limit: int, allocate: Callable[[int], Any] = aligned_bytes, smallest: int = POOLED_BYTES
+    ) -> None:
         self._limit, self._allocate, self._smallest = limit, allocate, smallest
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}  # of every block, by address

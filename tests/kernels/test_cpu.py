@@ -16,7 +16,7 @@ from opserve_kernels.compiler import KernelCache
 from opserve_kernels.cpu import backend as numba_backend
 from opserve_kernels.cpu.threads import available_cpus, run_split
 from tests.compare import assert_identical
-from tests.kernels.backends import solve
+from tests.kernels.backends import backend_named, solve
 from tests.kernels.strategies import laid_out
 
 
@@ -59,6 +59,29 @@ def test_equal_planes_give_equal_sums_wherever_they_are_in_the_batch():
     x = np.tile(rng.standard_normal((1, 1, 4, 9, 21), np.float32), (3, 1, 1, 1, 1))
     output = ok.depthwise_conv3d(x, rng.standard_normal((1, 1, 3, 3, 3), np.float32), padding=1)
     assert (output == output[1]).all()
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 131, 150), (3, 50, 9, 11), (1, 2, 40, 1023), (1, 1, 4, 3), (2, 2, 5, 9, 21)])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
+def test_outputs_that_bypass_the_cache_are_the_same(monkeypatch, threads, shape, dtype):
+    rng = np.random.default_rng(0)
+    rank = len(shape) - 2
+    x, weight = (rng.standard_normal(size).astype(dtype) for size in (shape, (shape[1], 1, *[3] * rank)))
+    x.flat[rng.integers(x.size, size=2)] = np.nan
+    backend = backend_named("numba")
+
+    def results():
+        pool = problems.max_pool(rank, TensorSpec.of(x), 3, 2, 1, return_indices=True)
+        conv = problems.depthwise_conv(rank, TensorSpec.of(x), TensorSpec.of(weight), padding=1)
+        return solve(backend, pool, {"input": x}) + solve(backend, conv, {"input": x, "weight": weight})
+
+    ordinary = results()
+    monkeypatch.setattr("opserve_kernels.cpu.tiling.STREAMING_BYTES", 0)
+    monkeypatch.setattr("opserve_kernels.cpu.threads.MIN_BYTES_PER_THREAD", 1)
+    for count in (1, 3):
+        threads(count)
+        for got, want in zip(results(), ordinary, strict=True):
+            assert_identical(got, want)
 
 
 def test_work_is_shared_out_once_and_errors_reach_the_caller(threads):

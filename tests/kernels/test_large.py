@@ -87,6 +87,18 @@ def test_convolution_family(backend, shape, kernel, stride, padding, dilation, l
     check_sums(backend, problems.depthwise_conv_backward, rank, tensors, **window)
 
 
+@layouts
+@pytest.mark.parametrize("kernel", [5, 7, 9, 31])
+def test_a_weight_that_is_not_finite_still_meets_the_padding(backend, kernel, layout):
+    weight = np.ones((3, 1, kernel, kernel), np.float32)
+    weight[1, 0, 0, 0] = np.inf
+    tensors = {"input": laid_out(np.ones((3, 3, 20, 40), np.float32), layout), "weight": weight}
+    (output,) = solved(backend, problems.depthwise_conv, 2, tensors, padding="same")
+    rows, columns = np.ogrid[:20, :40]
+    assert (np.isnan(output[:, 1]) == (np.minimum(rows, columns) < kernel // 2)).all()
+    assert np.isfinite(output[:, ::2]).all()
+
+
 @pytest.mark.parametrize("stride", [2**30, 2**31 - 1])
 def test_a_window_of_nearly_all_padding_costs_only_its_real_taps(backend, stride):
     x = np.array([[[[1, 5, 2], [7, 0, 7]]]], np.float32)

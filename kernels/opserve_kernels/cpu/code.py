@@ -13,6 +13,8 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..buffers import CACHE_LINE
+
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
@@ -200,10 +202,11 @@ class Code:
     def either(self, condition: Value, likely: bool | None = None) -> Any:
         return self.builder.if_else(condition.raw, likely)
 
-    def buffer(self, content: Value) -> Value:
-        """The address of a copy of `content` on the stack."""
-        slot = cgutils.alloca_once(self.builder, content.raw.type)
-        self.emit("store", content, slot)
+    def stack(self, nbytes: int) -> Value:
+        """The address of scratch memory that starts on a cache line."""
+        with self.builder.goto_entry_block():
+            slot = self.builder.alloca(I8, nbytes)
+        slot.align = CACHE_LINE
         return self.emit("ptrtoint", slot, I64)
 
     def load(self, address: Value, scalar: Any, lanes: int = 0) -> Value:
@@ -212,6 +215,10 @@ class Code:
 
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, address.cast("inttoptr", POINTER).raw, align=1)
+
+    def store_streaming(self, address: Value, line: Value) -> None:
+        store = self.builder.store(line.raw, address.cast("inttoptr", POINTER).raw, align=CACHE_LINE)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
 
     def load_masked(self, address: Value, mask: Value, others: Value) -> Value:
         """From one address or, for a vector of them, a gather. Masked lanes touch no memory."""

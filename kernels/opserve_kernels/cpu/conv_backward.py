@@ -23,6 +23,7 @@ from .routine import Routine
 from .threads import run_split
 
 MAX_PHASES = 256  # each costs planning time, so NumPy takes the rare window with more
+MAX_PARTS = 32
 # All phases of this much of the tensor run together, while it is in the second-level cache.
 PIECE_BYTES = 512 << 10
 
@@ -107,19 +108,39 @@ class _InputGradient:
         run_split(run_pieces, pieces, sum(conv.cost_bytes for conv in self.passes))
 
 
+class _WeightGradient:
+    """The units are cut into parts that each have their own totals. The cuts do not depend on the threads."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.sums = WindowPass("weight_gradient", problem.axes, problem.volume("input"), problem.volume("grad_output"))
+        totals_bytes = self.sums.filter_bytes
+        worthwhile = self.sums.cost_bytes // max(PIECE_BYTES, 16 * totals_bytes)
+        self._parts = max(1, min(MAX_PARTS, self.sums.units, worthwhile))
+        self.scratch_bytes = (self._parts + 3) * totals_bytes
+
+    def run(self, kernel: Kernel, input: Array, grad_output: Array) -> tuple[Array, Array]:
+        units, parts = self.sums.units, self._parts
+        totals = np.zeros((parts, *self.sums.filter_shape))
+
+        def run_parts(start: int, stop: int) -> None:
+            for part in range(start, stop):
+                task = self.sums.bind(kernel, address_of(input), address_of(totals[part]), address_of(grad_output))
+                task(units * part // parts, units * (part + 1) // parts)
+
+        run_split(run_parts, parts, self.sums.cost_bytes)
+        return self.sums.unpack(totals.sum(0))
+
+
 def plan_conv_backward(problem: Problem) -> Routine:
-    inputs = _InputGradient(problem)
-    weights = WindowPass("weight_gradient", problem.axes, problem.volume("input"), problem.volume("grad_output"))
+    inputs, weights = _InputGradient(problem), _WeightGradient(problem)
 
     def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
-        volumes, totals = numpy_backend.as_volumes(tensors, problem.rank), weights.new_filters()
-        task = weights.bind(kernels[0], *map(address_of, (tensors["input"], totals, tensors["grad_output"])))
-        run_split(task, weights.units, weights.cost_bytes)
-        shape = volumes["weight"].shape
+        volumes = numpy_backend.as_volumes(tensors, problem.rank)
         with np.errstate(all="ignore"):
-            volumes["grad_weight"][...] = weights.taps_of(totals, shape[2:]).reshape(shape)
-            volumes["grad_bias"][...] = totals[..., -1].ravel()
+            gradients = weights.run(kernels[0], volumes["input"], volumes["grad_output"])
+            volumes["grad_weight"][...], volumes["grad_bias"][...] = gradients
             inputs.run(kernels[1:], volumes["grad_output"], volumes["weight"], volumes["grad_input"])
 
-    needs = [(one.tile, one.general) for one in (weights, *inputs.passes)]
-    return Routine(needs, run, inputs.scratch_bytes + 48 * problem.inputs["weight"].size)
+    needs = [(one.tile, one.general) for one in (weights.sums, *inputs.passes)]
+    filters = sum(one.filter_bytes for one in inputs.passes)
+    return Routine(needs, run, inputs.scratch_bytes + weights.scratch_bytes + 2 * filters)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ..problems import Problem
 from ..tensors import Array
 from .code import Kernel
@@ -26,10 +28,13 @@ def plan_pool(problem: Problem) -> Routine:
 def plan_conv(problem: Problem) -> Routine:
     conv = WindowPass("conv", problem.axes, problem.volume("input"), problem.volume("output"))
     weight = problem.volume("weight")
+    skips_padding = conv.tile.skips_padding if conv.tile else conv.general.at_once > 1
 
     def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
         filters = conv.pack(tensors["weight"].reshape(weight.shape), tensors.get("bias"))
-        task = conv.bind(kernels[0], *map(address_of, (tensors["input"], filters, tensors["output"])))
+        not_finite = skips_padding and not np.isfinite(filters).all()
+        source, target = address_of(tensors["input"]), address_of(tensors["output"])
+        task = conv.bind(kernels[0], source, address_of(filters), target, not_finite)
         run_split(task, conv.units, conv.cost_bytes)
 
-    return Routine([(conv.tile, conv.general)], run, 16 * weight.size)
+    return Routine([(conv.tile, conv.general)], run, 3 * conv.filter_bytes)

@@ -7,6 +7,8 @@ from typing import Any
 from .code import Code, Value, Variable
 from .strips import Strip, window_start
 
+_TAPS_A_TURN = 4
+
 
 @contextmanager
 def _real_taps(code: Code, axis: Any, lowest: Value, highest: Value) -> Iterator[Value]:
@@ -67,30 +69,39 @@ def conv_strip(strip: Strip) -> None:
 
 
 def tall_conv_strip(strip: Strip) -> None:
-    """For large 2d filters at vertical stride and dilation 1: each load feeds several output rows.
+    """For large 2d filters at vertical stride and dilation 1. The band is `at_once` rows.
 
-    The band is `at_once` rows, and the filter at least that tall.
+    Going down a column of taps, those rows' source cells slide through registers, so two loads feed every row.
     """
-    frame, code, count = strip.frame, strip.frame.code, strip.frame.variant.at_once
+    frame, columns, code, count = strip.frame, strip.columns, strip.frame.code, strip.frame.variant.at_once
     _, height, width = frame.sweep.axes
     first, end = strip.rows
+    top = window_start(height, first)
     sums = [Variable(strip.weight(height.kernel * width.kernel)) for _ in range(count)]
+    highest = frame.may_skip.select((1 - count - top).max(0), 0)
+    lowest = frame.may_skip.select((height.size - top).min(height.kernel), height.kernel)
+    with code.loop(0, width.kernel) as tap_x:
+        offset = tap_x * width.dilation
+        real = strip.live & columns.inside(offset)
 
-    def feed(below: Value, outputs: range) -> None:
-        y = window_start(height, first) + below
-        live = strip.live & y.within(height.size)
-        with code.loop(0, width.kernel) as tap_x:
-            offset = tap_x * width.dilation
-            value = strip.read(strip.source_row(strip.depth, y), offset, live & strip.columns.inside(offset))
-            for at in outputs:
-                sums[at].value = sums[at].value.plus_product(value, strip.weight((below - at) * width.kernel + tap_x))
+        def cell(below: Value) -> Value:
+            y = top + below
+            return strip.read(strip.source_row(strip.depth, y), offset, real & y.within(height.size))
 
-    for early in range(count - 1):
-        feed(code.unify(early)[0], range(early + 1))
-    with code.loop(count - 1, height.kernel) as below:
-        feed(below, range(count))
-    for late in range(count - 1):
-        feed(height.kernel + late, range(late + 1, count))
+        with code.when(real.any() | ~frame.may_skip):
+            carried = [Variable(cell(highest + at)) for at in range(count - 1)]
+            # Several taps a turn, since each turn ends by moving the carried cells to other registers.
+            rest = highest + ((lowest - highest).max(0) & -_TAPS_A_TURN)
+            for start, stop, step in ((highest, rest, _TAPS_A_TURN), (rest, lowest, 1)):
+                with code.loop(start, stop, step) as tap_y:
+                    cells = [variable.value for variable in carried]
+                    for at in range(step):
+                        cells.append(cell(tap_y + at + count - 1))
+                        weight = strip.weight((tap_y + at) * width.kernel + tap_x)
+                        for total, value in zip(sums, cells[at:], strict=True):
+                            total.value = total.value.plus_product(value, weight)
+                    for variable, value in zip(carried, cells[step:], strict=True):
+                        variable.value = value
     for at, total in enumerate(sums):
         with code.when(first + at < end, likely=True):
             strip.write(first + at, frame.element.narrow(total.value))

@@ -17,7 +17,7 @@ from .code import BIT, F64, I64, Code, Value, Variable
 from .elements import Element
 from .machine import machine
 from .packing import unpack
-from .strips import piece
+from .strips import address_at, piece
 
 # Planes are cleared this far ahead of the indices, so that what is written next is still in the first-level cache.
 CLEAR_AHEAD_BYTES = 8 << 10
@@ -68,10 +68,6 @@ class _Writer:
         self.pitch: Value = walk.shape[1] if variant.channels_last else code.constant(I64, 1)
         self.failed = Variable(code.constant(BIT, 0))
 
-    @staticmethod
-    def _address(base: Value, strides: Sequence[Value], cell: Sequence[Value]) -> Value:
-        return sum((at * stride for at, stride in zip(cell, strides, strict=True)), base)
-
     def _check_windows(self, cell: list[Value], end: Value) -> None:
         """Check a run of indices, along the channels or the row, against their windows."""
         code, walk, along = self.code, self.walk, 1 if self.variant.channels_last else 4
@@ -79,7 +75,7 @@ class _Writer:
         wrong = Variable(code.constant(BIT, 0, lane.lanes))
         with code.loop(cell[along], end, lane.lanes) as first:
             cell = [first if axis == along else at for axis, at in enumerate(cell)]
-            live, address = lane + first < end, self._address(self.indices, walk.indices, cell)
+            live, address = lane + first < end, address_at(self.indices, walk.indices, cell)
             rest = self.index.read(address, live, self.variant.index_step, walk.indices[along]).cast("sitofp", F64)
             cell[along] = lane + first
             for at in range(2, 2 - self.variant.rank, -1):
@@ -129,7 +125,7 @@ class _Writer:
         cleared = Variable(walk.plane if variant.kind == "unpool_backward" else code.constant(I64, 0))
 
         def visit(cell: list[Value]) -> None:
-            index = code.load(self._address(self.indices, walk.indices, cell), self.index.stored).resized(I64)
+            index = code.load(address_at(self.indices, walk.indices, cell), self.index.stored).resized(I64)
             safe = Variable(index)
             with code.when(~index.within(cleared.value), likely=False):
                 self.failed.value |= ~index.within(walk.plane)
@@ -139,7 +135,8 @@ class _Writer:
                     self._clear(planes, count, cleared.value, stop)
                 cleared.value = stop
             place = planes + (safe.value * self.pitch + (cell[1] - first)) * self.place_size
-            self._move(self._address(self.cells, walk.cells, cell), place)
+            code.prefetch(place + 2 * CLEAR_AHEAD_BYTES, write=variant.kind != "unpool_backward")
+            self._move(address_at(self.cells, walk.cells, cell), place)
 
         with code.loop(0, walk.shape[2]) as z, code.loop(0, walk.shape[3]) as y:
             if variant.channels_last:

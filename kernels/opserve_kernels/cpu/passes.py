@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ..buffers import aligned_bytes
 from ..geometry import Axis
-from ..problems import taps
-from ..tensors import TensorSpec, byte_strides, reach, sum_dtype
+from ..tensors import TensorSpec, byte_strides, reach
 from . import tiling
 from .code import Kernel
 from .elements import fixed_step
@@ -48,7 +48,7 @@ class WindowPass:
         source, target = _reordered(source, self._order), _reordered(target, self._order)
         indices = indices and _reordered(indices, self._order)
         self._channels, self._multiplier = source.shape[1], target.shape[1] // source.shape[1]
-        self._taps = 0 if job == "pool" else taps(axes)
+        self._kernel = [axis.kernel for axis in axes]
 
         def output_step(spec: TensorSpec) -> int:
             return fixed_step((spec.strides[1] * self._multiplier if across_channels else spec.strides[4]) or 1)
@@ -65,10 +65,15 @@ class WindowPass:
             wide=max(farthest, math.prod(source.shape[2:])) >= 2**31,
             at_once=tiling.sums_at_once(job, axes),
         )
-        self.tile = tiling.tile_for(self.general, axes, source)
+        tensors = [source, target, indices] if indices else [source, target]
+        self.tile = tiling.tile_for(self.general, axes, tensors)
         if self.tile:
             self.general = replace(self.general, at_once=1)  # it must take the tile's bands
-        self._filter_dtype = np.dtype("float64") if job == "weight_gradient" else sum_dtype(source.dtype)
+
+        # (block of channels, copy, tap, lane), as `Frame.filter_address` reads them
+        lanes = self.general.lanes if across_channels else 1
+        self.filter_shape = (math.ceil(self._channels / lanes), self._multiplier, math.prod(self._kernel) + 1, lanes)
+        self.filter_bytes = math.prod(self.filter_shape) * self.general.filter_dtype.itemsize
 
         low, high = (offset * source.dtype.itemsize for offset in reach(source))
         sweep = Sweep(
@@ -79,13 +84,12 @@ class WindowPass:
             source=byte_strides(source),
             target=byte_strides(target),
             indices=byte_strides(indices or target),
-            filters=self._filter_strides(),
             readable=(low, high + source.dtype.itemsize),
-            **tiling.unit_shape(self.general, axes, source),
         )
-        self._numbers = Packed(replace(sweep, ahead=tiling.prefetch_distances(self.general, sweep)))
-        self.units: int = sweep.grid()[1] if job == "weight_gradient" else math.prod(sweep.grid())
-        self.cost_bytes = tiling.cost_bytes(axes, source, target) + (indices.nbytes if indices else 0)
+        sweep = tiling.tuned(self.tile or self.general, sweep, sum(spec.nbytes for spec in tensors))
+        self._numbers = Packed(sweep)
+        self.units: int = math.prod(sweep.grid())
+        self.cost_bytes = tiling.cost_bytes(axes, tensors)
 
     def bind(
         self, kernel: Kernel, source: int, filters: int, target: int, indices: int = 0
@@ -93,28 +97,21 @@ class WindowPass:
         """The pass as a function of a range of units, for tensors at these addresses."""
         return functools.partial(kernel, self._numbers.address, source, filters, target, indices)
 
-    def _filter_strides(self) -> tuple[int, ...]:
-        size, entries = self._filter_dtype.itemsize, self._taps + 1
-        if self.general.across_channels:
-            return size, size * self._channels * entries, size * self._channels
-        return size * entries * self._multiplier, size * entries, size
-
-    def new_filters(self) -> NDArray[Any]:
-        """Zeros over (channel, copy, tap) in the kernel's layout, with room for a last vector to overrun."""
-        shape = (self._channels, self._multiplier, self._taps + 1)
-        storage = np.zeros(math.prod(shape) + self.general.lanes, self._filter_dtype)
-        return np.ndarray(shape, storage.dtype, storage, strides=self._filter_strides())
-
-    def taps_of(self, filters: NDArray[Any], kernel: Sequence[int]) -> NDArray[Any]:
-        """The weights within `filters`, as a view over (channel, copy, D, H, W)."""
-        walked = filters[..., :-1].reshape(*filters.shape[:2], *(kernel[at] for at in self._order))
-        return walked.transpose(0, 1, *(2 + self._order.index(at) for at in range(3)))
-
     def pack(self, weight: NDArray[Any], bias: NDArray[Any] | None) -> NDArray[Any]:
         """Filters from a weight over (M, 1, D, H, W)."""
-        filters = self.new_filters()
-        view = self.taps_of(filters, weight.shape[2:])
-        view[...] = weight.reshape(view.shape)
+        blocks, copies, entries, lanes = self.filter_shape
+        rows = np.zeros((blocks * lanes * copies, entries), self.general.filter_dtype)
+        rows[: len(weight), :-1] = weight[:, 0].transpose(0, *(1 + at for at in self._order)).reshape(len(weight), -1)
         if bias is not None:
-            filters[..., -1] = bias.reshape(filters.shape[:2])
+            rows[: len(bias), -1] = bias
+        if lanes == 1:
+            return rows
+        filters = aligned_bytes(rows.nbytes).view(rows.dtype).reshape(self.filter_shape)
+        filters[...] = rows.reshape(blocks, lanes, copies, entries).transpose(0, 2, 3, 1)
         return filters
+
+    def unpack(self, filters: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The weight and the bias that `pack` would turn into `filters`."""
+        rows = filters.transpose(0, 3, 1, 2).reshape(-1, filters.shape[2])[: self._channels * self._multiplier]
+        walked = rows[:, :-1].reshape(len(rows), 1, *self._kernel)
+        return walked.transpose(0, 1, *(2 + self._order.index(at) for at in range(3))), rows[:, -1]

@@ -5,11 +5,14 @@ stay in registers. Loads are whole vectors, and padding is put in afterwards, so
 makes sure that what they read past a row's ends is still inside the tensor's storage.
 """
 
+import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias
 
 from ..buffers import CACHE_LINE
-from .code import BIT, Code, Value, Variable
+from ..tensors import sum_dtype
+from .code import BIT, Value, Variable
 from .machine import machine
 from .strips import Frame, Strip, window_start
 from .sweep import Taps, Variant
@@ -30,38 +33,89 @@ def cells_read(variant: Variant) -> int:
     return (width.extent - 1) // width.stride * width.stride + variant.lanes * width.stride
 
 
+def vector_count(variant: Variant) -> int:
+    """How many registers a strip's lanes take."""
+    return math.ceil(variant.lanes * sum_dtype(variant.dtype).itemsize / machine().vector_bytes)
+
+
 def carried_rows(height: Taps) -> int:
     """The rows that a window shares with the next. Sparse tall windows share too few to repay their registers."""
     return 0 if height.dilation > 1 and height.extent > 7 else max(0, height.extent - height.stride)
 
 
-class Reducer(Protocol):
-    def digest(self, taps: list[Value], z: Value, y: Value) -> list[Value]:
-        """What the output rows need from one source row."""
+class SourceRow:
+    """One row under a strip, whose taps are loaded on demand with padding in place."""
 
-    def feed(self, state: State | None, row: list[Value], tap_z: int, tap_y: int) -> State: ...
+    def __init__(self, strip: Strip, blank: Value, z: Value, y: Value, real: Value) -> None:
+        self.strip, self.blank, self.z, self.y, self.real = strip, blank, z, y, real
+        frame = strip.frame
+        self.width, self.address = _window(frame.variant)[2], strip.source_row(z, y)
+        if frame.variant.across_channels:
+            unseen = [self._pixel(offset) for offset in self.width.offsets[-self.width.stride :]]
+        elif frame.variant.ordered:
+            unseen = []
+        else:
+            unseen = [self.address + frame.lanes * frame.element.size * at for at in range(self.width.stride)]
+        for address in unseen:
+            for line in range(0, frame.lanes * frame.element.size, CACHE_LINE):
+                frame.code.prefetch(address + frame.sweep.ahead[0] + line)
+
+    def _pixel(self, offset: int) -> Value:
+        stride: Value = self.strip.frame.sweep.source[4]
+        return self.address + stride * offset
+
+    def inside(self, offset: int) -> Value:
+        """Whether a tap is inside the row: for each lane, or for all if they are channels."""
+        return self.strip.columns.inside(offset) if self.width.may_pad(offset) else self.real.code.constant(BIT, 1)
+
+    def tap(self, offset: int) -> Value:
+        frame, width = self.strip.frame, self.width
+        code, element = frame.code, frame.element
+        if frame.variant.across_channels:
+            address = (self.real & self.inside(offset)).select(self._pixel(offset), self.blank)
+            return element.widen(code.load(address, element.stored, frame.lanes))
+        phase = offset % width.stride
+        address = self.real.select(self.address, self.blank) + (offset - phase) * element.size
+        cells = code.load(address, element.stored, frame.lanes * width.stride)
+        return self.inside(offset).select(
+            element.widen(cells.pick(range(phase, cells.lanes, width.stride))), frame.fill
+        )
+
+
+class Reducer(Protocol):
+    def feed(self, row: SourceRow, tap_z: int, states: dict[int, State | None]) -> list[State]:
+        """Add a source row to the output rows that hold it, each given by which row of its window this is."""
 
     def finish(self, row: Value, slices: Sequence[State]) -> None: ...
 
 
 class Convolver:
     def __init__(self, strip: Strip) -> None:
-        self.strip = strip
-        depth, self.height, self.width = _window(strip.frame.variant)
-        count = depth.kernel * self.height.kernel * self.width.kernel
-        self.bias = strip.weight(count)
-        # Weights that do not fit beside the sums are cheaper as memory operands than spilled.
-        fits = count + depth.kernel * self.height.kernel + 2 * self.width.kernel < machine().registers
-        self.weight = [strip.weight(tap) for tap in range(count)].__getitem__ if fits else strip.weight
+        self.strip, self.variant = strip, strip.frame.variant
+        depth, self.height, self.width = _window(self.variant)
+        self.taps = depth.kernel * self.height.kernel * self.width.kernel
+        # Loads, not multiply-adds, bound a large window, so every register that the sums leave free holds a weight.
+        vectors = vector_count(self.variant)
+        unfinished = math.ceil(carried_rows(self.height) / self.height.stride) * depth.kernel + 1
+        free = machine().registers - (unfinished + 1) * vectors - 1
+        held = min(self.taps, free // vectors if self.variant.across_channels else free)
+        self.held = [strip.weight(tap) for tap in range(held)]
 
-    def digest(self, taps: list[Value], z: Value, y: Value) -> list[Value]:
-        return taps
+    def _unless_padding(self, real: Value) -> AbstractContextManager[object]:
+        return real.code.when(real) if self.variant.skips_padding and not real.lanes else nullcontext()
 
-    def feed(self, state: State | None, row: list[Value], tap_z: int, tap_y: int) -> State:
-        (total,) = state or [self.strip.frame.zeros() if tap_z else self.bias]
-        for tap, value in enumerate(row, (tap_z * self.height.kernel + tap_y) * self.width.kernel):
-            total = total.plus_product(value, self.weight(tap))
-        return [total]
+    def feed(self, row: SourceRow, tap_z: int, states: dict[int, State | None]) -> list[State]:
+        first = self.strip.frame.zeros() if tap_z else self.strip.weight(self.taps)
+        totals = {tap_y: Variable(state[0] if state else first) for tap_y, state in states.items()}
+        with self._unless_padding(row.real):
+            for tap_x, offset in enumerate(self.width.offsets):
+                with self._unless_padding(row.inside(offset)):
+                    value = row.tap(offset)
+                    for tap_y, total in totals.items():
+                        tap = (tap_z * self.height.kernel + tap_y) * self.width.kernel + tap_x
+                        weight = self.held[tap] if tap < len(self.held) else self.strip.weight(tap)
+                        total.value = total.value.plus_product(value, weight)
+        return [[total.value] for total in totals.values()]
 
     def finish(self, row: Value, slices: Sequence[State]) -> None:
         total = sum((state[0] for state in slices[1:]), slices[0][0])
@@ -97,8 +151,8 @@ class Maximiser:
         half = len(states) // 2
         return self._merge(self._fold(states[:half]), self._fold(states[half:])) if half else states[0]
 
-    def digest(self, taps: list[Value], z: Value, y: Value) -> list[Value]:
-        frame = self.frame
+    def _best_in(self, row: SourceRow) -> State:
+        frame, taps = self.frame, [row.tap(offset) for offset in self.window[2].offsets]
         for at in range(0, len(self.watched), 2):
             pair = self.watched[at : at + 2]
             self.saw_nan.value |= taps[pair[0]].either_nan(taps[pair[-1]])
@@ -106,14 +160,15 @@ class Maximiser:
             return self._fold([[tap] for tap in taps])
         offsets = (frame.code.constant(frame.position, offset, frame.lanes) for offset in self.window[2].offsets)
         best, offset = self._fold([list(pair) for pair in zip(taps, offsets, strict=True)])
-        return [best, offset + self._row_index(z, y)]
+        return [best, offset + self._row_index(row.z, row.y)]
 
     def _row_index(self, z: Value, y: Value) -> Any:
         _, height, width = self.frame.sweep.axes
         return (z * height.size + y) * width.size
 
-    def feed(self, state: State | None, row: list[Value], tap_z: int, tap_y: int) -> State:
-        return row if state is None else self._merge(state, row)
+    def feed(self, row: SourceRow, tap_z: int, states: dict[int, State | None]) -> list[State]:
+        best = self._best_in(row)
+        return [best if state is None else self._merge(state, best) for state in states.values()]
 
     def finish(self, row: Value, slices: Sequence[State]) -> None:
         strip, element = self.strip, self.frame.element
@@ -135,47 +190,19 @@ def _first_real(taps: Taps, start: Value) -> Value:
     return (start < 0).select((start + taps.kernel * taps.dilation) % taps.dilation, start) if taps.lead else start
 
 
-class RowLoader:
-    """Loads the taps of one source row, with padding in place."""
-
-    def __init__(self, strip: Strip, blank: Value) -> None:
-        self.strip, self.blank = strip, blank
-        self.width = _window(strip.frame.variant)[2]
-        self.inside = {at: strip.columns.inside(at) for at in self.width.offsets if self.width.may_pad(at)}
-
-    def load(self, address: Value, real: Value) -> list[Value]:
-        frame, width = self.strip.frame, self.width
-        code, element, lanes = frame.code, frame.element, frame.lanes
-        if frame.variant.across_channels:
-            pixels = [(address + frame.sweep.source[4] * at, real & self.inside.get(at, 1)) for at in width.offsets]
-            for pixel, _ in pixels[-width.stride :]:
-                self._prefetch(code, pixel, lanes)
-            return [element.widen(code.load(ok.select(at, self.blank), element.stored, lanes)) for at, ok in pixels]
-        self._prefetch(code, address, lanes * width.stride)
-        address, taps = real.select(address, self.blank), []
-        for offset in width.offsets:
-            phase = offset % width.stride
-            cells = code.load(address + (offset - phase) * element.size, element.stored, lanes * width.stride)
-            tap = element.widen(cells.pick(range(phase, cells.lanes, width.stride)))
-            taps.append(self.inside[offset].select(tap, frame.fill) if offset in self.inside else tap)
-        return taps
-
-    def _prefetch(self, code: Code, address: Value, cells: int) -> None:
-        frame = self.strip.frame
-        for line in range(0, cells * frame.element.size, CACHE_LINE):
-            code.prefetch(address + frame.sweep.ahead[0] + line)
-
-
 def blank_row(frame: Frame) -> Value:
     """The address of a row of padding."""
-    return frame.code.buffer(frame.element.raw(frame.fill, cells_read(frame.variant)))
+    cells = cells_read(frame.variant)
+    address = frame.code.stack(cells * frame.element.size)
+    frame.code.store(address, frame.element.raw(frame.fill, cells))
+    return address
 
 
 def roll(strip: Strip, blank: Value, reducer: Reducer) -> None:
     frame, code = strip.frame, strip.frame.code
     deep, tall, _ = _window(frame.variant)
     depth, height, _ = frame.sweep.axes
-    loader, carried = RowLoader(strip, blank), carried_rows(tall)
+    carried = carried_rows(tall)
     front = window_start(depth, strip.depth)
 
     def advance(states: dict[tuple[int, int], State], row: Value, offsets: range) -> None:
@@ -191,16 +218,19 @@ def roll(strip: Strip, blank: Value, reducer: Reducer) -> None:
                     real &= z.within(depth.size)
                 if tall.may_pad(below):
                     real &= y.within(height.size)
-                digest = reducer.digest(loader.load(strip.source_row(z, y), real), z, y)
-                for later in fed:
-                    tap_y = (below - later * tall.stride) // tall.dilation
-                    states[later, tap_z] = reducer.feed(states.get((later, tap_z)), digest, tap_z, tap_y)
+                before = {tall.offsets.index(below - at * tall.stride): states.get((at, tap_z)) for at in fed}
+                after = reducer.feed(SourceRow(strip, blank, z, y, real), tap_z, before)
+                states.update(zip(((at, tap_z) for at in fed), after, strict=True))
 
     states: dict[tuple[int, int], State] = {}
     advance(states, strip.rows[0], range(carried))
     registers = {key: [Variable(value) for value in state] for key, state in states.items()}
     with code.loop(*strip.rows) as row:
         states = {key: [variable.value for variable in state] for key, state in registers.items()}
+        if frame.variant.ordered:
+            for at in range(frame.variant.cursors):
+                code.prefetch(frame.cursor.value + frame.sweep.ahead[0] // frame.variant.cursors * at)
+            frame.cursor.value += frame.sweep.pace
         advance(states, row, range(carried, tall.extent))
         reducer.finish(row, [states[0, tap_z] for tap_z in range(deep.kernel)])
         for (later, tap_z), state in registers.items():

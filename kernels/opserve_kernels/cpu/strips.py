@@ -1,16 +1,47 @@
 """Where one strip's lanes lie in the source and the target."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..buffers import CACHE_LINE
-from ..tensors import sum_dtype
-from .code import I32, I64, Code, Operand, Value
+from .code import I32, I64, Code, Operand, Value, Variable
 from .elements import Element
+from .streaming import Stream
 from .sweep import Sweep, Variant
+
+
+def address_at(base: Value, strides: Sequence[Value], cell: Sequence[Value]) -> Value:
+    return sum((at * stride for at, stride in zip(cell, strides, strict=True)), base)
+
+
+@dataclass
+class Output:
+    """The target or the indices."""
+
+    element: Element
+    base: Value
+    strides: Sequence[Value]
+    step: int
+    pitch: Value
+    ahead: Value
+    stream: Stream | None
+
+    def address(self, cell: Sequence[Value]) -> Value:
+        return address_at(self.base, self.strides, cell)
+
+    def write(self, cell: Sequence[Value], live: Value, stored: Value) -> None:
+        address, nbytes = self.address(cell), self.step * live.lanes * self.element.size
+        if self.stream:
+            address += self.stream.shift
+        for line in range(0, nbytes, CACHE_LINE):
+            self.element.code.prefetch(address + self.ahead + line, write=True)
+        self.element.write(address, live, self.step, self.pitch, stored)
+        if self.stream:
+            self.stream.send_some(nbytes)
 
 
 class Frame:
@@ -18,7 +49,9 @@ class Frame:
 
     def __init__(self, code: Code, variant: Variant, sweep: Sweep, tensors: Sequence[Value]) -> None:
         self.code, self.variant, self.sweep = code, variant, sweep
-        self.source, self.filters, self.target, self.indices = tensors
+        self.source, self.filters, target, indices = tensors
+        # A convolution has no indices. In their place it is told if a weight is not finite, and must meet the padding.
+        self.may_skip = indices.equals(0)
         self.element = Element(code, variant.dtype)
         self.lanes = variant.lanes
         self.position = I64 if variant.wide else I32
@@ -26,14 +59,34 @@ class Frame:
         self.fill = self.element.lowest if variant.job == "pool" else 0
         self.channel_step, self.column_step = (self.lanes, 1) if variant.across_channels else (1, self.lanes)
         self.source_pitch = sweep.source[1] if variant.across_channels else sweep.source[4] * sweep.axes[2].stride
+        self.cursor = Variable(self.source)  # of an `ordered` tile's prefetches
+        self.outputs = [self._output(target, variant.dtype, sweep.target, variant.target_step, sweep.ahead[1])]
+        if variant.index_dtype:
+            dtype = np.dtype(variant.index_dtype)
+            self.outputs.append(self._output(indices, dtype, sweep.indices, variant.index_step, sweep.ahead[2]))
 
-    def output_pitch(self, strides: Sequence[Value]) -> Value:
-        multiplier: Value = self.sweep.multiplier
-        return strides[1] * multiplier if self.variant.across_channels else strides[4]
+    def _output(self, base: Value, dtype: np.dtype[Any], strides: Sequence[Value], step: int, ahead: Value) -> Output:
+        pitch = strides[1] * self.sweep.multiplier if self.variant.across_channels else strides[4]
+        stream = Stream(self.code) if self.variant.can_stream else None
+        return Output(Element(self.code, dtype), base, strides, step, pitch, ahead, stream)
+
+    @contextmanager
+    def units(self, start: Value, stop: Value) -> Iterator[list[Value]]:
+        """Each unit's place in `Sweep.grid`."""
+        # A channels-last slice outgrows the cache. Where windows share slices, a band goes through all of them first.
+        window = self.variant.window
+        shared = self.variant.across_channels and window and window[0].extent > window[0].stride
+        order = [0, 1, 3, 4, 2, 5] if shared else list(range(6))
+        grid = self.sweep.grid()
+        with self.code.odometer(start, stop, [grid[at] for at in order]) as digits:
+            yield [digits[order.index(at)] for at in range(6)]
 
     def filter_address(self, channel: Value, copy: Value, tap: Operand) -> Value:
-        strides: Sequence[Value] = self.sweep.filters
-        return self.filters + channel * strides[0] + copy * strides[1] + strides[2] * tap
+        """Filters lie as (block of channels, copy, tap, lane), with the bias after the last tap."""
+        depth, height, width = self.sweep.axes
+        entries: Value = depth.kernel * height.kernel * width.kernel + 1
+        offset: Value = (channel * self.sweep.multiplier + copy * self.channel_step) * entries + tap * self.channel_step
+        return self.filters + offset * self.variant.filter_dtype.itemsize
 
     def zeros(self) -> Value:
         return self.code.constant(self.element.working, 0, self.lanes)
@@ -89,43 +142,23 @@ class Strip:
         address = row + offset * frame.sweep.source[4]
         return frame.element.read(address, mask, frame.variant.source_step, frame.source_pitch, frame.fill)
 
-    def output_row(self, base: Value, strides: Sequence[Value], row: Value) -> Value:
-        channel = self.channel * self.frame.sweep.multiplier + self.copy
-        for at, stride in zip(
-            (self.image, channel, self.depth, self.columns.first), (*strides[:3], strides[4]), strict=True
-        ):
-            base += at * stride
-        return base + row * strides[3]
+    def cell(self, row: Value) -> tuple[Value, ...]:
+        """The first lane's place in an output."""
+        return self.image, self.channel * self.frame.sweep.multiplier + self.copy, self.depth, row, self.columns.first
 
     def write(self, row: Value, stored: Value) -> None:
-        frame = self.frame
-        self._put(frame.element, frame.target, frame.sweep.target, frame.variant.target_step, 1, row, stored)
+        self.frame.outputs[0].write(self.cell(row), self.live, stored)
 
     def write_indices(self, row: Value, flat: Value) -> None:
-        frame = self.frame
-        element = Element(frame.code, np.dtype(frame.variant.index_dtype))
-        self._put(
-            element, frame.indices, frame.sweep.indices, frame.variant.index_step, 2, row, flat.resized(element.stored)
-        )
-
-    def _put(
-        self, element: Element, base: Value, strides: Sequence[Value], step: int, which: int, row: Value, stored: Value
-    ) -> None:
-        frame = self.frame
-        address = self.output_row(base, strides, row)
-        for line in range(0, step * frame.lanes * element.size, CACHE_LINE):
-            frame.code.prefetch(address + frame.sweep.ahead[which] + line, write=True)
-        element.write(address, self.live, step, frame.output_pitch(strides), stored)
+        indices = self.frame.outputs[1]
+        indices.write(self.cell(row), self.live, flat.resized(indices.element.stored))
 
     def weight(self, tap: Operand) -> Value:
-        """One tap of each lane's filter. Filters are packed so that a channel's taps, or a tap's channels, adjoin."""
+        """One tap of each lane's filter."""
         frame = self.frame
-        if frame.variant.across_channels:
-            return frame.code.load(
-                frame.filter_address(self.channel, self.copy, tap), frame.element.working, frame.lanes
-            )
-        address = frame.filter_address(self.channel, self.copy, 0) + tap * sum_dtype(frame.variant.dtype).itemsize
-        return frame.code.load(address, frame.element.working).spread(frame.lanes)
+        address = frame.filter_address(self.channel, self.copy, tap)
+        lanes = frame.lanes if frame.variant.across_channels else 0
+        return frame.code.load(address, frame.element.working, lanes).spread(frame.lanes)
 
 
 def piece(number: Value, length: Value, whole: Value) -> tuple[Value, Value]:

@@ -5,12 +5,15 @@ channels-last memory, neighbouring channels. A unit, the piece of work that thre
 group of channels, a band of rows and a span of columns.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from ..geometry import Axis
+from ..tensors import sum_dtype
+from .machine import machine
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,22 @@ class Variant:
     wide: bool = False  # positions need 64 bits
     window: tuple[Taps, Taps, Taps] | None = None  # None in a general kernel
     inner_only: bool = False  # the tile leaves strips that touch the left or right padding to the general code
+    skips_padding: bool = False  # right only while the weights are finite, so others get the general code
+    ordered: bool = False  # each unit is one run of memory in every tensor
     at_once: int = 1  # independent sums that a general kernel keeps: rows in "conv", taps in "weight_gradient"
+
+    @property
+    def can_stream(self) -> bool:
+        return self.ordered and machine().masks_are_free
+
+    @property
+    def cursors(self) -> int:
+        """How many places in the next unit an `ordered` tile prefetches at each row."""
+        return max(2, math.prod(taps.stride for taps in self.window or ()))
+
+    @property
+    def filter_dtype(self) -> np.dtype[Any]:
+        return np.dtype("float64") if self.job == "weight_gradient" else sum_dtype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -62,19 +80,18 @@ class Sweep:
     source: tuple[Any, ...] = (0,) * 5
     target: tuple[Any, ...] = (0,) * 5
     indices: tuple[Any, ...] = (0,) * 5
-    filters: tuple[Any, ...] = (0,) * 3  # over (source channel, copy, tap); the bias follows the last tap
     readable: tuple[Any, ...] = (0, 0)  # the source's storage, as offsets from its address
-    images: Any = 0  # summed in registers by "weight_gradient"
+    images: Any = 1  # only "weight_gradient" has more in a unit
     group: Any = 0
     band: Any = 0
     span: Any = 0
+    streams: Any = 0  # 1 if the outputs are to bypass the cache
     ahead: tuple[Any, ...] = (0,) * 3  # how far to prefetch in source, target and indices
+    pace: Any = 0  # how far a prefetch cursor moves at each row
 
     def grid(self) -> list[Any]:
-        """How many units there are along: batch, groups, depth, bands, spans, copies."""
+        """How many units there are along: images, groups, depth, bands, spans, copies."""
         depth, height, width = self.axes
-        groups, bands, spans = (
-            (length + piece - 1) // piece
-            for length, piece in ((self.channels, self.group), (height.out, self.band), (width.out, self.span))
-        )
-        return [self.batch, groups, depth.out, bands, spans, self.multiplier]
+        cuts = (self.batch, self.images), (self.channels, self.group), (height.out, self.band), (width.out, self.span)
+        images, groups, bands, spans = ((length + piece - 1) // piece for length, piece in cuts)
+        return [images, groups, depth.out, bands, spans, self.multiplier]

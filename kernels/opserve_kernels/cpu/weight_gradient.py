@@ -1,6 +1,6 @@
 """The kernel for a convolution's weight and bias gradients.
 
-One thread sums all of a channel, in a fixed order: a cache-sized piece in registers, and the pieces in float64.
+A unit is summed in registers, and the units in float64, in their order.
 """
 
 from .code import F64, Code, Value, Variable
@@ -22,10 +22,10 @@ def _sum_strip(strip: Strip, taps: tuple[Value, Value, Value], sums: list[Variab
     masks = [strip.live & strip.columns.inside(offset) for offset in offsets]
     with code.loop(*strip.rows) as row:
         y = window_start(height, row) + taps[1] * height.dilation
-        address = strip.output_row(frame.target, frame.sweep.target, row)
-        gradient = frame.element.read(
-            address, strip.live, frame.variant.target_step, frame.output_pitch(frame.sweep.target)
-        )
+        target = frame.outputs[0]
+        gradient = frame.element.read(target.address(strip.cell(row)), strip.live, target.step, target.pitch)
+        code.prefetch(target.address(strip.cell(row)) + target.ahead)
+        code.prefetch(strip.source_row(z, y) + frame.sweep.ahead[0])
         bias.value += gradient
         with code.either(z.within(depth.size) & y.within(height.size), likely=True) as (real, padding):
             with real:
@@ -42,11 +42,8 @@ def write_weight_gradient(variant: Variant, code: Code, numbers: Value, *argumen
     sweep = unpack(code, numbers, Sweep())
     frame = Frame(code, variant, sweep, tensors)
     depth, height, width = sweep.axes
-    _, groups, slices, bands, spans, copies = sweep.grid()
-    pieces = [(sweep.batch + sweep.images - 1) // sweep.images, slices, bands, spans, copies]
-    count = pieces[0] * slices * bands * spans * copies
     with (
-        code.odometer(start * count, stop * count, [groups, *pieces]) as (group, images, z, band, span, copy),
+        frame.units(start, stop) as (images, group, z, band, span, copy),
         code.loop(*piece(group, sweep.group, sweep.channels), frame.channel_step) as channel,
         code.loop(0, depth.kernel) as tap_z,
         code.loop(0, height.kernel) as tap_y,

@@ -5,7 +5,7 @@ from typing import Any
 from . import general, rolling
 from .code import BIT, Code, Value, Variable
 from .packing import unpack
-from .strips import Columns, Frame, Strip, piece, window_start
+from .strips import Columns, Frame, Strip, address_at, piece, window_start
 from .sweep import Sweep, Variant
 
 
@@ -52,7 +52,10 @@ def _general_strip(strip: Strip) -> None:
 def _tiled_strip(strip: Strip, blank: Value, offsets: tuple[Value, Value]) -> None:
     code = strip.frame.code
     unfinished = Variable(code.constant(BIT, 1))
-    with code.when(_may_tile(strip, offsets), likely=True):
+    usable = _may_tile(strip, offsets)
+    if strip.frame.variant.skips_padding:
+        usable &= strip.frame.may_skip
+    with code.when(usable, likely=True):
         if strip.frame.variant.job == "pool":
             maximiser = rolling.Maximiser(strip)
             rolling.roll(strip, blank, maximiser)
@@ -70,15 +73,30 @@ def write_window_kernel(variant: Variant, code: Code, numbers: Value, *arguments
     sweep = unpack(code, numbers, Sweep())
     frame = Frame(code, variant, sweep, tensors)
     blank = rolling.blank_row(frame) if variant.window else None
-    _, height, width = sweep.axes
-    with code.odometer(start, stop, sweep.grid()) as (image, group, depth, band, span, copy):
-        rows = piece(band, sweep.band, height.out)
+    slices, height, width = sweep.axes
+    streamed = [(output, output.stream) for output in frame.outputs if output.stream]
+    with frame.units(start, stop) as (image, group, depth, band, span, copy):
+        channels, rows = piece(group, sweep.group, sweep.channels), piece(band, sweep.band, height.out)
+        cells = piece(span, sweep.span, width.out)
+        unseen_slice = window_start(slices, depth) + (slices.extent - slices.stride).max(0)
+        corner = [image, channels[0], unseen_slice, rows[0] * height.stride, cells[0]]
+        frame.cursor.value = address_at(frame.source + sweep.ahead[0], sweep.source, corner)
+        for output, stream in streamed:
+            first = output.address([image, channels[0], depth, rows[0], cells[0]])
+            last = output.address([image, channels[1] - 1, depth, rows[1] - 1, cells[1] - 1])
+            stream.begin(first, (last - first + output.element.size) * sweep.streams)
         offsets = _tile_offsets(frame, depth, rows) if variant.window else None
-        with code.loop(*piece(span, sweep.span, width.out), frame.column_step) as column:
+        with code.loop(*cells, frame.column_step) as column:
             columns = Columns(frame, column)
-            with code.loop(*piece(group, sweep.group, sweep.channels), frame.channel_step) as channel:
+            with code.loop(*channels, frame.channel_step) as channel:
                 strip = Strip(frame, columns, image, channel, copy, depth, rows)
                 if blank is None or offsets is None:
                     _general_strip(strip)
                 else:
                     _tiled_strip(strip, blank, offsets)
+        for _, stream in streamed:
+            stream.end()
+    for _, stream in streamed:
+        stream.send_rest()
+    if streamed:
+        code.emit("fence", "seq_cst")  # streaming stores are not ordered with the ones that announce them
