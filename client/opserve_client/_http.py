@@ -6,18 +6,18 @@ import random
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import httpx
 import numpy as np
 from numpy.typing import NDArray
 
+from ._download import Download, Progress, SpareBuffer
 from .errors import OpserveError, TransportError, UnavailableError, excerpt, invalid, refusal
 from .wire import Encoded
 
 Transport: TypeAlias = httpx.BaseTransport
 AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
-Progress: TypeAlias = Callable[[Literal["sent", "received"], int, int | None], object]
 
 _CONNECT_TIMEOUT = 5.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 5.0
@@ -54,7 +54,7 @@ class Endpoint:
         if retries < 0:
             raise invalid(f"retries {retries!r} must not be negative", "retries")
         self.url, self.retries, self.progress = str(base).rstrip("/"), retries, progress
-        self._base = base
+        self._base, self._spare = base, SpareBuffer()
         self._urls: dict[str, httpx.URL] = {}
         self._headers = [(b"Host", base.netloc)]
         if api_key:
@@ -81,6 +81,9 @@ class Endpoint:
         stream = _Upload(body, self.progress)
         return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
 
+    def download(self, response: httpx.Response) -> Download:
+        return Download(response.headers.get("content-length"), self._spare, self.progress)
+
 
 class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
     def __init__(self, body: Encoded, progress: Progress | None) -> None:
@@ -97,27 +100,6 @@ class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         for chunk in self:
             yield chunk
-
-
-class _Download:
-    """A reply's bytes, gathered in the one buffer that the result's arrays will view."""
-
-    def __init__(self, response: httpx.Response, progress: Progress | None) -> None:
-        length = response.headers.get("content-length")
-        self._total = None if length is None else int(length)
-        self._buffer, self._filled = np.empty(self._total or 0, np.uint8), 0
-        self._progress = progress
-
-    def add(self, chunk: bytes) -> None:
-        start, end = self._filled, self._filled + len(chunk)
-        if end > len(self._buffer):  # a proxy has dropped the length
-            self._buffer.resize(2 * end, refcheck=False)
-        self._buffer.data[start:end], self._filled = chunk, end
-        if self._progress:
-            self._progress("received", end, self._total)
-
-    def body(self) -> NDArray[np.uint8]:
-        return self._buffer[: self._filled]
 
 
 def _retry_after(header: str) -> float:
@@ -172,7 +154,7 @@ class Session:
             try:
                 response: Any = self._transport.handle_request(self._endpoint.build(request))
                 try:
-                    download = _Download(response, self._endpoint.progress)
+                    download = self._endpoint.download(response)
                     for chunk in response.stream:
                         download.add(chunk)
                 finally:
@@ -197,7 +179,7 @@ class AsyncSession:
             try:
                 response: Any = await self._transport.handle_async_request(self._endpoint.build(request))
                 try:
-                    download = _Download(response, self._endpoint.progress)
+                    download = self._endpoint.download(response)
                     async for chunk in response.stream:
                         download.add(chunk)
                 finally:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, cast
 from numpy.typing import ArrayLike
 
 from ._arrays import Array
-from ._http import AsyncSession, AsyncTransport, Endpoint, Progress, Session, Transport
+from ._download import Progress
+from ._http import AsyncSession, AsyncTransport, Endpoint, Session, Transport
 from ._operators import Device, Layout, One, Operators, Three, Two
 from ._requests import Encoding, Requests, TensorInfo, get
 from .pipeline import Pipeline
