@@ -36,8 +36,8 @@ class SpareBuffer:
 
 class Download:
     def __init__(self, length: str | None, spare: SpareBuffer, progress: Progress | None) -> None:
-        self._total = None if length is None else int(length)
-        self._buffer, self._filled = spare.take(self._total or 0), 0
+        self.total = None if length is None else int(length)
+        self._buffer, self._filled = spare.take(self.total or 0), 0
         self._progress = progress
 
     def add(self, chunk: bytes) -> None:
@@ -46,7 +46,7 @@ class Download:
             self._buffer = np.concatenate([self._buffer[:start], np.empty(end, np.uint8)])
         self._buffer.data[start:end], self._filled = chunk, end
         if self._progress:
-            self._progress("received", end, self._total)
+            self._progress("received", end, self.total)
 
     def body(self) -> NDArray[np.uint8]:
         return self._buffer[: self._filled]

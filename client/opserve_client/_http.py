@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ._download import Download, Progress, SpareBuffer
 from .errors import OpserveError, TransportError, UnavailableError, excerpt, invalid, refusal
 from .wire import Encoded
+from .wire.formats import PIECE_BYTES
 
 Transport: TypeAlias = httpx.BaseTransport
 AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
@@ -82,7 +83,17 @@ class Endpoint:
         return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
 
     def download(self, response: httpx.Response) -> Download:
-        return Download(response.headers.get("content-length"), self._spare, self.progress)
+        download = Download(response.headers.get("content-length"), self._spare, self.progress)
+        if (download.total or 0) > PIECE_BYTES:
+            _widen_reads(response.extensions.get("network_stream"))
+        return download
+
+
+def _widen_reads(stream: Any) -> None:
+    """httpcore reads 64 KiB at a time, with no option for more, and its work per read is a tenth of a large call."""
+    if stream is not None and "read" not in vars(stream):
+        read = stream.read
+        stream.read = lambda max_bytes, timeout=None: read(max(max_bytes, PIECE_BYTES), timeout)
 
 
 class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
