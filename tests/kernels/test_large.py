@@ -23,6 +23,7 @@ WINDOWS = {
     "k7 at stride 2": ((1, 18, 37, 45), 7, 2, 3, 1),
     "k13": ((1, 5, 19, 19), 13, 1, 6, 1),
     "k31": ((1, 3, 21, 37), 31, 1, 15, 1),
+    "k11 at stride 5": ((1, 3, 43, 90), 11, 5, 5, 1),
     "a tall filter at stride 2": ((1, 3, 29, 37), (9, 17), (1, 2), (4, 8), 1),
     "sparse": ((1, 4, 33, 33), 3, 1, 1, 12),
     "patches": ((1, 17, 64, 160), 8, 8, 0, 1),
@@ -64,6 +65,8 @@ def test_pooling_family(backend, shape, kernel, stride, padding, dilation, layou
             assert_identical(got, want)
         return expected
 
+    identical(problems.max_pool, {"input": x}, **window)
+    identical(problems.max_pool, {"input": x * 0}, **window)  # nothing but ties between the two zeros
     output, indices = identical(problems.max_pool, {"input": x}, **window, return_indices=True)
     identical(problems.max_unpool, {"input": output, "indices": indices}, output_size=shape)
     identical(problems.max_unpool_backward, {"grad_output": x, "indices": indices})

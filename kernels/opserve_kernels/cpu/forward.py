@@ -1,11 +1,15 @@
 """Planning pooling and convolution."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..buffers import host_buffers
+from ..geometry import Axis
 from ..problems import Problem
-from ..tensors import Array
+from ..tensors import Array, TensorSpec, dense_strides, is_channels_last, volume
+from . import tiling
 from .code import Kernel
 from .packing import address_of
 from .passes import WindowPass
@@ -13,9 +17,31 @@ from .routine import Routine
 from .threads import run_split
 
 
+def _plan_pool_in_two(problem: Problem) -> Routine:
+    """Along the rows, then down the columns, which keeps the scan order. A window costs the sum of its sides."""
+    source, target = problem.volume("input"), problem.volume("output")
+    depth, height, width = problem.axes
+    shape = (*source.shape[:4], width.out)
+    between = volume(TensorSpec(shape, source.dtype, dense_strides(shape, 1 if is_channels_last(source, 3) else -1)), 3)
+    kept = [Axis(size=length, out=length) for length in shape[2:]]
+    passes = [
+        WindowPass("pool", [kept[0], kept[1], width], source, between),
+        WindowPass("pool", [depth, height, kept[2]], between, target),
+    ]
+
+    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
+        arrays = tensors["input"], host_buffers.empty(between), tensors["output"]
+        for pooling, kernel, (read, written) in zip(passes, kernels, itertools.pairwise(arrays), strict=True):
+            run_split(pooling.bind(kernel, address_of(read), 0, address_of(written)), pooling.units, pooling.cost_bytes)
+
+    return Routine([(pooling.tile, pooling.general) for pooling in passes], run, between.nbytes)
+
+
 def plan_pool(problem: Problem) -> Routine:
     indices = problem.volume("indices") if "indices" in problem.outputs else None
     pooling = WindowPass("pool", problem.axes, problem.volume("input"), problem.volume("output"), indices)
+    if not pooling.tile and not indices and tiling.pools_in_two(problem.axes):
+        return _plan_pool_in_two(problem)
 
     def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
         source, target = address_of(tensors["input"]), address_of(tensors["output"])

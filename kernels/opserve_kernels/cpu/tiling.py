@@ -15,7 +15,7 @@ from .sweep import Sweep, Taps, Variant
 # Vector instructions in an unrolled tile. Past this it is slow to compile and leaves the instruction cache.
 MAX_TILE_SIZE = 600
 # A tile loads `stride` vectors for each one that it uses; past this a gather is as good.
-MAX_TILE_STRIDE = 4
+MAX_TILE_STRIDE = 8
 # Up to this many taps a kernel waits for memory, not for arithmetic.
 FEW_TAPS = 9
 # From this many, jumping over padding saves more multiply-adds than the branches cost.
@@ -76,6 +76,13 @@ def lane_count(variant: Variant, axes: Sequence[Axis], channels: int) -> int:
     return min(lanes, max(4, 1 << (needed - 1).bit_length()))
 
 
+def pools_in_two(axes: Sequence[Axis]) -> bool:
+    """Whether windows with no tile overlap enough to repay a pass along the rows and then one down the columns."""
+    depth, height, width = axes
+    overlap = taps(axes[:2]) * depth.out * height.out / (depth.size * height.size)
+    return overlap >= 4 and width.kernel >= 4 and width.out <= width.size
+
+
 def sums_at_once(job: str, axes: Sequence[Axis]) -> int:
     depth, height, width = axes
     if job == "weight_gradient":
@@ -114,7 +121,8 @@ def tile_for(general: Variant, axes: Sequence[Axis], tensors: Sequence[TensorSpe
     depth, height, width = map(_compiled_in, axes)
     rows = max(height.kernel, carried_rows(height) + 1) * depth.kernel
     per_row = width.kernel + height.kernel if general.job == "pool" else width.kernel * (height.kernel + 3) // 2
-    if rows * per_row * vector_count(general) > MAX_TILE_SIZE:
+    shuffles = 0 if general.across_channels else width.kernel * (width.stride - 1) // 2
+    if rows * (per_row + shuffles) * vector_count(general) > MAX_TILE_SIZE:
         return None
     # A single long row has few strips at its ends, and is faster with no masks in the others.
     inner_only = not general.across_channels and axes[1].out == 1 and axes[2].out >= 8 * general.lanes
