@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class KernelCache(Generic[Variant, Kernel]):
-    """Compiled code is never freed, so at most `max_tiles` window-specific variants are ever built.
+    """Compiled code is never freed, so at most `max_tiles` specialised variants are ever built.
 
     General variants do not depend on the window. They are few by construction, and not counted.
     """

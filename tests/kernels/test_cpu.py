@@ -17,7 +17,7 @@ from opserve_kernels.cpu import backend as numba_backend
 from opserve_kernels.cpu.threads import available_cpus, run_split
 from tests.compare import assert_identical
 from tests.kernels.backends import backend_named, solve
-from tests.kernels.strategies import laid_out
+from tests.kernels.strategies import LAYOUTS, laid_out
 
 
 @pytest.fixture
@@ -147,6 +147,18 @@ def test_tiles_are_bounded_and_the_general_kernel_takes_the_rest():
     cache = KernelCache(str.upper, max_tiles=2)
     assert [cache.choose(tile, "general", wait=True) for tile in "abca"] == ["A", "B", "GENERAL", "A"]
     assert cache.compiled == 3
+
+
+def test_past_the_bound_any_stream_of_calls_needs_only_a_few_kernels(monkeypatch):
+    monkeypatch.setattr(numba_backend, "_build", lambda variant: lambda *arguments: 0)
+    backend, rng = numba_backend.NumbaBackend(max_tiles=0), np.random.default_rng(0)
+    for _ in range(300):
+        x = laid_out(np.zeros((1, *rng.integers([1, 9, 9], 70)), np.float32), rng.choice(LAYOUTS))
+        kernel, stride = rng.integers(1, 9, (2, 2)).tolist()
+        layout = rng.choice(["row_major", "channels_last"])
+        problem = problems.max_pool(2, TensorSpec.of(x), kernel, stride, return_indices=True, output_layout=layout)
+        solve(backend, problem, {"input": x})
+    assert backend.kernels.compiled == 4  # lanes of columns or of channels, that adjoin or do not
 
 
 def test_a_failed_compile_is_logged_once_and_stops_no_other(caplog):

@@ -18,8 +18,7 @@ from .forward import plan_conv, plan_pool
 from .indexed import plan_indexed
 from .indexed_kernels import IndexedVariant, write_indexed_kernel
 from .machine import machine
-from .routine import Routine
-from .sweep import Variant
+from .routine import AnyVariant, Routine
 from .weight_gradient import write_weight_gradient
 from .window_kernels import write_window_kernel
 
@@ -28,7 +27,7 @@ _PLANNERS = {"pool": plan_pool, "conv": plan_conv, "conv_backward": plan_conv_ba
 _MAX_BYTES = 2**56
 
 
-def _build(variant: Variant | IndexedVariant) -> Kernel:
+def _build(variant: AnyVariant) -> Kernel:
     if isinstance(variant, IndexedVariant):
         return compile_kernel(functools.partial(write_indexed_kernel, variant))
     write = write_weight_gradient if variant.job == "weight_gradient" else write_window_kernel
@@ -63,7 +62,7 @@ class NumbaBackend(NumpyBackend):
     def __init__(self, *, background: bool = False, max_tiles: int = 1024, buffers: BufferPool = host_buffers) -> None:
         super().__init__(buffers)
         self._wait = not background
-        self.kernels: KernelCache[Variant | IndexedVariant, Kernel] = KernelCache(_build, max_tiles)
+        self.kernels: KernelCache[AnyVariant, Kernel] = KernelCache(_build, max_tiles)
 
     def warm(self) -> None:
         """Compile the commonest float32 kernels now."""

@@ -141,6 +141,6 @@ def plan_conv_backward(problem: Problem) -> Routine:
             volumes["grad_weight"][...], volumes["grad_bias"][...] = gradients
             inputs.run(kernels[1:], volumes["grad_output"], volumes["weight"], volumes["grad_input"])
 
-    needs = [(one.tile, one.general) for one in (weights.sums, *inputs.passes)]
+    needs = [one.needs for one in (weights.sums, *inputs.passes)]
     filters = sum(one.filter_bytes for one in inputs.passes)
     return Routine(needs, run, inputs.scratch_bytes + weights.scratch_bytes + 2 * filters)

@@ -34,13 +34,13 @@ def _plan_pool_in_two(problem: Problem) -> Routine:
         for pooling, kernel, (read, written) in zip(passes, kernels, itertools.pairwise(arrays), strict=True):
             run_split(pooling.bind(kernel, address_of(read), 0, address_of(written)), pooling.units, pooling.cost_bytes)
 
-    return Routine([(pooling.tile, pooling.general) for pooling in passes], run, between.nbytes)
+    return Routine([pooling.needs for pooling in passes], run, between.nbytes)
 
 
 def plan_pool(problem: Problem) -> Routine:
     indices = problem.volume("indices") if "indices" in problem.outputs else None
     pooling = WindowPass("pool", problem.axes, problem.volume("input"), problem.volume("output"), indices)
-    if not pooling.tile and not indices and tiling.pools_in_two(problem.axes):
+    if not pooling.variant.window and not indices and tiling.pools_in_two(problem.axes):
         return _plan_pool_in_two(problem)
 
     def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
@@ -48,13 +48,13 @@ def plan_pool(problem: Problem) -> Routine:
         task = pooling.bind(kernels[0], source, 0, target, address_of(tensors["indices"]) if indices else 0)
         run_split(task, pooling.units, pooling.cost_bytes)
 
-    return Routine([(pooling.tile, pooling.general)], run)
+    return Routine([pooling.needs], run)
 
 
 def plan_conv(problem: Problem) -> Routine:
     conv = WindowPass("conv", problem.axes, problem.volume("input"), problem.volume("output"))
     weight = problem.volume("weight")
-    skips_padding = conv.tile.skips_padding if conv.tile else conv.general.at_once > 1
+    skips_padding = conv.variant.skips_padding or conv.variant.at_once > 1
 
     def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
         filters = conv.pack(tensors["weight"].reshape(weight.shape), tensors.get("bias"))
@@ -63,4 +63,4 @@ def plan_conv(problem: Problem) -> Routine:
         task = conv.bind(kernels[0], source, address_of(filters), target, not_finite)
         run_split(task, conv.units, conv.cost_bytes)
 
-    return Routine([(conv.tile, conv.general)], run, 3 * conv.filter_bytes)
+    return Routine([conv.needs], run, 3 * conv.filter_bytes)

@@ -55,16 +55,16 @@ def conv_strip(strip: Strip) -> None:
     depth, height, width = frame.sweep.axes
     bias = strip.weight(depth.kernel * height.kernel * width.kernel)
     with code.loop(*strip.rows) as row:
-        total = Variable(frame.zeros())
-        with code.loop(0, depth.kernel) as tap_z:
+        total = Variable(bias)
+        with code.loop(0, height.kernel) as tap_y, code.loop(0, depth.kernel) as tap_z:
             z = window_start(depth, strip.depth) + tap_z * depth.dilation
-            sums = Variable(tap_z.equals(0).select(bias, frame.zeros()))
-            with code.loop(0, height.kernel) as tap_y, code.loop(0, width.kernel) as tap_x:
-                y, offset = window_start(height, row) + tap_y * height.dilation, tap_x * width.dilation
-                real = strip.live & (z.within(depth.size) & y.within(height.size)) & strip.columns.inside(offset)
+            y = window_start(height, row) + tap_y * height.dilation
+            live = strip.live & (z.within(depth.size) & y.within(height.size))
+            with code.loop(0, width.kernel) as tap_x:
+                offset = tap_x * width.dilation
+                value = strip.read(strip.source_row(z, y), offset, live & strip.columns.inside(offset))
                 weight = strip.weight((tap_z * height.kernel + tap_y) * width.kernel + tap_x)
-                sums.value = sums.value.plus_product(strip.read(strip.source_row(z, y), offset, real), weight)
-            total.value = tap_z.equals(0).select(sums.value, total.value + sums.value)
+                total.value = total.value.plus_product(value, weight)
         strip.write(row, frame.element.narrow(total.value))
 
 

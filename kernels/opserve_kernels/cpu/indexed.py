@@ -38,18 +38,19 @@ def plan_indexed(problem: Problem) -> Routine:
     if problem.kind == "pool_backward":
         dilated = any(axis.dilation > 1 for axis in problem.axes)
         step = int(indices.strides[1 if last else 4] == 1)
-        variant = IndexedVariant(problem.kind, cells.dtype, indices.dtype, last, step, problem.rank, dilated)
+        fallback = IndexedVariant(problem.kind, cells.dtype, indices.dtype, last, index_step=0, rank=3, dilated=True)
+        best = replace(fallback, index_step=step, rank=problem.rank, dilated=dilated)
     else:
-        variant = IndexedVariant(problem.kind, np.dtype(f"i{cells.dtype.itemsize}"), indices.dtype, last)
+        best, fallback = None, IndexedVariant(problem.kind, np.dtype(f"i{cells.dtype.itemsize}"), indices.dtype, last)
         if (cells_row := _one_row(cells)) and (indices_row := _one_row(indices)):
             cells, indices = cells_row, indices_row
     whole = Walk(cells.shape, byte_strides(cells), byte_strides(indices), plane, channels if last else 1, problem.axes)
     split = whole
-    if last and not variant.sums_aside:
+    if last and not fallback.sums_aside:
         # With fewer images than threads, share out channels too, in runs that fill cache lines.
         split = replace(whole, group=min(channels, 2 * CACHE_LINE // cells.dtype.itemsize))
     walks = [(Packed(walk), batch * math.ceil(channels / walk.group)) for walk in (whole, split)]
-    buffer_cells = plane * whole.group + CACHE_LINE if variant.sums_aside else 0
+    buffer_cells = plane * whole.group + CACHE_LINE if fallback.sums_aside else 0
     cost_bytes = 2 * (cells.nbytes + indices.nbytes) + planes.nbytes
 
     def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
@@ -75,5 +76,5 @@ def plan_indexed(problem: Problem) -> Routine:
             tensors[planes_name][...] = target
 
     return Routine(
-        [(None, variant)], run, staged * dense.nbytes + 4 * buffer_cells * min(walks[0][1], get_num_threads())
+        [(best, fallback)], run, staged * dense.nbytes + 4 * buffer_cells * min(walks[0][1], get_num_threads())
     )

@@ -59,21 +59,20 @@ class WindowPass:
             variant = replace(variant, index_dtype=indices.dtype.name, index_step=output_step(indices))
         width = axes[2]
         farthest = (width.out + 256) * width.stride + width.extent + abs(width.before) + width.size
-        self.general = replace(
+        general = replace(
             variant,
             lanes=tiling.lane_count(variant, axes, self._channels),
             wide=max(farthest, math.prod(source.shape[2:])) >= 2**31,
             at_once=tiling.sums_at_once(job, axes),
         )
         tensors = [source, target, indices] if indices else [source, target]
-        self.tile = tiling.tile_for(self.general, axes, tensors)
-        if self.tile:
-            self.general = replace(self.general, at_once=1)  # it must take the tile's bands
+        self.variant = tiling.tile_for(general, axes, tensors) or general
+        self.needs = self.variant, tiling.fallback_for(self.variant)
 
         # (block of channels, copy, tap, lane), as `Frame.filter_address` reads them
-        lanes = self.general.lanes if across_channels else 1
+        lanes = self.variant.lanes if across_channels else 1
         self.filter_shape = (math.ceil(self._channels / lanes), self._multiplier, math.prod(self._kernel) + 1, lanes)
-        self.filter_bytes = math.prod(self.filter_shape) * self.general.filter_dtype.itemsize
+        self.filter_bytes = math.prod(self.filter_shape) * self.variant.filter_dtype.itemsize
 
         low, high = (offset * source.dtype.itemsize for offset in reach(source))
         sweep = Sweep(
@@ -86,7 +85,7 @@ class WindowPass:
             indices=byte_strides(indices or target),
             readable=(low, high + source.dtype.itemsize),
         )
-        sweep = tiling.tuned(self.tile or self.general, sweep, sum(spec.nbytes for spec in tensors))
+        sweep = tiling.tuned(self.variant, sweep, sum(spec.nbytes for spec in tensors))
         self._numbers = Packed(sweep)
         self.units: int = math.prod(sweep.grid())
         self.cost_bytes = tiling.cost_bytes(axes, tensors)
@@ -100,7 +99,7 @@ class WindowPass:
     def pack(self, weight: NDArray[Any], bias: NDArray[Any] | None) -> NDArray[Any]:
         """Filters from a weight over (M, 1, D, H, W)."""
         blocks, copies, entries, lanes = self.filter_shape
-        rows = np.zeros((blocks * lanes * copies, entries), self.general.filter_dtype)
+        rows = np.zeros((blocks * lanes * copies, entries), self.variant.filter_dtype)
         rows[: len(weight), :-1] = weight[:, 0].transpose(0, *(1 + at for at in self._order)).reshape(len(weight), -1)
         if bias is not None:
             rows[: len(bias), -1] = bias

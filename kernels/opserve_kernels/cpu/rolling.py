@@ -17,7 +17,7 @@ from .machine import machine
 from .strips import Frame, Strip, window_start
 from .sweep import Taps, Variant
 
-State: TypeAlias = list[Value]  # of one unfinished output row, within one slice of the window's depth
+State: TypeAlias = list[Value]  # of one unfinished output row
 
 
 def _window(variant: Variant) -> tuple[Taps, Taps, Taps]:
@@ -96,7 +96,7 @@ class Convolver:
         self.taps = depth.kernel * self.height.kernel * self.width.kernel
         # Loads, not multiply-adds, bound a large window, so every register that the sums leave free holds a weight.
         vectors = vector_count(self.variant)
-        unfinished = math.ceil(carried_rows(self.height) / self.height.stride) * depth.kernel + 1
+        unfinished = math.ceil(carried_rows(self.height) / self.height.stride) + 1
         free = machine().registers - (unfinished + 1) * vectors - 1
         held = min(self.taps, free // vectors if self.variant.across_channels else free)
         self.held = [strip.weight(tap) for tap in range(held)]
@@ -105,8 +105,8 @@ class Convolver:
         return real.code.when(real) if self.variant.skips_padding and not real.lanes else nullcontext()
 
     def feed(self, row: SourceRow, tap_z: int, states: dict[int, State | None]) -> list[State]:
-        first = self.strip.frame.zeros() if tap_z else self.strip.weight(self.taps)
-        totals = {tap_y: Variable(state[0] if state else first) for tap_y, state in states.items()}
+        bias = self.strip.weight(self.taps)
+        totals = {tap_y: Variable(state[0] if state else bias) for tap_y, state in states.items()}
         with self._unless_padding(row.real):
             for tap_x, offset in enumerate(self.width.offsets):
                 with self._unless_padding(row.inside(offset)):
@@ -118,8 +118,7 @@ class Convolver:
         return [[total.value] for total in totals.values()]
 
     def finish(self, row: Value, slices: Sequence[State]) -> None:
-        total = sum((state[0] for state in slices[1:]), slices[0][0])
-        self.strip.write(row, self.strip.frame.element.narrow(total))
+        self.strip.write(row, self.strip.frame.element.narrow(slices[0][0]))
 
 
 class Maximiser:
@@ -204,6 +203,8 @@ def roll(strip: Strip, blank: Value, reducer: Reducer) -> None:
     depth, height, _ = frame.sweep.axes
     carried = carried_rows(tall)
     front = window_start(depth, strip.depth)
+    # Rows are met before slices, so pooling keeps each slice's best apart, to break ties in scan order at the end.
+    slices = deep.kernel if frame.variant.job == "pool" else 1
 
     def advance(states: dict[tuple[int, int], State], row: Value, offsets: range) -> None:
         """Feed rows `offsets` of output `row`'s window to it and to the outputs after it."""
@@ -218,9 +219,9 @@ def roll(strip: Strip, blank: Value, reducer: Reducer) -> None:
                     real &= z.within(depth.size)
                 if tall.may_pad(below):
                     real &= y.within(height.size)
-                before = {tall.offsets.index(below - at * tall.stride): states.get((at, tap_z)) for at in fed}
+                before = {tall.offsets.index(below - at * tall.stride): states.get((at, tap_z % slices)) for at in fed}
                 after = reducer.feed(SourceRow(strip, blank, z, y, real), tap_z, before)
-                states.update(zip(((at, tap_z) for at in fed), after, strict=True))
+                states.update(zip(((at, tap_z % slices) for at in fed), after, strict=True))
 
     states: dict[tuple[int, int], State] = {}
     advance(states, strip.rows[0], range(carried))
@@ -232,7 +233,7 @@ def roll(strip: Strip, blank: Value, reducer: Reducer) -> None:
                 code.prefetch(frame.cursor.value + frame.sweep.ahead[0] // frame.variant.cursors * at)
             frame.cursor.value += frame.sweep.pace
         advance(states, row, range(carried, tall.extent))
-        reducer.finish(row, [states[0, tap_z] for tap_z in range(deep.kernel)])
+        reducer.finish(row, [states[0, tap_z] for tap_z in range(slices)])
         for (later, tap_z), state in registers.items():
             for variable, value in zip(state, states[later + 1, tap_z], strict=True):
                 variable.value = value

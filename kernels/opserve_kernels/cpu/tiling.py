@@ -136,12 +136,26 @@ def tile_for(general: Variant, axes: Sequence[Axis], tensors: Sequence[TensorSpe
     )
 
 
+def fallback_for(variant: Variant) -> Variant:
+    """A general kernel that can run this variant's sweep. It answers once no more may be compiled, so there are few."""
+    steps = {variant.source_step, variant.target_step, variant.index_step if variant.index_dtype else 1}
+    step = int(steps == {1} and not variant.wide)
+    # Filters across channels are packed for the variant's own lanes.
+    keeps_lanes = variant.across_channels and variant.job != "pool"
+    lanes = variant.lanes if keeps_lanes else machine().vector_bytes // sum_dtype(variant.dtype).itemsize
+    return Variant(
+        variant.job, variant.dtype, variant.across_channels, lanes, step, step, step, variant.index_dtype, not step
+    )
+
+
 def _with_units(variant: Variant, sweep: Sweep) -> Sweep:
     depth, height, width = sweep.axes
     cells = UNIT_BYTES // variant.dtype.itemsize // (height.stride * width.stride)
     if variant.job == "weight_gradient":
         cells *= 16 if variant.across_channels else 2  # each unit ends by adding its sums to the totals
-    group, span = min(sweep.channels, MAX_GROUP), width.out
+    # Small planes stay in the cache with all their channels, and are then read in one run.
+    whole = sweep.channels * height.size * width.size * variant.dtype.itemsize <= 32 * UNIT_BYTES
+    group, span = sweep.channels if whole else min(sweep.channels, MAX_GROUP), width.out
     if variant.ordered:
         cells = ORDERED_UNIT_CELLS
     elif not variant.across_channels:
