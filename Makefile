@@ -42,7 +42,7 @@ test-ray: $(RAY_VENV)/.installed-ray
 bench-ray: $(RAY_VENV)/.installed-ray
 	$(ISOLATED) $(RAY_VENV)/bin/python -m benchmarks.ray_overhead $(ARGS)
 
-bench: $(VENV)/.group-test $(VENV)/.group-parity $(VENV)/.group-bench
+bench: $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.service
 
