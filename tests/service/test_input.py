@@ -149,7 +149,7 @@ def test_a_request_sent_close_behind_a_large_one(server_url):
     [
         (b"", JSON, "empty"),
         (b"", MSGPACK, "empty"),
-        (b'{"kernel_size": 2,\n}', JSON, "line 2"),
+        (b'{"kernel_size": 2,\n"stride" 2}', JSON, "line 2, column 10"),
         (b"{'kernel_size': 2}", JSON, "double quotes"),
         (b'{"stride": [2, 2,]}', JSON, "trailing comma"),
         (b"// a request\n{}", JSON, "no comments"),
