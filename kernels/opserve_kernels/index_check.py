@@ -1,7 +1,7 @@
 """Finding and naming a bad index. Compiled kernels only notice one, then come here for the sentence."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,3 +39,9 @@ def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
             rule = "is not a tap of its window" if 0 <= value < plane else f"is outside its plane; use 0 to {plane - 1}"
             where = [int(at) for at in position]
             raise ArgumentError(f"{problem.operator}: the value {value} at indices{where} {rule}", "indices")
+
+
+def refuse_indices(problem: Problem, indices: NDArray[Any]) -> NoReturn:
+    """For when a kernel has seen a bad index."""
+    check_indices(problem, indices)
+    raise RuntimeError(f"{problem.operator}: indices changed while the kernel was reading them")

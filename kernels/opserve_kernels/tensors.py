@@ -99,6 +99,11 @@ def volume(spec: TensorSpec, rank: int) -> TensorSpec:
     return TensorSpec(volume_shape(spec.shape, rank), spec.dtype, volume_shape(live_strides(spec), rank, fill=0))
 
 
+def dense_volume(shape: Sequence[int], dtype: DTypeLike, channels_last: bool) -> TensorSpec:
+    """An `(N, C, D, H, W)` tensor with no gaps, as `volume` describes one."""
+    return volume(TensorSpec(shape, dtype, dense_strides(shape, 1 if channels_last else -1)), 3)
+
+
 def is_channels_last(spec: TensorSpec, rank: int) -> bool:
     """Whether neighbouring channels lie closer together than neighbours on any spatial axis."""
     _, channel, *spatial = map(abs, volume(spec, rank).strides)

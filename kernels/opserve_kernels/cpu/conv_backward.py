@@ -15,7 +15,7 @@ from .. import numpy_backend
 from ..buffers import host_buffers
 from ..geometry import Axis
 from ..problems import Problem
-from ..tensors import Array, TensorSpec, byte_strides, dense_strides, is_channels_last, sum_dtype, volume
+from ..tensors import Array, TensorSpec, byte_strides, dense_volume, is_channels_last, sum_dtype, volume
 from .code import Kernel
 from .packing import address_of
 from .passes import WindowPass
@@ -58,9 +58,8 @@ class _InputGradient:
         self._multiplier = source.shape[1] // target.shape[1]
         if self._multiplier > 1:
             # Each copy's share is kept unrounded, then the shares are summed.
-            fastest = 1 if is_channels_last(source, 3) else -1
             source, target = (
-                volume(TensorSpec(shape, sum_dtype(source.dtype), dense_strides(shape, fastest)), 3)
+                dense_volume(shape, sum_dtype(source.dtype), is_channels_last(source, 3))
                 for shape in (source.shape, source.shape[:2] + target.shape[2:])
             )
         self._source, self._target = source, target

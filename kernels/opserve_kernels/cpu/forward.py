@@ -8,7 +8,7 @@ import numpy as np
 from ..buffers import host_buffers
 from ..geometry import Axis
 from ..problems import Problem
-from ..tensors import Array, TensorSpec, dense_strides, is_channels_last, volume
+from ..tensors import Array, dense_volume, is_channels_last
 from . import tiling
 from .code import Kernel
 from .packing import address_of
@@ -22,7 +22,7 @@ def _plan_pool_in_two(problem: Problem) -> Routine:
     source, target = problem.volume("input"), problem.volume("output")
     depth, height, width = problem.axes
     shape = (*source.shape[:4], width.out)
-    between = volume(TensorSpec(shape, source.dtype, dense_strides(shape, 1 if is_channels_last(source, 3) else -1)), 3)
+    between = dense_volume(shape, source.dtype, is_channels_last(source, 3))
     kept = [Axis(size=length, out=length) for length in shape[2:]]
     passes = [
         WindowPass("pool", [kept[0], kept[1], width], source, between),

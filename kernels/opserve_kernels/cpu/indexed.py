@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ..buffers import CACHE_LINE, host_buffers
-from ..index_check import PLANES, check_indices
+from ..index_check import PLANES, refuse_indices
 from ..problems import Problem
-from ..tensors import Array, TensorSpec, byte_strides, dense_strides, is_channels_last, live_strides
+from ..tensors import Array, TensorSpec, byte_strides, dense_strides, dense_volume, is_channels_last, live_strides
 from .code import Kernel
 from .indexed_kernels import IndexedVariant, Walk
 from .packing import Packed, address_of
@@ -33,8 +33,8 @@ def plan_indexed(problem: Problem) -> Routine:
     cells, indices, planes = map(problem.volume, (cells_name, "indices", planes_name))
     batch, channels, plane = *planes.shape[:2], math.prod(planes.shape[2:])
     last = is_channels_last(planes, 3)
-    dense = TensorSpec(planes.shape, planes.dtype, dense_strides(planes.shape, 1 if last else -1))
-    staged = live_strides(dense) != planes.strides
+    dense = dense_volume(planes.shape, planes.dtype, last)
+    staged = dense != planes
     if problem.kind == "pool_backward":
         dilated = any(axis.dilation > 1 for axis in problem.axes)
         step = int(indices.strides[1 if last else 4] == 1)
@@ -70,8 +70,7 @@ def plan_indexed(problem: Problem) -> Routine:
         failures: list[int] = []
         run_split(task, units, cost_bytes)
         if failures:
-            check_indices(problem, tensors["indices"])
-            raise RuntimeError(f"{problem.operator}: indices changed while they were being read")
+            refuse_indices(problem, tensors["indices"])
         if staged and planes_name in problem.outputs:
             tensors[planes_name][...] = target
 

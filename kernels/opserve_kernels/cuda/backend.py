@@ -13,7 +13,7 @@ from .. import problems
 from ..backend import Launch
 from ..compiler import KernelCache
 from ..errors import DeviceLostError
-from ..index_check import check_indices
+from ..index_check import refuse_indices
 from ..problems import Problem
 from ..tensors import Array, TensorSpec
 from .calls import THREADS, KernelCall
@@ -159,8 +159,7 @@ class _Launch:
             flag = self._backend.zeros(FLAG.spec)
             self._run_steps(schedule, addresses | {FLAG.name: flag.data.ptr})
             if self._backend.download(flag).item():
-                check_indices(self._problem, self._backend.download(tensors["indices"]))
-                raise RuntimeError(f"{self._problem.operator}: indices changed while the kernel was reading them")
+                refuse_indices(self._problem, self._backend.download(tensors["indices"]))
 
     def _take_shortcut(self, schedule: Schedule, addresses: dict[str, int]) -> bool:
         for at in range(self._first_shortcut, len(schedule.shortcuts)):

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from ..geometry import Axis
 from ..problems import Problem
-from ..tensors import TensorSpec, dense_strides, is_channels_last, sum_dtype, volume
+from ..tensors import TensorSpec, dense_volume, is_channels_last, sum_dtype, volume
 from .calls import ABSENT, UNIT, Grid, KernelCall, Operand, type_macros
 from .tiles import Family, Tile, choose_tile, tile_call, tile_grid
 
@@ -79,7 +79,7 @@ class Schedule:
 
     def _scratch(self, shape: Sequence[int], dtype: DTypeLike, channels_last: bool, *, zeroed: bool = False) -> Operand:
         name = f"scratch{len(self.scratch)}"
-        self.scratch[name] = volume(TensorSpec(shape, dtype, dense_strides(shape, 1 if channels_last else -1)), 3)
+        self.scratch[name] = dense_volume(shape, dtype, channels_last)
         if zeroed:
             self.zeroed.add(name)
         return Operand(name, self.scratch[name])
