@@ -5,13 +5,12 @@ import functools
 import pytest
 
 from opserve_kernels.backend import prepare
-from opserve_kernels.numpy_backend import NumpyBackend
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.requirements import real_gpu
-from tests.kernels.fenced import FencedNumbaBackend
+from tests.kernels.fenced import FencedNumbaBackend, FencedNumpyBackend
 
 FACTORIES = {
-    "numpy": NumpyBackend,
+    "numpy": FencedNumpyBackend,
     "numba": FencedNumbaBackend,
     "numba-general": lambda: FencedNumbaBackend(max_tiles=0),
     "emulated-cuda": lambda: EmulatedGpu().backend(),

@@ -1,4 +1,4 @@
-"""The Numba back end with every tensor flush against an unreadable page, so that a stray access crashes the test."""
+"""Host memory flush against unreadable pages and full of poison, so that a stray or early read fails the test."""
 
 import ctypes
 import itertools
@@ -7,17 +7,19 @@ import mmap
 import numpy as np
 
 from opserve_kernels import TensorSpec
+from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cpu.backend import NumbaBackend
+from opserve_kernels.numpy_backend import NumpyBackend
 from opserve_kernels.tensors import byte_strides, reach
 
-GAP = 0x7E  # as a number of any type it is large, so it wins a window that reads it
+POISON = 0x7E  # as a number of any type it is large, so it wins a window that reads it
 protect = ctypes.CDLL(None).mprotect
 protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-class FencedNumbaBackend(NumbaBackend):
-    def __init__(self, **options):
-        super().__init__(**options)
+class FencedPool(BufferPool):
+    def __init__(self):
+        super().__init__(limit=0)
         self.at_the_end = itertools.cycle([True, False, False, True, True, False, True])
 
     def empty(self, spec):
@@ -29,9 +31,16 @@ class FencedNumbaBackend(NumbaBackend):
         pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
         for fence in (0, mmap.PAGESIZE + room):
             assert protect(pages.ctypes.data + fence, mmap.PAGESIZE, 0) == 0
-        pages[mmap.PAGESIZE : -mmap.PAGESIZE] = GAP
+        pages[mmap.PAGESIZE : -mmap.PAGESIZE] = POISON
         start = mmap.PAGESIZE + (room - span if next(self.at_the_end) else 0)
         return np.ndarray(spec.shape, spec.dtype, pages, start - low, byte_strides(spec))
+
+
+class Fenced:
+    """Makes a host back end keep its inputs, outputs and temporary tensors in such memory."""
+
+    def __init__(self, **options):
+        super().__init__(buffers=FencedPool(), **options)
 
     def upload(self, array):
         fenced = self.empty(TensorSpec.of(array))
@@ -41,6 +50,14 @@ class FencedNumbaBackend(NumbaBackend):
     def download(self, array):
         result = array.copy(order="K")
         if array.size:
-            array[...] = np.full(array.itemsize, GAP, np.uint8).view(array.dtype)
-            assert (array.base[mmap.PAGESIZE : -mmap.PAGESIZE] == GAP).all(), "written outside the tensor's cells"
+            array[...] = np.full(array.itemsize, POISON, np.uint8).view(array.dtype)
+            assert (array.base[mmap.PAGESIZE : -mmap.PAGESIZE] == POISON).all(), "written outside the tensor's cells"
         return result
+
+
+class FencedNumpyBackend(Fenced, NumpyBackend):
+    pass
+
+
+class FencedNumbaBackend(Fenced, NumbaBackend):
+    pass

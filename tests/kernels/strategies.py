@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from opserve_kernels import TensorSpec
-from opserve_kernels.tensors import ALL_DTYPES, FLOAT_DTYPES
+from opserve_kernels.tensors import ALL_DTYPES, FLOAT_DTYPES, byte_strides, reach
 
 LAYOUTS = ["row_major", "channels_last", "gaps", "crop", "reversed", "fortran"]
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 35, 64, 67]
@@ -15,9 +15,45 @@ EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 35, 64, 67]
 dtypes = st.sampled_from([np.dtype("float32"), *ALL_DTYPES])
 float_dtypes = st.sampled_from([np.dtype("float32"), *FLOAT_DTYPES])
 index_dtypes = st.sampled_from(["int64", "int32"])
-layouts = st.sampled_from(["row_major", "channels_last", *LAYOUTS])
-output_layouts = st.sampled_from([None, None, None, "row_major", "channels_last", "gaps", "reversed"])
 generators = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+class Strides(NamedTuple):
+    """A layout for a tensor of up to five axes."""
+
+    order: str  # "row_major", "channels_last" or "fortran"
+    steps: tuple  # how each axis is stepped along, the innermost first
+
+    def of(self, shape, may_repeat):
+        """Strides in elements. Only the axes in `may_repeat` can give two cells one address."""
+        axes = list(range(len(shape)))
+        if self.order == "channels_last" and len(axes) > 1:
+            axes.append(axes.pop(1))
+        strides, span = [0] * len(shape), 1
+        for axis, step in zip(axes if self.order == "fortran" else axes[::-1], self.steps, strict=False):
+            shared = {"zero": 0, "overlapping": max(1, span // 2)} if axis in may_repeat else {}
+            strides[axis] = ({"gaps": 2 * span, "odd gaps": span + 2, "negative": -span} | shared).get(step, span)
+            span += (shape[axis] - 1) * abs(strides[axis])
+        return strides
+
+
+def _strides(*odd_steps):
+    """Dense as often as not, since those have the most kernels; else odd on all axes, the innermost, or any."""
+    odd, any_step = st.sampled_from(odd_steps), st.sampled_from(["dense", "dense", *odd_steps])
+    dense = st.just(("dense",) * 5)
+    everywhere, innermost = odd.map(lambda step: (step,) * 5), odd.map(lambda step: (step, *["dense"] * 4))
+    steps = st.sampled_from([dense, dense, dense, everywhere, innermost, st.tuples(*[any_step] * 5)])
+    orders = st.sampled_from(["row_major", "row_major", "channels_last", "channels_last", "fortran"])
+    return st.builds(Strides, orders, steps.flatmap(lambda chosen: chosen))
+
+
+def input_layouts(*names):
+    """A layout for each input, drawn on its own."""
+    return st.fixed_dictionaries(dict.fromkeys(names, _strides("zero", "overlapping", "gaps", "odd gaps", "negative")))
+
+
+# One for each output, in order. None is the layout that the operator itself would give it.
+output_layouts = st.tuples(*[st.none() | _strides("gaps", "odd gaps", "negative")] * 3)
 
 
 class Case(NamedTuple):
@@ -73,8 +109,11 @@ def ordinary_values(rng, shape, dtype):
     return (np.abs(values) * 20 if np.dtype(dtype).kind in "iu" else values).astype(dtype)
 
 
-def laid_out(array, layout):
-    """The same values in other memory. Gaps hold the largest value, which wins if it is ever read."""
+def laid_out(array, layout, may_repeat=range(5)):
+    """The array in other memory: `Strides`, or one of `LAYOUTS`. Cells that share an address keep one of their values.
+
+    Gaps hold the largest value, which wins if it is ever read.
+    """
     filler = np.iinfo(array.dtype).max if array.dtype.kind in "iu" else np.nan
     if layout == "channels_last" and array.ndim > 1:
         return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1)
@@ -82,7 +121,12 @@ def laid_out(array, layout):
         return np.asfortranarray(array)
     if layout == "reversed":
         return np.flip(np.flip(array).copy())
-    if layout == "gaps":
+    if isinstance(layout, Strides):
+        spec = TensorSpec(array.shape, array.dtype, layout.of(array.shape, may_repeat))
+        low, high = reach(spec)
+        storage = np.full(high - low + 1, filler, array.dtype)
+        view = np.ndarray(array.shape, array.dtype, storage, -low * array.itemsize, byte_strides(spec))
+    elif layout == "gaps":
         view = np.full((*array.shape[:-1], array.shape[-1] * 2), filler, array.dtype)[..., ::2]
     elif layout == "crop":
         view = np.full([length + 1 for length in array.shape], filler, array.dtype)[(slice(1, None),) * array.ndim]
@@ -92,9 +136,12 @@ def laid_out(array, layout):
     return view
 
 
-def with_outputs(problem, layout):
-    """The problem, writing into arrays of `layout` that start out dirty, and those arrays."""
-    if layout is None:
-        return problem, None
-    arrays = {name: laid_out(np.full(s.shape, 77, s.dtype), layout) for name, s in problem.outputs.items()}
-    return dataclasses.replace(problem, outputs={name: TensorSpec.of(a) for name, a in arrays.items()}), arrays
+def with_outputs(problem, layouts):
+    """The problem, writing into arrays of these layouts that start out dirty, and those arrays."""
+    arrays = {
+        name: laid_out(np.full(spec.shape, 77, spec.dtype), layout)
+        for (name, spec), layout in zip(problem.outputs.items(), layouts, strict=False)
+        if layout
+    }
+    outputs = {**problem.outputs, **{name: TensorSpec.of(array) for name, array in arrays.items()}}
+    return dataclasses.replace(problem, outputs=outputs), arrays

@@ -15,26 +15,26 @@ from tests.kernels.backends import solve
 from tests.kernels.strategies import awkward_values, laid_out, ordinary_values, with_outputs
 
 
-def run(backend, rule, rank, tensors, output_layout, **arguments):
+def run(backend, rule, rank, tensors, output_layouts, **arguments):
     specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
-    problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layout)
+    problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layouts)
     return solve(backend, problem, tensors, outputs)
 
 
 @given(
     case=some.cases(pooling=True),
     dtype=some.dtypes,
-    layout=some.layouts,
+    layouts=some.input_layouts("input"),
     into=some.output_layouts,
     ceil_mode=st.booleans(),
     index_dtype=st.sampled_from(["int64", "int32", None]),
     rng=some.generators,
 )
-def test_pool(backend, case, dtype, layout, into, ceil_mode, index_dtype, rng):
+def test_pool(backend, case, dtype, layouts, into, ceil_mode, index_dtype, rng):
     options = {"return_indices": True, "indices_dtype": index_dtype} if index_dtype else {}
     options |= case.arguments | {"kernel_size": case.kernel, "ceil_mode": ceil_mode}
     for values in (ordinary_values, awkward_values, awkward_values):
-        x = laid_out(values(rng, case.shape, dtype), layout)
+        x = laid_out(values(rng, case.shape, dtype), layouts["input"])
         got = run(backend, problems.max_pool, case.rank, {"input": x}, into, **options)
         output, indices = oracle.max_pool(x, case.window, ceil_mode)
         assert_identical(got[0], output)
@@ -45,7 +45,7 @@ def test_pool(backend, case, dtype, layout, into, ceil_mode, index_dtype, rng):
 @given(
     case=some.cases(pooling=True),
     dtype=some.float_dtypes,
-    layouts=st.tuples(some.layouts, some.layouts),
+    layouts=some.input_layouts("grad_output", "indices"),
     into=some.output_layouts,
     ceil_mode=st.booleans(),
     index_dtype=some.index_dtypes,
@@ -53,8 +53,11 @@ def test_pool(backend, case, dtype, layout, into, ceil_mode, index_dtype, rng):
 )
 def test_pool_backward(backend, case, dtype, layouts, into, ceil_mode, index_dtype, rng):
     indices = oracle.max_pool(rng.standard_normal(case.shape), case.window, ceil_mode)[1].astype(index_dtype)
-    gradient = ordinary_values(rng, indices.shape, dtype)
-    tensors = {"grad_output": laid_out(gradient, layouts[0]), "indices": laid_out(indices, layouts[1])}
+    # An index must stay within its own window, so only whole planes of them can repeat.
+    may_repeat = () if "overlapping" in layouts["indices"].steps else (0, 1)
+    indices = laid_out(indices, layouts["indices"], may_repeat)
+    gradient = laid_out(ordinary_values(rng, indices.shape, dtype), layouts["grad_output"])
+    tensors = {"grad_output": gradient, "indices": indices}
     options = case.arguments | {"input_shape": case.shape, "kernel_size": case.kernel, "ceil_mode": ceil_mode}
     (got,) = run(backend, problems.max_pool_backward, case.rank, tensors, into, **options)
     assert got.dtype == dtype
@@ -65,7 +68,7 @@ def test_pool_backward(backend, case, dtype, layouts, into, ceil_mode, index_dty
         taps = {flat for _, flat in oracle.taps_of(at[2:], case.shape[2:], case.window)}
         near = int(indices[at] + rng.integers(-2, 3) + rng.integers(-1, 2) * case.shape[-1])
         if near not in taps:
-            tensors["indices"] = laid_out(indices.copy(), layouts[1])
+            tensors["indices"] = laid_out(indices.copy(), layouts["indices"], may_repeat=())
             tensors["indices"][at] = near
             with pytest.raises(ArgumentError) as refusal:
                 run(backend, problems.max_pool_backward, case.rank, tensors, into, **options)
@@ -75,7 +78,7 @@ def test_pool_backward(backend, case, dtype, layouts, into, ceil_mode, index_dty
 @given(
     case=some.cases(pooling=True),
     dtype=some.dtypes,
-    layouts=st.tuples(some.layouts, some.layouts),
+    layouts=some.input_layouts("input", "indices", "grad_output"),
     into=some.output_layouts,
     index_dtype=some.index_dtypes,
     scrambled=st.booleans(),
@@ -86,10 +89,10 @@ def test_unpool_and_its_backward(backend, case, dtype, layouts, into, index_dtyp
     indices = oracle.max_pool(rng.standard_normal(case.shape), case.window)[1]
     if scrambled:
         indices = rng.integers(math.prod(sizes), size=indices.shape)
-    indices = laid_out(indices.astype(index_dtype), layouts[1])
-    x = laid_out(awkward_values(rng, indices.shape, dtype), layouts[0])
+    indices = laid_out(indices.astype(index_dtype), layouts["indices"])
+    x = laid_out(awkward_values(rng, indices.shape, dtype), layouts["input"])
     x[...] = np.where(rng.random(x.shape) < 0.8, ordinary_values(rng, x.shape, dtype), x)
-    gradient = laid_out(ordinary_values(rng, case.shape, dtype), layouts[0])
+    gradient = laid_out(ordinary_values(rng, case.shape, dtype), layouts["grad_output"])
     calls = [
         lambda: run(backend, problems.max_unpool, case.rank, {"input": x, "indices": indices}, into, output_size=sizes),
         lambda: run(
@@ -103,14 +106,15 @@ def test_unpool_and_its_backward(backend, case, dtype, layouts, into, index_dtyp
     limits = np.iinfo(index_dtype)
     for bad in (-1, math.prod(sizes), limits.min, limits.max, min(2**32, limits.max)):
         indices[at] = bad
+        first = np.argwhere(indices == bad)[0].tolist()  # of the cells that share its address
         for call in calls:
             with pytest.raises(ArgumentError) as refusal:
                 call()
-            assert f"{bad} at indices{list(at)}" in str(refusal.value)
+            assert f"{bad} at indices{first}" in str(refusal.value)
             assert refusal.value.field == "indices"
 
 
-def conv_tensors(rng, case, dtype, multiplier, layout, special):
+def conv_tensors(rng, case, dtype, multiplier, layouts, special):
     channels = case.shape[1] * multiplier
     shapes = {
         "grad_output": (case.shape[0], channels, *oracle.out_shape(case.shape[2:], case.window)),
@@ -121,14 +125,14 @@ def conv_tensors(rng, case, dtype, multiplier, layout, special):
     tensors = {name: ordinary_values(rng, shape, dtype) for name, shape in shapes.items()}
     if special:
         tensors[special].flat[rng.integers(tensors[special].size)] = rng.choice([np.inf, np.nan])
-    return {name: laid_out(array, layout) for name, array in tensors.items()}
+    return {name: laid_out(array, layouts[name]) for name, array in tensors.items()}
 
 
 conv_cases = given(
     case=some.cases(pooling=False),
     dtype=some.float_dtypes,
     multiplier=st.sampled_from([1, 1, 1, 2, 3]),
-    layout=some.layouts,
+    layouts=some.input_layouts("input", "weight", "bias", "grad_output"),
     into=some.output_layouts,
     special=st.sampled_from([None, None, None, "input", "weight", "grad_output"]),
     rng=some.generators,
@@ -136,8 +140,8 @@ conv_cases = given(
 
 
 @conv_cases
-def test_conv(backend, case, dtype, multiplier, layout, into, special, rng):
-    tensors = conv_tensors(rng, case, dtype, multiplier, layout, special)
+def test_conv(backend, case, dtype, multiplier, layouts, into, special, rng):
+    tensors = conv_tensors(rng, case, dtype, multiplier, layouts, special)
     tensors = {name: tensors[name] for name in ["input", "weight", "bias"][: rng.choice([2, 3])]}
     (got,) = run(backend, problems.depthwise_conv, case.rank, tensors, into, **case.arguments)
     x, weight, bias = (*tensors.values(), None)[:3]
@@ -147,8 +151,8 @@ def test_conv(backend, case, dtype, multiplier, layout, into, special, rng):
 
 
 @conv_cases
-def test_conv_backward(backend, case, dtype, multiplier, layout, into, special, rng):
-    tensors = conv_tensors(rng, case, dtype, multiplier, layout, special)
+def test_conv_backward(backend, case, dtype, multiplier, layouts, into, special, rng):
+    tensors = conv_tensors(rng, case, dtype, multiplier, layouts, special)
     del tensors["bias"]
     results = run(backend, problems.depthwise_conv_backward, case.rank, tensors, into, **case.arguments)
     exact = oracle.depthwise_conv_backward(*tensors.values(), case.window)

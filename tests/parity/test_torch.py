@@ -10,6 +10,7 @@ import torch
 
 import opserve_client.nn
 import opserve_client.torch as remote
+import opserve_kernels
 from opserve_client import AsyncClient, InvalidArgumentError
 
 pytestmark = pytest.mark.parity
@@ -184,3 +185,9 @@ def test_an_autoencoder_trains_to_the_same_loss(server_url, monkeypatch):
     losses = train(ours, images)
     np.testing.assert_allclose(losses, train(theirs, images), rtol=1e-9)
     assert losses[-1] < images.var() / 2  # it has learned more than their mean
+
+
+def test_the_gradient_of_a_sum_is_a_broadcast():
+    layer = remote.DepthwiseConv2d(4, 4, 3, padding=1, ops=opserve_kernels)
+    layer(torch.randn(2, 4, 16, 16)).sum().backward()
+    assert layer.bias.grad.tolist() == [512] * 4

@@ -233,3 +233,10 @@ def test_a_bad_index_gives_its_position_and_value(server_url):
 def test_a_missing_device_lists_those_there_are(server_url, route, device):
     response = post(f"{server_url}/{route}", SMALL | {"device": device})
     assert_refused(response, 422, "no_such_device", "cuda:63", "has cpu", field="device")
+
+
+def test_a_broadcast_gradient_reads_only_its_one_element(server_url):
+    gradient = header((1, 1, 1 << 17), strides=[0, 0, 0], data=np.float32([1] + [1000] * 64).tobytes())
+    ones = {"input": np.ones((1, 1, 1 << 17), np.float32), "weight": np.ones((1, 1, 1), np.float32)}
+    reply = call(f"{server_url}/depthwise_conv1d_backward", ones | {"grad_output": gradient})
+    assert reply["grad_bias"].item() == reply["grad_weight"].item() == 1 << 17

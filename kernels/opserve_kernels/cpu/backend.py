@@ -86,7 +86,7 @@ class NumbaBackend(NumpyBackend):
                     return definition(tensors)
                 if final:
                     settled[:] = kernels
-            return routine.run(kernels, tensors)
+            return routine.run(kernels, tensors, self.buffers)
 
         return launch
 

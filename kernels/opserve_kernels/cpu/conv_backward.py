@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import numpy_backend
-from ..buffers import host_buffers
+from ..buffers import BufferPool
 from ..geometry import Axis
 from ..problems import Problem
 from ..tensors import Array, TensorSpec, byte_strides, dense_volume, is_channels_last, sum_dtype, volume
@@ -77,14 +77,16 @@ class _InputGradient:
         )
         return WindowPass("conv", [part.axis for part in phase], self._source, volume(cells, 3))
 
-    def run(self, kernels: Sequence[Kernel], grad_output: Array, weight: Array, grad_input: Array) -> None:
+    def run(
+        self, kernels: Sequence[Kernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
+    ) -> None:
         # The tiles multiply padding by the weights, but here a tap that reaches no output must add nothing.
         if not self._plannable or not np.isfinite(weight).all():
             numpy_backend.conv_input_gradient(self._axes, grad_output, weight, grad_input)
         elif self._multiplier == 1:
             self._run_phases(kernels, grad_output, weight, grad_input)
         else:
-            source, shares = map(host_buffers.empty, (self._source, self._target))
+            source, shares = map(buffers.empty, (self._source, self._target))
             source[...] = grad_output
             self._run_phases(kernels, source, weight, shares)
             grad_input[...] = shares.reshape(len(shares), -1, self._multiplier, *shares.shape[2:]).sum(2)
@@ -133,12 +135,12 @@ class _WeightGradient:
 def plan_conv_backward(problem: Problem) -> Routine:
     inputs, weights = _InputGradient(problem), _WeightGradient(problem)
 
-    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
+    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         volumes = numpy_backend.as_volumes(tensors, problem.rank)
         with np.errstate(all="ignore"):
             gradients = weights.run(kernels[0], volumes["input"], volumes["grad_output"])
             volumes["grad_weight"][...], volumes["grad_bias"][...] = gradients
-            inputs.run(kernels[1:], volumes["grad_output"], volumes["weight"], volumes["grad_input"])
+            inputs.run(kernels[1:], volumes["grad_output"], volumes["weight"], volumes["grad_input"], buffers)
 
     needs = [one.needs for one in (weights.sums, *inputs.passes)]
     filters = sum(one.filter_bytes for one in inputs.passes)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..buffers import host_buffers
+from ..buffers import BufferPool
 from ..geometry import Axis
 from ..problems import Problem
 from ..tensors import Array, dense_volume, is_channels_last
@@ -29,8 +29,8 @@ def _plan_pool_in_two(problem: Problem) -> Routine:
         WindowPass("pool", [depth, height, kept[2]], between, target),
     ]
 
-    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
-        arrays = tensors["input"], host_buffers.empty(between), tensors["output"]
+    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
+        arrays = tensors["input"], buffers.empty(between), tensors["output"]
         for pooling, kernel, (read, written) in zip(passes, kernels, itertools.pairwise(arrays), strict=True):
             run_split(pooling.bind(kernel, address_of(read), 0, address_of(written)), pooling.units, pooling.cost_bytes)
 
@@ -43,7 +43,7 @@ def plan_pool(problem: Problem) -> Routine:
     if not pooling.variant.window and not indices and tiling.pools_in_two(problem.axes):
         return _plan_pool_in_two(problem)
 
-    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
+    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         source, target = address_of(tensors["input"]), address_of(tensors["output"])
         task = pooling.bind(kernels[0], source, 0, target, address_of(tensors["indices"]) if indices else 0)
         run_split(task, pooling.units, pooling.cost_bytes)
@@ -56,7 +56,7 @@ def plan_conv(problem: Problem) -> Routine:
     weight = problem.volume("weight")
     skips_padding = conv.variant.skips_padding or conv.variant.at_once > 1
 
-    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
+    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         filters = conv.pack(tensors["weight"].reshape(weight.shape), tensors.get("bias"))
         not_finite = skips_padding and not np.isfinite(filters).all()
         source, target = address_of(tensors["input"]), address_of(tensors["output"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..buffers import CACHE_LINE, host_buffers
+from ..buffers import CACHE_LINE, BufferPool
 from ..index_check import PLANES, refuse_indices
 from ..problems import Problem
 from ..tensors import Array, TensorSpec, byte_strides, dense_strides, dense_volume, is_channels_last, live_strides
@@ -53,10 +53,10 @@ def plan_indexed(problem: Problem) -> Routine:
     buffer_cells = plane * whole.group + CACHE_LINE if fallback.sums_aside else 0
     cost_bytes = 2 * (cells.nbytes + indices.nbytes) + planes.nbytes
 
-    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array]) -> None:
+    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         target = tensors[planes_name]
         if staged:
-            target = host_buffers.empty(dense).reshape(target.shape)
+            target = buffers.empty(dense).reshape(target.shape)
             if planes_name in problem.inputs:
                 target[...] = tensors[planes_name]
         cells_at, indices_at, planes_at = map(address_of, (tensors[cells_name], tensors["indices"], target))

@@ -51,7 +51,9 @@ class WindowPass:
         self._kernel = [axis.kernel for axis in axes]
 
         def output_step(spec: TensorSpec) -> int:
-            return fixed_step((spec.strides[1] * self._multiplier if across_channels else spec.strides[4]) or 1)
+            lane_axis, skipped = (1, self._multiplier) if across_channels else (4, 1)
+            # A lone lane may count as adjoining. Elsewhere a stride of 0 is a broadcast, and must be followed.
+            return 1 if spec.shape[lane_axis] == 1 else fixed_step(spec.strides[lane_axis] * skipped)
 
         lane_stride = source.strides[1] if across_channels else source.strides[4] * axes[2].stride
         variant = Variant(job, source.dtype, across_channels, 0, fixed_step(lane_stride), output_step(target))
