@@ -21,9 +21,9 @@ from typing import Any
 
 import msgpack
 
-from opserve import examples
-from opserve.operators import OPERATORS
-from opserve.triton.models import DATATYPES
+from opserve.http.triton.models import DATATYPES
+from opserve.requests import examples
+from opserve.requests.operators import OPERATORS
 from tests.server import running_server
 from tests.service import calls
 

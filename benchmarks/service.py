@@ -4,6 +4,7 @@ python -m benchmarks.service [SECTION ...]
 """
 
 import argparse
+import asyncio
 import functools
 import http.client
 import json
@@ -13,6 +14,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.timing import interleaved, print_header, processor, table_row
-from opserve_client import Client
+from opserve_client import AsyncClient, Client
 from tests.server import running_server
 
 SHAPES = {"8 KB": (1, 8, 16, 16), "3 MB": (1, 64, 112, 112), "51 MB": (16, 64, 112, 112)}
@@ -32,7 +34,7 @@ def tensor(shape: tuple[int, ...]) -> Any:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def pool(client: Client, x: Any) -> Any:
+def pool(client: Client | AsyncClient, x: Any) -> Any:
     return client.max_pool2d(x, **peers.WINDOW, return_indices=True)
 
 
@@ -150,12 +152,46 @@ def inference_protocol() -> None:
     print(f"\n/v2 with binary tensors at 51 MB: {seconds['v2'] / seconds['native']:.2f}x the native route's time")
 
 
+def gathering() -> None:
+    small, large = tensor(SHAPES["8 KB"]), tensor((8, 64, 112, 112))
+
+    async def in_turn(client: AsyncClient) -> None:
+        for _ in range(1000):
+            await pool(client, small)
+
+    async def at_once(client: AsyncClient) -> None:
+        await asyncio.gather(*(pool(client, small) for _ in range(1000)))
+
+    async def large_at_once(client: AsyncClient) -> int:
+        async def is_answered() -> bool:
+            return np.array_equal((await pool(client, large))[0], expected)
+
+        expected, _ = await pool(client, large)
+        return (await asyncio.gather(*(is_answered() for _ in range(200)), return_exceptions=True)).count(True)
+
+    def cpu_seconds(call: Callable[[], object]) -> float:
+        started = time.process_time()
+        call()
+        return time.process_time() - started
+
+    with running_server() as server, asyncio.Runner() as runner:
+        client = AsyncClient(server.url, device="cpu")
+        calls = {"in turn": lambda: runner.run(in_turn(client)), "gathered": lambda: runner.run(at_once(client))}
+        seconds = interleaved(calls, 3, cpu_seconds)
+        answered = runner.run(large_at_once(client))
+        runner.run(client.aclose())
+    ratio = seconds["gathered"] / seconds["in turn"]
+    print(f"\nGathering 1,000 small calls: {ratio:.2f}x the client's CPU time for making them in turn")
+    print(f"Gathering 200 calls of 26 MB: {answered} answered")
+
+
 SECTIONS = {
     "round-trip": round_trips,
     "small": small_requests,
     "memory": start_and_memory,
     "pipeline": pipeline,
     "v2": inference_protocol,
+    "gather": gathering,
 }
 
 

@@ -12,9 +12,14 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(scope="session")
-def server_url():
+def default_server():
     """One real service, with default settings, for all tests that only send it requests."""
     from tests.server import running_server
 
     with running_server() as server:
-        yield server.url
+        yield server
+
+
+@pytest.fixture(scope="session")
+def server_url(default_server):
+    return default_server.url

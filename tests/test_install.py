@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import httpx
@@ -23,6 +24,12 @@ def run(*command, cwd):
     return done.stdout
 
 
+def lowest_versions(project):
+    declared = tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert all(">=" in requirement for requirement in declared)
+    return [requirement.replace(">=", "==") for requirement in declared]
+
+
 def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*")}
 
@@ -41,7 +48,7 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", "git", "lowest versions"])
 def test_an_installed_copy_serves(origin, source, tmp_path):
     scripts = tmp_path / "venv/bin"
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
@@ -49,7 +56,8 @@ def test_an_installed_copy_serves(origin, source, tmp_path):
     if origin == "wheel":
         run(scripts / "pip", "wheel", "--no-deps", source, cwd=tmp_path)
         [requirement] = tmp_path.glob("opserve-*.whl")
-    run(scripts / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
+    pins = lowest_versions(source) if origin == "lowest versions" else []
+    run(scripts / "pip", "install", "--no-compile", requirement, *pins, cwd=tmp_path)
 
     [site] = tmp_path.glob("venv/lib/*/site-packages")
     assert list(site.glob("opserve_kernels/cuda/*.cu"))

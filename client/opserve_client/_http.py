@@ -2,11 +2,12 @@
 
 import asyncio
 import email.utils
+import os
 import random
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import httpx
 import numpy as np
@@ -26,6 +27,11 @@ _LONGEST_RETRY_AFTER = 60.0  # asked to wait longer, a call fails at once and le
 _WORTH_RETRYING = (httpx.NetworkError, httpx.RemoteProtocolError, httpx.ConnectTimeout)
 # Idle connections expire before the service (75 s) or a typical load balancer (60 s) closes them.
 _LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=100, keepalive_expiry=50.0)
+# An AsyncClient's calls in flight. httpcore's work for each grows with the square of its connections, and the
+# service admits only a few large ones at a time anyway.
+_MOST_CALLS, _MOST_LARGE_CALLS, _LARGE_BYTES = 8, 4, 1 << 20
+
+_Resources = TypeVar("_Resources")
 
 
 class Request(NamedTuple):
@@ -55,7 +61,7 @@ class Endpoint:
         if retries < 0:
             raise invalid(f"retries {retries!r} must not be negative", "retries")
         self.url, self.retries, self.progress = str(base).rstrip("/"), retries, progress
-        self._base, self._spare = base, SpareBuffer()
+        self._base = base
         self._urls: dict[str, httpx.URL] = {}
         self._headers = [(b"Host", base.netloc)]
         if api_key:
@@ -82,8 +88,8 @@ class Endpoint:
         stream = _Upload(body, self.progress)
         return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
 
-    def download(self, response: httpx.Response) -> Download:
-        download = Download(response.headers.get("content-length"), self._spare, self.progress)
+    def download(self, response: httpx.Response, spare: SpareBuffer) -> Download:
+        download = Download(response.headers.get("content-length"), spare, self.progress)
         if (download.total or 0) > PIECE_BYTES:
             _widen_reads(response.extensions.get("network_stream"))
         return download
@@ -154,18 +160,40 @@ class _Attempts:
         raise TransportError(f"no reply from opserve at {self._url} ({cause})", code) from error
 
 
+class _PerProcess(Generic[_Resources]):
+    """What a forked child must make anew, or it would read replies that are meant for its parent."""
+
+    def __init__(self, first: _Resources, make_for_child: Callable[[], _Resources]) -> None:
+        # A parent's are kept, since closing an event loop's sockets in the child would unregister them in the parent.
+        self._by_process = {os.getpid(): first}
+        self._make_for_child = make_for_child
+
+    def get(self) -> _Resources:
+        process = os.getpid()
+        return self._by_process.get(process) or self._by_process.setdefault(process, self._make_for_child())
+
+
 class Session:
     def __init__(self, endpoint: Endpoint, transport: Transport | None) -> None:
         self._endpoint = endpoint
-        self._transport = transport or httpx.HTTPTransport(**endpoint.transport_options())
+
+        def connect() -> tuple[Transport, SpareBuffer]:
+            return transport or httpx.HTTPTransport(**endpoint.transport_options()), SpareBuffer()
+
+        def reconnect() -> tuple[Transport, SpareBuffer]:
+            if transport:
+                transport.close()  # only the child's copies of its sockets; it then opens others
+            return connect()
+
+        self._resources = _PerProcess(connect(), reconnect)
 
     def send(self, request: Request) -> Any:
-        attempts = _Attempts(self._endpoint, request)
+        attempts, (transport, spare) = _Attempts(self._endpoint, request), self._resources.get()
         while True:
             try:
-                response: Any = self._transport.handle_request(self._endpoint.build(request))
+                response: Any = transport.handle_request(self._endpoint.build(request))
                 try:
-                    download = self._endpoint.download(response)
+                    download = self._endpoint.download(response, spare)
                     for chunk in response.stream:
                         download.add(chunk)
                 finally:
@@ -176,21 +204,46 @@ class Session:
             time.sleep(pause)
 
     def close(self) -> None:
-        self._transport.close()
+        transport, _ = self._resources.get()
+        transport.close()
+
+
+class _AsyncResources:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self.transport, self.spare = transport, SpareBuffer()
+        self.calls, self.large_calls = asyncio.Semaphore(_MOST_CALLS), asyncio.Semaphore(_MOST_LARGE_CALLS)
 
 
 class AsyncSession:
     def __init__(self, endpoint: Endpoint, transport: AsyncTransport | None) -> None:
         self._endpoint = endpoint
-        self._transport = transport or httpx.AsyncHTTPTransport(**endpoint.transport_options())
+
+        def connect() -> _AsyncResources:
+            return _AsyncResources(transport or httpx.AsyncHTTPTransport(**endpoint.transport_options()))
+
+        def reconnect() -> _AsyncResources:
+            if transport:
+                raise invalid("this transport belongs to the parent process; make an AsyncClient here", "transport")
+            return connect()
+
+        self._resources = _PerProcess(connect(), reconnect)
 
     async def send(self, request: Request) -> Any:
+        resources = self._resources.get()
+        if request.body is None:  # a probe does not queue behind calls
+            return await self._send(request, resources)
+        is_large = request.body.nbytes > _LARGE_BYTES
+        # A call keeps its place while it waits to retry, so a busy service is not sent others in its stead.
+        async with resources.large_calls if is_large else resources.calls:
+            return await self._send(request, resources)
+
+    async def _send(self, request: Request, resources: _AsyncResources) -> Any:
         attempts = _Attempts(self._endpoint, request)
         while True:
             try:
-                response: Any = await self._transport.handle_async_request(self._endpoint.build(request))
+                response: Any = await resources.transport.handle_async_request(self._endpoint.build(request))
                 try:
-                    download = self._endpoint.download(response)
+                    download = self._endpoint.download(response, resources.spare)
                     async for chunk in response.stream:
                         download.add(chunk)
                 finally:
@@ -201,4 +254,4 @@ class AsyncSession:
             await asyncio.sleep(pause)
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self._resources.get().transport.aclose()

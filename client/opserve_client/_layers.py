@@ -14,8 +14,7 @@ from .errors import invalid
 
 
 @functools.cache
-def _shared_client(process: int, url: str | None, api_key: str | None) -> Client:
-    # One for each process, because a forked child must not share its parent's connections.
+def _shared_client(url: str | None, api_key: str | None) -> Client:
     return Client(url, api_key=api_key)
 
 
@@ -31,7 +30,7 @@ class Provider:
     def operator(self, name: str) -> Callable[..., Any]:
         ops = self._ops
         if ops is None:
-            ops = _shared_client(os.getpid(), os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
+            ops = _shared_client(os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
         operator: Callable[..., Any] = getattr(ops, name)
         return operator
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .cuda.library import import_cupy
+from .cuda.library import as_cupy_array
 from .devices import home_of
 from .errors import ArgumentError
 from .tensors import Array, TensorSpec
@@ -27,9 +27,7 @@ def check_is_array(value: object, field: str) -> None:
 def as_array(value: Any, field: str) -> Array:
     """A CuPy array as it is; anything else as a NumPy array that kernels can address."""
     if hasattr(value, "__cuda_array_interface__"):
-        cupy = import_cupy()
-        # asarray would copy CuPy's own array to the current GPU.
-        return value if isinstance(value, cupy.ndarray) else cupy.asarray(value)
+        return as_cupy_array(value)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

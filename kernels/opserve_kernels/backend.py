@@ -1,28 +1,42 @@
 """What a back end is, and the part that the two CPU back ends share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .buffers import BufferPool, host_buffers
+from .kernel_cache import KernelCache, Variant
 from .problems import Problem
 from .tensors import Array, TensorSpec
 
-# Takes every input and output by name, laid out as the problem says, and fills the outputs.
-Launch: TypeAlias = Callable[[Mapping[str, Array]], None]
+# Measured, and rounded up: what a cache holds for each pass of a launch, or for each tensor's description.
+BYTES_PER_PASS, BYTES_PER_TENSOR = 4 << 10, 1 << 10
+
+
+class Launch(NamedTuple):
+    """A problem, planned for one back end. Any number of threads may run it, any number of times."""
+
+    # Takes every input and output by name, laid out as the problem says, and fills the outputs.
+    run: Callable[[Mapping[str, Array]], None]
+    scratch_bytes: int = 0  # the most that a run allocates
+    variants: Sequence[Variant] = ()  # the kernel of each pass; a run compiles those that are missing
+
+    @property
+    def passes(self) -> int:
+        return max(1, len(self.variants))
 
 
 class Backend(Protocol):
     device: str  # "cpu" or "cuda:N"
 
-    def prepare(self, problem: Problem) -> Launch:
-        """Do all geometry work for a problem whose batch is not empty. The result is reusable and thread-safe."""
+    @property
+    def kernels(self) -> KernelCache | None: ...
 
-    def scratch_bytes(self, problem: Problem) -> int:
-        """An upper bound on what a launch allocates, beyond inputs and outputs."""
+    def prepare(self, problem: Problem) -> Launch:
+        """Do all geometry work for a problem whose batch is not empty. It neither compiles nor uses the device."""
 
     def activate(self) -> AbstractContextManager[None]:
         """Wraps any use of the device. Failures leave it as `MemoryError` or `DeviceLostError`."""
@@ -38,7 +52,7 @@ class Backend(Protocol):
 
 
 def prepare(problem: Problem, backend: Backend) -> Launch:
-    """The launch for any problem, to be called inside `backend.activate()`."""
+    """The launch for any problem, to be run inside `backend.activate()`."""
     if next(iter(problem.inputs.values())).size:
         return backend.prepare(problem)
 
@@ -48,11 +62,12 @@ def prepare(problem: Problem, backend: Backend) -> Launch:
             if spec.size:
                 tensors[name][...] = 0
 
-    return clear
+    return Launch(clear)
 
 
 class HostBackend:
     device = "cpu"
+    kernels: KernelCache | None = None
 
     def __init__(self, buffers: BufferPool = host_buffers) -> None:
         self.buffers = buffers

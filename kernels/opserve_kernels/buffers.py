@@ -5,22 +5,30 @@ and kernels write every cell of their outputs.
 """
 
 import collections
-import threading
+import contextlib
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .forks import bookkeeping
 from .tensors import Array, TensorSpec, byte_strides
 
 POOLED_BYTES = 1 << 20  # malloc reuses anything smaller well enough
+PINNED_BYTES = 64 << 10  # below this, the cost of a copy to a GPU is that of the call
 IDLE_SECONDS = 10
 CACHE_LINE = 64
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Pin: TypeAlias = Callable[[int], Any]  # gives a page-locked buffer of that many bytes, or None if it has none
+
+
+class _Block(NamedTuple):
+    memory: Bytes
+    pinned: bool
 
 
 def _size_class(nbytes: int) -> int:
@@ -35,72 +43,102 @@ def aligned_bytes(nbytes: int) -> Bytes:
 
 
 class BufferPool:
-    """Its blocks, lent or idle, total at most `limit` bytes. Past that, or below `smallest`, memory is ordinary.
+    """Keeps idle blocks only while they, the lent ones and what is set aside total at most `limit` bytes."""
 
-    `allocate` gives any writable buffer, or None if it has none.
-    """
+    def __init__(self, limit: int) -> None:
+        self.total_bytes = 0  # of its blocks, lent or idle
+        self._limit, self._set_aside = limit, 0
+        self._pinned: dict[int, int] = {}  # each pinned block's size, by address
+        self._idle: list[tuple[float, _Block]] = []  # with since when, oldest first
+        # The garbage collector gives memory back in the middle of anything, so that only joins a queue.
+        self._returned: collections.deque[_Block] = collections.deque()
+        self._taken_back: collections.deque[int] = collections.deque()
 
-    def __init__(
-        self, limit: int, allocate: Callable[[int], Any] = aligned_bytes, smallest: int = POOLED_BYTES
-    ) -> None:
-        self._limit, self._allocate, self._smallest = limit, allocate, smallest
-        self._lock = threading.Lock()
-        self._sizes: dict[int, int] = {}  # of every block, by address
-        self._idle: list[tuple[float, Bytes]] = []  # oldest first
-        # The garbage collector may return a block on a thread that holds the lock, so returning takes none.
-        self._returned: collections.deque[Bytes] = collections.deque()
-
-    @property
-    def total_bytes(self) -> int:
-        return sum(self._sizes.copy().values())
-
-    def holds(self, address: int) -> bool:
-        return any(start <= address < start + size for start, size in self._sizes.copy().items())
-
-    def take(self, nbytes: int) -> Bytes:
-        """Bytes that go back to the pool when the last view of them dies."""
-        block = self._block(_size_class(nbytes)) if nbytes >= self._smallest else None
-        if block is None:
+    def take(self, nbytes: int, pin: Pin | None = None) -> Bytes:
+        """Bytes that go back to the pool when the last view of them dies. With `pin`, pinned if there is room."""
+        if nbytes < (PINNED_BYTES if pin else POOLED_BYTES):
             return np.empty(nbytes, np.uint8)
-        # Through a memoryview, so that NumPy makes views refer to the lease and not to the block behind it.
-        lease = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(lease, self._returned.append, block).atexit = False
-        return lease
+        size = _size_class(nbytes)
+        if block := self._reused(size, pinned=pin is not None) or self._new(size, pin):
+            # Through a memoryview, so that NumPy makes views refer to the lease and not to the block behind it.
+            lease = np.frombuffer(block.memory.data, np.uint8, nbytes)
+            weakref.finalize(lease, self._returned.append, block).atexit = False
+            return lease
+        unpooled = np.empty(nbytes, np.uint8)
+        self.set_aside(nbytes)
+        weakref.finalize(unpooled, self.take_back, nbytes).atexit = False
+        return unpooled
 
     def empty(self, spec: TensorSpec) -> Array:
         """For a spec with no gaps."""
         nbytes = spec.nbytes
-        storage = self.take(nbytes) if nbytes >= self._smallest else None
+        storage = self.take(nbytes) if nbytes >= POOLED_BYTES else None
         return np.ndarray(spec.shape, spec.dtype, storage, strides=byte_strides(spec))
 
+    def is_pinned(self, address: int) -> bool:
+        return any(start <= address < start + size for start, size in self._pinned.copy().items())
+
+    def set_aside(self, nbytes: int) -> None:
+        """Make room for memory that comes from elsewhere, until it is taken back."""
+        with bookkeeping:
+            self._set_aside += nbytes
+        self.trim()
+
+    def take_back(self, nbytes: int) -> None:
+        self._taken_back.append(nbytes)
+
+    @contextlib.contextmanager
+    def room_for(self, nbytes: int) -> Iterator[None]:
+        self.set_aside(nbytes)
+        try:
+            yield
+        finally:
+            self.take_back(nbytes)
+
     def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
-        """Free what has been idle for too long."""
-        with self._lock:
+        """Free idle blocks that are too old, or for which there is no room."""
+        oldest = time.monotonic() - idle_seconds if idle_seconds else float("inf")
+        while self._drop_one(oldest):  # its memory is freed here, outside the lock
+            pass
+
+    def _drop_one(self, oldest: float) -> _Block | None:
+        with bookkeeping:
             self._collect()
-            self._free(idle_seconds, room=0)
+            if not self._idle or (self._idle[0][0] > oldest and self._within_limit()):
+                return None
+            _, block = self._idle.pop(0)
+            self.total_bytes -= block.memory.nbytes
+            self._pinned.pop(block.memory.ctypes.data, None)
+            return block
+
+    def _within_limit(self) -> bool:
+        return self.total_bytes + self._set_aside <= self._limit
 
     def _collect(self) -> None:
         while self._returned:
             self._idle.append((time.monotonic(), self._returned.popleft()))
+        while self._taken_back:
+            self._set_aside -= self._taken_back.popleft()
 
-    def _free(self, idle_seconds: float, room: int) -> None:
-        oldest = time.monotonic() - idle_seconds
-        while self._idle and (self._idle[0][0] <= oldest or self.total_bytes + room > self._limit):
-            del self._sizes[self._idle.pop(0)[1].ctypes.data]
-
-    def _block(self, nbytes: int) -> Bytes | None:
-        with self._lock:
+    def _reused(self, size: int, pinned: bool) -> _Block | None:
+        with bookkeeping:
             self._collect()
-            for at in reversed(range(len(self._idle))):
-                if self._idle[at][1].nbytes == nbytes:
+            for at, (_, block) in reversed(list(enumerate(self._idle))):
+                if (block.memory.nbytes, block.pinned) == (size, pinned):
                     return self._idle.pop(at)[1]
-            self._free(IDLE_SECONDS, room=nbytes)
-            if self.total_bytes + nbytes > self._limit or (memory := self._allocate(nbytes)) is None:
+        return None
+
+    def _new(self, size: int, pin: Pin | None) -> _Block | None:
+        with self.room_for(size):
+            if not self._within_limit() or (buffer := (pin or aligned_bytes)(size)) is None:
                 return None
-            block = np.frombuffer(memory, np.uint8, nbytes)
-            self._sizes[block.ctypes.data] = nbytes
-            return block
+            memory = np.frombuffer(buffer, np.uint8, size)
+            with bookkeeping:
+                self.total_bytes += size
+                if pin:
+                    self._pinned[memory.ctypes.data] = size
+            return _Block(memory, pinned=pin is not None)
 
 
-# For results made in process, and for the kernels' temporary tensors.
+# For calls made in process: their results, temporary tensors, and copies to and from GPUs.
 host_buffers = BufferPool(256 << 20)

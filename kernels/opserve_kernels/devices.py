@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from .backend import Backend
 from .errors import ArgumentError, shown
+from .forks import compiling
 from .tensors import Array
 
 Device: TypeAlias = int | str | None
@@ -44,11 +45,12 @@ def resolve(device: Device, home: str) -> str:
 
 @functools.cache
 def backend_for(name: str) -> Backend:
-    # Imported on demand: Numba and CuPy each take long to load, and CuPy may be absent.
-    if name == "cpu":
-        from .cpu.backend import NumbaBackend
+    # Imported on demand, as LLVM and CuPy are slow to load. A fork in mid-import would hang the child.
+    with compiling:
+        if name == "cpu":
+            from .cpu.backend import CpuBackend
 
-        return NumbaBackend()
-    from .cuda.backend import CudaBackend
+            return CpuBackend()
+        from .cuda.backend import CudaBackend
 
-    return CudaBackend(int(name.removeprefix("cuda:")))
+        return CudaBackend(int(name.removeprefix("cuda:")))

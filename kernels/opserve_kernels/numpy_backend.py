@@ -179,12 +179,9 @@ class NumpyBackend(HostBackend):
             with np.errstate(all="ignore"):
                 _DEFINITIONS[problem.kind](problem.axes, **as_volumes(tensors, problem.rank))
 
-        return launch
-
-    def scratch_bytes(self, problem: Problem) -> int:
         sums = 0
         if problem.kind == "pool_backward":
             sums = 8 * math.prod(axis.size for axis in problem.axes)
         elif problem.kind == "conv_backward":
             sums = 16 * problem.inputs["weight"].size
-        return sums + min(problem.work, BLOCK_CELLS) * BYTES_PER_CELL
+        return Launch(launch, sums + min(problem.work, BLOCK_CELLS) * BYTES_PER_CELL)

@@ -62,7 +62,7 @@ class Plan:
     def _run(self, inputs: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
         results = {name: given[name] if name in given else self._backend.empty(s) for name, s in self.outputs.items()}
         launch = self._launch_into(*map(TensorSpec.of, results.values())) if given else self._launch
-        launch({**inputs, **results})
+        launch.run({**inputs, **results})
         return results
 
     def _run_away_from(

@@ -19,7 +19,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure(level: str) -> None:
-    """`level` is for opserve's own lines. Libraries log only warnings: Numba's debug output is pages a kernel."""
+    """`level` is for opserve's own lines. Libraries log only warnings."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=logging.ERROR if level == "error" else logging.WARNING, handlers=[handler], force=True)

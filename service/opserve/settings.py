@@ -14,6 +14,10 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _backend_name(value: object) -> object:
+    return "llvm" if _lower(value) == "numba" else _lower(value)
+
+
 Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
 Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -36,21 +40,21 @@ class Settings(BaseSettings):
     default_device: str = Field(
         default="auto", description="Where requests that name no device run: auto, cpu, cuda, cuda:N."
     )
-    cpu_backend: Annotated[Literal["numba", "numpy"], BeforeValidator(_lower)] = Field(
-        default="numba", description="numba, or numpy, which compiles nothing and is far slower."
+    cpu_backend: Annotated[Literal["llvm", "numpy"], BeforeValidator(_backend_name)] = Field(
+        default="llvm", description="llvm, or numpy, which compiles nothing and is far slower."
     )
     threads: int = Field(
         default=0, ge=0, le=1024, description="Threads for one CPU call; 0 is the CPUs that it may use."
     )
     max_kernels: int = Field(
-        default=128, ge=0, description="Window-specific kernels that each device will ever compile."
+        default=512, ge=0, description="Window-specific kernels that each device keeps; 0 compiles none."
     )
 
     max_body_bytes: Size = Field(default=ByteSize(256 << 20), description="The largest request body, once inflated.")
     max_output_bytes: Size = Field(
         default=ByteSize(1 << 30), description="The most results that a request holds at once."
     )
-    max_work: Count = Field(default=1 << 33, description="The most work in a request: outputs x taps, over all steps.")
+    max_work: Count = Field(default=1 << 33, description="The most work in a request: its taps, or its bytes over 8.")
     max_rank: Count = Field(default=8, description="The most axes in a tensor.")
     max_steps: Count = Field(default=64, description="The most steps in a pipeline.")
     max_nesting: Count = Field(default=16, le=256, description="The deepest nesting of lists and maps in a body.")
@@ -63,7 +67,7 @@ class Settings(BaseSettings):
         default=ByteSize(768 << 20), description="Memory that large requests may hold together."
     )
     max_queue: int = Field(default=16, ge=0, description="Requests that may wait for that memory; the next gets a 429.")
-    queue_timeout: Timeout = Field(default=5, description="Seconds that a request may wait for it.")
+    queue_timeout: Timeout = Field(default=5, description="Seconds that a request may wait for memory and workers.")
     body_timeout: Timeout = Field(default=60, description="Seconds to deliver a request's body, or to take its reply.")
     stall_timeout: Timeout = Field(
         default=15, description="Seconds for the headers, or with no byte moving in either body."

@@ -16,7 +16,7 @@ import pytest
 from opserve.cli import files, local
 from opserve.cli.flags import parse_value
 from opserve.cli.usage import Mistake
-from opserve.operators import OPERATORS
+from opserve.requests.operators import OPERATORS
 from opserve_client import Client
 from tests.compare import assert_identical
 from tests.server import OPSERVE, environment, running_server
@@ -236,7 +236,7 @@ def test_progress_shows_on_a_terminal_only(opserve, server_url):
     assert b"1.0/1.0 MiB" in seen
 
 
-@pytest.mark.parametrize(("line", "unwanted"), [("--help", "numpy"), ("run maxpool2d --help", "numba")])
+@pytest.mark.parametrize(("line", "unwanted"), [("--help", "numpy"), ("run maxpool2d --help", "llvmlite")])
 def test_help_loads_nothing_heavy(line, unwanted):
     done = subprocess.run([OPSERVE[0], "-X", "importtime", *OPSERVE[1:], *line.split()], capture_output=True, text=True)
     loaded = set(re.findall(r"\| +(\w+)$", done.stderr, re.M))

@@ -1,5 +1,6 @@
 """Retries, timeouts and strange replies, against a server that misbehaves to order."""
 
+import asyncio
 import email.utils
 import pickle
 import socket
@@ -28,7 +29,7 @@ def pauses(monkeypatch):
         pauses.append(seconds)
 
     monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=pauses.append, time=time.time))
-    monkeypatch.setattr(_http, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(_http, "asyncio", SimpleNamespace(sleep=sleep, Semaphore=asyncio.Semaphore))
     return pauses
 
 

@@ -25,6 +25,7 @@ from pathlib import Path
 
 import numpy as np
 
+from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda.backend import CudaBackend
 
 HERE = Path(__file__).parent
@@ -135,6 +136,8 @@ class EmulatedGpu:
     def __init__(self, count=1):
         self.count, self.memory_bytes, self.pinnable_bytes = count, 1 << 44, 1 << 44
         self.poison = 0  # a sticky error's number
+        self.unusable, self.opened = set(), set()  # GPUs: those that refuse a context, and those that have one
+        self.modules = weakref.WeakSet()  # the loaded ones
         self.select_blocks = np.arange  # of a grid this large, the ones to run
         self.launches, self.copies, self.pins, self.pool_releases = [], [], 0, 0
         self.allocations, self.pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
@@ -144,6 +147,9 @@ class EmulatedGpu:
         runtime = names(
             getDeviceCount=lambda: self.count,
             getDeviceProperties=lambda index: {"name": b"Emulated GPU", "totalGlobalMem": self.memory_bytes},
+            getDevice=lambda: self.thread.device,
+            setDevice=self._set_device,
+            deviceSynchronize=lambda: self.stream.synchronize(),
             memcpyAsync=self._copy,
             memsetAsync=self._fill,
             memcpyHostToDevice=HOST_TO_DEVICE,
@@ -153,13 +159,12 @@ class EmulatedGpu:
         self.module = types.ModuleType("cupy")
         self.module.__spec__ = ModuleSpec("cupy", None)
         self.module.ndarray = type("ndarray", (Array,), {"gpu": self})
-        self.module.get_default_memory_pool = lambda: names(used_bytes=self.used_bytes, free_all_blocks=self._release)
+        self.module.get_default_memory_pool = lambda: names(total_bytes=self.used_bytes, free_all_blocks=self._release)
         self.module.cuda = names(
             runtime=runtime,
             compiler=names(compile_using_nvrtc=compile_with_gxx),
             memory=names(OutOfMemoryError=OutOfMemoryError),
             alloc=self._allocate,
-            Device=self._device,
             Module=lambda: Module(self),
             Stream=lambda non_blocking=False: Stream(self, non_blocking),
             get_current_stream=lambda: self.stream,
@@ -180,8 +185,9 @@ class EmulatedGpu:
                 sys.modules["cupy"] = before
 
     def backend(self, index=0, **options):
+        """Even a small problem gets its tiles, and pinned memory comes from a pool of its own."""
         with self.installed():
-            return CudaBackend(index, **options)
+            return CudaBackend(index, **{"least_taps": 0, "buffers": BufferPool(1 << 29)} | options)
 
     @property
     def stream(self):
@@ -200,13 +206,11 @@ class EmulatedGpu:
     def pinned_bytes(self):
         return sum(memory.size for memory in self._live(self.pinned))
 
-    @contextlib.contextmanager
-    def _device(self, index):
-        before, self.thread.device = self.thread.device, index
-        try:
-            yield
-        finally:
-            self.thread.device = before
+    def _set_device(self, index):
+        if index in self.unusable:
+            raise CUDARuntimeError(46)
+        self.thread.device = index
+        self.opened.add(index)
 
     def _release(self):
         self.pool_releases += 1
@@ -253,7 +257,11 @@ class EmulatedGpu:
         self.launches.append(types.SimpleNamespace(grid=grid, stream=self.stream.ptr))
         del self.launches[:-100], self.copies[:-100]
 
+        loaded = weakref.ref(module)
+
         def run():
+            module = loaded()
+            assert module, "a kernel was unloaded before it ran"
             shuffle = np.random.default_rng(next(self._seeds)).permutation
             blocks, threads = shuffle(self.select_blocks(grid[0] * grid[1])), shuffle(block[0])
             bounds = np.array([*((memory.ptr, memory.ptr + memory.size) for memory in live), (0, 0)], np.uint64)
@@ -269,6 +277,7 @@ class Module:
 
     def load(self, code):
         self.library, self.device = ctypes.CDLL(code.decode()), self.gpu.thread.device
+        self.gpu.modules.add(self)
 
     def get_function(self, name):
         assert hasattr(self.library, name)

@@ -28,4 +28,4 @@ def real_gpu(**options):
     found = _discover_once()
     if not found.gpus:
         _missing(f"needs a GPU: {'; '.join(found.problems)}", "OPSERVE_REQUIRE_GPU")
-    return CudaBackend(found.gpus[0].index, **options)
+    return CudaBackend(found.gpus[0].index, least_taps=0, **options)

@@ -1,9 +1,11 @@
 """The host side of the CUDA back end: discovery, streams, copies, compiling and faults."""
 
+import contextlib
 import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda import memory
 from opserve_kernels.cuda.backend import CudaBackend
 from opserve_kernels.cuda.discovery import Discovery, Gpu, discover
+from opserve_kernels.cuda.library import as_cupy_array
 from tests.compare import assert_identical
 from tests.cuda.emulator import CUDARuntimeError, EmulatedGpu, compile_with_gxx
 from tests.kernels.backends import solve
@@ -85,11 +88,42 @@ def test_a_missing_index_lists_the_devices():
 
 def test_a_second_gpu_gets_its_own_memory_and_kernels():
     emulated = EmulatedGpu(count=2)
-    backend = emulated.backend(1, background=True)
-    pool_ramp(backend)
-    backend.kernels.join()
-    pool_ramp(backend)
+    pool_ramp(emulated.backend(1))
     assert emulated.thread.device == 0
+
+
+def test_a_service_opens_no_other_gpu_than_the_one_that_it_uses():
+    emulated = EmulatedGpu(count=2)
+    pool_ramp(emulated.backend(1, owns_threads=True))
+    assert emulated.opened == {1}
+
+
+def test_an_unusable_first_gpu_does_not_fail_the_others():
+    emulated = EmulatedGpu(count=2)
+    emulated.unusable = {0}
+    pool_ramp(emulated.backend(1))
+    with emulated.installed():
+        found = discover()
+    assert [gpu.index for gpu in found.gpus] == [1]
+    assert found.problems == ("cuda:0 cannot run a kernel: CUDARuntimeError: CUDA error 46",)
+
+
+def test_a_gpu_too_old_for_cuda_13_is_told_which_extra_to_install(emulated):
+    cuda = emulated.module.cuda
+    cuda.compiler.compile_using_nvrtc = failing(RuntimeError("invalid value for --gpu-architecture"))
+    cuda.nvrtc = SimpleNamespace(getVersion=lambda: (13, 0))
+    cuda.runtime.getDeviceProperties = lambda index: {"major": 7, "minor": 0}
+    with emulated.installed():
+        assert discover().problems[0].endswith("install the cuda12 extra for this GPU")
+
+
+def test_another_librarys_array_is_viewed_on_its_own_gpu():
+    emulated, entered = EmulatedGpu(count=2), []
+    emulated.module.asarray = lambda array: entered[-1]
+    emulated.module.cuda.Device = lambda index: contextlib.nullcontext(entered.append(index))
+    emulated.module.cuda.runtime.pointerGetAttributes = {4096: SimpleNamespace(device=1)}.get
+    with emulated.installed():
+        assert as_cupy_array(SimpleNamespace(__cuda_array_interface__={"data": (4096, False)})) == 1
 
 
 def test_in_process_work_joins_the_callers_stream(emulated):
@@ -100,7 +134,7 @@ def test_in_process_work_joins_the_callers_stream(emulated):
 
 
 def test_each_service_thread_keeps_its_own_stream(emulated):
-    backend, both_running = emulated.backend(background=True), threading.Barrier(2)
+    backend, both_running = emulated.backend(owns_threads=True), threading.Barrier(2)
 
     def streams_used(_):
         both_running.wait()
@@ -117,36 +151,16 @@ def test_each_service_thread_keeps_its_own_stream(emulated):
     assert {launch.stream for launch in emulated.launches} == {first.ptr, second.ptr}
 
 
-def test_the_general_kernel_answers_while_a_tile_compiles(emulated):
-    backend, may_finish = emulated.backend(background=True), threading.Event()
-    backend.warm()
-    warmed, compiler = backend.kernels.compiled, emulated.module.cuda.compiler
-    compiler.compile_using_nvrtc = lambda source, *_, **__: may_finish.wait() and compile_with_gxx(source)
-    x = np.arange(4096, dtype=np.float32).reshape(1, 1, -1)
-    problem = problems.max_pool(1, TensorSpec.of(x), 4)
-    launch = backend.prepare(problem)
-
-    def blocks_launched():
-        with backend.activate():
-            tensors = {"input": backend.upload(x), "output": backend.empty(problem.outputs["output"])}
-            launch(tensors)
-            assert_identical(backend.download(tensors["output"]), x[..., 3::4])
-        return emulated.launches[-1].grid[0]
-
-    try:
-        general = blocks_launched()
-    finally:
-        may_finish.set()
-    backend.kernels.join()
-    assert blocks_launched() < general
-    assert backend.kernels.compiled == warmed + 1
-
-
-def test_compiled_variants_are_bounded(emulated):
-    backend = emulated.backend(max_tiles=2)
-    for kernel in range(1, 9):
-        pool_ramp(backend, kernel)
-    assert backend.kernels.compiled == 3  # and the general one
+def test_the_least_recently_used_kernel_is_unloaded_but_not_before_it_has_run(emulated):
+    backend, outputs = emulated.backend(max_kernels=2), {}
+    ramp = backend.upload(RAMP)
+    for kernel in (1, 2, 1, 4, 1, 8):
+        problem = problems.max_pool(1, TensorSpec.of(RAMP), kernel)
+        outputs[kernel] = backend.empty(problem.outputs["output"])
+        backend.prepare(problem).run({"input": ramp, "output": outputs[kernel]})
+    assert (backend.kernels.compiled, len(emulated.modules)) == (4, 2)
+    for kernel, output in outputs.items():
+        assert_identical(backend.download(output), RAMP[..., kernel - 1 :: kernel])
 
 
 def test_running_out_of_memory_is_recoverable(emulated):
@@ -160,16 +174,26 @@ def test_running_out_of_memory_is_recoverable(emulated):
     pool_ramp(backend)
 
 
-@pytest.mark.parametrize("status", [700, 702, 710, 714, 715, 716, 717, 718, 719])
+@pytest.mark.parametrize("status", [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911])
 @pytest.mark.parametrize("first_to_notice", [pool_ramp, CudaBackend.check])
 def test_a_sticky_error_loses_the_device_for_good(emulated, status, first_to_notice):
-    backend, emulated.poison = emulated.backend(background=True, max_tiles=0), status
+    backend, emulated.poison = emulated.backend(owns_threads=True, max_kernels=0), status
     with pytest.raises(DeviceLostError, match=f"cuda:0 is lost.*{status}"):
         first_to_notice(backend)
     emulated.poison = 0
     for call in (pool_ramp, CudaBackend.check):
         with pytest.raises(DeviceLostError):
             call(backend)
+
+
+def test_a_device_that_keeps_failing_its_check_is_lost_whatever_the_error(emulated):
+    backend = emulated.backend()
+    for status in (999, 999, 0, 999, 999):
+        emulated.poison = status
+        with pytest.raises(CUDARuntimeError) if status else contextlib.nullcontext():
+            backend.check()
+    with pytest.raises(DeviceLostError, match="999"):
+        backend.check()
 
 
 def test_other_errors_pass_through_and_do_no_harm(emulated):
@@ -179,12 +203,12 @@ def test_other_errors_pass_through_and_do_no_harm(emulated):
     pool_ramp(backend)
 
 
-def test_memory_in_use_follows_live_arrays(emulated):
+def test_memory_held_follows_live_arrays(emulated):
     backend = emulated.backend()
     array = backend.empty(TensorSpec([1000]))
-    assert backend.memory_in_use() == 4000
+    assert backend.memory_held() == 4000
     del array
-    assert backend.memory_in_use() == 0
+    assert backend.memory_held() == 0
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -227,14 +251,18 @@ def test_a_pinned_block_is_reused_only_after_its_last_view_dies(emulated):
 
 def test_pinned_memory_is_bounded(emulated):
     cuda = emulated.module.cuda
-    pool = BufferPool(4 * MIB, lambda size: cuda.PinnedMemoryPointer(cuda.PinnedMemory(size, 0), 0))
-    held = [pool.take(MIB) for _ in range(5)]
-    assert [pool.holds(buffer.ctypes.data) for buffer in held] == [True] * 4 + [False]
+    pool = BufferPool(4 * MIB)
+
+    def take(size):
+        return pool.take(size, lambda size: cuda.PinnedMemoryPointer(cuda.PinnedMemory(size, 0), 0))
+
+    held = [take(MIB) for _ in range(5)]
+    assert [pool.is_pinned(buffer.ctypes.data) for buffer in held] == [True] * 4 + [False]
     del held
-    assert pool.holds(pool.take(3 * MIB).ctypes.data)  # idle blocks of another size make room
+    assert pool.is_pinned(take(3 * MIB).ctypes.data)  # idle blocks of another size make room
     assert emulated.pinned_bytes() == 4 * MIB
-    assert not pool.holds(pool.take(5 * MIB).ctypes.data)
-    assert emulated.pinned_bytes() == 0  # idle blocks are not kept beside a buffer that is past the limit
+    assert pool.take(4 * MIB).nbytes == pool.total_bytes  # and so they do for ordinary memory
+    assert emulated.pinned_bytes() == 0
 
 
 def test_copies_work_where_nothing_can_be_pinned(emulated):

@@ -1,10 +1,12 @@
 """The public functions on arrays that live on a GPU: CuPy's own where there is one, and the emulator's anywhere."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import opserve_kernels as ok
-from opserve_kernels import devices
+from opserve_kernels import devices, problems
 from tests.compare import assert_identical
 from tests.cuda.requirements import real_cupy, real_gpu
 
@@ -84,16 +86,16 @@ def test_cupy_views_on_the_callers_stream(cupy):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("max_tiles", [1024, 0])
-def test_a_tensor_past_two_to_the_31_elements(cupy, max_tiles):
-    backend, length = real_gpu(max_tiles=max_tiles), 2**31 + 2**20
+@pytest.mark.parametrize("max_kernels", [1024, 0])
+def test_a_tensor_past_two_to_the_31_elements(cupy, max_kernels):
+    backend, length = real_gpu(max_kernels=max_kernels), 2**31 + 2**20
     x = cupy.zeros((1, 1, length), "uint8")
     x[..., 5::8] = 1
     x[..., -1] = 9
-    problem = ok.problems.max_pool(1, ok.TensorSpec.of(x), 8, return_indices=True)
+    problem = problems.max_pool(1, ok.TensorSpec.of(x), 8, return_indices=True)
     with backend.activate():
         outputs = {name: backend.empty(spec) for name, spec in problem.outputs.items()}
-        backend.prepare(problem)({"input": x, **outputs})
+        backend.prepare(problem).run({"input": x, **outputs})
     output, indices = (array.ravel() for array in outputs.values())
     assert (output[:-1] == 1).all() and (indices[:-1] == cupy.arange(5, length - 8, 8)).all()
     assert (output[-1].item(), indices[-1].item()) == (9, length - 1)
@@ -107,3 +109,33 @@ def test_a_real_allocation_failure_is_recoverable():
     backend.check()
     with backend.activate():
         assert_identical(backend.download(backend.upload(X)), X)
+
+
+@pytest.mark.gpu
+def test_kernels_are_unloaded_while_others_are_still_queued(cupy):
+    backend, x = real_gpu(max_kernels=1), np.random.default_rng(0).random((64, 64, 128, 128), np.float32)
+    on_device, kernels = cupy.asarray(x), (2, 3, 4, 5, 2)
+    results = [ok.Plan(problems.max_pool(2, ok.TensorSpec.of(x), k), backend)(on_device) for k in kernels]
+    assert (backend.kernels.compiled, len(backend.kernels)) == (5, 1)
+    for k, result in zip(kernels, results, strict=True):
+        side = 128 // k
+        assert_identical(result.get(), x[..., : side * k, : side * k].reshape(64, 64, side, k, side, k).max((3, 5)))
+
+
+@pytest.mark.gpu
+def test_another_librarys_array_is_read_where_it_lies(cupy):
+    on_device = cupy.asarray(X)
+    foreign = SimpleNamespace(__cuda_array_interface__=on_device.__cuda_array_interface__)
+    assert_identical(ok.max_pool2d(foreign, 2).get(), X[:, :, :8].reshape(2, 4, 4, 2, 8, 2).max((3, 5)))
+
+
+@pytest.mark.gpu
+def test_cached_device_memory_is_counted_and_can_be_freed():
+    backend = real_gpu()
+    backend.free_idle_memory()
+    before = backend.memory_held()
+    with backend.activate():
+        backend.empty(ok.TensorSpec([1 << 26]))
+    assert backend.memory_held() == before + (1 << 28)
+    backend.free_idle_memory()
+    assert backend.memory_held() == before

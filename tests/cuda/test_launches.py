@@ -14,7 +14,7 @@ from tests.kernels.backends import solve
 from tests.kernels.strategies import laid_out
 
 layouts = pytest.mark.parametrize("layout", ["row_major", "channels_last"])
-both_paths = pytest.mark.parametrize("max_tiles", [1024, 0], ids=["tile", "general"])
+both_paths = pytest.mark.parametrize("max_kernels", [1024, 0], ids=["tile", "general"])
 
 
 def whole_numbers(shape, dtype="float32", layout="row_major"):
@@ -59,7 +59,7 @@ def test_one_launch_takes_arrays_of_any_alignment(emulated, dtype, layout):
             arrays = {name: placed(emulated, specs[name], shift) for name, shift in zip(specs, shifts, strict=False)}
             for name, array in tensors.items():
                 arrays[name].peek()[...] = array
-            launch(arrays)
+            launch.run(arrays)
             for name, want in zip(problem.outputs, expected, strict=True):
                 assert_identical(backend.download(arrays[name]), want)
 
@@ -82,7 +82,7 @@ def test_unpooling_takes_a_shortcut_when_indices_stay_near_their_windows(emulate
     for count in launches:
         emulated.launches.clear()
         output = backend.empty(problem.outputs["output"])
-        launch({name: backend.upload(array) for name, array in tensors.items()} | {"output": output})
+        launch.run({name: backend.upload(array) for name, array in tensors.items()} | {"output": output})
         assert_identical(backend.download(output), *solve(NumpyBackend(), problem, tensors))
         assert len(emulated.launches) == count
 
@@ -104,13 +104,13 @@ def test_the_last_duplicate_wins_in_the_overlapping_shortcut(emulated, layout):
 @layouts
 @both_paths
 @pytest.mark.parametrize("stride", [1, 2])
-def test_an_infinite_weight_spoils_only_the_cells_that_it_reaches(emulated, stride, layout, max_tiles):
+def test_an_infinite_weight_spoils_only_the_cells_that_it_reaches(emulated, stride, layout, max_kernels):
     x, weight = whole_numbers((1, 2, 7, 9), layout=layout), whole_numbers((2, 1, 3, 3))
     weight[0, 0, 0, 0] = weight[1, 0, 2, 2] = np.inf
     gradient = laid_out(np.ones((1, 2, 4 // stride + 1, 6 // stride + 1), np.float32), layout)
     tensors = {"grad_output": gradient, "input": x, "weight": weight}
     problem = problem_of(problems.depthwise_conv_backward, tensors, {"stride": stride})
-    got = solve(emulated.backend(max_tiles=max_tiles), problem, tensors)[0]
+    got = solve(emulated.backend(max_kernels=max_kernels), problem, tensors)[0]
     assert_identical(got, solve(NumpyBackend(), problem, tensors)[0])
     assert not np.isnan(got).any()
 
@@ -129,10 +129,10 @@ def test_pool_backward_of_true_indices_is_one_launch(emulated, kernel, stride, p
 
 @both_paths
 @pytest.mark.parametrize("threads", [1 << 17, 50], ids=["a part each", "several per part"])
-def test_weight_gradients_do_not_depend_on_thread_order(emulated, monkeypatch, threads, max_tiles):
+def test_weight_gradients_do_not_depend_on_thread_order(emulated, monkeypatch, threads, max_kernels):
     monkeypatch.setattr(schedules, "REDUCTION_THREADS", threads)
     monkeypatch.setattr(schedules, "FAN_IN", 4)
-    backend, rng = emulated.backend(max_tiles=max_tiles), np.random.default_rng(0)
+    backend, rng = emulated.backend(max_kernels=max_kernels), np.random.default_rng(0)
     shapes = {"grad_output": (3, 4, 9, 21), "input": (3, 2, 9, 21), "weight": (4, 1, 3, 3)}
     tensors = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
     problem = problem_of(problems.depthwise_conv_backward, tensors, {"padding": 1})
@@ -143,16 +143,16 @@ def test_weight_gradients_do_not_depend_on_thread_order(emulated, monkeypatch, t
 
 
 @both_paths
-def test_scratch_bytes_bounds_what_a_launch_allocates(emulated, max_tiles):
-    backend, allocate, sizes = emulated.backend(max_tiles=max_tiles), emulated.module.cuda.alloc, []
+def test_scratch_bytes_bounds_what_a_launch_allocates(emulated, max_kernels):
+    backend, allocate, sizes = emulated.backend(max_kernels=max_kernels), emulated.module.cuda.alloc, []
     emulated.module.cuda.alloc = lambda size: sizes.append(size) or allocate(size)
     for rule, tensors, arguments in every_kind(whole_numbers((2, 4, 6, 16), layout="channels_last")):
         problem = problem_of(rule, tensors, arguments)
         arrays = {name: backend.upload(array) for name, array in tensors.items()}
         arrays |= {name: backend.empty(spec) for name, spec in problem.outputs.items()}
         sizes.clear()
-        backend.prepare(problem)(arrays)
-        assert sum(sizes) <= backend.scratch_bytes(problem)
+        backend.prepare(problem).run(arrays)
+        assert sum(sizes) <= backend.prepare(problem).scratch_bytes
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES[:2], ids=str)
@@ -171,7 +171,7 @@ def test_only_the_weight_is_ever_rearranged(emulated, layout, launches):
     problem = problem_of(problems.depthwise_conv, tensors, {})
     assert_identical(*solve(backend, problem, tensors), *solve(NumpyBackend(), problem, tensors))
     assert len(emulated.launches) == launches
-    assert backend.scratch_bytes(problem) == (launches - 1) * tensors["weight"].nbytes
+    assert backend.prepare(problem).scratch_bytes == (launches - 1) * tensors["weight"].nbytes
 
 
 def test_a_long_signal_fills_its_tiles(emulated):
@@ -185,15 +185,15 @@ def test_blocks_past_the_width_of_a_grid_go_in_layers(emulated, monkeypatch):
     monkeypatch.setattr(calls, "MOST_BLOCKS", 3)
     x = whole_numbers((1, 1, 1000))
     problem = problems.max_pool(1, TensorSpec.of(x), 1)
-    assert_identical(*solve(emulated.backend(max_tiles=0), problem, {"input": x}), x)
+    assert_identical(*solve(emulated.backend(max_kernels=0), problem, {"input": x}), x)
     assert emulated.launches[-1].grid == (3, 3)
 
 
 @both_paths
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("axis", range(4), ids=list("NCHW"))
-def test_strides_that_reach_past_32_bits(emulated, axis, sign, max_tiles):
-    backend = emulated.backend(max_tiles=max_tiles)
+def test_strides_that_reach_past_32_bits(emulated, axis, sign, max_kernels):
+    backend = emulated.backend(max_kernels=max_kernels)
 
     def spread(spec):
         if len(spec.shape) < 4:
@@ -208,7 +208,7 @@ def test_strides_that_reach_past_32_bits(emulated, axis, sign, max_tiles):
         arrays = {name: backend.empty(spec) for name, spec in (inputs | outputs).items()}
         for name, array in tensors.items():
             arrays[name].peek()[...] = array
-        backend.prepare(dataclasses.replace(dense, inputs=inputs, outputs=outputs))(arrays)
+        backend.prepare(dataclasses.replace(dense, inputs=inputs, outputs=outputs)).run(arrays)
         emulated.stream.synchronize()
         for name, want in zip(outputs, solve(NumpyBackend(), dense, tensors), strict=True):
             assert_identical(arrays[name].peek().copy(), want)
@@ -218,14 +218,14 @@ def test_strides_that_reach_past_32_bits(emulated, axis, sign, max_tiles):
 @pytest.mark.parametrize(
     "shape", [(1, 1, 2**35), (2**14, 2**10, 512), (2**30, 8, 4)], ids=["signal", "planes", "batch"]
 )
-def test_the_far_end_of_a_dense_tensor_past_32_bits(emulated, shape, max_tiles):
+def test_the_far_end_of_a_dense_tensor_past_32_bits(emulated, shape, max_kernels):
     """Memory that is never touched costs nothing, so only the last blocks of each grid are run."""
-    backend, tail = emulated.backend(max_tiles=max_tiles), np.arange(1, 65, dtype=np.int8)
+    backend, tail = emulated.backend(max_kernels=max_kernels), np.arange(1, 65, dtype=np.int8)
     emulated.select_blocks = lambda count: np.arange(count - 2, count)
 
     def last_cells(problem, **inputs):
         outputs = {name: backend.empty(spec) for name, spec in problem.outputs.items()}
-        backend.prepare(problem)(inputs | outputs)
+        backend.prepare(problem).run(inputs | outputs)
         emulated.stream.synchronize()
         return outputs, [array.peek().reshape(-1)[-32:] for array in outputs.values()]
 
@@ -239,7 +239,7 @@ def test_the_far_end_of_a_dense_tensor_past_32_bits(emulated, shape, max_tiles):
     gather = problems.max_unpool_backward(1, TensorSpec.of(x), pool.outputs["indices"])
     assert (last_cells(gather, grad_output=x, indices=pooled["indices"])[1][0] == values).all()
 
-    if max_tiles:
+    if max_kernels:
         unpool = problems.max_unpool(1, *pool.outputs.values(), 2)
         _, (restored,) = last_cells(unpool, input=pooled["output"], indices=pooled["indices"])
         assert (restored == tail[32:] * (np.arange(32) % 2)).all()

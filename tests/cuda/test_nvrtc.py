@@ -54,13 +54,14 @@ def variants(family):
     """Each kernel that the problems may launch, with one of its calls."""
     found = {}
     for problem in family:
-        schedule = Schedule(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16))
-        found |= {call.variant: call for call in (*schedule.shortcuts, *sum(schedule.steps, ())) if call}
+        for specialise in (True, False):
+            schedule = Schedule(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16), specialise)
+            found |= {call.variant: call for call in (*schedule.shortcuts, *schedule.steps)}
     return found
 
 
 def tiles(family):
-    return [variant for variant in variants(family) if ("TILED", 1) in variant.macros]
+    return [variant for variant in variants(family) if not variant.is_general]
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)

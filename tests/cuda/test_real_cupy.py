@@ -34,7 +34,7 @@ def test_cupy_has_everything_that_the_emulator_stands_in_for(emulated):
 def test_cupy_arrays_take_every_dtype_and_stride(monkeypatch, dtype, strides, below):
     cuda, spec = real_cupy().cuda, TensorSpec((2, 3, 4), dtype, strides)
     monkeypatch.setattr(cuda, "alloc", lambda size: cuda.MemoryPointer(cuda.UnownedMemory(4096, size, None, 0), 0))
-    array = DeviceMemory(real_cupy(), 0).empty(spec)
+    array = DeviceMemory(real_cupy(), BufferPool(0)).empty(spec)
     assert (TensorSpec.of(array), array.data.ptr) == (spec, 4096 + below * dtype.itemsize)
 
 
@@ -45,9 +45,9 @@ def test_cupy_pinned_pointers_can_be_lent_and_reused():
         pins.append(size)
         return real_cupy().cuda.PinnedMemoryPointer(types.SimpleNamespace(ptr=backing.ctypes.data, size=size), 0)
 
-    pool = BufferPool(backing.size, pin)
+    pool = BufferPool(backing.size)
     for value in (1, 2):
-        pool.take(backing.size)[1:][:] = value
+        pool.take(backing.size, pin)[1:][:] = value
     assert (backing[-1], pins) == (2, [backing.size])
 
 

@@ -7,16 +7,17 @@ import pytest
 from opserve_kernels.backend import prepare
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.requirements import real_gpu
-from tests.kernels.fenced import FencedNumbaBackend, FencedNumpyBackend
+from tests.kernels.fenced import FencedCpuBackend, FencedNumpyBackend
 
 FACTORIES = {
     "numpy": FencedNumpyBackend,
-    "numba": FencedNumbaBackend,
-    "numba-general": lambda: FencedNumbaBackend(max_tiles=0),
+    # However small a problem is, these give it kernels of its own, and the "general" ones never do.
+    "llvm": lambda: FencedCpuBackend(least_taps=0),
+    "llvm-general": lambda: FencedCpuBackend(max_kernels=0),
     "emulated-cuda": lambda: EmulatedGpu().backend(),
-    "emulated-cuda-general": lambda: EmulatedGpu().backend(max_tiles=0),
+    "emulated-cuda-general": lambda: EmulatedGpu().backend(max_kernels=0),
     "gpu": real_gpu,
-    "gpu-general": lambda: real_gpu(max_tiles=0),
+    "gpu-general": lambda: real_gpu(max_kernels=0),
 }
 BACKENDS = [pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("gpu") else []) for name in FACTORIES]
 
@@ -31,5 +32,5 @@ def solve(backend, problem, inputs, outputs=None):
     with backend.activate():
         tensors = {name: backend.upload(array) for name, array in (inputs | (outputs or {})).items()}
         tensors |= {name: backend.empty(spec) for name, spec in problem.outputs.items() if name not in tensors}
-        prepare(problem, backend)(tensors)
+        prepare(problem, backend).run(tensors)
         return [backend.download(tensors[name]) for name in problem.outputs]

@@ -8,7 +8,7 @@ import numpy as np
 
 from opserve_kernels import TensorSpec
 from opserve_kernels.buffers import BufferPool
-from opserve_kernels.cpu.backend import NumbaBackend
+from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.numpy_backend import NumpyBackend
 from opserve_kernels.tensors import byte_strides, reach
 
@@ -59,5 +59,5 @@ class FencedNumpyBackend(Fenced, NumpyBackend):
     pass
 
 
-class FencedNumbaBackend(Fenced, NumbaBackend):
+class FencedCpuBackend(Fenced, CpuBackend):
     pass

@@ -26,3 +26,22 @@ def test_idle_buffers_make_way_and_expire():
     kept = pool.take(MIB)
     pool.trim(idle_seconds=0)
     assert kept.nbytes <= pool.total_bytes < 2 * MIB
+
+
+def test_idle_buffers_make_way_for_memory_from_elsewhere():
+    pool = BufferPool(20 * MIB)
+    pool.take(16 * MIB)
+    with pool.room_for(4 * MIB):
+        assert pool.total_bytes == 16 * MIB
+        with pool.room_for(MIB):
+            assert pool.total_bytes == 0
+
+
+def test_nothing_idle_is_kept_beside_a_buffer_past_the_limit():
+    pool = BufferPool(20 * MIB)
+    huge = pool.take(30 * MIB)
+    pool.take(MIB)
+    assert pool.total_bytes == 0
+    del huge
+    pool.take(MIB)
+    assert pool.total_bytes == MIB

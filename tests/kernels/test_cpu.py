@@ -1,4 +1,4 @@
-"""What is particular to the Numba back end: threads, compiling, memory safety and other processors."""
+"""What is particular to the compiled CPU back end: threads, compiling, memory safety and other processors."""
 
 import os
 import platform
@@ -12,9 +12,10 @@ import pytest
 
 import opserve_kernels as ok
 from opserve_kernels import TensorSpec, problems
-from opserve_kernels.compiler import KernelCache
-from opserve_kernels.cpu import backend as numba_backend
+from opserve_kernels.cpu import backend as cpu_backend
+from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.cpu.threads import available_cpus, run_split
+from opserve_kernels.kernel_cache import Kernel
 from tests.compare import assert_identical
 from tests.kernels.backends import backend_named, solve
 from tests.kernels.strategies import LAYOUTS, laid_out
@@ -68,7 +69,7 @@ def test_outputs_that_bypass_the_cache_are_the_same(monkeypatch, threads, shape,
     rank = len(shape) - 2
     x, weight = (rng.standard_normal(size).astype(dtype) for size in (shape, (shape[1], 1, *[3] * rank)))
     x.flat[rng.integers(x.size, size=2)] = np.nan
-    backend = backend_named("numba")
+    backend = backend_named("llvm")
 
     def results():
         pool = problems.max_pool(rank, TensorSpec.of(x), 3, 2, 1, return_indices=True)
@@ -123,35 +124,9 @@ def test_the_pool_follows_the_containers_quota(tmp_path, monkeypatch, membership
     assert available_cpus(tmp_path, tmp_path / "self") == cpus
 
 
-def test_in_the_background_a_call_is_answered_while_its_tile_compiles(monkeypatch):
-    may_compile, ran, build = threading.Event(), [], numba_backend._build
-
-    def held_build(variant):
-        assert may_compile.wait(60)
-        kernel = build(variant)
-        return lambda *arguments: ran.append(variant) or kernel(*arguments)
-
-    monkeypatch.setattr(numba_backend, "_build", held_build)
-    backend = numba_backend.NumbaBackend(background=True)
-    tensors = {"input": np.arange(8, dtype=np.float32).reshape(1, 1, 8), "output": np.zeros((1, 1, 4), np.float32)}
-    launch = backend.prepare(problems.max_pool(1, TensorSpec((1, 1, 8)), 2))
-    launch(tensors)
-    assert (tensors["output"].ravel().tolist(), ran) == ([1, 3, 5, 7], [])
-    may_compile.set()
-    backend.kernels.join()
-    launch(tensors)
-    assert [variant.window is not None for variant in ran] == [True]
-
-
-def test_tiles_are_bounded_and_the_general_kernel_takes_the_rest():
-    cache = KernelCache(str.upper, max_tiles=2)
-    assert [cache.choose(tile, "general", wait=True) for tile in "abca"] == ["A", "B", "GENERAL", "A"]
-    assert cache.compiled == 3
-
-
-def test_past_the_bound_any_stream_of_calls_needs_only_a_few_kernels(monkeypatch):
-    monkeypatch.setattr(numba_backend, "_build", lambda variant: lambda *arguments: 0)
-    backend, rng = numba_backend.NumbaBackend(max_tiles=0), np.random.default_rng(0)
+def test_general_kernels_are_few(monkeypatch):
+    monkeypatch.setattr(cpu_backend, "_build", lambda variant: Kernel(lambda *arguments: 0, free=list))
+    backend, rng = CpuBackend(max_kernels=0), np.random.default_rng(0)
     for _ in range(300):
         x = laid_out(np.zeros((1, *rng.integers([1, 9, 9], 70)), np.float32), rng.choice(LAYOUTS))
         kernel, stride = rng.integers(1, 9, (2, 2)).tolist()
@@ -161,17 +136,8 @@ def test_past_the_bound_any_stream_of_calls_needs_only_a_few_kernels(monkeypatch
     assert backend.kernels.compiled == 4  # lanes of columns or of channels, that adjoin or do not
 
 
-def test_a_failed_compile_is_logged_once_and_stops_no_other(caplog):
-    cache = KernelCache(lambda variant: 1 / variant, max_tiles=9)
-    for tile in (0, 0, 2):
-        cache.choose(tile, 1, wait=False)
-    cache.join()
-    assert (cache.choose(0, 1, wait=False), cache.choose(2, 1, wait=False)) == (None, 0.5)
-    assert caplog.text.count("could not compile") == 1
-
-
 def test_one_tile_serves_every_extent():
-    backend = numba_backend.NumbaBackend()
+    backend = CpuBackend(least_taps=0)
     for shape in ((1, 2, 40, 40), (3, 1, 55, 301), (1, 7, 9, 64)):
         x = np.zeros(shape, np.float32)
         solve(backend, problems.max_pool(2, TensorSpec.of(x), 3, 2, 1), {"input": x})
@@ -189,8 +155,26 @@ def test_indices_count_past_32_bits():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for older x86 processors")
-@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("x86-64-v2", "+sse4.2")])
-def test_the_suite_passes_with_narrower_vectors(name, features):
-    command = [sys.executable, "-m", "pytest", "-q", "tests/kernels/test_properties.py", "-k", "numba and not general"]
-    settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "HYPOTHESIS_PROFILE": "brief"}
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v2"], ids=["AVX2", "SSE"])
+def test_the_suite_passes_with_narrower_vectors(target):
+    command = [sys.executable, "-m", "pytest", "-q", "tests/kernels/test_properties.py", "-k", "llvm and not general"]
+    settings = {"OPSERVE_CPU_TARGET": target, "HYPOTHESIS_PROFILE": "brief"}
     subprocess.run(command, env=os.environ | settings, check=True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "weight"), [(7, 1, np.nan), (9, 1, np.inf), (3, 2, np.nan), (17, 17, 1), (17, 17, np.inf)]
+)
+def test_no_gradient_is_left_to_numpy(monkeypatch, kernel, stride, weight):
+    monkeypatch.setattr("opserve_kernels.numpy_backend.blocks", None)
+    x, weights = np.ones((1, 2, 34, 51), np.float32), np.ones((2, 1, kernel, kernel), np.float32)
+    weights[0, 0, 0, 0] = weight
+    gradient = np.ones_like(ok.depthwise_conv2d(x, weights, None, stride))
+    grad_input, _, _ = ok.depthwise_conv2d_backward(gradient, x, weights, stride)
+    assert np.count_nonzero(~np.isfinite(grad_input)) == (0 if weight == 1 else gradient[0, 0].size)
+
+
+def test_planning_does_not_grow_with_the_stride():
+    x, weight = TensorSpec((1, 1, 4000, 4000)), TensorSpec((1, 1, 2000, 2000))
+    problem = problems.depthwise_conv_backward(2, TensorSpec((1, 1, 2, 2)), x, weight, 2000)
+    assert CpuBackend().prepare(problem).passes == 2

@@ -144,5 +144,5 @@ def test_a_plan_refuses_other_tensors(others):
 
 
 def test_importing_loads_no_compiler():
-    script = "import sys, opserve_kernels; assert not {'numba', 'cupy', 'torch', 'fastapi'} & set(sys.modules)"
+    script = "import sys, opserve_kernels; assert not {'llvmlite', 'cupy', 'torch', 'fastapi'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

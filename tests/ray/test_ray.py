@@ -95,7 +95,7 @@ class TestTwoReplicas:
 # Makes /devices say which GPU a replica was given, and loses that GPU when a file of its number appears.
 STAND_IN_CUPY = """
 import os, pathlib
-from opserve.devices import Devices
+from opserve.engine.devices import Devices
 
 given = os.environ["CUDA_VISIBLE_DEVICES"]
 fault = pathlib.Path(__file__).with_name(given)

@@ -132,6 +132,11 @@ def head(path, length, content_type=MSGPACK, extra=""):
     return f"POST {path} HTTP/1.1\r\n{headers}\r\n".encode()
 
 
+def raw_request(path, request):
+    body = pack(request)
+    return head(path, len(body)) + body
+
+
 @contextlib.contextmanager
 def connection(url, first=b""):
     """A bare socket that has sent `first`."""
@@ -145,3 +150,12 @@ def read_response(peer):
     with http.client.HTTPResponse(peer) as response:
         response.begin()
         return httpx.Response(response.status, headers=response.getheaders(), content=response.read())
+
+
+def discard_response(peer):
+    """The status of a reply that may be too large to keep."""
+    with http.client.HTTPResponse(peer) as response:
+        response.begin()
+        while response.read(1 << 20):
+            pass
+        return response.status

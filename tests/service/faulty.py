@@ -15,8 +15,12 @@ import numpy as np
 
 from opserve.cli import main
 from opserve_kernels import DeviceLostError
+from opserve_kernels.backend import Launch
 from opserve_kernels.cuda import backend, discovery
+from opserve_kernels.cuda.source import Variant
+from opserve_kernels.kernel_cache import Kernel, KernelCache
 from opserve_kernels.numpy_backend import NumpyBackend
+from opserve_kernels.stopping import current_stop_flag
 
 FOLDER = Path(os.environ["FAULTS"])
 HELD_WORK = 10_000  # `hold` stops only launches with more work than this
@@ -35,40 +39,46 @@ def record(event):
 def prepare_with_faults(self, problem):
     launch = prepare_on_host(self, problem)
 
-    def faulty_launch(tensors):
+    def faulty_run(tensors):
         record(f"{self.device} launch {problem.operator} {','.join(problem.outputs)}")
-        while is_on("hold") and problem.work > HELD_WORK:
+        while (is_on("hold") and problem.work > HELD_WORK) or is_on(f"hold-{problem.operator}"):
+            current_stop_flag().check()
             time.sleep(0.01)
         if is_on("bug"):
             raise ZeroDivisionError("an injected bug")
-        launch(tensors)
+        launch.run(tensors)
 
-    return faulty_launch
+    return launch._replace(run=faulty_run)
 
 
 class FakeGpu:
     """Its arrays are opaque and it works only inside `activate`, so a service that skips the protocol fails."""
 
-    def __init__(self, index, *, background, max_tiles):
-        self.device, self.kernels, self._thread = f"cuda:{index}", SimpleNamespace(compiled=3), threading.local()
+    def __init__(self, index, **options):
+        self.device, self._thread = f"cuda:{index}", threading.local()
+        self.kernels = KernelCache(self._build, max_kernels=8)
 
-    def warm(self):
+    def _build(self, variant):
         if is_on(f"broken-{self.device}"):
             raise RuntimeError("NVRTC is missing")
+        record(f"{self.device} compile {dict(variant.macros)['KW']}")
+        while is_on("hold-compiler"):
+            time.sleep(0.01)
+        return Kernel(print, free=list)
+
+    def free_idle_memory(self):
+        pass
 
     def check(self):
         if is_on("lost-while-idle"):
             raise DeviceLostError("cudaErrorECCUncorrectable")
 
-    def memory_in_use(self):
+    def memory_held(self):
         return 4096
 
     def host_buffer(self, nbytes):
         record(f"{self.device} pin")
         return np.empty(nbytes, np.uint8)
-
-    def scratch_bytes(self, problem):
-        return 1 << 40 if is_on("scratch") else 0
 
     @contextlib.contextmanager
     def activate(self):
@@ -99,7 +109,11 @@ class FakeGpu:
 
     def prepare(self, problem):
         launch = prepare_with_faults(self, problem)
-        return lambda tensors: launch({name: t.array for name, t in tensors.items() if t.device == self.device})
+        return Launch(
+            lambda tensors: launch.run({name: t.array for name, t in tensors.items() if t.device == self.device}),
+            scratch_bytes=1 << 40 if is_on("scratch") else 0,
+            variants=[Variant("fake", (("TILED", 1), ("KW", problem.axes[2].kernel)))],
+        )
 
 
 def discover():

@@ -12,6 +12,7 @@ from tests.service.calls import (
     assert_refused,
     assert_serves,
     call,
+    header,
     http_client,
     metric,
     post,
@@ -50,6 +51,8 @@ def test_auto_takes_a_gpu_only_when_the_copies_pay(server):
     assert call(f"{server.url}/maxpool2d", HEAVY)["device"] == "cuda:0"
     few_taps = {"input": sample((1, 1024, 1024)), "kernel_size": 1, "stride": 64}
     assert call(f"{server.url}/maxpool2d", few_taps)["device"] == "cpu"
+    one_window = {"input": header((1, 1024, 1024), strides=[0, 0, 0], data=[1]), "kernel_size": 1024}
+    assert call(f"{server.url}/maxpool2d", one_window)["device"] == "cpu"
 
 
 def test_each_gpu_runs_two_at_once_and_cuda_is_the_least_busy(server, faults, background):
@@ -96,12 +99,30 @@ def test_devices_and_metrics_show_the_gpus(server):
     assert [(device["device"], device["index"]) for device in listed] == [("cpu", -1), ("cuda:0", 0), ("cuda:1", 1)]
     assert listed[1]["memory_bytes"] == 1 << 30
     assert metric(server.url, "opserve_device_memory_bytes", device="cuda:1") == 4096
-    assert metric(server.url, "opserve_kernel_compiles_total", device="cuda:1") == 3
+    assert metric(server.url, "opserve_kernel_compiles_total", device="cuda:1") == 3  # the windows that it warmed
+
+
+def test_many_odd_windows_delay_another_requests_kernel_by_one_compile(server, faults, background):
+    def poolings(widths):
+        steps = [{"name": f"k{k}", "op": "maxpool1d", "input": "x", "kernel_size": k} for k in widths]
+        request = {"tensors": {"x": sample((1, 99))}, "steps": steps, "outputs": [f"k{widths[0]}.output"], "device": 0}
+        return background(call, f"{server.url}/pipeline", request)
+
+    faults.clear_events()
+    with faults.on("hold-compiler"):
+        replies = [poolings(range(10, 40)), poolings(range(40, 70))]
+        wait_until(lambda: faults.events and metric(server.url, "opserve_compile_queue_length") == 1)
+        replies.append(poolings([99]))
+        wait_until(lambda: metric(server.url, "opserve_compile_queue_length") == 2)
+        assert_serves(server.url, device=0)  # whose kernel is there already
+    assert all(reply.result() for reply in replies)
+    compiled = [event.split()[-1] for event in faults.events if "compile" in event]
+    assert len(compiled) == 61 and compiled.index("99") == 1
 
 
 def test_scratch_memory_is_limited(server, faults):
     with faults.on("scratch"):
-        response = post(f"{server.url}/maxpool2d", SMALL | {"device": 0, "kernel_size": 4})
+        response = post(f"{server.url}/maxpool2d", SMALL | {"device": 0, "kernel_size": 2, "stride": 1})
     assert_refused(response, 413, "too_large", "scratch", "--max-output-bytes")
 
 

@@ -1,8 +1,8 @@
-"""Short, seeded runs of benchmarks/fuzz.py."""
+"""Short, seeded runs of the fuzzers in benchmarks/."""
 
 import pytest
 
-from benchmarks import fuzz
+from benchmarks import dear_requests, fuzz
 from tests.server import running_server
 
 
@@ -22,3 +22,8 @@ def test_requests_drawn_from_the_openapi_document(url):
     one_rank = ("--exclude-path-regex", "[13]d", "--phases", "examples,fuzzing")
     run = fuzz.schemathesis(url, 5, 1, *one_rank)
     assert run.returncode == 0, run.stdout
+
+
+def test_valid_requests_that_are_dear_to_run(default_server):
+    outcomes = {trial.outcome for trial in dear_requests.fuzz(default_server, requests=30, seed=1, most_bits=22)}
+    assert "200" in outcomes and outcomes <= {"200", "413", "422", "hung up"}

@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 
+import numpy as np
 import psutil
 import pytest
 
@@ -11,10 +12,12 @@ from tests.service.calls import (
     assert_invalid,
     assert_refused,
     assert_serves,
+    assert_small_answer,
     call,
     connection,
     head,
     header,
+    http_client,
     message_of,
     metric,
     pack,
@@ -31,7 +34,7 @@ ONE = sample((1, 1, 1, 1))
 @pytest.fixture(scope="module")
 def tight():
     flags = "--max-output-bytes 2MiB --max-work 3000000 --max-rank 4 --max-nesting 5 --max-list-items 1000"
-    env = {"OPSERVE_MAX_BODY_BYTES": "1MiB", "OPSERVE_MAX_LIST_BYTES": "20000", "OPSERVE_MAX_KERNELS": "8"}
+    env = {"OPSERVE_MAX_BODY_BYTES": "1MiB", "OPSERVE_MAX_LIST_BYTES": "20000", "OPSERVE_MAX_KERNELS": "3"}
     with running_server(*flags.split(), env=env) as server:
         yield server
 
@@ -79,14 +82,50 @@ def test_each_limit_is_named_with_its_value(tight):
     assert call(f"{tight.url}/depthwise_conv2d", grown)["output"].shape == (1, 1, 41, 41)
 
 
-def test_a_stream_of_new_windows_compiles_a_bounded_number_of_kernels(tight):
+def test_small_requests_compile_nothing_for_their_windows(tight):
     x = sample((1, 1, 40, 40))
+    before = metric(tight.url, "opserve_kernel_compiles_total", device="cpu")
     for stride in range(1, 40):
         reply = call(
             f"{tight.url}/maxpool2d", {"input": x, "kernel_size": [1, 2], "stride": [stride, 2], "device": "cpu"}
         )
         assert (reply["output"] == x.reshape(1, 1, 40, 20, 2).max(-1)[:, :, ::stride]).all()
-    assert 0 < metric(tight.url, "opserve_kernel_compiles_total", device="cpu") <= 8 + 3  # and the general ones
+    assert metric(tight.url, "opserve_kernel_compiles_total", device="cpu") <= before + 2  # general ones
+
+
+def test_kernels_make_way_for_new_ones_and_a_sums_bits_never_change(tight):
+    def kept():
+        return http_client.get(f"{tight.url}/devices").json()["devices"][0]["compiled_kernels"]
+
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((1, 4, 50, 50), np.float32), rng.standard_normal((4, 1, 3, 3), np.float32)
+    request = {"grad_output": x, "input": x, "weight": weight, "padding": 1, "device": "cpu"}
+    replies = [post(f"{tight.url}/depthwise_conv2d_backward", request).content for _ in range(2)]
+    kept_before = kept()
+    for width in (2, 4, 8):
+        wide = {"input": sample((1, 64, 1024)), "kernel_size": [1, width], "return_indices": False, "device": "cpu"}
+        assert (call(f"{tight.url}/maxpool2d", wide)["output"] == wide["input"].reshape(1, 64, -1, width).max(-1)).all()
+    compiled = metric(tight.url, "opserve_kernel_compiles_total", device="cpu")
+    replies.append(post(f"{tight.url}/depthwise_conv2d_backward", request).content)
+    assert kept() == kept_before and metric(tight.url, "opserve_kernel_compiles_total", device="cpu") == compiled + 2
+    assert b"grad_weight" in replies[0] and len(set(replies)) == 1
+
+
+def test_work_counts_the_bytes_that_are_touched_and_the_passes(tight):
+    repeated = header((1, 1, MIB * 2), "uint8", strides=[0, 0, 0], data=b"\7")
+    tensors = {"gradient": repeated, "index": np.zeros((1, 1, 1), np.int64), "x": sample((1, 1, 4, 4))}
+    gather = {"op": "maxunpool1d_backward", "grad_output": "gradient", "indices": "index"}
+    phases = {"op": "depthwise_conv2d_backward", "grad_output": "one", "input": "x", "weight": "x", "stride": 4}
+    for step in (gather, phases):
+        steps = [step | {"name": f"s{at}"} for at in range(16)]
+        request = {"tensors": tensors | {"one": ONE}, "steps": steps, "outputs": ["s0.grad_input"], "device": "cpu"}
+        assert_past(post(f"{tight.url}/pipeline", request), "--max-work")
+        assert call(f"{tight.url}/pipeline", request | {"steps": steps[:1]})
+
+
+def test_a_stride_past_any_memory_is_refused(tight):
+    request = {"input": header((1, 1, 2, 2), strides=[0, 0, 2**61, 1], data=bytes(16)), "kernel_size": 1}
+    assert_invalid(post(f"{tight.url}/maxpool2d", request), "input", "has 16 bytes")
 
 
 HUGE = 2**31 - 1
@@ -140,6 +179,28 @@ def test_a_tiny_request_for_something_huge(default, case):
 def test_a_body_that_would_parse_into_far_more(default, case):
     with allocating_under(default, 100 * MIB):
         assert_refused(send(f"{default.url}/maxpool2d", *AMPLIFYING[case]), 413, "too_large", "--max-")
+
+
+def test_idle_buffers_make_way_for_a_chunked_body():
+    with running_server("--cpu-backend", "numpy", "--max-inflight-bytes", "64MiB") as server:
+        call(f"{server.url}/maxunpool2d", {"input": ONE, "indices": ONE.astype("int64") * 0, "output_size": [3800] * 2})
+        assert metric(server.url, "opserve_device_memory_bytes", device="cpu") > 50 * MIB
+        assert send(f"{server.url}/maxpool2d", iter([bytes(MIB)] * 30), MSGPACK).status_code == 400
+        assert metric(server.url, "opserve_device_memory_bytes", device="cpu") == 0
+
+
+def test_a_length_with_thousands_of_leading_zeros(server_url):
+    body = pack(SMALL)
+    with connection(server_url, head("/maxpool2d", "0" * 5000 + str(len(body))) + body) as peer:
+        assert_small_answer(read_response(peer))
+
+
+@pytest.mark.parametrize("extra", ["", "Connection: Upgrade\r\nUpgrade: h2c\r\n"], ids=["plain", "upgrade"])
+def test_every_one_of_many_pipelined_requests_is_answered(server_url, background, extra):
+    body, last = pack(SMALL), b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n"
+    with connection(server_url) as peer, peer.makefile("rb") as replies:
+        background(peer.sendall, (head("/maxpool2d", len(body), extra=extra) + body) * 1200 + last)
+        assert replies.read().count(b"HTTP/1.1 200 OK") == 1201
 
 
 def test_shape_answers_for_sizes_that_could_never_run(server_url):

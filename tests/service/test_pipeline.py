@@ -1,6 +1,7 @@
 import pytest
 
-from opserve.planning import Planner
+from opserve.engine.cost import Allowance
+from opserve.requests.planning import Planner
 from opserve.settings import Settings
 from tests import oracle
 from tests.compare import assert_identical
@@ -45,7 +46,7 @@ def test_64_steps_and_no_more(server_url):
 
 
 def test_intermediates_are_freed_and_unread_indices_are_not_made():
-    job = Planner(Settings()).pipeline({"tensors": {"x": header(X.shape)}} | chain(10))
+    job = Planner(Settings()).pipeline({"tensors": {"x": header(X.shape)}} | chain(10), Allowance(1 << 30))
     assert job.peak_bytes == 2 * X.nbytes
 
 

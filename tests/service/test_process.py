@@ -10,8 +10,8 @@ import httpx
 import pytest
 from starlette.testclient import TestClient
 
-from opserve.app import create_app
-from opserve.server import warn_if_open
+from opserve.hosts.uvicorn.server import warn_if_open
+from opserve.http.app import create_app
 from opserve.settings import Settings, flag
 from tests.server import OPSERVE, REPOSITORY, environment, running_server, wait_until
 from tests.service.calls import (
@@ -42,7 +42,7 @@ def run(*arguments, env=None):
 def test_help_has_every_setting_and_loads_nothing_heavy():
     text = run("--help").stdout
     assert all(flag(setting) in text for setting in Settings.model_fields)
-    probe = "import sys, opserve.cli.serve; print(*{'numba', 'fastapi', 'cupy', 'uvicorn'} & set(sys.modules))"
+    probe = "import sys, opserve.cli.serve; print(*{'llvmlite', 'fastapi', 'cupy', 'uvicorn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == ""
 
 

@@ -5,19 +5,22 @@ maps, and `to_array` turns one of those into an array. None of them copies a lar
 """
 
 from .arrays import DTYPES, storage, to_array
+from .base64_text import Base64Text
 from .decoding import Limits, decode
 from .encoding import Encoded, encode
 from .formats import JSON, MSGPACK, LimitError, WireError
-from .lists import to_list
+from .lists import count_values, to_list
 
 __all__ = [
     "DTYPES",
     "JSON",
     "MSGPACK",
+    "Base64Text",
     "Encoded",
     "LimitError",
     "Limits",
     "WireError",
+    "count_values",
     "decode",
     "encode",
     "storage",

@@ -69,6 +69,9 @@ class Base64Text:
     room: memoryview
     _decoded: memoryview | None = None
 
+    def __len__(self) -> int:
+        return len(self.text)
+
     def decode(self) -> memoryview:
         """Overwrite the text with its bytes, which are fewer and so never overtake it."""
         if self._decoded is None:

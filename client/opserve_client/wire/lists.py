@@ -13,6 +13,15 @@ from .formats import WireError
 _NAMED = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}
 
 
+def count_values(data: list[Any]) -> int:
+    """Of a list whose rows are all like its first, as they must be."""
+    count = len(data)
+    while data and type(data[0]) is list:
+        data = data[0]
+        count *= max(1, len(data))
+    return count
+
+
 def _flatten(data: list[Any], shape: Sequence[int] | None) -> list[Any]:
     lengths = [len(data)]
     while data and type(data[0]) is list:

@@ -1,6 +1,5 @@
 """A small language over LLVM's builder, in which kernels are written as arithmetic on scalars and vectors.
 
-Numba cannot be made to keep a tile in vector registers from Python source, so kernels are emitted as intrinsics.
 Integers are signed, addresses are integers, and a scalar that meets a vector is spread over its lanes.
 """
 
@@ -8,10 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-import numba
 from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from ..buffers import CACHE_LINE
 
@@ -20,8 +16,6 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 
 Operand: TypeAlias = "Value | int | float"
-# (address of the int64 sizes and strides, four tensor addresses, first unit, end unit) -> 0, or 1 for a bad index
-Kernel: TypeAlias = Callable[[int, int, int, int, int, int, int], int]
 
 
 def _suffix(kind: Any) -> str:
@@ -123,7 +117,7 @@ class Variable:
 
     def __init__(self, first: Value) -> None:
         self._code = first.code
-        self._slot = cgutils.alloca_once(first.code.builder, first.raw.type)
+        self._slot = first.code.allocate(first.raw.type)
         self.value = first
 
     @property
@@ -138,8 +132,8 @@ class Variable:
 class Code:
     """The kernel being emitted."""
 
-    def __init__(self, builder: Any) -> None:
-        self.builder = builder
+    def __init__(self, builder: Any, stop_flag: Any) -> None:
+        self.builder, self._stop_flag = builder, Value(self, stop_flag)
 
     def emit(self, instruction: str, *operands: Any) -> Value:
         return Value(self, getattr(self.builder, instruction)(*(getattr(item, "raw", item) for item in operands)))
@@ -148,7 +142,8 @@ class Code:
         raws = [getattr(argument, "raw", argument) for argument in arguments]
         signature = ir.FunctionType(result, [raw.type for raw in raws])
         name = ".".join(["llvm", name, *map(_suffix, overloads)])
-        return self.emit("call", cgutils.get_or_insert_function(self.builder.module, signature, name), raws)
+        module = self.builder.module
+        return self.emit("call", module.globals.get(name) or ir.Function(module, signature, name), raws)
 
     def constant(self, scalar: Any, number: float, lanes: int = 0) -> Value:
         return self.vector(scalar, [number] * lanes) if lanes else Value(self, scalar(number))
@@ -171,14 +166,23 @@ class Code:
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         start, stop, step = self.unify(start, stop, step)
-        with cgutils.for_range_slice(self.builder, start.raw, stop.raw, step.raw) as (at, _):
-            yield Value(self, at)
-        # Kernels unroll what pays by themselves; LLVM's unrolling only multiplies the time to compile.
-        module = self.builder.module
-        latch = next(block for block in reversed(self.builder.function.blocks) if _jumps_to(block, at.parent))
-        identity = module.add_metadata([latch.name, self.builder.function.name])
-        identity.operands = (identity, module.add_metadata(["llvm.loop.unroll.disable"]))
-        latch.terminator.set_metadata("llvm.loop", identity)
+        test, body, end = (self.builder.append_basic_block(name) for name in ("test", "body", "end"))
+        counter = Variable(start)
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        at = counter.value
+        self.builder.cbranch((at < stop).raw, body, end)
+        self.builder.position_at_end(body)
+        yield at
+        counter.value = at + step
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
+
+    def return_if_stopped(self) -> None:
+        """Every loop that can run for long has this inside it."""
+        raised = self.builder.load_atomic(self._stop_flag.cast("inttoptr", POINTER).raw, "monotonic", 1, typ=I8)
+        with self.when(~Value(self, raised).equals(0), likely=False):
+            self.builder.ret(I64(0))
 
     @contextmanager
     def odometer(self, start: Value, stop: Value, extents: Sequence[Value]) -> Iterator[list[Value]]:
@@ -202,10 +206,14 @@ class Code:
     def either(self, condition: Value, likely: bool | None = None) -> Any:
         return self.builder.if_else(condition.raw, likely)
 
+    def allocate(self, kind: Any, count: int | None = None) -> Any:
+        """Room on the stack, taken once at the kernel's start however often this place runs."""
+        with self.builder.goto_entry_block():
+            return self.builder.alloca(kind, count)
+
     def stack(self, nbytes: int) -> Value:
         """The address of scratch memory that starts on a cache line."""
-        with self.builder.goto_entry_block():
-            slot = self.builder.alloca(I8, nbytes)
+        slot = self.allocate(I8, nbytes)
         slot.align = CACHE_LINE
         return self.emit("ptrtoint", slot, I64)
 
@@ -239,25 +247,3 @@ class Code:
         self.call(
             "prefetch", ir.VoidType(), [POINTER], address.cast("inttoptr", POINTER), I32(int(write)), locality, data
         )
-
-
-def _jumps_to(block: Any, target: Any) -> bool:
-    return block.terminator is not None and target in block.terminator.operands
-
-
-def compile_kernel(write: Callable[..., Value | None]) -> Kernel:
-    """Compile `write(code, *arguments)`. Only integers cross into it, so alignment and flags never recompile it."""
-    signature = numba.int64(*[numba.int64] * 7)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Sequence[Any]) -> Any:
-        code = Code(builder)
-        failed = write(code, *(Value(code, argument) for argument in arguments))
-        return I64(0) if failed is None else failed.cast("zext", I64).raw
-
-    body = intrinsic(lambda typing, numbers, a, b, c, d, start, stop: (signature, generate))
-
-    def kernel(numbers: int, a: int, b: int, c: int, d: int, start: int, stop: int) -> Any:
-        return body(numbers, a, b, c, d, start, stop)
-
-    compiled: Kernel = numba.njit(signature, nogil=True, no_cfunc_wrapper=True, _nrt=False)(kernel)
-    return compiled

@@ -4,6 +4,7 @@ The input cells that share a remainder by the stride (a phase) are reached by th
 forward convolution, at stride 1, of the output's gradient with those taps reversed.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -12,17 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import numpy_backend
+from ..blocks import COPIED_CELLS, blocks, copy_in_blocks
 from ..buffers import BufferPool
 from ..geometry import Axis
 from ..problems import Problem
 from ..tensors import Array, TensorSpec, byte_strides, dense_volume, is_channels_last, sum_dtype, volume
-from .code import Kernel
-from .packing import address_of
+from .compiler import KernelCall
+from .packing import Packed, address_of
 from .passes import WindowPass
 from .routine import Routine
+from .spread import SpreadSizes, SpreadVariant
+from .sweep import PaddingRule
 from .threads import run_split
+from .tiling import cost_bytes
 
-MAX_PHASES = 256  # each costs planning time, so NumPy takes the rare window with more
+# Each phase is a pass that must be planned and writes scattered cells, so past this many, outputs are spread instead.
+MAX_PHASES = 16
 MAX_PARTS = 32
 # All phases of this much of the tensor run together, while it is in the second-level cache.
 PIECE_BYTES = 512 << 10
@@ -51,9 +57,33 @@ def _phases(axis: Axis) -> list[_Phase]:
     return phases
 
 
-class _InputGradient:
+class _SpreadInputGradient:
     def __init__(self, problem: Problem) -> None:
-        self._axes = problem.axes
+        gradient, result = problem.volume("grad_output"), problem.volume("grad_input")
+        self._sums = dense_volume(result.shape, sum_dtype(result.dtype), channels_last=False)
+        self._staged = self._sums != result
+        channels = result.shape[1]
+        self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, problem.axes, byte_strides(gradient)))
+        self._cost_bytes = cost_bytes(problem.axes, [result, gradient])
+        self.variants = [SpreadVariant(gradient.dtype, dilated=problem.axes[2].dilation > 1)]
+        weight_bytes = problem.inputs["weight"].size * self._sums.dtype.itemsize
+        self.scratch_bytes = weight_bytes + (self._sums.nbytes if self._staged else 0)
+
+    def run(
+        self, kernels: Sequence[KernelCall], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
+    ) -> None:
+        sums = buffers.empty(self._sums) if self._staged else grad_input
+        weight = np.ascontiguousarray(weight, sums.dtype)
+        addresses = address_of(grad_output), address_of(weight), address_of(sums), 0
+        task = functools.partial(kernels[0], self._sizes.address, *addresses)
+        run_split(task, math.prod(sums.shape[:2]), self._cost_bytes)
+        if self._staged:
+            copy_in_blocks(grad_input, sums)
+
+
+class _PhasedInputGradient:
+    def __init__(self, problem: Problem, specialise: bool) -> None:
+        self._axes, self._specialise = problem.axes, specialise
         source, target = problem.volume("grad_output"), problem.volume("grad_input")
         self._multiplier = source.shape[1] // target.shape[1]
         if self._multiplier > 1:
@@ -63,11 +93,12 @@ class _InputGradient:
                 for shape in (source.shape, source.shape[:2] + target.shape[2:])
             )
         self._source, self._target = source, target
-        self.scratch_bytes = 2 * (source.nbytes + target.nbytes) if self._multiplier > 1 else 0
-        self._plannable = math.prod(min(axis.kernel, _period(axis)) for axis in self._axes) <= MAX_PHASES
-        self._phases = list(itertools.product(*map(_phases, self._axes))) if self._plannable else []
+        self._phases = list(itertools.product(*map(_phases, self._axes)))
         self._covers_all = len(self._phases) == math.prod(min(axis.stride, axis.size) for axis in self._axes)
         self.passes = [self._plan(phase) for phase in self._phases]
+        self.variants = [conv.variant for conv in self.passes]
+        self.scratch_bytes = 2 * sum(conv.filter_bytes for conv in self.passes)
+        self.scratch_bytes += source.nbytes + target.nbytes if self._multiplier > 1 else 0
 
     def _plan(self, phase: Sequence[_Phase]) -> WindowPass:
         target = self._target
@@ -75,30 +106,32 @@ class _InputGradient:
         cells = TensorSpec(
             (*target.shape[:2], *(p.axis.out for p in phase)), target.dtype, (*target.strides[:2], *strides)
         )
-        return WindowPass("conv", [part.axis for part in phase], self._source, volume(cells, 3))
+        return WindowPass(
+            "conv", [part.axis for part in phase], self._source, volume(cells, 3), specialise=self._specialise
+        )
 
     def run(
-        self, kernels: Sequence[Kernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
+        self, kernels: Sequence[KernelCall], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
     ) -> None:
-        # The tiles multiply padding by the weights, but here a tap that reaches no output must add nothing.
-        if not self._plannable or not np.isfinite(weight).all():
-            numpy_backend.conv_input_gradient(self._axes, grad_output, weight, grad_input)
-        elif self._multiplier == 1:
+        if self._multiplier == 1:
             self._run_phases(kernels, grad_output, weight, grad_input)
-        else:
-            source, shares = map(buffers.empty, (self._source, self._target))
-            source[...] = grad_output
-            self._run_phases(kernels, source, weight, shares)
-            grad_input[...] = shares.reshape(len(shares), -1, self._multiplier, *shares.shape[2:]).sum(2)
+            return
+        source, shares = map(buffers.empty, (self._source, self._target))
+        copy_in_blocks(source, grad_output)
+        self._run_phases(kernels, source, weight, shares)
+        copies = np.moveaxis(shares.reshape(len(shares), -1, self._multiplier, *shares.shape[2:]), 2, -1)
+        for box in blocks(grad_input.shape, COPIED_CELLS // self._multiplier):
+            grad_input[box] = copies[box].sum(-1)
 
-    def _run_phases(self, kernels: Sequence[Kernel], source: Array, weight: Array, target: Array) -> None:
+    def _run_phases(self, kernels: Sequence[KernelCall], source: Array, weight: Array, target: Array) -> None:
         if not self._covers_all:
             target[...] = 0
+        rule = PaddingRule.EITHER if np.isfinite(weight).all() else PaddingRule.ADDS_NOTHING
         tasks = []
         for phase, conv, kernel in zip(self._phases, self.passes, kernels, strict=True):
             filters = conv.pack(weight[:, :, *(part.taps for part in phase)], None)
             offset = sum(part.first * step for part, step in zip(phase, byte_strides(self._target)[2:], strict=True))
-            task = conv.bind(kernel, address_of(source), address_of(filters), address_of(target) + offset)
+            task = conv.bind(kernel, address_of(source), address_of(filters), address_of(target) + offset, rule)
             tasks.append((task, conv.units, filters))
         pieces = math.ceil(self._target.nbytes / PIECE_BYTES)
 
@@ -112,14 +145,15 @@ class _InputGradient:
 class _WeightGradient:
     """The units are cut into parts that each have their own totals. The cuts do not depend on the threads."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.sums = WindowPass("weight_gradient", problem.axes, problem.volume("input"), problem.volume("grad_output"))
+    def __init__(self, problem: Problem, specialise: bool) -> None:
+        tensors = problem.volume("input"), problem.volume("grad_output")
+        self.sums = WindowPass("weight_gradient", problem.axes, *tensors, specialise=specialise)
         totals_bytes = self.sums.filter_bytes
         worthwhile = self.sums.cost_bytes // max(PIECE_BYTES, 16 * totals_bytes)
         self._parts = max(1, min(MAX_PARTS, self.sums.units, worthwhile))
         self.scratch_bytes = (self._parts + 3) * totals_bytes
 
-    def run(self, kernel: Kernel, input: Array, grad_output: Array) -> tuple[Array, Array]:
+    def run(self, kernel: KernelCall, input: Array, grad_output: Array) -> tuple[Array, Array]:
         units, parts = self.sums.units, self._parts
         totals = np.zeros((parts, *self.sums.filter_shape))
 
@@ -132,16 +166,16 @@ class _WeightGradient:
         return self.sums.unpack(totals.sum(0))
 
 
-def plan_conv_backward(problem: Problem) -> Routine:
-    inputs, weights = _InputGradient(problem), _WeightGradient(problem)
+def plan_conv_backward(problem: Problem, specialise: bool) -> Routine:
+    phases = math.prod(min(axis.kernel, _period(axis)) for axis in problem.axes)
+    inputs = _PhasedInputGradient(problem, specialise) if phases <= MAX_PHASES else _SpreadInputGradient(problem)
+    weights = _WeightGradient(problem, specialise)
 
-    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
+    def run(kernels: Sequence[KernelCall], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         volumes = numpy_backend.as_volumes(tensors, problem.rank)
         with np.errstate(all="ignore"):
             gradients = weights.run(kernels[0], volumes["input"], volumes["grad_output"])
             volumes["grad_weight"][...], volumes["grad_bias"][...] = gradients
             inputs.run(kernels[1:], volumes["grad_output"], volumes["weight"], volumes["grad_input"], buffers)
 
-    needs = [one.needs for one in (weights.sums, *inputs.passes)]
-    filters = sum(one.filter_bytes for one in inputs.passes)
-    return Routine(needs, run, inputs.scratch_bytes + weights.scratch_bytes + 2 * filters)
+    return Routine([weights.sums.variant, *inputs.variants], run, inputs.scratch_bytes + weights.scratch_bytes)

@@ -6,6 +6,7 @@ from typing import Any
 
 from .code import Code, Value, Variable
 from .strips import Strip, window_start
+from .sweep import PaddingRule
 
 _TAPS_A_TURN = 4
 
@@ -34,6 +35,7 @@ def pool_strip(strip: Strip) -> None:
             _real_taps(code, height, top, top) as below,
             _real_taps(code, width, columns.start, window_start(width, columns.last)) as offset,
         ):
+            code.return_if_stopped()
             z, y = front + down, top + below
             real = strip.live & columns.inside(offset)
             value = strip.read(strip.source_row(z, y), offset, real)
@@ -61,10 +63,13 @@ def conv_strip(strip: Strip) -> None:
             y = window_start(height, row) + tap_y * height.dilation
             live = strip.live & (z.within(depth.size) & y.within(height.size))
             with code.loop(0, width.kernel) as tap_x:
+                code.return_if_stopped()
                 offset = tap_x * width.dilation
-                value = strip.read(strip.source_row(z, y), offset, live & strip.columns.inside(offset))
+                real = live & strip.columns.inside(offset)
+                value = strip.read(strip.source_row(z, y), offset, real)
                 weight = strip.weight((tap_z * height.kernel + tap_y) * width.kernel + tap_x)
-                total.value = total.value.plus_product(value, weight)
+                counts = real | ~frame.padding_rule.equals(int(PaddingRule.ADDS_NOTHING))
+                total.value = total.value.plus_product(value, counts.select(weight, 0))
         strip.write(row, frame.element.narrow(total.value))
 
 
@@ -78,9 +83,11 @@ def tall_conv_strip(strip: Strip) -> None:
     first, end = strip.rows
     top = window_start(height, first)
     sums = [Variable(strip.weight(height.kernel * width.kernel)) for _ in range(count)]
-    highest = frame.may_skip.select((1 - count - top).max(0), 0)
-    lowest = frame.may_skip.select((height.size - top).min(height.kernel), height.kernel)
+    may_skip = frame.padding_rule.equals(int(PaddingRule.EITHER))
+    highest = may_skip.select((1 - count - top).max(0), 0)
+    lowest = may_skip.select((height.size - top).min(height.kernel), height.kernel)
     with code.loop(0, width.kernel) as tap_x:
+        code.return_if_stopped()
         offset = tap_x * width.dilation
         real = strip.live & columns.inside(offset)
 
@@ -88,7 +95,7 @@ def tall_conv_strip(strip: Strip) -> None:
             y = top + below
             return strip.read(strip.source_row(strip.depth, y), offset, real & y.within(height.size))
 
-        with code.when(real.any() | ~frame.may_skip):
+        with code.when(real.any() | ~may_skip):
             carried = [Variable(cell(highest + at)) for at in range(count - 1)]
             # Several taps a turn, since each turn ends by moving the carried cells to other registers.
             rest = highest + ((lowest - highest).max(0) & -_TAPS_A_TURN)

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..blocks import copy_in_blocks
 from ..buffers import CACHE_LINE, BufferPool
 from ..index_check import PLANES, refuse_indices
 from ..problems import Problem
 from ..tensors import Array, TensorSpec, byte_strides, dense_strides, dense_volume, is_channels_last, live_strides
-from .code import Kernel
+from .compiler import KernelCall
 from .indexed_kernels import IndexedVariant, Walk
 from .packing import Packed, address_of
 from .routine import Routine
@@ -28,37 +29,40 @@ def _one_row(spec: TensorSpec) -> TensorSpec | None:
     return TensorSpec((*spec.shape[:2], 1, 1, math.prod(lengths)), spec.dtype, (*spec.strides[:2], 0, 0, step))
 
 
-def plan_indexed(problem: Problem) -> Routine:
+def plan_indexed(problem: Problem, specialise: bool) -> Routine:
     cells_name, planes_name = _CELLS[problem.kind], PLANES[problem.kind]
     cells, indices, planes = map(problem.volume, (cells_name, "indices", planes_name))
     batch, channels, plane = *planes.shape[:2], math.prod(planes.shape[2:])
     last = is_channels_last(planes, 3)
     dense = dense_volume(planes.shape, planes.dtype, last)
-    staged = dense != planes
+    # Planes that are only read are read where they lie. A broadcast may be far larger than its data.
+    scattered = dense != planes and planes_name in problem.inputs
+    staged = dense != planes and not scattered
     if problem.kind == "pool_backward":
-        dilated = any(axis.dilation > 1 for axis in problem.axes)
-        step = int(indices.strides[1 if last else 4] == 1)
-        fallback = IndexedVariant(problem.kind, cells.dtype, indices.dtype, last, index_step=0, rank=3, dilated=True)
-        best = replace(fallback, index_step=step, rank=problem.rank, dilated=dilated)
+        variant = IndexedVariant(problem.kind, cells.dtype, indices.dtype, last, index_step=0, rank=3, dilated=True)
+        if specialise:
+            dilated = any(axis.dilation > 1 for axis in problem.axes)
+            step = int(indices.strides[1 if last else 4] == 1)
+            variant = replace(variant, index_step=step, rank=problem.rank, dilated=dilated, is_general=False)
     else:
-        best, fallback = None, IndexedVariant(problem.kind, np.dtype(f"i{cells.dtype.itemsize}"), indices.dtype, last)
+        bits = np.dtype(f"i{cells.dtype.itemsize}")
+        variant = IndexedVariant(problem.kind, bits, indices.dtype, last, scattered=scattered)
         if (cells_row := _one_row(cells)) and (indices_row := _one_row(indices)):
             cells, indices = cells_row, indices_row
     whole = Walk(cells.shape, byte_strides(cells), byte_strides(indices), plane, channels if last else 1, problem.axes)
+    whole = replace(whole, plane_shape=planes.shape[2:], plane_strides=byte_strides(planes))
     split = whole
-    if last and not fallback.sums_aside:
+    if last and not variant.sums_aside:
         # With fewer images than threads, share out channels too, in runs that fill cache lines.
         split = replace(whole, group=min(channels, 2 * CACHE_LINE // cells.dtype.itemsize))
     walks = [(Packed(walk), batch * math.ceil(channels / walk.group)) for walk in (whole, split)]
-    buffer_cells = plane * whole.group + CACHE_LINE if fallback.sums_aside else 0
+    buffer_cells = plane * whole.group + CACHE_LINE if variant.sums_aside else 0
     cost_bytes = 2 * (cells.nbytes + indices.nbytes) + planes.nbytes
 
-    def run(kernels: Sequence[Kernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
+    def run(kernels: Sequence[KernelCall], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         target = tensors[planes_name]
         if staged:
             target = buffers.empty(dense).reshape(target.shape)
-            if planes_name in problem.inputs:
-                target[...] = tensors[planes_name]
         cells_at, indices_at, planes_at = map(address_of, (tensors[cells_name], tensors["indices"], target))
         numbers, units = walks[batch < get_num_threads()]
 
@@ -71,9 +75,7 @@ def plan_indexed(problem: Problem) -> Routine:
         run_split(task, units, cost_bytes)
         if failures:
             refuse_indices(problem, tensors["indices"])
-        if staged and planes_name in problem.outputs:
-            tensors[planes_name][...] = target
+        if staged:
+            copy_in_blocks(tensors[planes_name], target)
 
-    return Routine(
-        [(best, fallback)], run, staged * dense.nbytes + 4 * buffer_cells * min(walks[0][1], get_num_threads())
-    )
+    return Routine([variant], run, staged * dense.nbytes + 4 * buffer_cells * min(walks[0][1], get_num_threads()))

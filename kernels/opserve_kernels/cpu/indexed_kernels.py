@@ -32,6 +32,8 @@ class IndexedVariant:
     index_step: int = 0  # this and the rest are for checking an index against its window
     rank: int = 0
     dilated: bool = False
+    scattered: bool = False  # the planes, which are only read, have any strides
+    is_general: bool = True
 
     @property
     def sums_aside(self) -> bool:
@@ -41,7 +43,7 @@ class IndexedVariant:
 
 @dataclass(frozen=True)
 class Walk:
-    """Strides are in bytes. The planes have no gaps."""
+    """Strides are in bytes. The planes have no gaps, unless the variant is `scattered`."""
 
     shape: tuple[Any, ...] = (0,) * 5  # of the cells
     cells: tuple[Any, ...] = (0,) * 5
@@ -49,6 +51,8 @@ class Walk:
     plane: Any = 0  # places in each
     group: Any = 0  # channels in a unit
     axes: tuple[Any, ...] = (Axis(),) * 3
+    plane_shape: tuple[Any, ...] = (0,) * 3
+    plane_strides: tuple[Any, ...] = (0,) * 5
 
 
 def _divide(number: Value, divisor: Value) -> tuple[Value, Value]:
@@ -135,12 +139,18 @@ class _Writer:
                     self._clear(planes, count, cleared.value, stop)
                 cleared.value = stop
             place = planes + (safe.value * self.pitch + (cell[1] - first)) * self.place_size
+            if variant.scattered:
+                row, x = safe.value // walk.plane_shape[2], safe.value % walk.plane_shape[2]
+                z, y = row // walk.plane_shape[1], row % walk.plane_shape[1]
+                place = address_at(self.planes, walk.plane_strides, [image, cell[1], z, y, x])
             code.prefetch(place + 2 * CLEAR_AHEAD_BYTES, write=variant.kind != "unpool_backward")
             self._move(address_at(self.cells, walk.cells, cell), place)
 
         with code.loop(0, walk.shape[2]) as z, code.loop(0, walk.shape[3]) as y:
+            code.return_if_stopped()
             if variant.channels_last:
                 with code.loop(0, walk.shape[4]) as x:
+                    code.return_if_stopped()
                     if variant.kind == "pool_backward":
                         self._check_windows([image, first, z, y, x], channels[1])
                     with code.loop(*channels) as channel:

@@ -13,7 +13,7 @@ from ..buffers import aligned_bytes
 from ..geometry import Axis
 from ..tensors import TensorSpec, byte_strides, reach
 from . import tiling
-from .code import Kernel
+from .compiler import KernelCall
 from .elements import fixed_step
 from .packing import Packed
 from .sweep import Sweep, Variant
@@ -39,6 +39,8 @@ class WindowPass:
         source: TensorSpec,
         target: TensorSpec,
         indices: TensorSpec | None = None,
+        *,
+        specialise: bool,
     ) -> None:
         axes = [_simplified(axis) for axis in axes]
         last = tiling.walking_order(job, axes, False)
@@ -68,8 +70,9 @@ class WindowPass:
             at_once=tiling.sums_at_once(job, axes),
         )
         tensors = [source, target, indices] if indices else [source, target]
-        self.variant = tiling.tile_for(general, axes, tensors) or general
-        self.needs = self.variant, tiling.fallback_for(self.variant)
+        self.variant = (
+            (tiling.tile_for(general, axes, tensors) or general) if specialise else tiling.fallback_for(general)
+        )
 
         # (block of channels, copy, tap, lane), as `Frame.filter_address` reads them
         lanes = self.variant.lanes if across_channels else 1
@@ -93,7 +96,7 @@ class WindowPass:
         self.cost_bytes = tiling.cost_bytes(axes, tensors)
 
     def bind(
-        self, kernel: Kernel, source: int, filters: int, target: int, indices: int = 0
+        self, kernel: KernelCall, source: int, filters: int, target: int, indices: int = 0
     ) -> Callable[[int, int], int]:
         """The pass as a function of a range of units, for tensors at these addresses."""
         return functools.partial(kernel, self._numbers.address, source, filters, target, indices)

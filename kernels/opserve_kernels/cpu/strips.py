@@ -50,9 +50,8 @@ class Frame:
     def __init__(self, code: Code, variant: Variant, sweep: Sweep, tensors: Sequence[Value]) -> None:
         self.code, self.variant, self.sweep = code, variant, sweep
         self.source, self.filters, target, indices = tensors
-        # A convolution has no indices. In their place it is told if a weight is not finite, and must meet the padding.
-        self.may_skip = indices.equals(0)
         self.element = Element(code, variant.dtype)
+        self.padding_rule = indices  # a convolution has no indices
         self.lanes = variant.lanes
         self.position = I64 if variant.wide else I32
         self.lane = code.vector(self.position, range(self.lanes))

@@ -5,6 +5,7 @@ channels-last memory, neighbouring channels. A unit, the piece of work that thre
 group of channels, a band of rows and a span of columns.
 """
 
+import enum
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,14 @@ import numpy as np
 from ..geometry import Axis
 from ..tensors import sum_dtype
 from .machine import machine
+
+
+class PaddingRule(enum.IntEnum):
+    """What a weight over padding does. It matters only if some weight is not finite."""
+
+    EITHER = 0  # all are finite
+    MULTIPLIES_ZERO = 1  # as in a convolution, where it gives NaN
+    ADDS_NOTHING = 2  # as in the input's gradient, where that tap reaches no output
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class Variant:
     skips_padding: bool = False  # right only while the weights are finite, so others get the general code
     ordered: bool = False  # each unit is one run of memory in every tensor
     at_once: int = 1  # independent sums that a general kernel keeps: rows in "conv", taps in "weight_gradient"
+    is_general: bool = False
 
     @property
     def can_stream(self) -> bool:

@@ -3,11 +3,14 @@
 import contextlib
 import math
 import os
+import queue
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from ..errors import ArgumentError, shown
+from ..forks import bookkeeping
 
 MAX_THREADS = 1024
 # Waking a thread costs about as much as a kernel takes for this many bytes.
@@ -39,16 +42,47 @@ def available_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Pa
     return min([cpus, *map(math.ceil, _quotas(cgroups, membership))])
 
 
-def _new_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(max(1, _threads - 1), "opserve-cpu")
+class _Helpers:
+    """Threads that help a call. The standard executor would refuse work once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
+        self._started = 0
+
+    def ask(self, task: Callable[[], None], count: int) -> list[Future[None]]:
+        """Have up to `count` threads run the task. Cancelling a future withdraws one that has not begun."""
+        with bookkeeping, contextlib.suppress(RuntimeError):  # with no more threads to be had, the caller does it all
+            while self._started < count:
+                threading.Thread(target=self._serve, name="opserve-cpu", daemon=True).start()
+                self._started += 1
+        futures = [Future[None]() for _ in range(min(count, self._started))]
+        for future in futures:
+            self._tasks.put((future, task))
+        return futures
+
+    def _serve(self) -> None:
+        while True:
+            self._run(*self._tasks.get())  # in a frame of its own, so that an idle thread holds no tensors
+
+    @staticmethod
+    def _run(future: Future[None], task: Callable[[], None]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                task()
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
 
 
-_pool: ThreadPoolExecutor
+def _forget_helpers() -> None:
+    global _helpers
+    _helpers = _Helpers()
+
+
+_helpers = _Helpers()
 _threads = available_cpus()
-_new_pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)
+    os.register_at_fork(after_in_child=_forget_helpers)  # a child has none of its parent's threads
 
 
 def get_num_threads() -> int:
@@ -61,9 +95,7 @@ def set_num_threads(count: int) -> None:
     global _threads
     if isinstance(count, bool) or not hasattr(count, "__index__") or not 1 <= count <= MAX_THREADS:
         raise ArgumentError(f"set_num_threads takes an integer from 1 to {MAX_THREADS}, not {shown(count)}", "count")
-    if count != _threads:
-        _threads = int(count)
-        _new_pool()
+    _threads = int(count)
 
 
 def run_split(task: Callable[[int, int], object], units: int, cost_bytes: int) -> None:
@@ -79,7 +111,7 @@ def run_split(task: Callable[[int, int], object], units: int, cost_bytes: int) -
         for start in starts:
             task(start, min(start + step, units))
 
-    helpers = [_pool.submit(drain) for _ in range(threads - 1)]
+    helpers = _helpers.ask(drain, threads - 1)
     try:
         drain()
     finally:

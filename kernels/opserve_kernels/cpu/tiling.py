@@ -137,14 +137,19 @@ def tile_for(general: Variant, axes: Sequence[Axis], tensors: Sequence[TensorSpe
 
 
 def fallback_for(variant: Variant) -> Variant:
-    """A general kernel that can run this variant's sweep. It answers once no more may be compiled, so there are few."""
+    """The general kernel for these tensors. General kernels are never freed, so there are few."""
     steps = {variant.source_step, variant.target_step, variant.index_step if variant.index_dtype else 1}
-    step = int(steps == {1} and not variant.wide)
-    # Filters across channels are packed for the variant's own lanes.
-    keeps_lanes = variant.across_channels and variant.job != "pool"
-    lanes = variant.lanes if keeps_lanes else machine().vector_bytes // sum_dtype(variant.dtype).itemsize
-    return Variant(
-        variant.job, variant.dtype, variant.across_channels, lanes, step, step, step, variant.index_dtype, not step
+    adjoining = steps == {1} and not variant.wide
+    step = 1 if adjoining else 0
+    return replace(
+        variant,
+        lanes=machine().vector_bytes // sum_dtype(variant.dtype).itemsize,
+        source_step=step,
+        target_step=step,
+        index_step=step,
+        wide=not adjoining,
+        at_once=1,
+        is_general=True,
     )
 
 

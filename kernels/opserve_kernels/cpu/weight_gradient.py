@@ -52,6 +52,7 @@ def write_weight_gradient(variant: Variant, code: Code, numbers: Value, *argumen
         bias, *sums = (Variable(frame.zeros()) for _ in range(variant.at_once + 1))
         rows = piece(band, sweep.band, height.out)
         with code.loop(*piece(span, sweep.span, width.out), frame.column_step) as column:
+            code.return_if_stopped()
             columns = Columns(frame, column)
             with code.loop(*piece(images, sweep.images, sweep.batch)) as image:
                 _sum_strip(Strip(frame, columns, image, channel, copy, z, rows), (tap_z, tap_y, tap_x), sums, bias)

@@ -6,7 +6,7 @@ from . import general, rolling
 from .code import BIT, Code, Value, Variable
 from .packing import unpack
 from .strips import Columns, Frame, Strip, address_at, piece, window_start
-from .sweep import Sweep, Variant
+from .sweep import PaddingRule, Sweep, Variant
 
 
 def _bytes_reached(axis: Any, stride: Value, first: Value, last: Value) -> tuple[Value, Value]:
@@ -39,12 +39,20 @@ def _may_tile(strip: Strip, offsets: tuple[Value, Value]) -> Value:
     return safe
 
 
+def _must_mask_weights(strip: Strip) -> Value:
+    return strip.frame.padding_rule.equals(int(PaddingRule.ADDS_NOTHING))
+
+
 def _general_strip(strip: Strip) -> None:
     variant = strip.frame.variant
     if variant.job == "pool":
         general.pool_strip(strip)
     elif variant.at_once > 1:
-        general.tall_conv_strip(strip)
+        with strip.frame.code.either(_must_mask_weights(strip), likely=False) as (masked, plain):
+            with masked:
+                general.conv_strip(strip)
+            with plain:
+                general.tall_conv_strip(strip)
     else:
         general.conv_strip(strip)
 
@@ -54,7 +62,9 @@ def _tiled_strip(strip: Strip, blank: Value, offsets: tuple[Value, Value]) -> No
     unfinished = Variable(code.constant(BIT, 1))
     usable = _may_tile(strip, offsets)
     if strip.frame.variant.skips_padding:
-        usable &= strip.frame.may_skip
+        usable &= strip.frame.padding_rule.equals(int(PaddingRule.EITHER))
+    elif strip.frame.variant.job == "conv":
+        usable &= ~_must_mask_weights(strip)
     with code.when(usable, likely=True):
         if strip.frame.variant.job == "pool":
             maximiser = rolling.Maximiser(strip)
@@ -89,6 +99,7 @@ def write_window_kernel(variant: Variant, code: Code, numbers: Value, *arguments
         with code.loop(*cells, frame.column_step) as column:
             columns = Columns(frame, column)
             with code.loop(*channels, frame.channel_step) as channel:
+                code.return_if_stopped()
                 strip = Strip(frame, columns, image, channel, copy, depth, rows)
                 if blank is None or offsets is None:
                     _general_strip(strip)

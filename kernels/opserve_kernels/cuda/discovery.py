@@ -1,5 +1,6 @@
 """Which GPUs work, and why the others do not."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,17 +29,25 @@ class Discovery:
 
 def _prove(cupy: Any, index: int) -> Gpu:
     """Only a real launch shows that the compiler, the driver and the device work together."""
-    backend = CudaBackend(index, max_tiles=0)
+    backend = CudaBackend(index, owns_threads=True)
     subnormals = np.array([[1, 2, 4, 3]], np.uint32).view(np.float32)
     problem = problems.max_pool(1, TensorSpec.of(subnormals), 2)
     with backend.activate():
         output = backend.empty(problem.outputs["output"])
-        backend.prepare(problem)({"input": backend.upload(subnormals), "output": output})
+        backend.prepare(problem).run({"input": backend.upload(subnormals), "output": output})
         answer = backend.download(output).view(np.uint32).tolist()
     if answer != [[2, 4]]:
         raise RuntimeError(f"a trial pooling gave the bits {answer}, not [[2, 4]]")
     properties = cupy.cuda.runtime.getDeviceProperties(index)
     return Gpu(index, properties["name"].decode(), properties["totalGlobalMem"])
+
+
+def _advice(cupy: Any, index: int) -> str:
+    with contextlib.suppress(Exception):  # a broken installation cannot be asked either
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        if cupy.cuda.nvrtc.getVersion() >= (13, 0) and (properties["major"], properties["minor"]) < (7, 5):
+            return "; CUDA 13 needs compute capability 7.5, so install the cuda12 extra for this GPU"
+    return ""
 
 
 def discover() -> Discovery:
@@ -52,5 +61,5 @@ def discover() -> Discovery:
         try:
             gpus.append(_prove(cupy, index))
         except Exception as error:
-            faults.append(f"cuda:{index} cannot run a kernel: {one_line(error)}")
+            faults.append(f"cuda:{index} cannot run a kernel: {one_line(error)}{_advice(cupy, index)}")
     return Discovery(tuple(gpus), tuple(faults))

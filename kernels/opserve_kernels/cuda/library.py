@@ -9,7 +9,7 @@ from ..errors import NoSuchDeviceError
 
 # The runtime and the driver number their errors alike.
 OUT_OF_MEMORY = 2
-STICKY_ERRORS = frozenset({214, 700, 702, 709, 710, *range(714, 720)})
+STICKY_ERRORS = frozenset({214, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911})
 
 
 def status_of(error: BaseException) -> int | None:
@@ -63,3 +63,15 @@ def cupy_for(index: int) -> Any:
         devices = ", ".join(["cpu", *(f"cuda:{known}" for known in range(count))])
         raise NoSuchDeviceError(f"there is no device cuda:{index}{reason}; the devices are: {devices}", "device")
     return cupy
+
+
+def as_cupy_array(array: Any) -> Any:
+    """A view of any library's GPU array, on its own GPU. `asarray` alone would copy it to the current one."""
+    cupy = import_cupy()
+    if isinstance(array, cupy.ndarray):
+        return array
+    address, _ = array.__cuda_array_interface__["data"]
+    if not address:  # an empty array lies nowhere
+        return cupy.asarray(array)
+    with cupy.cuda.Device(cupy.cuda.runtime.pointerGetAttributes(address).device):
+        return cupy.asarray(array)

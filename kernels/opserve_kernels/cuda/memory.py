@@ -11,8 +11,6 @@ from ..tensors import Array, TensorSpec, byte_strides, reach
 from .library import OUT_OF_MEMORY, status_of
 
 STAGE_BYTES = 4 << 20
-MOST_PINNED_BYTES = 512 << 20
-SMALLEST_PINNED_BYTES = 64 << 10  # below this, the cost of a copy is that of the call
 
 
 def _span(spec: TensorSpec) -> tuple[int, int]:
@@ -27,10 +25,12 @@ def _bytes_under(array: NDArray[Any], nbytes: int) -> NDArray[np.uint8]:
 
 
 class DeviceMemory:
-    def __init__(self, cupy: Any, index: int) -> None:
-        self._cupy, self._index = cupy, index
-        # Page-locked memory moves at the full speed of the bus. CuPy's own pool of it has no bound.
-        self.pinned = BufferPool(MOST_PINNED_BYTES, self._pin, SMALLEST_PINNED_BYTES)
+    def __init__(self, cupy: Any, buffers: BufferPool) -> None:
+        self._cupy, self._buffers = cupy, buffers
+
+    def pinned(self, nbytes: int) -> NDArray[np.uint8]:
+        """Page-locked memory, which moves at the full speed of the bus. CuPy's own pool of it has no bound."""
+        return self._buffers.take(nbytes, self._pin)
 
     def empty(self, spec: TensorSpec) -> Array:
         below, nbytes = _span(spec)
@@ -57,7 +57,7 @@ class DeviceMemory:
         below, nbytes = _span(spec)
         if not nbytes:
             return np.empty(spec.shape, spec.dtype)
-        buffer = self.pinned.take(nbytes)
+        buffer = self.pinned(nbytes)
         runtime, stream = self._cupy.cuda.runtime, self._cupy.cuda.get_current_stream()
         runtime.memcpyAsync(buffer.ctypes.data, array.data.ptr - below, nbytes, runtime.memcpyDeviceToHost, stream.ptr)
         stream.synchronize()
@@ -65,12 +65,12 @@ class DeviceMemory:
 
     def _send(self, source: NDArray[np.uint8], target: int) -> None:
         runtime, stream = self._cupy.cuda.runtime, self._cupy.cuda.get_current_stream()
-        if self.pinned.holds(source.ctypes.data):
+        if self._buffers.is_pinned(source.ctypes.data):
             runtime.memcpyAsync(target, source.ctypes.data, source.size, runtime.memcpyHostToDevice, stream.ptr)
         else:
             # Two stages take turns: the host fills one while the bus drains the other.
             starts = range(0, source.size, STAGE_BYTES)
-            stages = [self.pinned.take(min(source.size, STAGE_BYTES)) for _ in starts[:2]]
+            stages = [self.pinned(min(source.size, STAGE_BYTES)) for _ in starts[:2]]
             for turn, start in enumerate(starts):
                 piece, stage = source[start : start + STAGE_BYTES], stages[turn % 2]
                 stage[: piece.size] = piece
@@ -83,8 +83,7 @@ class DeviceMemory:
     def _pin(self, nbytes: int) -> Any:
         cuda = self._cupy.cuda
         try:
-            with cuda.Device(self._index):
-                return cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable), 0)
+            return cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable), 0)
         except RuntimeError as error:
             if status_of(error) == OUT_OF_MEMORY:
                 return None

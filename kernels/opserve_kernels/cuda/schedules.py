@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,13 +17,6 @@ FLAG = Operand("flag", TensorSpec(UNIT, "int32"))  # raised by a kernel that mee
 # A weight gradient is summed in parts, and the parts in a tree. Both depend on the shapes alone, so the order is fixed.
 REDUCTION_THREADS = 1 << 17  # about what a large GPU runs at once
 FAN_IN = 64
-
-
-class Step(NamedTuple):
-    """Two ways to the same result."""
-
-    general: KernelCall
-    tile: KernelCall | None = None
 
 
 def _channels_last(operand: Operand) -> bool:
@@ -58,10 +50,10 @@ class Schedule:
     A `shortcut` that leaves the flag down has done the whole job. Otherwise the `steps` run.
     """
 
-    def __init__(self, problem: Problem, alignments: Mapping[str, int]) -> None:
-        self._problem, self._alignments = problem, alignments
+    def __init__(self, problem: Problem, alignments: Mapping[str, int], specialise: bool) -> None:
+        self._problem, self._alignments, self._specialise = problem, alignments, specialise
         self.shortcuts: list[KernelCall] = []
-        self.steps: list[Step] = []
+        self.steps: list[KernelCall] = []
         self.scratch: dict[str, TensorSpec] = {}
         self.zeroed: set[str] = set()
         getattr(self, f"_{problem.kind}")()
@@ -88,9 +80,11 @@ class Schedule:
         """Sum the source's batch down to the target's. With equal batches, that is a copy."""
         macros = {**type_macros(source.spec.dtype), "RESULT": target.spec.dtype.name}
         jobs = Grid(target.spec.shape, _channels_last(source))
-        self.steps.append(Step(KernelCall("fold", macros, [source, target], jobs)))
+        self.steps.append(KernelCall("fold", macros, [source, target], jobs))
 
     def _tile(self, family: Family, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> Tile | None:
+        if not self._specialise:
+            return None
         channels = fine.spec.shape[1] if multiplier == 1 else 1
         return choose_tile(family, axes, fine.spec.dtype.itemsize, _channels_last(fine), channels)
 
@@ -98,12 +92,12 @@ class Schedule:
         input, output, indices = map(self._operand, ("input", "output", "indices"))
         axes, macros = self._problem.axes, type_macros(input.spec.dtype, indices.spec.dtype)
         jobs = Grid(output.spec.shape, _channels_last(input))
-        step = Step(KernelCall("pool", macros, [input, output, indices], jobs, axes=axes))
+        step = KernelCall("pool", macros, [input, output, indices], jobs, axes=axes)
         if tile := self._tile("pool", axes, input):
             jobs = tile_grid(tile, output.spec.shape[:2], output.spec.shape[2:])
             macros |= {"INDEXED": int(indices is not ABSENT)}
             call = tile_call("pool", macros, tile, axes, jobs, self._alignments, fine=input, coarse=[output, indices])
-            step = step._replace(tile=call)
+            step = call
         self.steps.append(step)
 
     def _route_shortcut(self, axes: Sequence[Axis], values: Operand, target: Operand, *, add: bool) -> None:
@@ -135,9 +129,7 @@ class Schedule:
         sums = self._scratch(shape, sum_dtype(result.spec.dtype), channels_last, zeroed=True)
         jobs = Grid((*shape[:2], *(-(-axis.size // axis.extent) for axis in axes)), channels_last)
         macros, operands = type_macros(result.spec.dtype, indices.spec.dtype), [sums, gradient, indices, FLAG]
-        self.steps.append(
-            Step(KernelCall("pool_backward", macros, operands, jobs, cells=(1, 1, *shape[2:]), axes=axes))
-        )
+        self.steps.append(KernelCall("pool_backward", macros, operands, jobs, cells=(1, 1, *shape[2:]), axes=axes))
         self._fold(sums, result)
 
     def _unpool(self) -> None:
@@ -147,7 +139,7 @@ class Schedule:
         claim_dtype = np.dtype("uint32" if math.prod(input.spec.shape[2:]) < 2**32 else "uint64")
         claims = self._scratch(output.spec.shape, claim_dtype, _channels_last(output), zeroed=True)
         macros, cells = type_macros(claim_dtype, indices.spec.dtype), (1, 1, *output.spec.shape[2:])
-        self.steps.append(Step(KernelCall("claim", macros, [indices, claims, FLAG], _each_cell(indices), cells=cells)))
+        self.steps.append(KernelCall("claim", macros, [indices, claims, FLAG], _each_cell(indices), cells=cells))
         self._gather(input, claims, output, claimed=True)
 
     def _unpool_backward(self) -> None:
@@ -157,7 +149,7 @@ class Schedule:
     def _gather(self, source: Operand, indices: Operand, target: Operand, *, claimed: bool) -> None:
         macros = {**type_macros(_unsigned(source.spec.dtype), indices.spec.dtype), "CLAIMED": int(claimed)}
         operands, cells = [source, indices, target, FLAG], (1, 1, *source.spec.shape[2:])
-        self.steps.append(Step(KernelCall("gather", macros, operands, _each_cell(target), cells=cells)))
+        self.steps.append(KernelCall("gather", macros, operands, _each_cell(target), cells=cells))
 
     def _weight_for(self, tile: Tile | None) -> Operand:
         """Tiles read a dense weight, with neighbouring threads' values side by side in channels-last."""
@@ -184,7 +176,7 @@ class Schedule:
         fine, coarse, *others = operands
         axes, macros = self._problem.axes, type_macros(fine.spec.dtype)
         multiplier = coarse.spec.shape[1] // fine.spec.shape[1]
-        step = Step(KernelCall(file, macros, operands, jobs, cells=cells, axes=axes, multiplier=multiplier))
+        step = KernelCall(file, macros, operands, jobs, cells=cells, axes=axes, multiplier=multiplier)
         if tile and tile_jobs:
             call = tile_call(
                 file,
@@ -199,7 +191,7 @@ class Schedule:
                 cells=tile_cells,
                 multiplier=multiplier,
             )
-            step = step._replace(tile=call)
+            step = call
         self.steps.append(step)
 
     def _conv(self) -> None:

@@ -12,6 +12,10 @@ class Variant(NamedTuple):
     file: str
     macros: tuple[tuple[str, int | str], ...]
 
+    @property
+    def is_general(self) -> bool:
+        return ("TILED", 1) not in self.macros
+
 
 def source_of(variant: Variant) -> str:
     parts = [f"#define {name} {value}" for name, value in variant.macros]

@@ -56,13 +56,13 @@ class _Operators(TyperGroup):
     """A group with one command for each row of the operator table."""
 
     def list_commands(self, ctx: Any) -> list[str]:
-        from ..operators import OPERATORS
+        from ..requests.operators import OPERATORS
 
         return list(OPERATORS)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        from ..operators import OPERATORS
-        from ..validation import suggestion
+        from ..requests.operators import OPERATORS
+        from ..requests.validation import suggestion
 
         name = cmd_name.lower().replace("-", "_").replace("max_", "max")  # PyTorch's spellings too
         if name not in OPERATORS:

@@ -11,7 +11,7 @@ import typer
 from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 from opserve_kernels.problems import Problem
 
-from ..operators import Operator
+from ..requests.operators import Operator
 from ..settings import flag
 from .usage import Mistake
 

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 from opserve_client import Client, OpserveError
 from opserve_kernels.problems import Problem
 
-from ..operators import Operator
+from ..requests.operators import Operator
 from .files import FILES_HELP, Arrays, load_given, saving
 from .flags import build_command, example_flags, operator_options, option, parameter, plan, window_fields
 from .local import compute, specs_of

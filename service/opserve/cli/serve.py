@@ -56,8 +56,8 @@ def serve(**flags: Any) -> None:
         _fail(f"{flag(setting) if setting in given else _variable(setting)}{value}: {rule}", 2)
 
     # Imported late, to keep --help quick.
-    from .. import server
     from ..errors import StartupError
+    from ..hosts.uvicorn import server
 
     try:
         server.serve(settings)

@@ -10,9 +10,9 @@ from opserve_kernels import TensorSpec
 from opserve_kernels.geometry import AXIS_NAMES, Axis
 from opserve_kernels.problems import Problem
 
-from ..operators import Operator
+from ..requests.operators import Operator
+from ..requests.validation import suggestion
 from ..settings import flag
-from ..validation import suggestion
 from .files import load
 from .flags import build_command, example_flags, operator_options, option, parse_value, plan
 from .usage import Mistake, size_text, table

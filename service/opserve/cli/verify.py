@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from opserve_kernels.problems import Problem
 from opserve_kernels.tensors import INDEX_DTYPES, sum_dtype
 
-from ..operators import Operator
+from ..requests.operators import Operator
 from ..settings import flag
 from .explain import element, explain
 from .files import FILES_HELP, Arrays, load_given

@@ -1,0 +1,132 @@
+"""Valid requests that are cheap to send and dear to run: broadcast tensors, and extreme shapes and windows.
+
+python -m benchmarks.dear_requests [--requests 400] [--seed 0]
+
+It starts its own server with default settings. A client waits briefly for each reply, then hangs up. It fails on a
+500, on a probe or a small request that takes over 0.1 s, and on work that goes on for a second after the hang-up.
+"""
+
+import argparse
+import collections
+import math
+import random
+import sys
+from typing import Any, NamedTuple
+
+from benchmarks.probe import probing, seconds_until_idle
+from benchmarks.stalls import MOST_PROBE_SECONDS, MOST_STOP_SECONDS, pipeline, repeated
+from tests.server import Server, running_server
+from tests.service import calls
+
+PATIENCE_SECONDS = 0.4
+DTYPES = ("float32", "float32", "float16", "float64")
+
+
+class Generator(random.Random):
+    def __init__(self, seed: int, most_bits: int) -> None:
+        super().__init__(seed)
+        self._most_bits = most_bits
+
+    def _lengths(self, count: int, bits: float) -> list[int]:
+        """Their product is about 2^bits, and is often all in one of them."""
+        shares = [self.random() ** 6 for _ in range(count)]
+        return [round(2 ** (bits * share / sum(shares))) for share in shares]
+
+    def _up_to(self, most: int) -> int:
+        return self.choice([1, min(2, most), most, round(most ** self.random())])
+
+    def _tensor(self, shape: list[int], dtype: str) -> dict[str, Any]:
+        if dtype.startswith("int"):
+            return repeated(shape, 0, dtype)
+        tensor = repeated(shape, self.choice([1, 1, math.nan, math.inf]), dtype)
+        # With real data along one short axis, other kernels take it.
+        if (axis := self.choice([1, -1])) < len(shape) and shape[axis] <= 4096 and self.random() < 0.6:
+            tensor["strides"][axis], tensor["data"] = 1, tensor["data"] * shape[axis]
+        return tensor
+
+    def _call(self) -> tuple[str, dict[str, list[int]], dict[str, Any]]:
+        """An operator, its tensors' shapes and its other fields."""
+        rank = self.randint(1, 3)
+        shape = batch, channels, *sizes = self._lengths(rank + 2, self.uniform(8, self._most_bits))
+        kernel = [self._up_to(size) for size in sizes]
+        stride = [self._up_to(size) for size in sizes]
+        padding = [self.choice([0, k // 2]) for k in kernel]
+        outs = [(size + 2 * p - k) // s + 1 for size, k, s, p in zip(sizes, kernel, stride, padding, strict=True)]
+        window = {"kernel_size": kernel, "stride": stride, "padding": padding}
+        pooled, filters = [batch, channels, *outs], channels * self.choice([1, 1, 3, 64])
+        convolution = {"input": shape, "weight": [filters, 1, *kernel]}
+        return self.choice(
+            [
+                (f"maxpool{rank}d", {"input": shape}, window | {"return_indices": self.random() < 0.5}),
+                (f"maxunpool{rank}d", {"input": pooled, "indices": pooled}, {"output_size": sizes}),
+                (f"depthwise_conv{rank}d", convolution, window),
+                (
+                    f"maxpool{rank}d_backward",
+                    {"grad_output": pooled, "indices": pooled},
+                    window | {"input_shape": shape},
+                ),
+                (f"maxunpool{rank}d_backward", {"grad_output": shape, "indices": pooled}, {}),
+                (f"depthwise_conv{rank}d_backward", convolution | {"grad_output": [batch, filters, *outs]}, window),
+            ]
+        )
+
+    def request(self) -> tuple[str, dict[str, Any]]:
+        (operator, shapes, fields), dtype = self._call(), self.choice(DTYPES)
+        tensors = {name: self._tensor(shape, "int32" if name == "indices" else dtype) for name, shape in shapes.items()}
+        layout = {"output_layout": self.choice(["row_major", "channels_last"])}
+        if self.random() < 0.7:
+            return f"/{operator}", tensors | fields | layout
+        steps = [{"op": operator, **{name: name for name in tensors}, **fields}] * self.choice([2, 8, 64])
+        return "/pipeline", pipeline(tensors, steps, "grad_input" if "grad_output" in tensors else "output") | layout
+
+
+class Trial(NamedTuple):
+    outcome: str  # the status, or "hung up"
+    probe_seconds: float
+    stop_seconds: float
+    description: str
+
+
+def _try(server: Server, route: str, request: dict[str, Any]) -> Trial:
+    with probing(server.url) as waits, calls.connection(server.url, calls.raw_request(route, request)) as peer:
+        peer.settimeout(PATIENCE_SECONDS)
+        try:
+            outcome = peer.recv(12)[-3:].decode()
+        except TimeoutError:
+            outcome = "hung up"
+    stop_seconds = seconds_until_idle(server) if outcome == "hung up" else 0
+    fields = request | request.get("tensors", {}) | request.get("steps", [{}])[0]
+    tensors = request.get("tensors", request)
+    shown = {
+        name: [tensors[name][key] for key in ("dtype", "shape", "strides")]
+        if isinstance(tensors.get(name), dict)
+        else value
+        for name, value in fields.items()
+        if name not in ("tensors", "steps")
+    }
+    return Trial(outcome, waits.worst, stop_seconds, f"{route} x{len(request.get('steps', [0]))} {shown}")
+
+
+def fuzz(server: Server, requests: int, seed: int, most_bits: int = 28) -> list[Trial]:
+    generator = Generator(seed, most_bits)
+    return [_try(server, *generator.request()) for _ in range(requests)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--requests", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with running_server() as server:
+        trials = fuzz(server, options.requests, options.seed)
+    failures = [
+        trial
+        for trial in trials
+        if trial.outcome.startswith("5")
+        or trial.probe_seconds > MOST_PROBE_SECONDS
+        or trial.stop_seconds > MOST_STOP_SECONDS
+    ]
+    print(*failures, f"replies: {dict(collections.Counter(trial.outcome for trial in trials))}", sep="\n")
+    print(f"worst probe or small request: {max(trial.probe_seconds for trial in trials):.3f} s")
+    print(f"worst time to stop after a hang-up: {max(trial.stop_seconds for trial in trials):.1f} s")
+    sys.exit(bool(failures))

@@ -1,0 +1,143 @@
+"""Which requests may hold memory, and how long any may wait.
+
+Small requests have a budget and a queue of their own, so large ones cannot crowd them out. Tiny ones need neither.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+from opserve_kernels.buffers import BufferPool
+
+from ..errors import Refusal
+from ..settings import Settings
+from .budget import Budget, Claim
+
+# A connection's own buffers hold this much anyway, so turning it away would save nothing.
+TINY_INPUT_BYTES, TINY_TOTAL_BYTES = 32 << 10, 128 << 10
+SMALL_INPUT_BYTES, SMALL_TOTAL_BYTES = 1 << 20, 16 << 20
+MAX_LARGE_REQUESTS = 128  # bounds how many of few bytes and much work can wait for a worker
+
+# A peer lags once it has taken this long to move its quota: a share of what it holds, up to a limit.
+LAG_SECONDS = 2
+QUOTA_SHARE, MOST_QUOTA_BYTES = 1 / 16, 4 << 20
+
+
+class Admission:
+    def __init__(self, settings: Settings, buffers: BufferPool) -> None:
+        self.settings, self.buffers = settings, buffers
+        self.large = Budget(settings.max_inflight_bytes, in_order=True)
+        self.small = Budget(settings.max_inflight_bytes // 8, in_order=False)
+
+
+class Ticket:
+    """What one request holds, from before its inputs arrive until its results have left."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission, self._settings = admission, admission.settings
+        self._nbytes = self._set_aside = 0
+        self._task: asyncio.Future[Any] | None = None
+        self._eviction: asyncio.Timeout | None = None
+        self._moved_bytes, self._kept_pace_at = 0, 0.0
+        self.waited_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._task and not self._task.done():
+            self._task.add_done_callback(lambda _: self._release())
+        else:
+            self._release()
+
+    def hold_until(self, task: asyncio.Future[Any]) -> None:
+        """A worker uses the memory until it has stopped, which may be after the request has gone."""
+        self._task = task
+
+    def _release(self) -> None:
+        self._admission.small.release(self)
+        self._admission.large.release(self)
+        if self._set_aside:
+            self._admission.buffers.take_back(self._set_aside)
+
+    async def add_input(self, nbytes: int, *, pooled: bool = True) -> None:
+        """Inputs may fill only half of a budget, which leaves room for their results."""
+        total = self._nbytes + nbytes
+        if total > TINY_INPUT_BYTES:
+            budget = self._admission.small if total <= SMALL_INPUT_BYTES else self._admission.large
+            await self._hold(budget, total, budget.limit // 2)
+        self._nbytes = total
+        if not pooled:
+            self._set_aside += nbytes
+            self._admission.buffers.set_aside(nbytes)
+
+    async def add_results(self, nbytes: int, scratch_bytes: int, *, light: bool) -> None:
+        small, large = self._admission.small, self._admission.large
+        total = self._nbytes + nbytes
+        if not light or total + scratch_bytes > SMALL_TOTAL_BYTES or large.holds(self):
+            await self._hold(large, total + scratch_bytes, large.limit)
+        elif total > TINY_TOTAL_BYTES:
+            # Scratch lives only on a worker, so the number of workers bounds what small requests have of it.
+            await self._hold(small, total, small.limit)
+        self._nbytes = total
+
+    async def _hold(self, budget: Budget, nbytes: int, ceiling: int) -> None:
+        is_large = budget is self._admission.large
+        if is_large:
+            nbytes = max(nbytes, budget.limit // MAX_LARGE_REQUESTS)
+        if not budget.try_take(self, nbytes, ceiling):
+            if is_large and not budget.holds(self) and len(budget.waiting) >= self._settings.max_queue:
+                budget.evict_laggards()  # so that a retry finds room
+                raise self._overloaded("its queue is full", "max_queue")
+            await self._wait_for_room(budget, nbytes, ceiling)
+        if is_large:
+            self._admission.small.release(self)
+
+    async def _wait_for_room(self, budget: Budget, nbytes: int, ceiling: int) -> None:
+        claim = Claim(self, nbytes, ceiling, asyncio.get_running_loop().create_future())
+        eviction, self._eviction = self._eviction, None  # time in the queue is not the peer's lag
+        try:
+            budget.join(claim)
+            await self.wait_for(claim.granted, "room")
+        finally:
+            budget.withdraw(claim)
+            self._eviction, self._kept_pace_at = eviction, time.monotonic()
+        if not claim.granted.result():
+            raise self._overloaded(f"has no room for this request's {nbytes} bytes", "max_inflight_bytes")
+
+    async def wait_for(self, turn: asyncio.Future[Any], what: str) -> None:
+        """All of a request's waits share one `queue_timeout`."""
+        started = time.monotonic()
+        await asyncio.wait([turn], timeout=max(0, self._settings.queue_timeout - self.waited_seconds))
+        self.waited_seconds += time.monotonic() - started
+        if not turn.done():
+            raise self._overloaded(f"no {what} came free in time", "queue_timeout")
+
+    def _overloaded(self, cause: str, setting: str) -> Refusal:
+        return Refusal("overloaded", f"the server is busy and {cause} ({self._settings.cite(setting)}); retry shortly")
+
+    @contextlib.asynccontextmanager
+    async def transfer(self) -> AsyncIterator[None]:
+        """Wraps time spent on the peer, who reports to `moved`. One that lags while others need room is refused."""
+        self._moved_bytes, self._kept_pace_at = 0, time.monotonic()
+        eviction = self._eviction = asyncio.timeout(None)
+        try:
+            async with eviction:
+                yield
+        except TimeoutError:
+            if not eviction.expired():
+                raise
+            raise self._overloaded("this transfer is too slow to keep its room", "max_inflight_bytes") from None
+        finally:
+            self._eviction = None
+
+    def moved(self, nbytes: int) -> None:
+        self._moved_bytes += nbytes
+        if self._moved_bytes >= min(self._nbytes * QUOTA_SHARE, MOST_QUOTA_BYTES):
+            self._moved_bytes, self._kept_pace_at = 0, time.monotonic()
+
+    def evict_if_lagging(self) -> None:
+        if self._eviction and self._eviction.when() is None and time.monotonic() - self._kept_pace_at > LAG_SECONDS:
+            self._eviction.reschedule(0)

@@ -1,0 +1,61 @@
+"""What things cost, in one unit of work: a tap, which is roughly a nanosecond at the worst.
+
+A task's work alone says whether it runs on the event loop, on a light worker or on a heavy one.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opserve_kernels.backend import Launch
+from opserve_kernels.kernel_cache import Variant
+from opserve_kernels.problems import Problem
+
+MOST_INLINE_WORK = 1 << 17  # a hop to a thread costs about this much
+MOST_LIGHT_WORK = 1 << 23
+
+BYTES_PER_WORK = 8  # read or written by a kernel
+WORK_TO_RUN_A_PASS = 1 << 15  # the Python around one call of a kernel
+WORK_TO_PLAN_A_PASS = 1 << 16
+WORK_TO_CHECK_A_STEP = 1 << 17
+WORK_TO_CHECK_A_TENSOR = 1 << 14
+WORK_PER_LIST_ITEM = 1 << 7  # of a request or a reply
+WORK_PER_TEXT_BYTE = 1 << 3  # that a parser reads
+
+
+class TooDear(Exception):
+    """A task has found that it takes at least `work`, which is more than is allowed where it runs."""
+
+    def __init__(self, work: int) -> None:
+        self.work = work
+
+
+class Allowance(NamedTuple):
+    """For a task whose cost shows only as it goes. It must be safe to start again from the beginning."""
+
+    most_work: int
+
+    def require(self, work: int) -> None:
+        if work > self.most_work:
+            raise TooDear(work)
+
+
+class Cost(NamedTuple):
+    """Of one job on one device."""
+
+    work: int
+    scratch_bytes: int
+    variants: Sequence[Variant]  # the kernels that it needs; it waits for the compiler if one is missing
+
+
+def work_of(problem: Problem, scratch_bytes: int = 0) -> int:
+    """A kernel is bound by its arithmetic or by its memory. A broadcast tensor counts at its full size."""
+    touched = sum(spec.nbytes for spec in problem.inputs.values()) + problem.output_bytes + scratch_bytes
+    return max(problem.work, touched // BYTES_PER_WORK)
+
+
+def cost_of(problems: Sequence[Problem], launches: Sequence[Launch]) -> Cost:
+    scratch = [launch.scratch_bytes for launch in launches]
+    further_passes = sum(launch.passes for launch in launches) - 1  # the first is part of any request
+    work = max(sum(map(work_of, problems, scratch)), further_passes * WORK_TO_RUN_A_PASS)
+    variants = dict.fromkeys(variant for launch in launches for variant in launch.variants)
+    return Cost(work, max(scratch), list(variants))

@@ -1,0 +1,72 @@
+"""One device: its back end, its workers, and the jobs that it has planned."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opserve_kernels.backend import BYTES_PER_PASS, Backend, Launch, prepare
+from opserve_kernels.buffers import IDLE_SECONDS
+from opserve_kernels.caches import SizedCache
+
+from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, WORK_TO_PLAN_A_PASS, Allowance, Cost, cost_of
+from .jobs import Job
+from .lanes import Lane
+
+if TYPE_CHECKING:
+    from opserve_kernels.cuda.backend import CudaBackend
+
+PLANNED_JOBS_BYTES = 16 << 20
+
+
+class PlannedJob(NamedTuple):
+    launches: Sequence[Launch]  # one for each step
+    cost: Cost
+
+
+class Device:
+    def __init__(self, backend: Backend, workers: int, facts: dict[str, Any]) -> None:
+        self.name, self.backend, self._facts = backend.device, backend, facts
+        # Two lanes, so that a light task never waits for a worker behind heavy ones.
+        self._light, self._heavy = (Lane(workers, f"{self.name}-{weight}") for weight in ("light", "heavy"))
+        self.planned: SizedCache[PlannedJob] = SizedCache(PLANNED_JOBS_BYTES)
+        self.active_jobs = self.active_work = 0  # on its workers, or waiting for one
+        self.last_used = time.monotonic()
+
+    def lane_for(self, work: int) -> Lane:
+        return self._light if work <= MOST_LIGHT_WORK else self._heavy
+
+    def plan(self, job: Job, allowance: Allowance) -> PlannedJob:
+        launches, passes = [], 0
+        for problem in job.problems:
+            allowance.require(MOST_INLINE_WORK + (passes + 1) * WORK_TO_PLAN_A_PASS)
+            launches.append(prepare(problem, self.backend))
+            passes += launches[-1].passes
+        planned = PlannedJob(launches, cost_of(job.problems, launches))
+        self.planned.put(job, planned, job.cached_bytes + passes * BYTES_PER_PASS)
+        return planned
+
+    def close(self) -> None:
+        self._light.close()
+        self._heavy.close()
+
+    @property
+    def kernels_compiled(self) -> int:
+        return 0 if self.backend.kernels is None else self.backend.kernels.compiled
+
+    def describe(self) -> dict[str, Any]:
+        kept = len(self.backend.kernels or ())
+        return {"device": self.name, **self._facts, "active_requests": self.active_jobs, "compiled_kernels": kept}
+
+
+class Gpu(Device):
+    def __init__(self, backend: "CudaBackend", index: int, name: str, memory_bytes: int) -> None:
+        # Each worker has its own stream, so one request's copies overlap another's.
+        super().__init__(backend, 2, {"index": index, "name": name, "backend": "cuda"})
+        self.cuda, self.memory_bytes = backend, memory_bytes
+
+    def free_idle_memory(self) -> None:
+        if not self.active_jobs and time.monotonic() - self.last_used > IDLE_SECONDS:
+            self.cuda.free_idle_memory()
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"memory_bytes": self.memory_bytes, "memory_used_bytes": self.cuda.memory_held()}

@@ -1,0 +1,155 @@
+"""The one path that every job takes: limits, a device, kernels, room for the results, a worker."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple, TypeVar
+
+from opserve_kernels import DeviceLostError
+from opserve_kernels.buffers import POOLED_BYTES, BufferPool, Bytes
+from opserve_kernels.kernel_cache import Kernel
+
+from ..settings import Settings
+from .admission import Admission, Ticket
+from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, Cost, TooDear
+from .devices import Device, PlannedJob
+from .jobs import Arrays, Job
+from .lanes import Lane
+from .limits import check_cost, check_job
+from .placement import Devices
+
+Result = TypeVar("Result")
+
+HOUSEKEEPING_SECONDS = 1
+WORK_TO_COMPILE = 1 << 25  # as a place in the compiler's queue; it really takes longer
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    results: Arrays
+    compute_seconds: float
+
+
+class Engine:
+    """Cancelling any of its coroutines stops that work. But for `place`, use it on the event loop alone."""
+
+    devices: Devices  # once it has started
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        # The only pool: inputs, results, scratch and pinned memory all come from it.
+        self.buffers = BufferPool(settings.max_inflight_bytes)
+        self.admission = Admission(settings, self.buffers)
+        self.started = self.draining = False
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self.start()
+        housekeeping = asyncio.create_task(self._keep_house())
+        try:
+            yield
+        finally:
+            self.draining = True
+            housekeeping.cancel()
+            self.compiler.close()
+            for device in self.devices.all:
+                device.close()
+
+    async def start(self) -> None:
+        if not self.started:
+            self.devices = await asyncio.to_thread(Devices, self.settings, self.buffers)
+            self.compiler = Lane(1, "compiler")
+            self.started = True
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(HOUSEKEEPING_SECONDS)
+            try:
+                await asyncio.to_thread(self.buffers.trim)
+                await asyncio.to_thread(self.devices.tend_gpus)
+            except Exception:
+                log.exception("housekeeping failed")
+
+    def recover_from(self, error: MemoryError | DeviceLostError) -> None:
+        if isinstance(error, DeviceLostError):
+            self.devices.mark_lost(error)
+        else:
+            self.buffers.trim(idle_seconds=0)
+
+    async def input_buffer(self, nbytes: int, ticket: Ticket) -> Bytes:
+        """Memory for inputs that are yet to arrive, once there is room."""
+        await ticket.add_input(nbytes)
+        if nbytes >= POOLED_BYTES and self.devices.pins_inputs:
+            # On a thread, since pinning a new buffer takes tens of milliseconds.
+            return await asyncio.to_thread(self.devices.gpus[0].cuda.host_buffer, nbytes)
+        return self.buffers.take(nbytes)
+
+    async def perform(self, task: Callable[[], Result], work: int, ticket: Ticket) -> Result:
+        """Run a task on the CPU: at once if it is cheap, else in the lane for its work."""
+        return task() if work <= MOST_INLINE_WORK else await self.devices.cpu.lane_for(work).run(task, work, ticket)
+
+    async def perform_unmeasured(self, task: Callable[[Allowance], Result], ticket: Ticket) -> Result:
+        """Try a task as a cheap one, and again in a dearer lane whenever it outgrows its allowance."""
+        work = 0
+        while True:
+            most_work = next(most for most in (MOST_INLINE_WORK, MOST_LIGHT_WORK, sys.maxsize) if work <= most)
+            try:
+                return await self.perform(functools.partial(task, Allowance(most_work)), work, ticket)
+            except TooDear as found:
+                work = found.work
+
+    def place(self, job: Job) -> Device:
+        """Where a job is to run, if it is within the limits."""
+        device = self.devices.choose(job)
+        check_job(job, self.settings)
+        return device
+
+    async def run(self, job: Job, device: Device, inputs: Arrays, ticket: Ticket, further_bytes: int = 0) -> Outcome:
+        """`further_bytes` is what the caller needs beside the results, to send them on."""
+        is_cpu = device is self.devices.cpu
+        if not is_cpu and self.devices.lost.is_set():
+            raise DeviceLostError
+        planned = device.planned.get(job) or await self.perform_unmeasured(functools.partial(device.plan, job), ticket)
+        cost = planned.cost
+        check_cost(job, cost, self.settings)
+        kernels = await self._kernels(device, cost, ticket)
+        await ticket.add_results(job.peak_bytes + further_bytes, cost.scratch_bytes, light=cost.work <= MOST_LIGHT_WORK)
+        compute = functools.partial(self._compute, job, device, planned, inputs, kernels)
+        if is_cpu and cost.work <= MOST_INLINE_WORK:
+            return compute()
+        device.active_jobs += 1
+        device.active_work += cost.work
+        try:
+            return await device.lane_for(cost.work).run(compute, cost.work, ticket)
+        finally:
+            device.active_jobs -= 1
+            device.active_work -= cost.work
+            device.last_used = time.monotonic()
+
+    async def _kernels(self, device: Device, cost: Cost, ticket: Ticket) -> list[Kernel]:
+        """A job queues for the compiler with one kernel at a time, behind jobs that need fewer, and holds no worker."""
+        cache = device.backend.kernels
+        if cache is None:
+            return []
+        found = {variant: cache.find(variant) for variant in cost.variants}
+        missing = [variant for variant, kernel in found.items() if kernel is None]
+        kernels = [kernel for kernel in found.values() if kernel is not None]
+        waited_seconds = ticket.waited_seconds
+        for variant in missing:
+            compile = functools.partial(cache.get, variant)
+            kernels.append(await self.compiler.run(compile, len(missing) * WORK_TO_COMPILE, ticket))
+            ticket.waited_seconds = waited_seconds  # it is making progress, so each kernel may wait afresh
+        return kernels
+
+    def _compute(self, job: Job, device: Device, planned: PlannedJob, inputs: Arrays, _: list[Kernel]) -> Outcome:
+        """It takes the kernels only to hold them, so that none is freed and compiled again on a worker."""
+        began, scratch_bytes = time.perf_counter(), planned.cost.scratch_bytes
+        # Not all scratch comes from the pool, whose idle buffers must make way for it all the same.
+        with self.buffers.room_for(scratch_bytes) if scratch_bytes >= POOLED_BYTES else contextlib.nullcontext():
+            results = job.run(device.backend, planned.launches, inputs)
+        return Outcome(results, time.perf_counter() - began)

@@ -1,0 +1,74 @@
+"""A job is a request that has been checked and measured, without its data. A single call is a job of one step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from opserve_kernels import ArgumentError, TensorSpec
+from opserve_kernels.backend import BYTES_PER_TENSOR, Backend, Launch
+from opserve_kernels.problems import Problem
+from opserve_kernels.stopping import current_stop_flag
+from opserve_kernels.tensors import Array
+
+from .cost import work_of
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Step:
+    problem: Problem
+    names: Mapping[str, str]  # the job's name for each of the problem's inputs and outputs
+    label: str = ""  # what a refusal calls this step, in a pipeline
+
+
+def blame(label: str, error: ArgumentError) -> ArgumentError:
+    return ArgumentError(f"{label}: {error}" if label else str(error), error.field)
+
+
+class Job:
+    def __init__(
+        self, inputs: Mapping[str, TensorSpec], steps: Sequence[Step], outputs: Sequence[str], device: str, layout: str
+    ) -> None:
+        made = {step.names[role]: spec for step in steps for role, spec in step.problem.outputs.items()}
+        self.inputs, self.steps, self.device = inputs, steps, device
+        self.tensors = {**inputs, **made}
+        self.outputs = {name: made[name] for name in outputs}
+        self.with_strides = layout != "row_major"
+        self.problems = [step.problem for step in steps]
+        self.work = sum(map(work_of, self.problems))  # at the least; a device adds its scratch and its passes
+        self.output_size = sum(spec.size for spec in self.outputs.values())
+        self.moved_bytes = sum(spec.nbytes for spec in (*inputs.values(), *self.outputs.values()))
+
+        last_use = {name: step for step in steps for name in step.names.values() if name not in self.outputs}
+        self._freed = [[name for name, last in last_use.items() if last is step] for step in steps]
+        self.peak_bytes = live = 0  # of results, intermediate ones included
+        for step, freed in zip(steps, self._freed, strict=True):
+            live += step.problem.output_bytes
+            self.peak_bytes = max(self.peak_bytes, live)
+            live -= sum(made[name].nbytes for name in freed if name in made)
+
+    @property
+    def cached_bytes(self) -> int:
+        """What a cache holds by keeping it."""
+        return BYTES_PER_TENSOR * (len(self.tensors) + 2 * len(self.steps))
+
+    def run(self, backend: Backend, launches: Sequence[Launch], inputs: Arrays) -> Arrays:
+        """Host arrays in and out. Everything between stays on the device, until its last use."""
+        with backend.activate():
+            live: dict[str, Array] = {}
+            for step, launch, freed in zip(self.steps, launches, self._freed, strict=True):
+                current_stop_flag().check()
+                for name in step.names.values():
+                    if name not in live:
+                        given = inputs.get(name)
+                        live[name] = backend.empty(self.tensors[name]) if given is None else backend.upload(given)
+                try:
+                    launch.run({role: live[name] for role, name in step.names.items()})
+                except ArgumentError as error:
+                    raise blame(step.label, error) from None
+                for name in freed:
+                    del live[name]
+            return {name: backend.download(live[name]) for name in self.outputs}

@@ -1,0 +1,65 @@
+"""Finding the devices, and compiling their commonest kernels, before the first request."""
+
+import logging
+
+import opserve_kernels
+from opserve_kernels import TensorSpec, problems
+from opserve_kernels.backend import Backend
+from opserve_kernels.buffers import BufferPool
+from opserve_kernels.numpy_backend import NumpyBackend
+from opserve_kernels.problems import Problem
+
+from ..settings import Settings
+from .devices import Device, Gpu
+
+log = logging.getLogger(__name__)
+
+
+def _common_problems(side: int) -> list[Problem]:
+    images, weight = TensorSpec((2, 2, side, side)), TensorSpec((2, 1, 3, 3))
+    return [
+        *(problems.max_pool(2, images, 3, 2, 1, return_indices=wanted) for wanted in (False, True)),
+        *(problems.max_pool(2, images, 2, return_indices=wanted) for wanted in (False, True)),
+        problems.max_unpool(2, images, TensorSpec(images.shape, "int64"), 2),
+        problems.depthwise_conv(2, images, weight, padding=1),
+    ]
+
+
+def _warm(backend: Backend) -> None:
+    if backend.kernels is not None:
+        for problem in (*_common_problems(side=4), *_common_problems(side=112)):  # general kernels, then tiles
+            for variant in backend.prepare(problem).variants:
+                backend.kernels.get(variant)
+
+
+def open_cpu(settings: Settings, buffers: BufferPool) -> Device:
+    if settings.threads:
+        opserve_kernels.set_num_threads(settings.threads)
+    backend: Backend = NumpyBackend(buffers)
+    if settings.cpu_backend == "llvm":
+        from opserve_kernels.cpu.backend import CpuBackend
+
+        backend = CpuBackend(max_kernels=settings.max_kernels, buffers=buffers)
+    _warm(backend)
+    threads = opserve_kernels.get_num_threads()
+    workers = min(max(2, threads // 2), 16)
+    return Device(backend, workers, {"index": -1, "name": "CPU", "backend": settings.cpu_backend, "threads": threads})
+
+
+def open_gpus(settings: Settings, buffers: BufferPool) -> tuple[list[Gpu], list[str]]:
+    """The GPUs that work, and why any others do not."""
+    from opserve_kernels.cuda.backend import CudaBackend
+    from opserve_kernels.cuda.discovery import discover
+
+    found = discover()
+    gpus, faults = [], list(found.problems)
+    for gpu in found.gpus:
+        try:
+            backend = CudaBackend(gpu.index, owns_threads=True, max_kernels=settings.max_kernels, buffers=buffers)
+            _warm(backend)
+            gpus.append(Gpu(backend, gpu.index, gpu.name, gpu.memory_bytes))
+        except Exception as error:
+            faults.append(f"cuda:{gpu.index} failed its first kernels: {type(error).__name__}: {error}")
+    for fault in faults:
+        log.log(logging.WARNING if found.installed else logging.INFO, "GPU not usable: %s", fault)
+    return gpus, faults

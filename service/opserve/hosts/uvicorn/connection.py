@@ -1,0 +1,177 @@
+"""uvicorn's HTTP protocol, with what it lacks: limits on headers, pipelining and stalled peers, and JSON refusals."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+from ...errors import Refusal
+from ...http.exchange import CONNECTION_KEY, TURN_BYTES, declared_length
+from ...http.refusals import STATUS, envelope
+from ...settings import Settings
+
+MAX_HEADER_BYTES = 1 << 18
+# Outside a body, bytes are parsed this many at a time, so that few pipelined requests are ever parsed ahead.
+SLICE_BYTES = 1 << 12
+MOST_BACKLOG_BYTES = 1 << 16
+
+
+class _Flow(FlowControl):
+    """uvicorn reads on after every reply, however much is still unparsed."""
+
+    def __init__(self, transport: asyncio.Transport, backlog: bytearray) -> None:
+        super().__init__(transport)
+        self._backlog = backlog
+
+    def resume_reading(self) -> None:
+        if len(self._backlog) < MOST_BACKLOG_BYTES:
+            super().resume_reading()
+
+
+class Connection(HttpToolsProtocol):
+    _sink: Callable[[bytes], None] | None = None
+    _sink_room = 0
+    _header_bytes = 0
+    _body_due = 0  # of its declared length
+    _headers_due_from: float | None = None
+    _unsent = (0, 0.0)  # bytes that the peer has yet to take, and since when it has been that many
+    _answering: RequestResponseCycle | None = None  # with pipelining, uvicorn's `cycle` is a later one
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._backlog = bytearray()  # received, and not yet parsed
+        self.flow = _Flow(transport, self._backlog)
+        self._headers_due_from = time.monotonic()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        if not self._backlog and not self.pipeline and len(data) <= self._body_due + SLICE_BYTES:
+            self._parse(data)
+        else:
+            self._backlog += data
+        self._parse_backlog()
+
+    def _parse_backlog(self) -> None:
+        while self._backlog and not self.pipeline and not self.is_closed:
+            data = bytes(self._backlog[: self._body_due + SLICE_BYTES])
+            del self._backlog[: len(data)]
+            self._parse(data)
+        if len(self._backlog) >= MOST_BACKLOG_BYTES:
+            self.flow.pause_reading()
+
+    def _parse(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        if self._headers_due_from is None and (self.cycle is None or self.cycle.response_complete):
+            self._headers_due_from = time.monotonic()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(Refusal("malformed_body", "the request is not valid HTTP/1.1"))
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._refuse(Refusal("too_large", f"the request's headers are over {MAX_HEADER_BYTES} bytes"))
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._backlog:
+            self._unset_keepalive_if_required()
+            self._parse_backlog()
+
+    def _should_upgrade(self) -> bool:
+        return True  # so that uvicorn leaves a request that asks for one to `_decline_upgrade`
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer HTTP/2 with a POST, and the parser would drop its body."""
+        kept = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(kept) == len(self.headers):
+            self._refuse(Refusal("method_not_allowed", "this server is not a proxy"))
+            return
+        line = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+        self.parser = httptools.HttpRequestParser(self)
+        self._header_bytes = 0
+        self._backlog[:0] = b"".join([line, *kept, b"\r\n", rest])
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes, self._headers_due_from = 0, None
+        self.scope[CONNECTION_KEY] = self  # type: ignore[literal-required]
+        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            self._body_due = declared_length(dict(self.headers), "1.1") or 0
+
+    @property
+    def has_whole_body(self) -> bool:
+        return not self.cycle.more_body and not self.pipeline
+
+    @property
+    def is_closed(self) -> bool:
+        return self.transport.is_closing()
+
+    @property
+    def can_write(self) -> bool:
+        return not self.flow.write_paused
+
+    def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
+        # What follows the turn's worth goes the usual way, which wakes the app and pauses the socket.
+        self._sink, self._sink_room = sink, TURN_BYTES
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes, self._body_due = 0, max(0, self._body_due - len(body))
+        if self._sink and self._sink_room > 0:
+            self._sink_room -= len(body)
+            self._sink(body)
+        else:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._sink = None
+        super().on_message_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._sink = None
+        self._tell_app_of_disconnect()
+        super().connection_lost(exc)
+
+    def _tell_app_of_disconnect(self) -> None:
+        if self._answering is not None and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
+
+    def resume_writing(self) -> None:
+        self._unsent = (0, 0.0)
+        super().resume_writing()
+
+    def abort(self) -> None:
+        self._tell_app_of_disconnect()
+        self.transport.abort()
+
+    def drop_if_stalled(self, settings: Settings) -> None:
+        """Called now and then, which costs a request nothing. The app itself times a body on its way in."""
+        now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
+        if unsent != self._unsent[0]:
+            self._unsent = unsent, now
+        if unsent and now - self._unsent[1] > settings.stall_timeout:
+            self.abort()
+        elif self._headers_due_from is not None and now - self._headers_due_from > settings.stall_timeout:
+            if self._header_bytes:
+                sentence = f"the headers did not arrive in time; {settings.cite('stall_timeout')} seconds"
+                self._refuse(Refusal("timeout", sentence))
+            self.transport.close()  # with no reply if it never spoke: a pool would take that for its next request's
+
+    def _refuse(self, refusal: Refusal) -> None:
+        cycle = self._answering
+        replying = cycle is not None and cycle.response_started and not cycle.response_complete
+        if not replying and not self.is_closed:
+            body = envelope(refusal)
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+            self.transport.write(STATUS_LINE[STATUS[refusal.code]] + head + body)
+        self._tell_app_of_disconnect()
+        self.transport.close()

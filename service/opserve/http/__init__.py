@@ -1,0 +1,1 @@
+"""The ASGI application: routes, bodies, replies and statuses."""

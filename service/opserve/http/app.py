@@ -1,0 +1,58 @@
+"""The ASGI application."""
+
+import functools
+import importlib.metadata
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+
+from opserve_kernels.errors import shown
+
+from .. import explorer
+from ..engine.engine import Engine
+from ..errors import Refusal
+from ..requests.planning import Planner
+from ..requests.validation import suggestion
+from ..settings import Settings
+from . import native, openapi, status, triton
+from .gateway import Gateway
+from .metrics import Metrics
+from .refusals import RefusalWithHeader
+
+
+async def _refuse_route(request: Request, error: Exception) -> NoReturn:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    if error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow", "GET, HEAD")
+        sentence = f"{shown(path)} takes {allowed}, not {request.method}"
+        raise RefusalWithHeader("method_not_allowed", sentence, b"allow", allowed.encode())
+    hint = suggestion(path, request.app.openapi()["paths"])
+    raise Refusal("not_found", f"there is no route {shown(path)}; {hint if '?' in hint else '/docs lists them'}")
+
+
+def create_app(settings: Settings | None = None) -> FastAPI:
+    """With no settings, they are read from the environment. Devices are found and warmed in the app's lifespan."""
+    engine = Engine(settings or Settings())
+    planner, metrics = Planner(engine.settings), Metrics(engine)
+    app = FastAPI(
+        title="opserve",
+        version=importlib.metadata.version("opserve"),
+        summary="Max pooling, max unpooling and depthwise convolution on POSTed tensors.",
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # it would look for providers at each request
+        lifespan=lambda _: engine.running(),
+        exception_handlers={HTTPException: _refuse_route},
+    )
+    app.state.engine = engine
+    app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
+    status.add_routes(app, engine, metrics)
+    triton.add_routes(app, engine, planner)
+    explorer.add_pages(app)
+    endpoints = native.endpoints(engine, planner)
+    for path, endpoint in endpoints.items():
+        endpoint.add_to(app, path)
+    app.add_middleware(Gateway, engine=engine, metrics=metrics, shortcuts=endpoints)
+    return app

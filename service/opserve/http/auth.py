@@ -1,0 +1,31 @@
+"""Bearer keys."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable
+
+from pydantic import SecretStr
+
+from .refusals import RefusalWithHeader
+
+OPEN_PATHS = frozenset(
+    {"/", "/docs", "/openapi.json", "/health", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
+)
+OPEN_PREFIX = "/assets/"
+
+
+class Keys:
+    def __init__(self, keys: Iterable[SecretStr]) -> None:
+        # Digests are all of one length, so comparing them does not even tell a key's.
+        self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
+
+    def check(self, path: str, authorization: bytes) -> None:
+        if not self._digests or path in OPEN_PATHS or path.startswith(OPEN_PREFIX):
+            return
+        scheme, _, token = authorization.partition(b" ")
+        digest = hashlib.sha256(token.strip()).digest()
+        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
+        bearer = scheme.lower() == b"bearer"
+        if not (bearer and matches):
+            sentence = "the API key is wrong" if bearer else "send an API key, as 'Authorization: Bearer KEY'"
+            raise RefusalWithHeader("unauthorized", sentence, b"www-authenticate", b"Bearer")

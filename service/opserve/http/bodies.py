@@ -1,0 +1,161 @@
+"""Receiving a body into one buffer, within the limits on its size and time."""
+
+import asyncio
+import functools
+import time
+import zlib
+from collections.abc import Iterator
+
+from starlette.types import Message
+
+from opserve_kernels.errors import shown
+from opserve_kernels.stopping import current_stop_flag
+
+from ..engine.admission import TINY_INPUT_BYTES, Ticket
+from ..engine.cost import Allowance
+from ..engine.engine import Engine
+from ..errors import Refusal
+from ..settings import Settings
+from .exchange import Disconnected, Exchange
+
+WORK_PER_INFLATED_BYTE = 4
+INFLATED_PIECE_BYTES = 1 << 18
+
+
+def _too_large(size: str, settings: Settings) -> Refusal:
+    return Refusal("too_large", f"the body is {size}; {settings.cite('max_body_bytes')}")
+
+
+def _chunk_of(message: Message) -> bytes:
+    if message["type"] != "http.request":
+        raise Disconnected
+    chunk: bytes = message.get("body", b"")
+    return chunk
+
+
+class _Upload:
+    """A body on its way in."""
+
+    def __init__(self, exchange: Exchange, ticket: Ticket) -> None:
+        self._exchange, self._ticket = exchange, ticket
+        self._started = self._moved = time.monotonic()
+        self._buffer = memoryview(b"")
+        self._filled = 0
+
+    async def _next_chunk(self) -> bytes:
+        settings = self._exchange.settings
+        while True:
+            whole, stall = self._started + settings.body_timeout, self._moved + settings.stall_timeout
+            if (left := min(whole, stall) - time.monotonic()) <= 0:
+                cause, setting = ("is too slow", "body_timeout") if whole <= stall else ("stalled", "stall_timeout")
+                sentence = f"the body {cause} after {self._exchange.received_bytes} bytes"
+                raise Refusal("timeout", f"{sentence}; {settings.cite(setting)} seconds")
+            try:
+                async with asyncio.timeout(left):
+                    message = await self._exchange.receive()
+            except TimeoutError:
+                continue  # bytes may have gone straight to the buffer meanwhile
+            self._moved = time.monotonic()
+            return _chunk_of(message)
+
+    def _write(self, chunk: bytes) -> None:
+        self._buffer[self._filled : self._filled + len(chunk)] = chunk
+        self._filled += len(chunk)
+        self._ticket.moved(len(chunk))
+
+    def _write_direct(self, chunk: bytes) -> None:
+        self._write(chunk)
+        self._exchange.received_bytes += len(chunk)
+        self._moved = time.monotonic()
+
+    async def fill(self, buffer: memoryview) -> memoryview:
+        self._buffer = buffer
+        connection = self._exchange.connection
+        try:
+            while self._exchange.unread:
+                self._write(await self._next_chunk())
+                if connection and self._exchange.unread:
+                    connection.divert_body(self._write_direct)
+        finally:
+            if connection and self._exchange.unread:
+                connection.divert_body(None)
+        return buffer[: self._filled]
+
+    async def gather(self) -> memoryview:
+        """For a body of unknown length, which is admitted as it comes."""
+        body = bytearray()
+        while self._exchange.unread:
+            chunk = await self._next_chunk()
+            if len(body) + len(chunk) > self._exchange.settings.max_body_bytes:
+                raise _too_large(f"over {len(body) + len(chunk) - 1} bytes", self._exchange.settings)
+            self._ticket.moved(len(chunk))
+            await self._ticket.add_input(len(chunk), pooled=False)
+            self._moved = time.monotonic()  # time in the queue is not the client's stall
+            body += chunk
+        return memoryview(body)
+
+
+def _inflated(packed: memoryview) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # a gzip or a zlib header
+    try:
+        for at in range(0, len(packed), INFLATED_PIECE_BYTES):
+            rest: bytes | memoryview = packed[at : at + INFLATED_PIECE_BYTES]
+            while piece := inflater.decompress(rest, INFLATED_PIECE_BYTES):
+                current_stop_flag().check()
+                yield piece
+                rest = inflater.unconsumed_tail
+            if inflater.unused_data:
+                raise zlib.error("more follows its end")
+        if not inflater.eof:
+            raise zlib.error("it is cut short")
+    except zlib.error as error:
+        raise Refusal("malformed_body", f"the body does not inflate as its Content-Encoding says: {error}") from None
+
+
+def _inflated_size(packed: memoryview, settings: Settings, allowance: Allowance) -> int:
+    allowance.require(len(packed) * WORK_PER_INFLATED_BYTE)
+    size = 0
+    for piece in _inflated(packed):
+        size += len(piece)
+        if size > settings.max_body_bytes:
+            raise _too_large(f"over {size - 1} bytes once inflated", settings)
+        allowance.require(size * WORK_PER_INFLATED_BYTE)
+    return size
+
+
+def _inflate_into(buffer: memoryview, packed: memoryview) -> memoryview:
+    filled = 0
+    for piece in _inflated(packed):
+        buffer[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return buffer[:filled]
+
+
+async def _inflate(packed: memoryview, ticket: Ticket, engine: Engine) -> memoryview:
+    # Twice, first only to measure it, so that a bomb is refused with nothing allocated.
+    size = await engine.perform_unmeasured(functools.partial(_inflated_size, packed, engine.settings), ticket)
+    buffer = await engine.input_buffer(size, ticket)
+    work = max(size, len(packed)) * WORK_PER_INFLATED_BYTE
+    return await engine.perform(functools.partial(_inflate_into, buffer.data, packed), work, ticket)
+
+
+async def read_body(exchange: Exchange, ticket: Ticket, engine: Engine) -> memoryview:
+    settings, length = exchange.settings, exchange.length
+    coding = exchange.headers.get(b"content-encoding", b"").lower()
+    if coding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
+        sentence = f"Content-Encoding {shown(coding.decode('latin-1'))} is not supported; use gzip, deflate or none"
+        raise Refusal("unsupported_media_type", sentence)
+    if length is None:
+        async with ticket.transfer():
+            body = await _Upload(exchange, ticket).gather()
+    elif length > settings.max_body_bytes:
+        raise _too_large(f"{length} bytes", settings)
+    elif 0 < length <= TINY_INPUT_BYTES and exchange.connection and exchange.connection.has_whole_body:
+        # The usual small request, which needs neither a timer nor a buffer.
+        await ticket.add_input(length)
+        body = memoryview(_chunk_of(await exchange.receive()))
+    else:
+        buffer = await engine.input_buffer(length, ticket)
+        async with ticket.transfer():
+            body = await _Upload(exchange, ticket).fill(buffer.data)
+    return body if coding in (b"", b"identity") else await _inflate(body, ticket, engine)

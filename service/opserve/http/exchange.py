@@ -1,0 +1,193 @@
+"""One request and its reply, over ASGI."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import NamedTuple, Protocol
+
+from starlette.types import Message, Receive, Scope, Send
+
+from ..engine.admission import Ticket
+from ..errors import Refusal
+from ..settings import Settings
+from .refusals import Headers
+
+CONNECTION_KEY = "opserve.connection"  # in the scope under `opserve serve`, but not under another host
+TURN_BYTES = 1 << 20  # what a large transfer moves before others get their turn
+ONE_WRITE_BYTES = 1 << 16
+UNWATCHED_SECONDS = 0.05  # most requests end sooner, and never pay for a task that watches their client
+SCOPE_KEY = "opserve.exchange"
+LINGER_SECONDS = 2
+
+_USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+
+
+class Disconnected(Exception):
+    """The client has gone, or has stopped reading, so there is nobody to answer."""
+
+
+class Connection(Protocol):
+    """What a host may offer beyond ASGI."""
+
+    @property
+    def has_whole_body(self) -> bool: ...
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    @property
+    def can_write(self) -> bool:
+        """Whether the peer has taken enough of earlier replies that a write will not wait."""
+
+    def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
+        """Hand the next turn's worth of the current body to `sink`. Going through ASGI would copy it twice more."""
+
+    def abort(self) -> None:
+        """Close at once, and let go of what is unsent."""
+
+
+class Reply(NamedTuple):
+    pieces: Iterable[bytes | memoryview]
+    nbytes: int
+    media_type: str
+    headers: Headers = ()
+    status: int = 200
+
+
+class SharedByExchanges:
+    """One app's settings, its request ids, and the turns that its large transfers take."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._prefix, self._serial = secrets.token_hex(6).encode(), itertools.count(1)
+        self._turns = asyncio.Lock()
+
+    async def take_turn(self) -> None:
+        """Large transfers move one at a time, so a pass of the event loop is short however many there are.
+
+        A small request needs several passes, and the loop accepts only one new connection in each.
+        """
+        async with self._turns:
+            await asyncio.sleep(0)
+
+    def request_id(self, given: bytes | None) -> bytes:
+        return given if given and _USABLE_ID.fullmatch(given) else b"%s-%x" % (self._prefix, next(self._serial))
+
+
+def declared_length(headers: dict[bytes, bytes], http_version: str) -> int | None:
+    if b"content-length" in headers:
+        return int(headers[b"content-length"].lstrip(b"0") or b"0")  # `int` refuses thousands of digits, zeros too
+    return 0 if http_version.startswith("1") and b"transfer-encoding" not in headers else None
+
+
+class Exchange:
+    """Its `receive` and `send` stand in for the server's, for every route."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, shared: SharedByExchanges) -> None:
+        self.scope, self.settings = scope, shared.settings
+        self._receive, self._send, self._shared = receive, send, shared
+        self.connection: Connection | None = scope.get(CONNECTION_KEY)
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.id = shared.request_id(self.headers.get(b"x-request-id"))
+        self.length = declared_length(self.headers, scope.get("http_version", "1.1"))
+        self.unread = self.length != 0
+        self.subject: str | None = None  # the operator, once a route knows it
+        self.stages: dict[str, float] = {}  # seconds
+        self.status = self.received_bytes = self.sent_bytes = 0
+        self.device: str | None = None
+
+    async def receive(self) -> Message:
+        if self.unread and self.received_bytes >= TURN_BYTES:
+            await self._shared.take_turn()
+        message = await self._receive()
+        self.unread = message.get("more_body", False)
+        self.received_bytes += len(message.get("body", b""))
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.id)]
+            if self.unread:
+                message["headers"].append((b"connection", b"close"))
+        else:
+            self.sent_bytes += len(message.get("body", b""))
+            if self.unread and not message.get("more_body"):
+                await self._send({**message, "more_body": True})
+                await self._linger()
+                message = {"type": "http.response.body"}
+        await self._send(message)
+
+    async def _linger(self) -> None:
+        """Discard what the client is still sending. Closing on it would reset the connection, reply and all."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.body_timeout):
+                while self.unread:
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        await self.receive()
+
+    @contextlib.asynccontextmanager
+    async def while_client_stays(self) -> AsyncIterator[None]:
+        """Once the body has been read: cancels what it wraps if the client leaves, and raises `Disconnected`."""
+        watchers: list[asyncio.Task[None]] = []
+        patience = asyncio.timeout(None)
+
+        async def watch() -> None:
+            while (await self.receive())["type"] != "http.disconnect":
+                pass
+            patience.reschedule(0)
+
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
+        try:
+            async with patience:
+                yield
+        except TimeoutError:
+            raise Disconnected from None
+        finally:
+            timer.cancel()
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def respond(self, reply: Reply) -> None:
+        """Send a short reply in one write."""
+        await self._send_head(reply)
+        await self.send({"type": "http.response.body", "body": b"".join(reply.pieces)})
+
+    async def stream(self, reply: Reply, ticket: Ticket) -> None:
+        """Send a reply of any length, to a client that must keep up."""
+        if reply.nbytes <= ONE_WRITE_BYTES and self.connection and self.connection.can_write:
+            await self.respond(reply)
+            return
+        try:
+            async with ticket.transfer(), asyncio.timeout(self.settings.body_timeout):
+                await self._send_head(reply)
+                await self._send_pieces(reply.pieces, ticket)
+        except (TimeoutError, Refusal):  # too slow, and too late to say so
+            if self.connection:
+                self.connection.abort()
+            raise Disconnected from None
+
+    async def _send_head(self, reply: Reply) -> None:
+        headers = [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % reply.nbytes)]
+        if self.stages:
+            timing = ", ".join([f"{stage};dur={seconds * 1e3:.3f}" for stage, seconds in self.stages.items()])
+            headers.append((b"server-timing", timing.encode()))
+        await self.send({"type": "http.response.start", "status": reply.status, "headers": [*headers, *reply.headers]})
+
+    async def _send_pieces(self, pieces: Iterable[bytes | memoryview], ticket: Ticket) -> None:
+        yielded_at = 0
+        for piece in pieces:
+            if self.connection and self.connection.is_closed:
+                raise Disconnected
+            # uvicorn writes a view as it is. Other hosts may pass messages on, and ASGI promises them bytes.
+            body = piece if self.connection else bytes(piece)
+            await self.send({"type": "http.response.body", "body": body, "more_body": True})
+            ticket.moved(len(piece))
+            if self.sent_bytes - yielded_at >= TURN_BYTES:
+                yielded_at = self.sent_bytes
+                await self._shared.take_turn()
+        await self.send({"type": "http.response.body"})

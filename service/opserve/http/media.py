@@ -1,0 +1,40 @@
+"""Which format a request is in, and which its reply is to have."""
+
+import functools
+import re
+
+from opserve_client.wire import JSON, MSGPACK
+from opserve_kernels.errors import shown
+
+from ..errors import Refusal
+
+_NAMED = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}
+# What `curl -d` and Python's urllib call a body whose type nobody set.
+_UNSET = ("", "application/x-www-form-urlencoded")
+_READ_BYTES = 4096  # of each header, which bounds the time to read it and the cache's size
+_QUALITY = re.compile(r";\s*q\s*=\s*([01](?:\.[0-9]*)?)")
+
+
+def _bare(media_type: str) -> str:
+    return media_type.partition(";")[0].strip()
+
+
+def negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
+    """The request's media type, and the reply's."""
+    return _negotiate(content_type[:_READ_BYTES], accept[:_READ_BYTES])
+
+
+@functools.lru_cache(64)
+def _negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
+    given = _bare(content_type.decode("latin-1").lower())
+    if given not in _NAMED and given not in _UNSET:
+        raise Refusal(
+            "unsupported_media_type", f"Content-Type {shown(given)} is not supported; use {JSON} or {MSGPACK}"
+        )
+    request = _NAMED.get(given, JSON)
+    liking = {request: 0.0}  # first, so that it wins a tie
+    for entry in accept.decode("latin-1").lower().split(","):
+        if _bare(entry) in _NAMED:
+            quality = _QUALITY.search(entry)
+            liking[_NAMED[_bare(entry)]] = float(quality[1]) if quality else 1.0
+    return request, max(liking, key=liking.__getitem__)

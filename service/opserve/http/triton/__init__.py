@@ -1,0 +1,51 @@
+"""The Open Inference Protocol, as Triton's clients speak it: each operator is a model under `/v2`."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+
+from ...engine.engine import Engine
+from ...requests.operators import OPERATORS
+from ...requests.planning import Planner
+from ..status import check_live, check_ready
+from .infer import Infer
+from .models import VERSION, config, metadata, operator_at
+
+
+def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
+    async def server() -> dict[str, Any]:
+        return {"name": app.title, "version": app.version, "extensions": ["binary_tensor_data", "model_configuration"]}
+
+    async def live() -> dict[str, bool]:
+        check_live(engine)
+        return {"live": True}
+
+    async def ready() -> dict[str, bool]:
+        check_ready(engine)
+        return {"ready": True}
+
+    async def index() -> list[dict[str, str]]:
+        return [{"name": name, "version": VERSION, "state": "READY"} for name in OPERATORS]
+
+    async def model_metadata(request: Request) -> dict[str, Any]:
+        return metadata(operator_at(request.scope))
+
+    async def model_config(request: Request) -> dict[str, Any]:
+        return config(operator_at(request.scope))
+
+    async def model_ready(request: Request) -> dict[str, Any]:
+        return {"name": operator_at(request.scope).name} | await ready()
+
+    def add(path: str, endpoint: Any, method: str = "GET") -> None:
+        # The protocol has its own specification, so the OpenAPI document leaves it out.
+        app.add_api_route(path, endpoint, methods=[method], include_in_schema=False)
+
+    add("/v2", server)
+    add("/v2/health/live", live)
+    add("/v2/health/ready", ready)
+    add("/v2/repository/index", index, "POST")
+    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        add(model, model_metadata)
+        add(f"{model}/config", model_config)
+        add(f"{model}/ready", model_ready)
+        Infer(engine, planner).add_to(app, f"{model}/infer")

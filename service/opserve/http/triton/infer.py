@@ -1,0 +1,152 @@
+"""An inference request, read as a call of the operator, and its reply."""
+
+import functools
+import json
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, Strict
+
+from opserve_client import wire
+from opserve_kernels import ArgumentError
+from opserve_kernels.errors import shown
+
+from ...engine.cost import Allowance
+from ...engine.jobs import Arrays
+from ...errors import Refusal
+from ...requests.decoding import Message, decode
+from ...requests.operators import Operator
+from ...requests.schemas import Length, Name
+from ...requests.validation import suggestion, validate
+from ..endpoint import Endpoint, ParsedRequest, Parser
+from ..exchange import Exchange, Reply
+from .models import DATATYPES, VERSION, operator_at
+
+HEADER_LENGTH = b"inference-header-content-length"
+_DTYPES = {datatype: name for name, datatype in DATATYPES.items()}
+_RESERVED = ("priority", "timeout", "headers", "binary_data_output")
+_RESERVED_PREFIXES = ("sequence_", "triton_")
+_LONGEST_LIST = 256
+_MOST_ENTRIES = 256  # far more than any operator has; each costs time with the GIL held
+_BRACKETS = str.maketrans("()", "[]")
+
+
+class _TensorParameters(BaseModel):
+    binary_data_size: Length | None = None
+    binary_data: bool | None = None
+    classification: Any = None
+    shared_memory_region: Any = None
+
+
+class _Output(BaseModel):
+    name: Name
+    parameters: _TensorParameters | None = None
+
+    def parameter(self, name: str) -> Any:
+        return getattr(self.parameters, name, None)
+
+
+class _Input(_Output):
+    datatype: Name
+    shape: Any
+    data: Any = None
+
+
+class _Request(BaseModel):
+    id: Annotated[str, Strict(), Field(max_length=1024)] | None = None
+    parameters: Annotated[dict[str, Any], Field(max_length=_MOST_ENTRIES)] | None = None
+    inputs: list[_Input] = Field(fail_fast=True, max_length=_MOST_ENTRIES)
+    outputs: Annotated[list[_Output], Field(fail_fast=True, max_length=_MOST_ENTRIES)] | None = None
+
+
+def _field_value(value: object) -> object:
+    """A parameter cannot be a list, so lists come as text: "3,3", or "[1,2],[0,1]" for pairs."""
+    if not isinstance(value, str) or len(value) > _LONGEST_LIST:
+        return value
+    try:
+        entries = json.loads(f"[{value.lower().translate(_BRACKETS)}]")
+    except ValueError:
+        return value
+    return entries[0] if len(entries) == 1 else entries
+
+
+def _fields(request: _Request) -> Message:
+    given = (request.parameters or {}).items()
+    fields = {k: _field_value(v) for k, v in given if k not in _RESERVED and not k.startswith(_RESERVED_PREFIXES)}
+    if fields.get("output_layout") not in (None, "row_major"):
+        raise ArgumentError("this protocol has no strides, so output_layout can only be row_major", "output_layout")
+    for tensor in (*request.inputs, *(request.outputs or ())):
+        for extension in ("classification", "shared_memory_region"):
+            if tensor.parameter(extension):
+                raise ArgumentError(f"{shown(tensor.name)} asks for {extension}, which is not supported", tensor.name)
+    return fields
+
+
+def _tensors(operator: Operator, request: _Request, binary: memoryview) -> Message:
+    tensors: Message = {}
+    at = 0
+    for given in request.inputs:
+        name, data = given.name, given.data
+        if name not in operator.tensors:
+            raise ArgumentError(f"there is no input {shown(name)}; {suggestion(name, operator.tensors)}", name)
+        if name in tensors:
+            raise ArgumentError(f"{name} is given twice", name)
+        if given.datatype not in _DTYPES:
+            raise ArgumentError(f"{name} has datatype {shown(given.datatype)}; use {', '.join(_DTYPES)}", name)
+        if (size := given.parameter("binary_data_size")) is not None:
+            data, at = binary[at : at + size], at + size
+        tensors[name] = {"dtype": _DTYPES[given.datatype], "shape": given.shape, "data": data}
+    if at != len(binary):
+        sentence = f"{len(binary)} bytes follow the JSON header, but the inputs' binary_data_size add up to {at}"
+        raise Refusal("malformed_body", sentence)
+    return tensors
+
+
+def _reply(operator: Operator, request: _Request, binary: dict[str, bool], results: Arrays, device: str) -> Reply:
+    outputs, flats = [], []
+    for name, as_binary in binary.items():
+        array = results[name]
+        output: Message = {"name": name, "datatype": DATATYPES[array.dtype.name], "shape": array.shape}
+        if as_binary:
+            output["parameters"] = {"binary_data_size": array.nbytes}
+            flats.append(array.ravel())
+        else:
+            output["data"] = wire.to_list(array.ravel())
+        outputs.append(output)
+    header: Message = {"model_name": operator.name, "model_version": VERSION, "parameters": {"device": device}}
+    header |= {"outputs": outputs} if request.id is None else {"outputs": outputs, "id": request.id}
+    body = wire.Encoded()
+    body.add_text(bytes(wire.encode(header, wire.JSON)))
+    if not flats:
+        return Reply(body, body.nbytes, wire.JSON)
+    headers = [(HEADER_LENGTH, b"%d" % body.nbytes)]
+    for flat in flats:
+        body.add_data(flat)
+    return Reply(body, body.nbytes, "application/octet-stream", headers)
+
+
+class Infer(Endpoint):
+    def parser(self, exchange: Exchange) -> Parser:
+        operator = operator_at(exchange.scope)
+        exchange.subject = operator.name
+        return functools.partial(self._parse, operator, exchange.headers.get(HEADER_LENGTH))
+
+    def _parse(
+        self, operator: Operator, declared: bytes | None, body: memoryview, allowance: Allowance
+    ) -> ParsedRequest:
+        header_length = b"%d" % len(body) if declared is None else declared
+        if not (header_length.isdigit() and len(header_length) < 20 and int(header_length) <= len(body)):
+            claim = f"Inference-Header-Content-Length is {shown(header_length.decode('latin-1'))}"
+            raise Refusal("malformed_body", f"{claim}; it must be a number of bytes within the body's {len(body)}")
+        split = int(header_length)
+        request = validate(_Request, decode(body[:split], wire.JSON, self.engine.settings, allowance))
+        message = _fields(request) | _tensors(operator, request, body[split:])
+        asked = {output.name: output.parameter("binary_data") for output in request.outputs or ()}
+        if asked and "indices" in operator.family.results:
+            message.setdefault("return_indices", "indices" in asked)
+        job = self.planner.call(operator, message, allowance)
+        for name in asked.keys() - job.outputs.keys():
+            raise ArgumentError(f"there is no output {shown(name)}; {suggestion(name, job.outputs)}", "outputs")
+        by_default = _field_value((request.parameters or {}).get("binary_data_output")) is True
+        binary = {name: by_default if asked.get(name) is None else asked[name] for name in asked or job.outputs}
+        listed = sum(job.outputs[name].size for name in binary if not binary[name])
+        return ParsedRequest(job, message, functools.partial(_reply, operator, request, binary), listed)

@@ -1,0 +1,56 @@
+"""Operators described as models."""
+
+from typing import Any
+
+from starlette.types import Scope
+
+from opserve_client.wire import DTYPES
+from opserve_kernels.errors import shown
+
+from ...errors import Refusal
+from ...requests.operators import OPERATORS, Operator
+from ...requests.validation import suggestion
+
+VERSION = "1"
+PLATFORM = "opserve"
+DATATYPES = {name: name.replace("bfloat", "bf").replace("float", "fp").upper() for name in DTYPES}
+
+
+def operator_at(scope: Scope) -> Operator:
+    name, version = scope["path_params"]["model"], scope["path_params"].get("version", VERSION)
+    if name not in OPERATORS:
+        raise Refusal("not_found", f"there is no model {shown(name)}; {suggestion(name, OPERATORS)}")
+    if version != VERSION:
+        raise Refusal("not_found", f"{name} has no version {shown(version)}; its only version is {VERSION}")
+    return OPERATORS[name]
+
+
+def _tensor(name: str, rank: int) -> dict[str, Any]:
+    """The protocol gives a tensor one type and one rank, so these are the usual ones. The others work too."""
+    axes = 1 if name.endswith("bias") else rank + 2
+    return {"name": name, "datatype": "INT64" if name == "indices" else "FP32", "shape": [-1] * axes}
+
+
+def metadata(operator: Operator) -> dict[str, Any]:
+    return {
+        "name": operator.name,
+        "versions": [VERSION],
+        "platform": PLATFORM,
+        "inputs": [_tensor(name, operator.rank) for name in operator.tensors],
+        "outputs": [_tensor(name, operator.rank) for name in operator.family.results],
+    }
+
+
+def config(operator: Operator) -> dict[str, Any]:
+    def entry(name: str) -> dict[str, Any]:
+        tensor = _tensor(name, operator.rank)
+        return {"name": name, "data_type": f"TYPE_{tensor['datatype']}", "dims": tensor["shape"]}
+
+    return {
+        "name": operator.name,
+        "platform": PLATFORM,
+        "backend": PLATFORM,
+        "max_batch_size": 0,  # the batch axis is part of each tensor's shape
+        "input": [entry(name) | {"optional": not required} for name, required in operator.tensors.items()],
+        "output": [entry(name) for name in operator.family.results],
+    }

@@ -1,0 +1,63 @@
+"""From a body to a map of fields, and from its tensors to arrays, with what each costs."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from opserve_client import wire
+from opserve_kernels import ArgumentError
+from opserve_kernels.errors import shown
+
+from ..engine.cost import WORK_PER_LIST_ITEM, WORK_PER_TEXT_BYTE, Allowance, TooDear
+from ..engine.jobs import Arrays, Job
+from ..engine.limits import past_limit
+from ..errors import Refusal
+from ..settings import Settings
+
+Message: TypeAlias = dict[str, Any]
+
+WORK_TO_VIEW_A_TENSOR = 1 << 12
+
+
+def decode(body: memoryview, media_type: str, settings: Settings, allowance: Allowance) -> Message:
+    if media_type == wire.JSON:
+        allowance.require(len(body))  # to find where its base64 ends
+    limits = wire.Limits(
+        list_bytes=min(settings.max_list_bytes, allowance.most_work // WORK_PER_TEXT_BYTE),
+        list_items=min(settings.max_list_items, allowance.most_work // WORK_PER_LIST_ITEM),
+        nesting=settings.max_nesting,
+    )
+    try:
+        return wire.decode(body, media_type, limits)
+    except wire.LimitError as error:
+        setting = f"max_{error.limit}"
+        if getattr(limits, error.limit) < getattr(settings, setting):
+            raise TooDear(allowance.most_work + 1) from None
+        raise past_limit(settings, setting, str(error)) from None
+    except wire.WireError as error:
+        raise Refusal("malformed_body", str(error)) from None
+
+
+def work_to_read_arrays(job: Job, tensors: Mapping[str, Any]) -> int:
+    work = WORK_TO_VIEW_A_TENSOR * len(job.inputs)
+    for name in job.inputs:
+        data = tensors[name].get("data")
+        if isinstance(data, list):
+            work += WORK_PER_LIST_ITEM * wire.count_values(data)
+        elif isinstance(data, str | wire.Base64Text):
+            work += len(data)
+    return work
+
+
+def input_arrays(job: Job, tensors: Mapping[str, Any], field: str | None) -> Arrays:
+    """`field` is the one that holds all the tensors, if one does."""
+    arrays = {}
+    for name, spec in job.inputs.items():
+        tensor = tensors[name]
+        # The job's numbers, since the sender may have written 2.0 for 2.
+        checked = {"shape": spec.shape, "strides": tensor.get("strides") and spec.strides, "data": tensor.get("data")}
+        try:
+            arrays[name] = wire.to_array(tensor | checked)
+        except wire.WireError as error:
+            subject = f"tensor {shown(name)}" if field else name
+            raise ArgumentError(f"{subject}: {error}", field or name) from None
+    return arrays
