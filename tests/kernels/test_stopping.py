@@ -19,6 +19,11 @@ ENDLESS = {
     "one huge window": (problems.max_pool, [ones(1, 1, 2**22, 2**22)], {"kernel_size": 2**22, "return_indices": True}),
     "a tall filter": (problems.depthwise_conv, [ones(1, 1, 6000, 6000), ones(1, 1, 3000, 3000)], {}),
     "a sparse filter": (problems.depthwise_conv, [ones(1, 1, 6000, 6000), ones(1, 1, 2000, 2000)], {"dilation": 2}),
+    "one long row": (
+        problems.max_unpool,
+        [ones(1, 1, 1, 2**44), ones(1, 1, 1, 2**44, dtype="int32")],
+        {"output_size": [1, 2]},
+    ),
     "gradients": (
         problems.depthwise_conv_backward,
         [ones(1, 1, 2001, 2001), ones(1, 1, 4000, 4000), ones(1, 1, 2000, 2000)],

@@ -14,6 +14,7 @@ from ..buffers import CACHE_LINE
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
+_TURNS_BETWEEN_CHECKS = 1 << 16
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -177,6 +178,15 @@ class Code:
         counter.value = at + step
         self.builder.branch(test)
         self.builder.position_at_end(end)
+
+    @contextmanager
+    def stoppable_loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+        """A loop whose body is too short to afford `return_if_stopped` at every turn."""
+        stretch = step * _TURNS_BETWEEN_CHECKS
+        with self.loop(start, stop, stretch) as first:
+            self.return_if_stopped()
+            with self.loop(first, (first + stretch).min(stop), step) as at:
+                yield at
 
     def return_if_stopped(self) -> None:
         """Every loop that can run for long has this inside it."""

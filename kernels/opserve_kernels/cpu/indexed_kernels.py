@@ -77,7 +77,7 @@ class _Writer:
         code, walk, along = self.code, self.walk, 1 if self.variant.channels_last else 4
         lane = code.vector(I64, range(machine().vector_bytes // 8))
         wrong = Variable(code.constant(BIT, 0, lane.lanes))
-        with code.loop(cell[along], end, lane.lanes) as first:
+        with code.stoppable_loop(cell[along], end, lane.lanes) as first:
             cell = [first if axis == along else at for axis, at in enumerate(cell)]
             live, address = lane + first < end, address_at(self.indices, walk.indices, cell)
             rest = self.index.read(address, live, self.variant.index_step, walk.indices[along]).cast("sitofp", F64)
@@ -147,18 +147,16 @@ class _Writer:
             self._move(address_at(self.cells, walk.cells, cell), place)
 
         with code.loop(0, walk.shape[2]) as z, code.loop(0, walk.shape[3]) as y:
-            code.return_if_stopped()
             if variant.channels_last:
                 with code.loop(0, walk.shape[4]) as x:
-                    code.return_if_stopped()
                     if variant.kind == "pool_backward":
                         self._check_windows([image, first, z, y, x], channels[1])
-                    with code.loop(*channels) as channel:
+                    with code.stoppable_loop(*channels) as channel:
                         visit([image, channel, z, y, x])
             else:
                 if variant.kind == "pool_backward":
                     self._check_windows([image, first, z, y, code.constant(I64, 0)], walk.shape[4])
-                with code.loop(0, walk.shape[4]) as x:
+                with code.stoppable_loop(0, walk.shape[4]) as x:
                     visit([image, first, z, y, x])
         if variant.kind != "unpool_backward":
             self._clear(planes, count, cleared.value, walk.plane)

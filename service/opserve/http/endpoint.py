@@ -21,6 +21,7 @@ from ..requests.decoding import input_arrays, work_to_read_arrays
 from ..requests.planning import Planner
 from .bodies import read_body
 from .exchange import SCOPE_KEY, Exchange, Reply
+from .hangups import CancelledOnHangUp
 
 Result = TypeVar("Result")
 
@@ -87,7 +88,7 @@ class Endpoint(ABC):
         stages = _Stages()
         body = await read_body(exchange, ticket, self.engine)
         stages.end("receive", less=ticket.waited_seconds)
-        async with exchange.while_client_stays():
+        with CancelledOnHangUp(exchange):
             parsing = functools.partial(stages.timed, "decode", parse, body)
             parsed = await self.engine.perform_unmeasured(parsing, ticket)
             return parsed if isinstance(parsed, Reply) else await self._run(parsed, exchange, ticket, stages)

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from starlette.types import Message, Receive, Scope, Send
@@ -18,7 +18,6 @@ from .refusals import Headers
 CONNECTION_KEY = "opserve.connection"  # in the scope under `opserve serve`, but not under another host
 TURN_BYTES = 1 << 20  # what a large transfer moves before others get their turn
 ONE_WRITE_BYTES = 1 << 16
-UNWATCHED_SECONDS = 0.05  # most requests end sooner, and never pay for a task that watches their client
 SCOPE_KEY = "opserve.exchange"
 LINGER_SECONDS = 2
 
@@ -128,29 +127,6 @@ class Exchange:
                 while self.unread:
                     async with asyncio.timeout(LINGER_SECONDS):
                         await self.receive()
-
-    @contextlib.asynccontextmanager
-    async def while_client_stays(self) -> AsyncIterator[None]:
-        """Once the body has been read: cancels what it wraps if the client leaves, and raises `Disconnected`."""
-        watchers: list[asyncio.Task[None]] = []
-        patience = asyncio.timeout(None)
-
-        async def watch() -> None:
-            while (await self.receive())["type"] != "http.disconnect":
-                pass
-            patience.reschedule(0)
-
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
-        try:
-            async with patience:
-                yield
-        except TimeoutError:
-            raise Disconnected from None
-        finally:
-            timer.cancel()
-            for watcher in watchers:
-                watcher.cancel()
 
     async def respond(self, reply: Reply) -> None:
         """Send a short reply in one write."""

@@ -27,10 +27,7 @@ from .schemas import Name, Pipeline, Placement, StepHead, TensorHeader
 from .validation import suggestion, validate
 
 CACHED_JOBS_BYTES = 16 << 20
-
-
-class _Pipeline(Pipeline[Any]):
-    tensors: dict[str, Any]
+MOST_CACHED_ENTRIES = 1024  # fields or tensors; writing the key for many more would hold the GIL for long
 
 
 class _NamedTensors(BaseModel):
@@ -68,10 +65,14 @@ class Planner:
 
     def pipeline(self, message: Message, allowance: Allowance) -> Job:
         if type(tensors := message.get("tensors")) is dict:
+            if len(tensors) > MOST_CACHED_ENTRIES:
+                return self._plan_pipeline(message, allowance)
             message = message | {"tensors": _without_data(tensors, tensors)}
         return self._cached("pipeline", message, lambda: self._plan_pipeline(message, allowance))
 
     def _cached(self, route: str, headers: Message, plan: Callable[[], Job]) -> Job:
+        if len(headers) > MOST_CACHED_ENTRIES:
+            return plan()
         text = repr(headers)  # unlike ==, repr tells true from 1
         if (job := self._jobs.get((route, text))) is None:
             job = plan()
@@ -99,13 +100,15 @@ class Planner:
 
     def _plan_pipeline(self, message: Message, allowance: Allowance) -> Job:
         allowance.require(WORK_TO_CHECK_A_STEP + WORK_TO_CHECK_A_TENSOR)
-        request = validate(_Pipeline, message)
+        tensors = message.get("tensors")
+        request = validate(Pipeline[Any], message | {"tensors": {}} if type(tensors) is dict else message)
+        assert isinstance(tensors, dict)
         if len(request.steps) > self._settings.max_steps:
             sentence = f"there are {len(request.steps)} steps; {self._settings.cite('max_steps')}"
             raise Refusal("too_large", sentence, "steps")
-        allowance.require(WORK_TO_CHECK_A_STEP * len(request.steps) + WORK_TO_CHECK_A_TENSOR * len(request.tensors))
+        allowance.require(WORK_TO_CHECK_A_STEP * len(request.steps) + WORK_TO_CHECK_A_TENSOR * len(tensors))
         inputs = {}
-        for name, tensor in request.tensors.items():
+        for name, tensor in tensors.items():
             # One at a time: Pydantic holds the GIL, and would go on to describe every bad one.
             current_stop_flag().check()
             header = validate(_NamedTensors, {"tensors": {name: tensor}}).tensors[name]
