@@ -8,6 +8,7 @@ RUN python -m venv /opt/opserve
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY client client
+COPY core core
 COPY kernels kernels
 COPY service service
 RUN /opt/opserve/bin/pip install .

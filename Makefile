@@ -11,13 +11,13 @@ GPU := $(if $(CUDA),$(VENV)/.extra-$(CUDA))
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
 	sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && "$$@"' -
 
-.PHONY: run test parity lint test-gpu test-browser test-ray test-install bench bench-gpu bench-ray
+.PHONY: run test parity lint test-gpu test-browser test-ray test-install bench bench-load bench-gpu bench-ray
 
 run: $(VENV)/.installed $(GPU)
 	$(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.group-test $(GPU)
-	$(BIN)/pytest -m "not parity and not browser and not ray and not install" $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not ray and not install" $(ARGS)
 
 parity: $(VENV)/.group-test $(VENV)/.group-parity
 	$(BIN)/pytest -m parity tests/parity tests/test_docs.py $(ARGS)
@@ -26,6 +26,7 @@ lint: $(VENV)/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-gpu: $(VENV)/.group-test $(VENV)/.extra-$(GPU_EXTRA)
 	OPSERVE_REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
@@ -45,6 +46,11 @@ bench-ray: $(RAY_VENV)/.installed-ray
 bench: $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.service
+
+bench-load: $(VENV)/.group-test
+	$(BIN)/python -m benchmarks.stalls
+	$(BIN)/python -m benchmarks.dear_requests
+	$(BIN)/python -m benchmarks.flood
 
 bench-gpu: $(VENV)/.group-parity $(VENV)/.extra-$(GPU_EXTRA)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opserve_client import wire
+from opserve_core import wire
 from tests.server import Server, running_server
 from tests.service.calls import assert_serves, http_client
 

@@ -22,8 +22,9 @@ from typing import Any
 import msgpack
 
 from opserve.http.triton.models import DATATYPES
-from opserve.requests import examples
-from opserve.requests.operators import OPERATORS
+from opserve.requests import pipelines
+from opserve.requests.schemas import request_model
+from opserve_core.operators import OPERATORS
 from tests.server import running_server
 from tests.service import calls
 
@@ -59,7 +60,9 @@ ODD_VALUES = [
         {"data": ""},
     ),
 ]
-FIELDS = sorted({name for operator in OPERATORS.values() for name in operator.request_model.model_fields} | {"strides"})
+FIELDS = sorted(
+    {name for operator in OPERATORS.values() for name in request_model(operator).model_fields} | {"strides"}
+)
 ODD_BYTES = [
     b'"',
     b"\\",
@@ -81,7 +84,7 @@ SCHEMATHESIS_CHECKS = (
 
 def _seeds() -> list[tuple[str, dict[str, Any]]]:
     """Routes with valid requests, which hold arrays."""
-    seeds = [("/pipeline", calls.from_wire(examples.pipeline()))] * 6
+    seeds = [("/pipeline", calls.from_wire(pipelines.EXAMPLE))] * 6
     for name, operator in OPERATORS.items():
         request = calls.from_wire(operator.example)
         seeds += [(f"/{name}", request)] * 2 + [(f"/{name}/shape", request), (f"/v2/models/{name}/infer", request)]

@@ -6,7 +6,6 @@ python -m benchmarks.gpu [--only TEXT] [SECTION ...]
 import argparse
 import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,7 +23,6 @@ from opserve_kernels.cuda.library import import_cupy
 from tests.server import running_server
 
 CALLS_PER_TIMING = 5  # queued back to back, so that Python's share hides behind the previous kernel
-COMPILE_SECONDS = 5  # the service answers from a general kernel until its tile has compiled
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}
 REQUESTS = [
     Layer("ResNet stem", "pool+indices", (1, 64, 112, 112), 3, 2, 1),
@@ -102,9 +100,6 @@ def requests(layers: Sequence[Layer]) -> None:
             tensors = layer.torch_inputs("float32")
             arrays = [tensor.numpy() for tensor in tensors]
             calls = {device: partial(layer.call, client, *arrays, device=device) for device in ("cpu", "cuda")}
-            for call in calls.values():
-                call()
-            time.sleep(COMPILE_SECONDS)
             for call in calls.values():
                 check(layer, call(), tensors)
             cpu, gpu = interleaved(calls).values()

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.flood import Pooling, memory
-from opserve_client import wire
+from opserve_core import wire
 from tests import oracle
 from tests.server import running_server, wait_until
 from tests.service import calls
@@ -40,9 +40,9 @@ class Client:
         assert all(np.array_equal(reply[name], want) for name, want in expected.items())
 
     def new_window(self) -> None:
-        """Shapes and windows that keep the plan cache turning over and fill the store of compiled kernels."""
+        """Shapes and windows that keep the plan cache turning over and ask for ever more kernels."""
         between = self._random.randint
-        x = calls.sample((1, 2, between(5, 12), between(5, 30)), self._random.choice(DTYPES), between(0, 10**9))
+        x = calls.sample((1, 2, between(5, 60), between(5, 60)), self._random.choice(DTYPES), between(0, 10**9))
         kernel, stride = between(1, 5), between(1, 3)
         reply = self._call("maxpool2d", {"input": x, "kernel_size": kernel, "stride": stride})
         output, indices = oracle.max_pool(x, [(kernel, stride, 1, 0, 0)] * 2)
@@ -108,7 +108,7 @@ def soak(minutes: float, clients: int, flags: list[str]) -> bool:
     total, rest, kernels = np.transpose([np.median(part, 0) for part in np.array_split(samples, 5)])
     print(f"median resident MB in each fifth of the run: {total.round().tolist()}")
     print(f"the same without the buffer pool: {rest.round().tolist()}")
-    print(f"kernels compiled, whose code stays in memory: {kernels.round().tolist()}")
+    print(f"kernels compiled so far: {kernels.round().tolist()}")
     return not errors and rest[-1] <= MOST_GROWTH * rest[2] and total[-1] <= MOST_GROWTH * total[:-1].max()
 
 

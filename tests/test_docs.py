@@ -15,11 +15,12 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from tests.programs import require
 from tests.server import REPOSITORY, environment
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 DOCUMENTED_URL = "http://127.0.0.1:8000"
-RUN_LANGUAGES = ("python", "bash", "js")
+PROGRAMS = {"python": [], "bash": ["bash"], "js": ["node"]}  # for each language that is run
 PAGE_SECONDS = 600
 
 RUNNER = """
@@ -43,11 +44,13 @@ def tokens_of(page):
 
 
 def snippets_of(page):
-    fences = [token for token in tokens_of(page) if token.type == "fence" and token.info in RUN_LANGUAGES]
+    fences = [token for token in tokens_of(page) if token.type == "fence" and token.info in PROGRAMS]
     return [(f"{page.name}:{fence.map[0] + 1}", fence.info, fence.content) for fence in fences]
 
 
 def run_page(page, url, folder):
+    for _, language, code in snippets_of(page):
+        require(*PROGRAMS[language], *re.findall(r"\bcurl\b", code)[:1])
     (prelude := folder / ".prelude").write_text(STRICT_CURL)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return subprocess.run(

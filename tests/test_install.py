@@ -15,7 +15,7 @@ from tests.server import REPOSITORY, running_server
 
 pytestmark = pytest.mark.install
 
-PACKAGES = ("kernels/opserve_kernels", "service/opserve", "client/opserve_client")
+PACKAGES = ("core/opserve_core", "kernels/opserve_kernels", "service/opserve", "client/opserve_client")
 
 
 def run(*command, cwd):
@@ -60,7 +60,7 @@ def test_an_installed_copy_serves(origin, source, tmp_path):
     run(scripts / "pip", "install", "--no-compile", requirement, *pins, cwd=tmp_path)
 
     [site] = tmp_path.glob("venv/lib/*/site-packages")
-    assert list(site.glob("opserve_kernels/cuda/*.cu"))
+    assert list(site.glob("opserve_kernels/cuda/kernels/*.cu"))
     for package in PACKAGES:
         assert files_in(site / Path(package).name) == files_in(source / package)
 
@@ -73,3 +73,51 @@ def test_an_installed_copy_serves(origin, source, tmp_path):
         flags = ["--input", "x.npy", "-k", "4", "-o", "y.npz", "--url", server.url]
         run(scripts / "opserve", "run", "maxpool2d", *flags, cwd=tmp_path)
     assert np.load(tmp_path / "y.npz")["output"].item() == 15
+
+
+# Under --strict, an ignore that silences nothing is an error too.
+TYPED_CALLS = """
+from typing import Any, assert_type
+from numpy.typing import NDArray
+from opserve_client import AsyncClient, Client, Ref, TensorInfo
+Array = NDArray[Any]
+
+async def use(ops: Client, later: AsyncClient, x: Array, wanted: bool) -> None:
+    assert_type(ops.max_pool2d(x, 2), Array)
+    assert_type(ops.max_pool2d(x, 2, return_indices=True), tuple[Array, Array])
+    assert_type(ops.max_pool2d(x, 2, return_indices=wanted), Array | tuple[Array, Array])
+    assert_type(await later.depthwise_conv1d_backward(x, x, x, device=0), tuple[Array, Array, Array])
+    assert_type(ops.shape.max_unpool3d(x, x, [2, 2, 2]), TensorInfo)
+    assert_type(ops.pipeline().depthwise_conv2d(x, x, padding="same"), Ref)
+    ops.max_pool2d(x)  # type: ignore[call-overload]
+    ops.depthwise_conv2d(x, x, strides=2)  # type: ignore[call-arg]
+    ops.max_unpool2d(x, x, "two")  # type: ignore[arg-type]
+"""
+USE_THE_SDK = """
+import sys, numpy
+from opserve_client import Client, nn
+with Client(sys.argv[1]) as ops:
+    print(nn.MaxPool2d(2, ops=ops)(numpy.arange(4.0).reshape(1, 2, 2)).item())
+"""
+
+
+@pytest.mark.parametrize("origin", ["folder", "git"])
+def test_the_sdk_installs_alone(origin, source, tmp_path, server_url):
+    scripts = tmp_path / "venv/bin"
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    requirement = source / "client" if origin == "folder" else f"git+{source.as_uri()}#subdirectory=client"
+    run(scripts / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
+
+    installed = {
+        line.split("==")[0].lower() for line in run(scripts / "pip", "list", "--format=freeze", cwd=tmp_path).split()
+    }
+    assert "opserve-client" in installed
+    assert not installed & {"fastapi", "llvmlite", "opserve", "pydantic", "typer", "uvicorn"}
+    [site] = tmp_path.glob("venv/lib/*/site-packages")
+    assert {folder.name for folder in site.glob("opserve*[a-z]") if "." not in folder.name} == {
+        "opserve_client",
+        "opserve_core",
+    }
+    assert run(scripts / "python", "-I", "-c", USE_THE_SDK, server_url, cwd=tmp_path) == "3.0\n"
+    (tmp_path / "typed.py").write_text(TYPED_CALLS)
+    run(sys.executable, "-m", "mypy", "--strict", "--python-executable", scripts / "python", "typed.py", cwd=tmp_path)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.operators import Call, Operator
+
 from .errors import invalid
 
 
@@ -26,6 +28,8 @@ def dtype_name(dtype: Any) -> str:
 def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, str):
         return str(value)
+    if isinstance(value, np.dtype | type):
+        return dtype_name(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, int) and -(2**63) <= value < 2**63:
@@ -34,8 +38,8 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, Sequence) and depth:
         return [_plain(entry, depth - 1) for entry in value]
-    if _from_torch(value):  # a torch.device
-        return str(value)
+    if _from_torch(value):  # a device or a dtype
+        return str(value).removeprefix("torch.")
     raise TypeError
 
 
@@ -49,3 +53,10 @@ def plain_fields(operator: str, fields: Mapping[str, Any]) -> dict[str, Any]:
             except TypeError:
                 raise invalid(f"{operator}: {name} cannot be {reprlib.repr(value)}", name) from None
     return plain
+
+
+def plain_options(operator: Operator, call: Call) -> dict[str, Any]:
+    """All of a call but its tensors, as a request's fields."""
+    if call.out is not None or call.indices_target() is not None:
+        raise invalid(f"{operator.name}: only the functions of opserve_kernels write into out= and indices=", "out")
+    return plain_fields(operator.name, call.options() | {"output_layout": call.output_layout, "device": call.device})

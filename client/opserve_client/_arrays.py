@@ -6,13 +6,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from . import wire
+from opserve_core import wire
+from opserve_core.dtypes import BFLOAT16, DTYPES
+
 from .errors import invalid
 
 Array: TypeAlias = NDArray[Any]
 
-_BFLOAT16 = wire.DTYPES["bfloat16"]
-_SENDABLE = {order for dtype in wire.DTYPES.values() for order in (dtype, dtype.newbyteorder())}
+_SENDABLE = {order for dtype in DTYPES.values() for order in (dtype, dtype.newbyteorder())}
 
 
 def is_torch(value: object) -> bool:
@@ -24,13 +25,13 @@ def _view_of_torch(tensor: Any) -> Array:
     # NumPy has no bfloat16 that PyTorch knows of, so it crosses as bits.
     bits = tensor.dtype == torch.bfloat16
     tensor = tensor.detach().resolve_neg()
-    array: Array = tensor.view(torch.int16).numpy().view(_BFLOAT16) if bits else tensor.numpy()
+    array: Array = tensor.view(torch.int16).numpy().view(BFLOAT16) if bits else tensor.numpy()
     return array
 
 
 def to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == _BFLOAT16:
+    if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -43,7 +44,7 @@ def as_array(value: Any, operator: str, field: str) -> Array:
         raise invalid(f"{operator}: {field} is not an array in the CPU's memory: {error}", field) from None
     if array.dtype not in _SENDABLE:
         found = f"is a {type(value).__name__}" if array.dtype.kind in "OSU" else f"has dtype {array.dtype}"
-        raise invalid(f"{operator}: {field} {found}; use an array of {', '.join(wire.DTYPES)}", field)
+        raise invalid(f"{operator}: {field} {found}; use an array of {', '.join(DTYPES)}", field)
     return array
 
 

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._operators import Ints, Padding
+from opserve_core.operators import Call, Operator, depthwise_conv, max_pool, max_unpool
+from opserve_core.operators.fields import Ints, Padding
+
 from .client import Client
 from .errors import invalid
 
@@ -27,20 +29,21 @@ class Provider:
     def __deepcopy__(self, memo: object) -> "Provider":
         return self
 
-    def operator(self, name: str) -> Callable[..., Any]:
+    def function(self, operator: Operator) -> Callable[..., Any]:
         ops = self._ops
         if ops is None:
             ops = _shared_client(os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
-        operator: Callable[..., Any] = getattr(ops, name)
-        return operator
+        function: Callable[..., Any] = getattr(ops, operator.function_name)
+        return function
 
 
-class Family:
-    """One operator's layers, for every rank. A framework's base class fills in `_operator` and `_new_parameter`."""
+class OperatorLayer:
+    """One operator's layer, for every rank. A framework's base class fills in `_run` and `_new_parameter`."""
 
+    _definition: ClassVar[type[Call]]
     _rank: ClassVar[int]
-    _shown: ClassVar[tuple[str, ...]]
-    _operator: Callable[[str], Callable[..., Any]]
+    _shown: ClassVar[tuple[str, ...]]  # attributes that the operator takes under the same names
+    _run: Callable[[Operator, dict[str, Any]], Any]
     _new_parameter: Callable[[tuple[int, ...], float, Any, Any], Any]
 
     def __init__(self, ops: Any) -> None:
@@ -48,10 +51,17 @@ class Family:
         self._provider = Provider(ops)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+        return ", ".join(f"{name}={value!r}" for name, value in self._window().items())
+
+    def _window(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._shown}
+
+    def _call(self, **arguments: Any) -> Any:
+        return self._run(Operator(self._definition, self._rank), self._window() | arguments)
 
 
-class MaxPool(Family):
+class MaxPool(OperatorLayer):
+    _definition = max_pool.MaxPool
     _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 
     def __init__(
@@ -72,11 +82,11 @@ class MaxPool(Family):
 
     def forward(self, input: Any) -> Any:
         """The pooled tensor, or with `return_indices` a pair of it and the indices."""
-        window = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-        return self._operator(f"max_pool{self._rank}d")(input, *window, self.return_indices)
+        return self._call(input=input, return_indices=self.return_indices)
 
 
-class MaxUnpool(Family):
+class MaxUnpool(OperatorLayer):
+    _definition = max_unpool.MaxUnpool
     _shown = ("kernel_size", "stride", "padding")
 
     def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, *, ops: Any = None) -> None:
@@ -85,17 +95,17 @@ class MaxUnpool(Family):
         self.padding = padding
 
     def forward(self, input: Any, indices: Any, output_size: Sequence[int] | None = None) -> Any:
-        window = (self.kernel_size, self.stride, self.padding, output_size)
-        return self._operator(f"max_unpool{self._rank}d")(input, indices, *window)
+        return self._call(input=input, indices=indices, output_size=output_size)
 
 
 def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
 
 
-class DepthwiseConv(Family):
+class DepthwiseConv(OperatorLayer):
     """Takes the arguments of PyTorch's convolution layers, where `groups` is always `in_channels`."""
 
+    _definition = depthwise_conv.DepthwiseConv
     _shown = ("kernel_size", "stride", "padding", "dilation")
 
     def __init__(
@@ -145,5 +155,5 @@ class DepthwiseConv(Family):
         if len(shape) > self._rank:
             rule = f"a shape with the layer's {self.in_channels} channels"
             self._require(shape[-self._rank - 1] == self.in_channels, "input", list(shape), rule)
-        window = (self.stride, self.padding, self.dilation)
-        return self._operator(f"depthwise_conv{self._rank}d")(input, self.weight, self.bias, *window)
+        # The weight says how large the kernel is, since a caller may have replaced it.
+        return self._call(input=input, weight=self.weight, bias=self.bias, kernel_size=None)

@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import wire
-from ._arguments import dtype_name, plain_fields
+from opserve_core import wire
+from opserve_core.devices import Device
+from opserve_core.operators import Call, Operator
+
+from ._arguments import dtype_name, plain_fields, plain_options
 from ._arrays import as_array, is_torch, result
-from ._http import Request
-from ._operators import Call, Device
+from ._http.endpoint import Request
 from .errors import invalid
 
 Encoding: TypeAlias = Literal["msgpack", "json"]
@@ -59,25 +61,25 @@ class Requests:
             raise invalid(str(error), None) from None
         return Request(path, lambda reply: read(wire.decode(reply.data, self._media_type)), body, self._media_type)
 
-    def run(self, call: Call) -> Request:
-        message = plain_fields(call.operator, call.fields)
-        for field, value in call.tensors.items():
-            message[field] = as_array(value, call.operator, field)
-        as_torch = is_torch(next(iter(call.tensors.values())))
+    def run(self, operator: Operator, call: Call) -> Request:
+        message, tensors = plain_options(operator, call), call.tensors()
+        for field, value in tensors.items():
+            message[field] = as_array(value, operator.name, field)
+        as_torch = is_torch(next(iter(tensors.values())))
 
         def read(reply: dict[str, Any]) -> Any:
-            return one_or_tuple([result(reply[name], as_torch) for name in call.outputs])
+            return one_or_tuple([result(reply[name], as_torch) for name in call.result_names()])
 
-        return self.post(f"/{call.operator}", message, read)
+        return self.post(f"/{operator.name}", message, read)
 
-    def shape(self, call: Call) -> Request:
-        message = plain_fields(call.operator, call.fields)
-        for field, value in call.tensors.items():
-            message[field] = _described(value, call.operator, field)
+    def shape(self, operator: Operator, call: Call) -> Request:
+        message = plain_options(operator, call)
+        for field, value in call.tensors().items():
+            message[field] = _described(value, operator.name, field)
 
         def read(reply: dict[str, Any]) -> Any:
             return one_or_tuple(
-                [TensorInfo(tuple(reply[name]["shape"]), reply[name]["dtype"]) for name in call.outputs]
+                [TensorInfo(tuple(reply[name]["shape"]), reply[name]["dtype"]) for name in call.result_names()]
             )
 
-        return self.post(f"/{call.operator}/shape", message, read)
+        return self.post(f"/{operator.name}/shape", message, read)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from opserve_core.operators.fields import Ints, Padding
+
 from . import nn
-from ._operators import Ints, Padding
 
 
 class MaxPool2d(nn.MaxPool2d):

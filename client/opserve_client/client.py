@@ -4,12 +4,15 @@ import os
 from collections.abc import Coroutine
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, cast
 
-from numpy.typing import ArrayLike
+from opserve_core.devices import Device
+from opserve_core.operators import Operators
+from opserve_core.operators.functions import One, Three, Two
+from opserve_core.tensors import Layout
 
 from ._arrays import Array
-from ._download import Progress
-from ._http import AsyncSession, AsyncTransport, Endpoint, Session, Transport
-from ._operators import Device, Layout, One, Operators, Three, Two
+from ._http.download import Progress
+from ._http.endpoint import Endpoint
+from ._http.sessions import AsyncSession, AsyncTransport, Session, Transport
 from ._requests import Encoding, Requests, TensorInfo, get
 from .pipeline import Pipeline
 
@@ -20,12 +23,11 @@ _Later: TypeAlias = Coroutine[Any, Any, _Result]
 _Transport = TypeVar("_Transport")
 _Map = TypeVar("_Map")
 _Several = TypeVar("_Several")
-_Described: TypeAlias = ArrayLike | TensorInfo
 _TwoInfos: TypeAlias = tuple[TensorInfo, TensorInfo]
 _ThreeInfos: TypeAlias = tuple[TensorInfo, TensorInfo, TensorInfo]
 
 
-class _BaseClient(Operators[ArrayLike, One, Two, Three], Generic[One, Two, Three, _Several, _Map, _Transport]):
+class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several, _Map, _Transport]):
     _session_type: ClassVar[type[Session | AsyncSession]]
     shape: Any
 
@@ -61,8 +63,8 @@ class _BaseClient(Operators[ArrayLike, One, Two, Three], Generic[One, Two, Three
         self._requests = requests = Requests(encoding, device)
         session: Any = self._session_type(endpoint, cast(Any, transport))
         self._session = session
-        super().__init__(lambda call: session.send(requests.run(call)))
-        self.shape = Operators(lambda call: session.send(requests.shape(call)))
+        super().__init__(lambda operator, call: session.send(requests.run(operator, call)))
+        self.shape = Operators(lambda operator, call: session.send(requests.shape(operator, call)))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -91,7 +93,7 @@ class Client(
     """
 
     _session_type = Session
-    shape: Operators[_Described, TensorInfo, _TwoInfos, _ThreeInfos]
+    shape: Operators[TensorInfo, _TwoInfos, _ThreeInfos]
 
     def close(self) -> None:
         self._session.close()
@@ -116,7 +118,7 @@ class AsyncClient(
     """`Client` for asyncio: every call is awaited. Leave its arrays unchanged until it has finished."""
 
     _session_type = AsyncSession
-    shape: Operators[_Described, _Later[TensorInfo], _Later[_TwoInfos], _Later[_ThreeInfos]]
+    shape: Operators[_Later[TensorInfo], _Later[_TwoInfos], _Later[_ThreeInfos]]
 
     async def aclose(self) -> None:
         await self._session.close()

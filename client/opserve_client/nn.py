@@ -3,15 +3,16 @@
 `ops=` is what they call: a `Client` (by default one for `OPSERVE_URL`), or the `opserve_kernels` module.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from opserve_core.devices import Device
+from opserve_core.operators import Operator
+
 from . import _layers
-from ._operators import Device
 
 
 class Layer:
@@ -52,14 +53,11 @@ class Layer:
         self.device = device
         return self
 
-    def _operator(self, name: str) -> Callable[..., Any]:
-        return functools.partial(self._run, self._provider.operator(name))
-
-    def _run(self, operator: Callable[..., Any], input: Any, *arguments: Any) -> Any:
+    def _run(self, operator: Operator, arguments: dict[str, Any]) -> Any:
+        input = arguments["input"]
         if hasattr(input, "__cuda_array_interface__"):  # in process, a call's tensors must all live in one place
-            own = set(map(id, self.parameters()))
-            arguments = tuple(np.asarray(value, like=input) if id(value) in own else value for value in arguments)
-        return operator(input, *arguments, device=self.device)
+            arguments |= {name: np.asarray(parameter, like=input) for name, parameter in self.named_parameters()}
+        return self._provider.function(operator)(**arguments, device=self.device)
 
     def _new_parameter(self, shape: tuple[int, ...], bound: float, device: Device, dtype: DTypeLike | None) -> Any:
         self.device = device

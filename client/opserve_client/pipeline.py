@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, overload
 
-from numpy.typing import ArrayLike
+from opserve_core.operators import Call, Operator, Operators
 
-from ._arguments import plain_fields
+from ._arguments import plain_fields, plain_options
 from ._arrays import Array, as_array, is_torch, result
-from ._http import Request
-from ._operators import Call, One, Operators
+from ._http.endpoint import Request
 from ._requests import Requests, one_or_tuple
 from .errors import invalid
 
+_One = TypeVar("_One")
 _Several = TypeVar("_Several")
 
 
@@ -24,7 +24,7 @@ class Ref:
     _pipeline: object = field(repr=False)
 
 
-class Pipeline(Operators[ArrayLike | Ref, Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[One, _Several]):
+class Pipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[_One, _Several]):
     """Made by a client's `pipeline` method. Each operator call adds a step; nothing is sent until `run`."""
 
     def __init__(self, requests: Requests, send: Callable[[Request], Any], options: dict[str, Any]) -> None:
@@ -37,7 +37,7 @@ class Pipeline(Operators[ArrayLike | Ref, Ref, tuple[Ref, Ref], tuple[Ref, Ref, 
         self._given: dict[int, tuple[str, object]] = {}
 
     @overload
-    def run(self, output: Ref, /) -> One: ...
+    def run(self, output: Ref, /) -> _One: ...
 
     @overload
     def run(self, output: Ref, second: Ref, /, *more: Ref) -> _Several: ...
@@ -59,21 +59,21 @@ class Pipeline(Operators[ArrayLike | Ref, Ref, tuple[Ref, Ref], tuple[Ref, Ref, 
             raise invalid(f"{operator}: {argument} must come from a step of this pipeline", argument)
         return ref.name
 
-    def _add_step(self, call: Call) -> Any:
-        step = plain_fields(call.operator, call.fields)
+    def _add_step(self, operator: Operator, call: Call) -> Any:
+        step = plain_options(operator, call)
         for option in step.keys() & {"device", "output_layout"}:
-            raise invalid(f"{call.operator}: {option} holds for a whole pipeline; give it to pipeline()", option)
-        arrays = {}
-        for argument, value in call.tensors.items():
+            raise invalid(f"{operator.name}: {option} holds for a whole pipeline; give it to pipeline()", option)
+        tensors, arrays = call.tensors(), {}
+        for argument, value in tensors.items():
             if isinstance(value, Ref):
-                step[argument] = self._name_of(value, call.operator, argument)
+                step[argument] = self._name_of(value, operator.name, argument)
             else:
-                arrays[argument] = as_array(value, call.operator, argument)
+                arrays[argument] = as_array(value, operator.name, argument)
         # Only now, so that a refused step leaves nothing behind.
         for argument, array in arrays.items():
-            value = call.tensors[argument]
+            value = tensors[argument]
             step[argument], _ = self._given.setdefault(id(value), (f"{argument}_{len(self._given)}", value))
             self._tensors[step[argument]] = array
         name = f"step_{len(self._steps)}"
-        self._steps.append({"name": name, "op": call.operator, **step})
-        return one_or_tuple([Ref(f"{name}.{output}", self) for output in call.outputs])
+        self._steps.append({"name": name, "op": operator.name, **step})
+        return one_or_tuple([Ref(f"{name}.{output}", self) for output in call.result_names()])

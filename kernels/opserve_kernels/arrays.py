@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.errors import ArgumentError
+from opserve_core.tensors import Array, TensorSpec
+
 from .cuda.library import as_cupy_array
 from .devices import home_of
-from .errors import ArgumentError
-from .tensors import Array, TensorSpec
 
 _OVERLAP_EFFORT: Any = 100_000  # exact overlap is NP-hard; past this many steps, assume the worst
 

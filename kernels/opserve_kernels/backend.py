@@ -7,16 +7,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.problem import Problem
+from opserve_core.tensors import Array, TensorSpec
+
 from .buffers import BufferPool, host_buffers
 from .kernel_cache import KernelCache, Variant
-from .problems import Problem
-from .tensors import Array, TensorSpec
 
-# Measured, and rounded up: what a cache holds for each pass of a launch, or for each tensor's description.
+# Measured, and rounded up: what a cache holds for each pass of a program, or for each tensor's description.
 BYTES_PER_PASS, BYTES_PER_TENSOR = 4 << 10, 1 << 10
 
 
-class Launch(NamedTuple):
+class Program(NamedTuple):
     """A problem, planned for one back end. Any number of threads may run it, any number of times."""
 
     # Takes every input and output by name, laid out as the problem says, and fills the outputs.
@@ -35,7 +36,7 @@ class Backend(Protocol):
     @property
     def kernels(self) -> KernelCache | None: ...
 
-    def prepare(self, problem: Problem) -> Launch:
+    def prepare(self, problem: Problem) -> Program:
         """Do all geometry work for a problem whose batch is not empty. It neither compiles nor uses the device."""
 
     def activate(self) -> AbstractContextManager[None]:
@@ -51,8 +52,8 @@ class Backend(Protocol):
         """A device array on the host, with the same strides, once the work that fills it is done."""
 
 
-def prepare(problem: Problem, backend: Backend) -> Launch:
-    """The launch for any problem, to be run inside `backend.activate()`."""
+def prepare(problem: Problem, backend: Backend) -> Program:
+    """The program for any problem, to be run inside `backend.activate()`."""
     if next(iter(problem.inputs.values())).size:
         return backend.prepare(problem)
 
@@ -62,7 +63,7 @@ def prepare(problem: Problem, backend: Backend) -> Launch:
             if spec.size:
                 tensors[name][...] = 0
 
-    return Launch(clear)
+    return Program(clear)
 
 
 class HostBackend:

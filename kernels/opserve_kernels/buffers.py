@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.tensors import Array, TensorSpec, byte_strides
+
 from .forks import bookkeeping
-from .tensors import Array, TensorSpec, byte_strides
 
 POOLED_BYTES = 1 << 20  # malloc reuses anything smaller well enough
 PINNED_BYTES = 64 << 10  # below this, the cost of a copy to a GPU is that of the call

@@ -1,22 +1,6 @@
-"""What the kernels raise."""
+"""What the kernels raise about devices."""
 
-import reprlib
-
-_short = reprlib.Repr()
-_short.maxlist = _short.maxtuple = 8
-
-
-def shown(value: object) -> str:
-    """A caller's value, cut to fit in a sentence."""
-    return _short.repr(value)
-
-
-class ArgumentError(ValueError):
-    """An argument, tensor or index breaks one of the operator's rules. `field` names it."""
-
-    def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__(message)
-        self.field = field
+from opserve_core.errors import ArgumentError
 
 
 class NoSuchDeviceError(ArgumentError):

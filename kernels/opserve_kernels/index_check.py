@@ -6,12 +6,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from .blocks import blocks
-from .errors import ArgumentError
-from .problems import Problem
+from opserve_core.errors import ArgumentError
+from opserve_core.problem import Problem
 
-# The tensor into whose planes the indices point.
-PLANES = {"unpool": "output", "unpool_backward": "grad_output", "pool_backward": "grad_input"}
+from .blocks import blocks
 
 
 def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[slice, ...]) -> NDArray[np.bool_]:
@@ -25,12 +23,13 @@ def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[sli
 
 def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
     """Refuse the first index, in row-major order, that is outside its plane or (pooling's backward) its window."""
-    plane = math.prod(problem.volume(PLANES[problem.kind]).shape[2:])
+    assert problem.definition.indices_point_into
+    plane = math.prod(problem.volume(problem.definition.indices_point_into).shape[2:])
     volume = indices.reshape(problem.volume("indices").shape)
     for box in blocks(volume.shape, 1 << 16):
         block = volume[box].astype(np.int64)
         bad = (block < 0) | (block >= plane)
-        if problem.kind == "pool_backward":
+        if problem.has_window:
             bad |= _outside_window(problem, block, box)
         if bad.any():
             found = np.argwhere(bad)[0] + [part.start for part in box]
@@ -38,10 +37,10 @@ def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
             value = int(indices[position])
             rule = "is not a tap of its window" if 0 <= value < plane else f"is outside its plane; use 0 to {plane - 1}"
             where = [int(at) for at in position]
-            raise ArgumentError(f"{problem.operator}: the value {value} at indices{where} {rule}", "indices")
+            raise ArgumentError(f"{problem.name}: the value {value} at indices{where} {rule}", "indices")
 
 
 def refuse_indices(problem: Problem, indices: NDArray[Any]) -> NoReturn:
     """For when a kernel has seen a bad index."""
     check_indices(problem, indices)
-    raise RuntimeError(f"{problem.operator}: indices changed while the kernel was reading them")
+    raise RuntimeError(f"{problem.name}: indices changed while the kernel was reading them")

@@ -5,12 +5,15 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from opserve_core.errors import ArgumentError
+from opserve_core.problem import Problem
+from opserve_core.tensors import Array, TensorSpec, byte_strides, live_strides
+
 from .arrays import check_is_array, check_output, check_separate, home_of_all
-from .backend import Backend, Launch, prepare
+from .backend import BYTES_PER_PASS, Backend, Program, prepare
 from .devices import backend_for
-from .errors import ArgumentError
-from .problems import Problem
-from .tensors import Array, TensorSpec, byte_strides, live_strides
+
+KEPT_OUTPUT_LAYOUTS = 4
 
 
 class Plan:
@@ -22,8 +25,9 @@ class Plan:
     def __init__(self, problem: Problem, backend: Backend) -> None:
         self._problem, self._backend = problem, backend
         self._expected = [(spec.shape, spec.dtype, byte_strides(spec)) for spec in problem.inputs.values()]
-        self._launch_into = functools.lru_cache(8)(self._prepare)
-        self._launch = self._launch_into(*problem.outputs.values())
+        self._program_into = functools.lru_cache(KEPT_OUTPUT_LAYOUTS)(self._prepare)
+        self._program = self._program_into(*problem.outputs.values())
+        self._cached_bytes = KEPT_OUTPUT_LAYOUTS * self._program.passes * BYTES_PER_PASS  # the most that it holds
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
@@ -39,7 +43,7 @@ class Plan:
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={spec.dtype}{list(spec.shape)}" for name, spec in self.outputs.items())
-        return f"<Plan {self._problem.operator} on {self.device}: {shapes}>"
+        return f"<Plan {self._problem.name} on {self.device}: {shapes}>"
 
     def __call__(self, *inputs: Array, out: Array | None = None, indices: Array | None = None) -> Any:
         try:
@@ -47,7 +51,7 @@ class Plan:
             home = home_of_all(tensors)
             given = {} if out is None and indices is None else self._check_outputs(out, indices, tensors, home)
         except ArgumentError as error:
-            raise ArgumentError(f"{self._problem.operator}: {error}", error.field) from None
+            raise ArgumentError(f"{self._problem.name}: {error}", error.field) from None
         if home == self.device:
             with self._backend.activate():
                 results = self._run(tensors, given)
@@ -55,14 +59,14 @@ class Plan:
             results = self._run_away_from(backend_for(home), tensors, given)
         return tuple(results.values()) if len(results) > 1 else next(iter(results.values()))
 
-    def _prepare(self, *outputs: TensorSpec) -> Launch:
+    def _prepare(self, *outputs: TensorSpec) -> Program:
         named = dict(zip(self.outputs, outputs, strict=True))
         return prepare(dataclasses.replace(self._problem, outputs=named), self._backend)
 
     def _run(self, inputs: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
         results = {name: given[name] if name in given else self._backend.empty(s) for name, s in self.outputs.items()}
-        launch = self._launch_into(*map(TensorSpec.of, results.values())) if given else self._launch
-        launch.run({**inputs, **results})
+        program = self._program_into(*map(TensorSpec.of, results.values())) if given else self._program
+        program.run({**inputs, **results})
         return results
 
     def _run_away_from(

@@ -16,8 +16,8 @@ import pytest
 from opserve.cli import files, local
 from opserve.cli.flags import parse_value
 from opserve.cli.usage import Mistake
-from opserve.requests.operators import OPERATORS
 from opserve_client import Client
+from opserve_core.operators import OPERATORS
 from tests.compare import assert_identical
 from tests.server import OPSERVE, environment, running_server
 
@@ -34,13 +34,13 @@ def example_in_help(opserve, verb, name):
 def test_every_operator_runs_the_examples_in_its_help(opserve, server_url, name):
     operator = OPERATORS[name]
     example = operator.example
-    for field in operator.tensors.keys() & example.keys():
+    for field in example.keys() & operator.tensors:
         example[field] = np.array(example[field]["data"], example[field]["dtype"]).reshape(example[field]["shape"])
         np.save(field, example[field])
     with Client(server_url) as client:
-        extra = {"return_indices": True} if "indices" in operator.family.results else {}
-        answer = getattr(client, name.replace("max", "max_"))(**example, **extra)
-    want = dict(zip(operator.family.results, answer if isinstance(answer, tuple) else [answer], strict=True))
+        extra = {"return_indices": True} if "indices" in operator.results else {}
+        answer = getattr(client, operator.function_name)(**example, **extra)
+    want = dict(zip(operator.results, answer if isinstance(answer, tuple) else [answer], strict=True))
 
     for where in ("", f"--url {server_url}"):
         assert opserve(f"{example_in_help(opserve, 'run', name)} {where}").status == 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_client import wire
+from opserve_core import wire
 
 OUTPUT = np.arange(60_000, dtype="float32").reshape(1, 200, 300)
 OUTPUT_BODY = bytes(wire.encode({"output": OUTPUT, "device": "cpu"}, wire.MSGPACK))

@@ -18,14 +18,14 @@ from opserve_client import (
     TransportError,
     UnauthorizedError,
 )
-from opserve_kernels.tensors import ALL_DTYPES
+from opserve_core.dtypes import ALL_DTYPES
 from tests import oracle
 from tests.compare import assert_identical
 from tests.deploy.tools import self_signed
 from tests.kernels.strategies import LAYOUTS, awkward_values, laid_out
 from tests.server import running_server
 
-OPERATORS = [name for name in opserve_kernels.__all__ if name.startswith(("max_", "depthwise_"))]
+OPERATORS = [name for name in opserve_kernels.__all__ if hasattr(getattr(opserve_kernels, name), "plan")]
 X = np.random.default_rng(0).standard_normal((2, 3, 6, 8), "float32")
 POOLED, INDICES = oracle.max_pool(X, [(2, 2, 1, 0, 0)] * 2)
 
@@ -54,13 +54,8 @@ def as_tuple(results):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_signatures_are_those_of_the_in_process_functions(name):
-    def parameters(operator):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(operator).parameters.values()]
-
-    callers_arrays = [(name, inspect.Parameter.KEYWORD_ONLY, None) for name in ("out", "indices")]
-    want = [parameter for parameter in parameters(getattr(opserve_kernels, name)) if parameter not in callers_arrays]
     with Client() as ops:
-        assert parameters(getattr(ops, name)) == want
+        assert inspect.signature(getattr(ops, name)) == inspect.signature(getattr(opserve_kernels, name))
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import opserve_client
-from opserve_client import Client, InvalidArgumentError, OpserveError, TransportError, UnavailableError, _http, wire
+from opserve_client import Client, InvalidArgumentError, OpserveError, TransportError, UnavailableError
+from opserve_client._http import sessions
+from opserve_core import wire
 from tests.client import scripted
 from tests.client.scripted import OUTPUT, OUTPUT_BODY, refuse, reply
 
@@ -28,8 +30,8 @@ def pauses(monkeypatch):
     async def sleep(seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=pauses.append, time=time.time))
-    monkeypatch.setattr(_http, "asyncio", SimpleNamespace(sleep=sleep, Semaphore=asyncio.Semaphore))
+    monkeypatch.setattr(sessions, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(sessions, "asyncio", SimpleNamespace(sleep=sleep, Semaphore=asyncio.Semaphore))
     return pauses
 
 

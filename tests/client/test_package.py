@@ -1,8 +1,10 @@
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import opserve_client
+from tests.server import REPOSITORY
 
 USE_EVERYTHING = """
 import sys
@@ -19,6 +21,14 @@ def test_the_sdk_loads_nothing_heavy(server_url):
     assert not {"cupy", "fastapi", "llvmlite", "opserve", "opserve_kernels", "pydantic", "torch"} & set(loaded)
 
 
-def test_one_module_imports_httpx():
+def test_one_folder_imports_httpx():
     sources = Path(opserve_client.__file__).parent.rglob("*.py")
-    assert [source.name for source in sources if "import httpx" in source.read_text()] == ["_http.py"]
+    assert {source.parent.name for source in sources if "import httpx" in source.read_text()} == {"_http"}
+
+
+def test_both_distributions_ask_for_the_same_versions():
+    whole, sdk = (
+        tomllib.loads((REPOSITORY / folder / "pyproject.toml").read_text())["project"] for folder in (".", "client")
+    )
+    assert set(sdk["dependencies"]) < set(whole["dependencies"])
+    assert (sdk["version"], sdk["requires-python"]) == (whole["version"], whole["requires-python"])

@@ -27,6 +27,7 @@ import numpy as np
 
 from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda.backend import CudaBackend
+from tests.programs import require
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".pytest_cache" / "emulated-kernels"
@@ -134,6 +135,7 @@ class EmulatedGpu:
     """Holds the state that tests read and the faults that they inject. `module` is what the product sees."""
 
     def __init__(self, count=1):
+        require("g++")
         self.count, self.memory_bytes, self.pinnable_bytes = count, 1 << 44, 1 << 44
         self.poison = 0  # a sticky error's number
         self.unusable, self.opened = set(), set()  # GPUs: those that refuse a context, and those that have one

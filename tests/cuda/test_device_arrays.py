@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import opserve_kernels as ok
-from opserve_kernels import devices, problems
+from opserve_kernels import devices
+from tests import problems
 from tests.compare import assert_identical
 from tests.cuda.requirements import real_cupy, real_gpu
 

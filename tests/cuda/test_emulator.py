@@ -4,40 +4,40 @@ import numpy as np
 import pytest
 
 from opserve_kernels import DeviceLostError, TensorSpec
-from opserve_kernels.cuda.calls import THREADS, Grid, KernelCall, Operand, type_macros
+from opserve_kernels.cuda.launches import BLOCK_THREADS, Grid, Launch, Operand, type_macros
 from opserve_kernels.cuda.source import source_of
 from tests.cuda.emulator import Module, compile_with_gxx
 
 SPEC = TensorSpec((1, 1, 1, 1, 300), "float32")
-CALL = KernelCall("fold", type_macros(SPEC.dtype), [Operand("x", SPEC)], Grid(SPEC.shape))
+LAUNCH = Launch(["fold.cu"], type_macros(SPEC.dtype), [Operand("x", SPEC)], Grid(SPEC.shape))
 
 
 def run_statement(emulated, statement):
-    """Run one statement on each of 300 threads, with `at.x` numbering them and `a.x` 300 zeros."""
+    """Run one statement on each of 300 threads, with `at.x` numbering them and `args.x` 300 zeros."""
     kernel = f"""
-        struct Arguments : Call {{ Tensor<T> x; }};
-        KERNEL run(const Arguments a) {{ Cell at; if (a.find_job(at)) {statement}; }}"""
+        struct Arguments : Launch {{ Tensor<T> x; }};
+        KERNEL run(const Arguments args) {{ Cell at; if (args.find_thread(at)) {statement}; }}"""
     module = Module(emulated)
-    module.load(compile_with_gxx(source_of(CALL.variant).split('#line 1 "fold.cu"')[0] + kernel)[0])
+    module.load(compile_with_gxx(source_of(LAUNCH.variant).split('#line 1 "fold.cu"')[0] + kernel)[0])
     backend = emulated.backend()
     with backend.activate():
         x = backend.zeros(SPEC)
-        module.get_function("run")(CALL.blocks, (THREADS,), (CALL.argument({"x": x.data.ptr}),))
+        module.get_function("run")(LAUNCH.blocks, (BLOCK_THREADS,), (LAUNCH.argument({"x": x.data.ptr}),))
         return backend.download(x).ravel()
 
 
 def test_a_sound_kernel_runs(emulated):
-    assert (run_statement(emulated, "a.x[at.x] = at.x") == np.arange(300)).all()
+    assert (run_statement(emulated, "args.x[at.x] = at.x") == np.arange(300)).all()
 
 
 @pytest.mark.parametrize(
     ("statement", "status"),
     [
-        ("a.x[at.x + 1] = 1", 700),
-        ("a.x[at.x] = a.x[at.x - 1]", 700),
-        ("a.x.as<double>(a.x.data + 299) = 1", 700),
-        ("a.x.as<double>(a.x.data + 1) = 1", 716),
-        ("a.x[at.x] = int(at.x) * 10000000", 715),
+        ("args.x[at.x + 1] = 1", 700),
+        ("args.x[at.x] = args.x[at.x - 1]", 700),
+        ("args.x.as<double>(args.x.data + 299) = 1", 700),
+        ("args.x.as<double>(args.x.data + 1) = 1", 716),
+        ("args.x[at.x] = int(at.x) * 10000000", 715),
     ],
 )
 def test_a_stray_access_a_misaligned_one_or_an_overflow_is_caught(emulated, statement, status):
@@ -46,7 +46,7 @@ def test_a_stray_access_a_misaligned_one_or_an_overflow_is_caught(emulated, stat
 
 
 def test_a_race_gives_changing_answers(emulated):
-    assert len({run_statement(emulated, "a.x[0] = at.x")[0] for _ in range(4)}) > 1
+    assert len({run_statement(emulated, "args.x[0] = at.x")[0] for _ in range(4)}) > 1
 
 
 def test_memory_starts_dirty_and_work_waits_for_its_stream(emulated):

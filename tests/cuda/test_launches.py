@@ -5,10 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from opserve_kernels import TensorSpec, problems
-from opserve_kernels.cuda import calls, schedules
-from opserve_kernels.numpy_backend import NumpyBackend
-from opserve_kernels.tensors import FLOAT_DTYPES, byte_strides, dense_strides
+from opserve_core.dtypes import FLOAT_DTYPES
+from opserve_core.tensors import byte_strides, dense_strides
+from opserve_kernels import TensorSpec
+from opserve_kernels.cuda import launches
+from opserve_kernels.cuda.schedules import convolution
+from opserve_kernels.reference.backend import NumpyBackend
+from tests import problems
 from tests.compare import assert_identical
 from tests.kernels.backends import solve
 from tests.kernels.strategies import laid_out
@@ -130,8 +133,8 @@ def test_pool_backward_of_true_indices_is_one_launch(emulated, kernel, stride, p
 @both_paths
 @pytest.mark.parametrize("threads", [1 << 17, 50], ids=["a part each", "several per part"])
 def test_weight_gradients_do_not_depend_on_thread_order(emulated, monkeypatch, threads, max_kernels):
-    monkeypatch.setattr(schedules, "REDUCTION_THREADS", threads)
-    monkeypatch.setattr(schedules, "FAN_IN", 4)
+    monkeypatch.setattr(convolution, "REDUCTION_THREADS", threads)
+    monkeypatch.setattr(convolution, "FAN_IN", 4)
     backend, rng = emulated.backend(max_kernels=max_kernels), np.random.default_rng(0)
     shapes = {"grad_output": (3, 4, 9, 21), "input": (3, 2, 9, 21), "weight": (4, 1, 3, 3)}
     tensors = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
@@ -182,7 +185,7 @@ def test_a_long_signal_fills_its_tiles(emulated):
 
 
 def test_blocks_past_the_width_of_a_grid_go_in_layers(emulated, monkeypatch):
-    monkeypatch.setattr(calls, "MOST_BLOCKS", 3)
+    monkeypatch.setattr(launches, "MOST_BLOCKS", 3)
     x = whole_numbers((1, 1, 1000))
     problem = problems.max_pool(1, TensorSpec.of(x), 1)
     assert_identical(*solve(emulated.backend(max_kernels=0), problem, {"input": x}), x)

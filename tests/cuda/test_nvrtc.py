@@ -8,10 +8,12 @@ from collections import defaultdict
 
 import pytest
 
-from opserve_kernels import TensorSpec, problems
-from opserve_kernels.cuda.schedules import Schedule
+from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
+from opserve_core.tensors import dense_strides
+from opserve_kernels import TensorSpec
+from opserve_kernels.cuda.schedules.operators import schedule_for
 from opserve_kernels.cuda.source import OPTIONS, compile_variant, source_of
-from opserve_kernels.tensors import ALL_DTYPES, FLOAT_DTYPES, dense_strides
+from tests import problems
 from tests.cuda.requirements import real_cupy
 from tests.server import environment
 
@@ -55,7 +57,7 @@ def variants(family):
     found = {}
     for problem in family:
         for specialise in (True, False):
-            schedule = Schedule(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16), specialise)
+            schedule = schedule_for(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16), specialise)
             found |= {call.variant: call for call in (*schedule.shortcuts, *schedule.steps)}
     return found
 

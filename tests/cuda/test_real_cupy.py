@@ -5,11 +5,11 @@ import types
 import numpy as np
 import pytest
 
+from opserve_core.dtypes import ALL_DTYPES
 from opserve_kernels import TensorSpec
 from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda.library import status_of
 from opserve_kernels.cuda.memory import DeviceMemory
-from opserve_kernels.tensors import ALL_DTYPES
 from tests.cuda.requirements import real_cupy
 
 

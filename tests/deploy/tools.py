@@ -1,21 +1,18 @@
 import os
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 from unittest import mock
 
-import pytest
-
 from opserve.settings import Settings
+from tests.programs import require
 
 ROOT = Path(__file__).parents[2]
 
 
 def output_of(program, *arguments, env=None):
-    """Run an outside program in the checkout. Without it the test is skipped, or in CI fails."""
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} is not on PATH")
+    """Run an outside program in the checkout."""
+    require(program)
     return subprocess.check_output([program, *arguments], cwd=ROOT, env=os.environ | (env or {}), text=True)
 
 

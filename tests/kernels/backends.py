@@ -20,6 +20,7 @@ FACTORIES = {
     "gpu-general": lambda: real_gpu(max_kernels=0),
 }
 BACKENDS = [pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("gpu") else []) for name in FACTORIES]
+COMPILED_BACKENDS = [backend for backend in BACKENDS if backend.values != ("numpy",)]
 
 
 @functools.cache

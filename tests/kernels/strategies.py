@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
+from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
+from opserve_core.tensors import byte_strides, reach
 from opserve_kernels import TensorSpec
-from opserve_kernels.tensors import ALL_DTYPES, FLOAT_DTYPES, byte_strides, reach
 
 LAYOUTS = ["row_major", "channels_last", "gaps", "crop", "reversed", "fortran"]
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 35, 64, 67]

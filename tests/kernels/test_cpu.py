@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 
 import opserve_kernels as ok
-from opserve_kernels import TensorSpec, problems
+from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import backend as cpu_backend
 from opserve_kernels.cpu.backend import CpuBackend
-from opserve_kernels.cpu.threads import available_cpus, run_split
+from opserve_kernels.cpu.threads import run_split
+from opserve_kernels.cpu_count import available_cpus
 from opserve_kernels.kernel_cache import Kernel
+from tests import problems
 from tests.compare import assert_identical
 from tests.kernels.backends import backend_named, solve
 from tests.kernels.strategies import LAYOUTS, laid_out
@@ -77,7 +79,7 @@ def test_outputs_that_bypass_the_cache_are_the_same(monkeypatch, threads, shape,
         return solve(backend, pool, {"input": x}) + solve(backend, conv, {"input": x, "weight": weight})
 
     ordinary = results()
-    monkeypatch.setattr("opserve_kernels.cpu.tiling.STREAMING_BYTES", 0)
+    monkeypatch.setattr("opserve_kernels.cpu.plan.units.STREAMING_BYTES", 0)
     monkeypatch.setattr("opserve_kernels.cpu.threads.MIN_BYTES_PER_THREAD", 1)
     for count in (1, 3):
         threads(count)
@@ -166,7 +168,7 @@ def test_the_suite_passes_with_narrower_vectors(target):
     ("kernel", "stride", "weight"), [(7, 1, np.nan), (9, 1, np.inf), (3, 2, np.nan), (17, 17, 1), (17, 17, np.inf)]
 )
 def test_no_gradient_is_left_to_numpy(monkeypatch, kernel, stride, weight):
-    monkeypatch.setattr("opserve_kernels.numpy_backend.blocks", None)
+    monkeypatch.setattr("opserve_kernels.reference.patches.blocks", None)
     x, weights = np.ones((1, 2, 34, 51), np.float32), np.ones((2, 1, kernel, kernel), np.float32)
     weights[0, 0, 0, 0] = weight
     gradient = np.ones_like(ok.depthwise_conv2d(x, weights, None, stride))

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opserve_kernels import ArgumentError, TensorSpec, problems
-from tests import oracle
+from opserve_kernels import ArgumentError, TensorSpec
+from tests import oracle, problems
 
 X, INDICES = TensorSpec((1, 2, 5, 6)), TensorSpec((1, 2, 5, 6), "int64")
 WEIGHT = TensorSpec((2, 1, 3, 3))

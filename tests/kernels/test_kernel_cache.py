@@ -6,9 +6,10 @@ import numpy as np
 import psutil
 import pytest
 
-from opserve_kernels import Plan, TensorSpec, problems
+from opserve_kernels import Plan, TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.kernel_cache import Kernel, KernelCache
+from tests import problems
 from tests.compare import assert_identical
 
 

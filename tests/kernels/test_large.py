@@ -6,10 +6,11 @@ NumPy's back end, which the oracle checks, gives the answer.
 import numpy as np
 import pytest
 
-from opserve_kernels import TensorSpec, problems
-from opserve_kernels.numpy_backend import NumpyBackend
+from opserve_kernels import TensorSpec
+from opserve_kernels.reference.backend import NumpyBackend
+from tests import problems
 from tests.compare import assert_identical, assert_sums_close
-from tests.kernels.backends import solve
+from tests.kernels.backends import COMPILED_BACKENDS, solve
 from tests.kernels.strategies import laid_out, ordinary_values
 
 WINDOWS = {
@@ -34,6 +35,7 @@ WINDOWS = {
     "the largest stride": ((1, 2, 5, 40), 3, 2**31 - 1, 1, 1),
 }
 windows = pytest.mark.parametrize(("shape", "kernel", "stride", "padding", "dilation"), WINDOWS.values(), ids=WINDOWS)
+compiled_backends = pytest.mark.parametrize("backend", COMPILED_BACKENDS, indirect=True)
 layouts = pytest.mark.parametrize("layout", ["row_major", "channels_last"])
 
 
@@ -51,6 +53,7 @@ def check_sums(backend, rule, rank, tensors, **arguments):
         assert_sums_close(got, exact, magnitude)
 
 
+@compiled_backends
 @layouts
 @windows
 def test_pooling_family(backend, shape, kernel, stride, padding, dilation, layout):
@@ -74,6 +77,7 @@ def test_pooling_family(backend, shape, kernel, stride, padding, dilation, layou
     check_sums(backend, problems.max_pool_backward, rank, tensors, input_shape=shape, **window)
 
 
+@compiled_backends
 @layouts
 @windows
 def test_convolution_family(backend, shape, kernel, stride, padding, dilation, layout):

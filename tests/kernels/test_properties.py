@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opserve_kernels import ArgumentError, TensorSpec, problems
-from tests import oracle
+from opserve_kernels import ArgumentError, TensorSpec
+from tests import oracle, problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.kernels import strategies as some
 from tests.kernels.backends import solve

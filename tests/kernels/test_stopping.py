@@ -5,10 +5,11 @@ import threading
 import numpy as np
 import pytest
 
-from opserve_kernels import Plan, TensorSpec, problems
+from opserve_kernels import Plan, TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
-from opserve_kernels.numpy_backend import NumpyBackend
+from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.stopping import StopFlag, Stopped
+from tests import problems
 
 
 def ones(*shape, dtype="float32"):

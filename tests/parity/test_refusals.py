@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import opserve_kernels
 from opserve_client import InvalidArgumentError
-from opserve_kernels import ArgumentError, TensorSpec, problems
+from opserve_kernels import ArgumentError, TensorSpec
+from tests import problems
 from tests.kernels.strategies import generators
 from tests.parity import reference
 

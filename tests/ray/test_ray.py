@@ -95,7 +95,7 @@ class TestTwoReplicas:
 # Makes /devices say which GPU a replica was given, and loses that GPU when a file of its number appears.
 STAND_IN_CUPY = """
 import os, pathlib
-from opserve.engine.devices import Devices
+from opserve.engine.placement import Devices
 
 given = os.environ["CUDA_VISIBLE_DEVICES"]
 fault = pathlib.Path(__file__).with_name(given)
@@ -105,7 +105,7 @@ def check(devices):
         fault.unlink()
         devices.lost.set()
 
-Devices.check = check
+Devices.tend_gpus = check
 raise ImportError(f"given <{given}>")
 """
 
@@ -127,6 +127,14 @@ def test_each_gpu_gets_a_replica_which_is_replaced_if_it_fails(tmp_path):
         first = set(cluster.replicas())
         (tmp_path / "1").touch()
         wait_until(lambda: len(set(cluster.replicas()) - first) == len(first - set(cluster.replicas())) == 1, 120)
+
+
+@pytest.mark.ray
+def test_a_replica_that_is_given_no_gpu_sees_none(tmp_path):
+    (tmp_path / "cupy.py").write_text(STAND_IN_CUPY.replace("with_name(given)", "with_name('never')"))
+    env = {"OPSERVE_CPU_BACKEND": "numpy", "PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0,1"}
+    with running_cluster("gpus=0", gpus=2, env=env) as cluster, Client(cluster.url) as client:
+        assert "given <>" in client.devices()["problems"][0]
 
 
 def test_ray_is_not_started_beside_a_real_network(monkeypatch):

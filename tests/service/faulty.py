@@ -15,11 +15,11 @@ import numpy as np
 
 from opserve.cli import main
 from opserve_kernels import DeviceLostError
-from opserve_kernels.backend import Launch
+from opserve_kernels.backend import Program
 from opserve_kernels.cuda import backend, discovery
 from opserve_kernels.cuda.source import Variant
 from opserve_kernels.kernel_cache import Kernel, KernelCache
-from opserve_kernels.numpy_backend import NumpyBackend
+from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.stopping import current_stop_flag
 
 FOLDER = Path(os.environ["FAULTS"])
@@ -40,8 +40,8 @@ def prepare_with_faults(self, problem):
     launch = prepare_on_host(self, problem)
 
     def faulty_run(tensors):
-        record(f"{self.device} launch {problem.operator} {','.join(problem.outputs)}")
-        while (is_on("hold") and problem.work > HELD_WORK) or is_on(f"hold-{problem.operator}"):
+        record(f"{self.device} launch {problem.name} {','.join(problem.outputs)}")
+        while (is_on("hold") and problem.taps > HELD_WORK) or is_on(f"hold-{problem.name}"):
             current_stop_flag().check()
             time.sleep(0.01)
         if is_on("bug"):
@@ -109,7 +109,7 @@ class FakeGpu:
 
     def prepare(self, problem):
         launch = prepare_with_faults(self, problem)
-        return Launch(
+        return Program(
             lambda tensors: launch.run({name: t.array for name, t in tensors.items() if t.device == self.device}),
             scratch_bytes=1 << 40 if is_on("scratch") else 0,
             variants=[Variant("fake", (("TILED", 1), ("KW", problem.axes[2].kernel)))],

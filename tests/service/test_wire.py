@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opserve_client import wire
+from opserve_core import wire
+from opserve_core.dtypes import DTYPES
 from tests.compare import assert_identical
 from tests.service import calls
 
@@ -27,7 +28,7 @@ def random_bits(shape, dtype):
 
 @given(
     st.sampled_from(MEDIA_TYPES),
-    st.sampled_from(list(wire.DTYPES.values())),
+    st.sampled_from(list(DTYPES.values())),
     st.sampled_from([(0, 2, 3), (1, 1, 1), (2, 3, 5), (3, 211, 307)]),
     st.sampled_from(list(VIEWS)),
     st.text(max_size=9),
@@ -47,7 +48,7 @@ def test_any_array_survives_and_arrives_aligned(media_type, dtype, shape, view, 
 
 
 @pytest.mark.parametrize("media_type", MEDIA_TYPES)
-@pytest.mark.parametrize("dtype", wire.DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_lists_keep_every_value(media_type, dtype):
     x = random_bits((4, 500), dtype)
     message = wire.decode(bytes(wire.encode({"x": x}, media_type, lists=True)), media_type)

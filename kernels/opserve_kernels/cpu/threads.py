@@ -1,15 +1,15 @@
 """One pool of threads for all CPU kernels, sized to the CPUs that this process may really use."""
 
 import contextlib
-import math
 import os
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 
-from ..errors import ArgumentError, shown
+from opserve_core.errors import ArgumentError, shown
+
+from ..cpu_count import available_cpus
 from ..forks import bookkeeping
 
 MAX_THREADS = 1024
@@ -17,29 +17,6 @@ MAX_THREADS = 1024
 MIN_BYTES_PER_THREAD = 1 << 20
 # Several pieces a thread, so that one which starts late or is preempted holds nobody up.
 PIECES_PER_THREAD = 4
-
-
-def _quotas(cgroups: Path, membership: Path) -> list[float]:
-    """CPU quotas from this process's control group and those above it, in either cgroup version."""
-    groups = {cgroups, cgroups / "cpu"}
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                groups |= {cgroups / controllers / part for part in (own, *own.parents)}
-    quotas = []
-    for group in groups:
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = " ".join((group / name).read_text() for name in files).split()
-                quotas.append(int(quota) / int(period))
-    return [quota for quota in quotas if quota > 0]
-
-
-def available_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cpus, *map(math.ceil, _quotas(cgroups, membership))])
 
 
 class _Helpers:

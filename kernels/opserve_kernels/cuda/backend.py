@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import Launch
+from opserve_core.problem import Problem
+from opserve_core.tensors import Array, TensorSpec
+
+from ..backend import Program
 from ..buffers import BufferPool, host_buffers
 from ..errors import DeviceLostError
 from ..index_check import refuse_indices
 from ..kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache
-from ..problems import Problem
-from ..tensors import Array, TensorSpec
-from .calls import THREADS, KernelCall
+from ..reference.backend import prepare_reference
+from .launches import BLOCK_THREADS, Launch
 from .library import OUT_OF_MEMORY, STICKY_ERRORS, cupy_for, one_line, status_of
 from .memory import DeviceMemory
-from .schedules import FLAG, Schedule
+from .schedules.operators import SCHEDULERS, schedule_for
+from .schedules.schedule import FLAG, Schedule
+from .schedules.tiles import ACCESS_BYTES
 from .source import Variant, compile_variant
-from .tiles import ACCESS_BYTES
 
 # CUDA's list of fatal errors grows, so a device that fails this many checks running is lost whatever the error.
 MOST_FAILED_CHECKS = 3
@@ -68,13 +71,29 @@ class CudaBackend:
                 raise
             raise self._lose(error) from error
 
-    def prepare(self, problem: Problem) -> Launch:
+    def prepare(self, problem: Problem) -> Program:
+        if problem.definition not in SCHEDULERS:
+            return self._prepare_on_host(problem)
         runner = _Runner(self, problem)
         schedule = runner.aligned_schedule
         # Indices come to the host when a refusal has to be worded.
         indices = problem.inputs["indices"].nbytes if "indices" in problem.inputs else 0
         scratch_bytes = indices + sum(spec.nbytes for spec in schedule.scratch.values())
-        return Launch(runner, scratch_bytes, [call.variant for call in (*schedule.shortcuts, *schedule.steps)])
+        return Program(runner, scratch_bytes, [launch.variant for launch in (*schedule.shortcuts, *schedule.steps)])
+
+    def _prepare_on_host(self, problem: Problem) -> Program:
+        """For an operator that has no kernels here."""
+        reference = prepare_reference(problem)
+
+        def run(tensors: Mapping[str, Array]) -> None:
+            inputs = {name: self.download(tensors[name]) for name in problem.inputs}
+            results = {name: np.empty(spec.shape, spec.dtype) for name, spec in problem.outputs.items()}
+            reference.run(inputs | results)
+            for name, result in results.items():
+                tensors[name][...] = self.upload(result)
+
+        copied_bytes = sum(spec.nbytes for spec in problem.inputs.values()) + problem.output_bytes
+        return Program(run, reference.scratch_bytes + copied_bytes)
 
     def memory_held(self) -> int:
         """Bytes of live arrays on the device, and of the blocks that CuPy keeps for reuse."""
@@ -102,9 +121,9 @@ class CudaBackend:
     def download(self, array: Array) -> NDArray[Any]:
         return self._memory.download(array)
 
-    def launch(self, call: KernelCall, addresses: Mapping[str, int]) -> None:
-        kernel = self.kernels.get(call.variant)
-        kernel.function(call.blocks, (THREADS,), (call.argument(addresses),))
+    def launch(self, launch: Launch, addresses: Mapping[str, int]) -> None:
+        kernel = self.kernels.get(launch.variant)
+        kernel.function(launch.blocks, (BLOCK_THREADS,), (launch.argument(addresses),))
 
     def _build(self, variant: Variant) -> Kernel:
         with self._on_device():
@@ -180,9 +199,9 @@ class _Runner:
 
     def _schedule_for(self, alignments: tuple[int, ...]) -> Schedule:
         if alignments not in self._schedules:
-            specialise = self._backend.kernels.specialises(self._problem.work)
+            specialise = self._backend.kernels.specialises(self._problem.taps)
             named = dict(zip(self._names, alignments, strict=True))
-            self._schedules[alignments] = Schedule(self._problem, named, specialise)
+            self._schedules[alignments] = schedule_for(self._problem, named, specialise)
         return self._schedules[alignments]
 
     def _take_shortcut(self, schedule: Schedule, addresses: dict[str, int]) -> bool:
@@ -201,5 +220,5 @@ class _Runner:
             for name, spec in schedule.scratch.items()
         }
         addresses = addresses | {name: array.data.ptr for name, array in scratch.items()}
-        for call in schedule.steps:
-            self._backend.launch(call, addresses)
+        for launch in schedule.steps:
+            self._backend.launch(launch, addresses)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import problems
+from opserve_core.operators.max_pool import MaxPool
+from opserve_core.tensors import TensorSpec
+
 from ..errors import NoSuchDeviceError
-from ..tensors import TensorSpec
 from .backend import CudaBackend
 from .library import count_gpus, cupy_installed, import_cupy, one_line
 
@@ -31,7 +32,7 @@ def _prove(cupy: Any, index: int) -> Gpu:
     """Only a real launch shows that the compiler, the driver and the device work together."""
     backend = CudaBackend(index, owns_threads=True)
     subnormals = np.array([[1, 2, 4, 3]], np.uint32).view(np.float32)
-    problem = problems.max_pool(1, TensorSpec.of(subnormals), 2)
+    problem = MaxPool(TensorSpec.of(subnormals), 2).problem(rank=1)
     with backend.activate():
         output = backend.empty(problem.outputs["output"])
         backend.prepare(problem).run({"input": backend.upload(subnormals), "output": output})

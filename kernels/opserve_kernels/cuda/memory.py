@@ -6,8 +6,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from opserve_core.tensors import Array, TensorSpec, byte_strides, reach
+
 from ..buffers import BufferPool
-from ..tensors import Array, TensorSpec, byte_strides, reach
 from .library import OUT_OF_MEMORY, status_of
 
 STAGE_BYTES = 4 << 20

@@ -7,9 +7,9 @@ OPTIONS = ("--std=c++17", "--ftz=false")
 
 
 class Variant(NamedTuple):
-    """One kernel: a `.cu` file and the macros that specialise it."""
+    """One kernel: its own source files, and the macros that specialise it."""
 
-    file: str
+    files: tuple[str, ...]
     macros: tuple[tuple[str, int | str], ...]
 
     @property
@@ -19,8 +19,8 @@ class Variant(NamedTuple):
 
 def source_of(variant: Variant) -> str:
     parts = [f"#define {name} {value}" for name, value in variant.macros]
-    for name in ("common.cuh", "tiles.cuh", f"{variant.file}.cu"):
-        parts += [f'#line 1 "{name}"', files(__package__).joinpath(name).read_text("utf-8")]
+    for name in ("common.cuh", "tiles.cuh", *variant.files):
+        parts += [f'#line 1 "{name}"', files(__package__).joinpath("kernels", *name.split("/")).read_text("utf-8")]
     return "\n".join(parts)
 
 

@@ -56,18 +56,20 @@ class _Operators(TyperGroup):
     """A group with one command for each row of the operator table."""
 
     def list_commands(self, ctx: Any) -> list[str]:
-        from ..requests.operators import OPERATORS
+        from opserve_core.operators import OPERATORS
 
         return list(OPERATORS)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        from ..requests.operators import OPERATORS
+        from opserve_core.operators import OPERATORS
+
         from ..requests.validation import suggestion
 
-        name = cmd_name.lower().replace("-", "_").replace("max_", "max")  # PyTorch's spellings too
-        if name not in OPERATORS:
+        spellings = OPERATORS | {operator.function_name: operator for operator in OPERATORS.values()}
+        name = cmd_name.lower().replace("-", "_")
+        if name not in spellings:
             raise Mistake(f"there is no operator {cmd_name!r}; {suggestion(name, OPERATORS)}")
-        return importlib.import_module(f"{__name__}.{self.name}").command(OPERATORS[name])
+        return importlib.import_module(f"{__name__}.{self.name}").command(spellings[name])
 
 
 app = typer.Typer(

@@ -1,13 +1,17 @@
 """Where one element of a result comes from, for someone whose kernel got it wrong."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from opserve_kernels.geometry import AXIS_NAMES, Axis
-from opserve_kernels.problems import Problem
+from opserve_core.operators import Call
+from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
+from opserve_core.operators.max_pool import MaxPool, MaxPoolBackward
+from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
+from opserve_core.problem import Problem
+from opserve_core.windows import AXIS_NAMES, Axis
 
 from .files import Arrays
 from .usage import table
@@ -56,6 +60,9 @@ class _Explainer:
             label = ", ".join(str(along[tap]) for along, tap in zip(positions, outer, strict=False))
             rows.append([label and f"{label}:", *(text((*outer, tap)) for tap in range(len(positions[-1])))])
         yield from (f"  {line}" for line in table(rows, ">"))
+
+    def window(self, name: str, at: Place) -> Iterator[str]:
+        return self._window(at[: -self._rank], at)
 
     def pool(self, name: str, at: Place) -> Iterator[str]:
         winner = self._pointed_at(at, [axis.size for axis in self._axes])
@@ -124,6 +131,17 @@ def _first(terms: Iterator[str]) -> Iterator[str]:
     yield from (f"  {term}" for term in [*shown, *(["..."] if next(terms, None) else [])])
 
 
+_EXPLANATIONS: dict[type[Call], Callable[[_Explainer, str, Place], Iterator[str]]] = {
+    MaxPool: _Explainer.pool,
+    MaxPoolBackward: _Explainer.pool_backward,
+    MaxUnpool: _Explainer.unpool,
+    MaxUnpoolBackward: _Explainer.unpool_backward,
+    DepthwiseConv: _Explainer.conv,
+    DepthwiseConvBackward: _Explainer.conv_backward,
+}
+
+
 def explain(problem: Problem, tensors: Arrays, name: str, at: Place) -> list[str]:
-    """`tensors` holds the inputs and the right results."""
-    return list(getattr(_Explainer(problem, tensors), problem.kind)(name, at))
+    """`tensors` holds the inputs and the right results. By default, an element's window is shown."""
+    explanation = _EXPLANATIONS.get(problem.definition, _Explainer.window)
+    return list(explanation(_Explainer(problem, tensors), name, at))

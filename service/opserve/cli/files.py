@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_kernels.tensors import BFLOAT16
+from opserve_core.dtypes import BFLOAT16
 
 from ..settings import flag
 from .usage import Mistake

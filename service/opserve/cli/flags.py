@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
+from opserve_core.operators import Operator
+from opserve_core.operators.fields import PAIRS, POSITIVE
+from opserve_core.problem import Problem
 from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
-from opserve_kernels.problems import Problem
 
-from ..requests.operators import Operator
 from ..settings import flag
 from .usage import Mistake
 
@@ -46,8 +47,8 @@ def option(
 
 def operator_options(operator: Operator, tensor_metavar: str, without: Collection[str] = ()) -> list[inspect.Parameter]:
     tensors, others = [], []
-    for name, field in operator.family.fields.model_fields.items():
-        about, required = field.description, field.is_required()
+    for name, field in operator.definition.fields().items():
+        about, required = field.about, field.is_required
         if name in operator.tensors:
             tensors.append(option(name, tensor_metavar, about, required=required))
         elif name in without:
@@ -63,15 +64,15 @@ def operator_options(operator: Operator, tensor_metavar: str, without: Collectio
 
 
 def plan(operator: Operator, specs: Mapping[str, TensorSpec], flags: Mapping[str, Any]) -> Problem:
-    return operator.family.rule(operator.rank, **specs, **window_fields(operator, flags))
+    return operator.problem(**specs, **window_fields(operator, flags))
 
 
 def window_fields(operator: Operator, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The operator's fields that are not tensors."""
     return {
         name: parse_value(flags[name]) if isinstance(flags[name], str) else flags[name]
-        for name in operator.family.fields.model_fields
-        if name not in operator.tensors and flags.get(name) is not None
+        for name in operator.definition.option_names()
+        if flags.get(name) is not None
     }
 
 
@@ -100,8 +101,8 @@ def build_command(
 
     callback.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
     callback.__annotations__ = {option.name: option.annotation for option in options}
-    fields = operator.family.fields.model_fields
-    values = (_VALUES if "stride" in fields else "") + (_PADDINGS if "dilation" in fields else "")
+    forms = [form for field in operator.definition.fields().values() for form in field.forms]
+    values = (_VALUES if POSITIVE in forms else "") + (_PADDINGS if PAIRS in forms else "")
     invocation = " ".join(["opserve", verb, operator.name, *example])
     single = typer.Typer(add_completion=False, rich_markup_mode=None)
     single.command(

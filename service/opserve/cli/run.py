@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
 from opserve_client import Client, OpserveError
-from opserve_kernels.problems import Problem
+from opserve_core.operators import Operator
+from opserve_core.problem import Problem
 
-from ..requests.operators import Operator
 from .files import FILES_HELP, Arrays, load_given, saving
 from .flags import build_command, example_flags, operator_options, option, parameter, plan, window_fields
 from .local import compute, specs_of
@@ -44,7 +44,7 @@ def _progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
 def _ask_service(operator: Operator, problem: Problem, arrays: Arrays, flags: dict[str, Any]) -> Arrays:
     try:
         with _progress_bar() as report, Client(flags["url"], api_key=flags["api_key"], progress=report) as client:
-            method = getattr(client, operator.name.replace("max", "max_"))
+            method = getattr(client, operator.function_name)
             results = method(**arrays, **window_fields(operator, flags), device=flags["device"])
     except OpserveError as error:
         raise Mistake(str(error)) from None
@@ -65,7 +65,7 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
 
 
 def command(operator: Operator) -> Any:
-    holds = ", ".join(operator.family.results)
+    holds = ", ".join(operator.results)
     options = [
         *operator_options(operator, "FILE"),
         option("output", "FILE.npz", f"Where to write the results: {holds}.", "-o", required=True),

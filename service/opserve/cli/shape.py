@@ -5,12 +5,12 @@ from typing import Any
 
 import typer
 
-from opserve_client.wire import DTYPES
+from opserve_core.dtypes import DTYPES
+from opserve_core.operators import Operator
+from opserve_core.problem import Problem
+from opserve_core.windows import AXIS_NAMES, Axis
 from opserve_kernels import TensorSpec
-from opserve_kernels.geometry import AXIS_NAMES, Axis
-from opserve_kernels.problems import Problem
 
-from ..requests.operators import Operator
 from ..requests.validation import suggestion
 from ..settings import flag
 from .files import load
@@ -55,7 +55,7 @@ def _shape(operator: Operator, flags: dict[str, Any]) -> None:
     problem = plan(operator, specs, flags)
     tensors = [*problem.inputs.items(), *problem.outputs.items()]
     lines = table([(name, spec.dtype, list(spec.shape), size_text(spec.nbytes)) for name, spec in tensors])
-    typer.echo("\n".join(lines if problem.kind.startswith("unpool") else lines + _geometry(problem)))
+    typer.echo("\n".join(lines + _geometry(problem) if problem.has_window else lines))
 
 
 def command(operator: Operator) -> Any:

@@ -8,10 +8,10 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from opserve_kernels.problems import Problem
-from opserve_kernels.tensors import INDEX_DTYPES, sum_dtype
+from opserve_core.dtypes import FLOAT_DTYPES, INDEX_DTYPES, sum_dtype
+from opserve_core.operators import Operator
+from opserve_core.problem import Problem
 
-from ..requests.operators import Operator
 from ..settings import flag
 from .explain import element, explain
 from .files import FILES_HELP, Arrays, load_given
@@ -19,7 +19,6 @@ from .flags import build_command, example_flags, operator_options, option, plan
 from .local import compute, specs_of
 from .usage import Mistake
 
-SUMMING_KINDS = ("conv", "conv_backward", "pool_backward")
 SUM_EPSILONS = 16  # by default a sum may be off by this many epsilons of its terms' total magnitude
 
 
@@ -42,7 +41,9 @@ def _sums(operator: Operator, arrays: Arrays, flags: dict[str, Any], dtype: np.d
     exact = compute(problem, wide)
     magnitudes = compute(problem, {name: np.abs(array) for name, array in wide.items()})
     rounding, floor = float(limits.eps) / 2, float(limits.smallest_subnormal)
-    return exact, {name: rounding * np.abs(exact[name]) + tolerance * magnitudes[name] + floor for name in exact}
+    return exact, {
+        name: rounding * np.abs(exact[name]) + tolerance * np.abs(magnitudes[name]) + floor for name in exact
+    }
 
 
 def _wrong(yours: NDArray[Any], right: NDArray[Any], allowed: NDArray[Any] | None) -> NDArray[np.bool_]:
@@ -65,15 +66,16 @@ def _misfit(problem: Problem, name: str, yours: NDArray[Any]) -> str | None:
 
 
 def _verify(operator: Operator, flags: dict[str, Any]) -> None:
-    arrays, results = load_given(operator.tensors, flags), load_given(operator.family.results, flags)
+    arrays, results = load_given(operator.tensors, flags), load_given(operator.results, flags)
     if not results:
-        raise Mistake(f"give a result to check: {' or '.join(map(flag, operator.family.results))}")
-    problem = plan(operator, specs_of(arrays), flags | {"return_indices": True})
+        raise Mistake(f"give a result to check: {' or '.join(map(flag, operator.results))}")
+    problem = plan(operator, specs_of(arrays), flags)
+    dtype = next(iter(problem.outputs.values())).dtype
     allowances: Arrays = {}
-    if problem.kind in SUMMING_KINDS:
-        answers, allowances = _sums(operator, arrays, flags, next(iter(problem.outputs.values())).dtype)
+    if not operator.definition.is_exact and dtype in FLOAT_DTYPES:
+        answers, allowances = _sums(operator, arrays, flags, dtype)
     elif flags["tolerance"] is not None:
-        raise Mistake(f"{operator.name} sums nothing and is compared bit for bit; drop --tolerance")
+        raise Mistake(f"{operator.name} of {dtype} is exact, and is compared bit for bit; drop --tolerance")
     else:
         answers = compute(problem, arrays)
 
@@ -96,7 +98,7 @@ def _verify(operator: Operator, flags: dict[str, Any]) -> None:
 
 
 def command(operator: Operator) -> Any:
-    results = operator.family.results
+    results = operator.results
     about = "For sums: the error allowed, as a share of the terms' total magnitude. By default 2e-6, in float64 4e-15."
     options = [
         *operator_options(operator, "FILE", without=("return_indices", "indices_dtype")),

@@ -6,9 +6,9 @@ A task's work alone says whether it runs on the event loop, on a light worker or
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opserve_kernels.backend import Launch
+from opserve_core.problem import Problem
+from opserve_kernels.backend import Program
 from opserve_kernels.kernel_cache import Variant
-from opserve_kernels.problems import Problem
 
 MOST_INLINE_WORK = 1 << 17  # a hop to a thread costs about this much
 MOST_LIGHT_WORK = 1 << 23
@@ -50,12 +50,12 @@ class Cost(NamedTuple):
 def work_of(problem: Problem, scratch_bytes: int = 0) -> int:
     """A kernel is bound by its arithmetic or by its memory. A broadcast tensor counts at its full size."""
     touched = sum(spec.nbytes for spec in problem.inputs.values()) + problem.output_bytes + scratch_bytes
-    return max(problem.work, touched // BYTES_PER_WORK)
+    return max(problem.taps, touched // BYTES_PER_WORK)
 
 
-def cost_of(problems: Sequence[Problem], launches: Sequence[Launch]) -> Cost:
-    scratch = [launch.scratch_bytes for launch in launches]
-    further_passes = sum(launch.passes for launch in launches) - 1  # the first is part of any request
+def cost_of(problems: Sequence[Problem], programs: Sequence[Program]) -> Cost:
+    scratch = [program.scratch_bytes for program in programs]
+    further_passes = sum(program.passes for program in programs) - 1  # the first is part of any request
     work = max(sum(map(work_of, problems, scratch)), further_passes * WORK_TO_RUN_A_PASS)
-    variants = dict.fromkeys(variant for launch in launches for variant in launch.variants)
+    variants = dict.fromkeys(variant for program in programs for variant in program.variants)
     return Cost(work, max(scratch), list(variants))

@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opserve_kernels.backend import BYTES_PER_PASS, Backend, Launch, prepare
+from opserve_kernels.backend import BYTES_PER_PASS, Backend, Program, prepare
 from opserve_kernels.buffers import IDLE_SECONDS
 from opserve_kernels.caches import SizedCache
 
 from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, WORK_TO_PLAN_A_PASS, Allowance, Cost, cost_of
 from .jobs import Job
-from .lanes import Lane
+from .workers import WorkerPool
 
 if TYPE_CHECKING:
     from opserve_kernels.cuda.backend import CudaBackend
@@ -19,29 +19,29 @@ PLANNED_JOBS_BYTES = 16 << 20
 
 
 class PlannedJob(NamedTuple):
-    launches: Sequence[Launch]  # one for each step
+    programs: Sequence[Program]  # one for each step
     cost: Cost
 
 
 class Device:
     def __init__(self, backend: Backend, workers: int, facts: dict[str, Any]) -> None:
         self.name, self.backend, self._facts = backend.device, backend, facts
-        # Two lanes, so that a light task never waits for a worker behind heavy ones.
-        self._light, self._heavy = (Lane(workers, f"{self.name}-{weight}") for weight in ("light", "heavy"))
+        # Two pools, so that a light task never waits for a worker behind heavy ones.
+        self._light, self._heavy = (WorkerPool(workers, f"{self.name}-{weight}") for weight in ("light", "heavy"))
         self.planned: SizedCache[PlannedJob] = SizedCache(PLANNED_JOBS_BYTES)
         self.active_jobs = self.active_work = 0  # on its workers, or waiting for one
         self.last_used = time.monotonic()
 
-    def lane_for(self, work: int) -> Lane:
+    def workers_for(self, work: int) -> WorkerPool:
         return self._light if work <= MOST_LIGHT_WORK else self._heavy
 
     def plan(self, job: Job, allowance: Allowance) -> PlannedJob:
-        launches, passes = [], 0
+        programs, passes = [], 0
         for problem in job.problems:
             allowance.require(MOST_INLINE_WORK + (passes + 1) * WORK_TO_PLAN_A_PASS)
-            launches.append(prepare(problem, self.backend))
-            passes += launches[-1].passes
-        planned = PlannedJob(launches, cost_of(job.problems, launches))
+            programs.append(prepare(problem, self.backend))
+            passes += programs[-1].passes
+        planned = PlannedJob(programs, cost_of(job.problems, programs))
         self.planned.put(job, planned, job.cached_bytes + passes * BYTES_PER_PASS)
         return planned
 

@@ -18,9 +18,9 @@ from .admission import Admission, Ticket
 from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, Cost, TooDear
 from .devices import Device, PlannedJob
 from .jobs import Arrays, Job
-from .lanes import Lane
 from .limits import check_cost, check_job
 from .placement import Devices
+from .workers import WorkerPool
 
 Result = TypeVar("Result")
 
@@ -63,7 +63,7 @@ class Engine:
     async def start(self) -> None:
         if not self.started:
             self.devices = await asyncio.to_thread(Devices, self.settings, self.buffers)
-            self.compiler = Lane(1, "compiler")
+            self.compiler = WorkerPool(1, "compiler")
             self.started = True
 
     async def _keep_house(self) -> None:
@@ -90,11 +90,11 @@ class Engine:
         return self.buffers.take(nbytes)
 
     async def perform(self, task: Callable[[], Result], work: int, ticket: Ticket) -> Result:
-        """Run a task on the CPU: at once if it is cheap, else in the lane for its work."""
-        return task() if work <= MOST_INLINE_WORK else await self.devices.cpu.lane_for(work).run(task, work, ticket)
+        """Run a task on the CPU: at once if it is cheap, else on the workers for its work."""
+        return task() if work <= MOST_INLINE_WORK else await self.devices.cpu.workers_for(work).run(task, work, ticket)
 
     async def perform_unmeasured(self, task: Callable[[Allowance], Result], ticket: Ticket) -> Result:
-        """Try a task as a cheap one, and again in a dearer lane whenever it outgrows its allowance."""
+        """Try a task as a cheap one, and again on dearer workers whenever it outgrows its allowance."""
         work = 0
         while True:
             most_work = next(most for most in (MOST_INLINE_WORK, MOST_LIGHT_WORK, sys.maxsize) if work <= most)
@@ -125,7 +125,7 @@ class Engine:
         device.active_jobs += 1
         device.active_work += cost.work
         try:
-            return await device.lane_for(cost.work).run(compute, cost.work, ticket)
+            return await device.workers_for(cost.work).run(compute, cost.work, ticket)
         finally:
             device.active_jobs -= 1
             device.active_work -= cost.work
@@ -151,5 +151,5 @@ class Engine:
         began, scratch_bytes = time.perf_counter(), planned.cost.scratch_bytes
         # Not all scratch comes from the pool, whose idle buffers must make way for it all the same.
         with self.buffers.room_for(scratch_bytes) if scratch_bytes >= POOLED_BYTES else contextlib.nullcontext():
-            results = job.run(device.backend, planned.launches, inputs)
+            results = job.run(device.backend, planned.programs, inputs)
         return Outcome(results, time.perf_counter() - began)

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from opserve_core.problem import Problem
+from opserve_core.tensors import Array
 from opserve_kernels import ArgumentError, TensorSpec
-from opserve_kernels.backend import BYTES_PER_TENSOR, Backend, Launch
-from opserve_kernels.problems import Problem
+from opserve_kernels.backend import BYTES_PER_TENSOR, Backend, Program
 from opserve_kernels.stopping import current_stop_flag
-from opserve_kernels.tensors import Array
 
 from .cost import work_of
 
@@ -55,18 +55,18 @@ class Job:
         """What a cache holds by keeping it."""
         return BYTES_PER_TENSOR * (len(self.tensors) + 2 * len(self.steps))
 
-    def run(self, backend: Backend, launches: Sequence[Launch], inputs: Arrays) -> Arrays:
+    def run(self, backend: Backend, programs: Sequence[Program], inputs: Arrays) -> Arrays:
         """Host arrays in and out. Everything between stays on the device, until its last use."""
         with backend.activate():
             live: dict[str, Array] = {}
-            for step, launch, freed in zip(self.steps, launches, self._freed, strict=True):
+            for step, program, freed in zip(self.steps, programs, self._freed, strict=True):
                 current_stop_flag().check()
                 for name in step.names.values():
                     if name not in live:
                         given = inputs.get(name)
                         live[name] = backend.empty(self.tensors[name]) if given is None else backend.upload(given)
                 try:
-                    launch.run({role: live[name] for role, name in step.names.items()})
+                    program.run({role: live[name] for role, name in step.names.items()})
                 except ArgumentError as error:
                     raise blame(step.label, error) from None
                 for name in freed:

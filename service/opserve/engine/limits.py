@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from opserve_kernels.errors import shown
-from opserve_kernels.problems import Problem
+from opserve_core.errors import shown
+from opserve_core.problem import Problem
 
 from ..errors import Refusal
 from ..settings import Settings

@@ -3,11 +3,14 @@
 import logging
 
 import opserve_kernels
-from opserve_kernels import TensorSpec, problems
+from opserve_core.operators.depthwise_conv import DepthwiseConv
+from opserve_core.operators.max_pool import MaxPool
+from opserve_core.operators.max_unpool import MaxUnpool
+from opserve_core.problem import Problem
+from opserve_core.tensors import TensorSpec
 from opserve_kernels.backend import Backend
 from opserve_kernels.buffers import BufferPool
-from opserve_kernels.numpy_backend import NumpyBackend
-from opserve_kernels.problems import Problem
+from opserve_kernels.reference.backend import NumpyBackend
 
 from ..settings import Settings
 from .devices import Device, Gpu
@@ -17,12 +20,13 @@ log = logging.getLogger(__name__)
 
 def _common_problems(side: int) -> list[Problem]:
     images, weight = TensorSpec((2, 2, side, side)), TensorSpec((2, 1, 3, 3))
-    return [
-        *(problems.max_pool(2, images, 3, 2, 1, return_indices=wanted) for wanted in (False, True)),
-        *(problems.max_pool(2, images, 2, return_indices=wanted) for wanted in (False, True)),
-        problems.max_unpool(2, images, TensorSpec(images.shape, "int64"), 2),
-        problems.depthwise_conv(2, images, weight, padding=1),
+    calls = [
+        *(MaxPool(images, 3, 2, 1, return_indices=wanted) for wanted in (False, True)),
+        *(MaxPool(images, 2, return_indices=wanted) for wanted in (False, True)),
+        MaxUnpool(images, TensorSpec(images.shape, "int64"), 2),
+        DepthwiseConv(images, weight, padding=1),
     ]
+    return [call.problem(rank=2) for call in calls]
 
 
 def _warm(backend: Backend) -> None:

@@ -5,9 +5,9 @@ import math
 import threading
 
 import opserve_kernels
+from opserve_core.devices import device_name
 from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError
 from opserve_kernels.buffers import BufferPool
-from opserve_kernels.devices import device_name
 
 from ..errors import StartupError
 from ..settings import Settings, flag
@@ -56,7 +56,7 @@ class Devices:
             return self.cpu
         gpu = self._named_gpu("cuda")
         fits = job.moved_bytes + job.peak_bytes < gpu.memory_bytes // 2
-        taps = sum(problem.work for problem in job.problems)
+        taps = sum(problem.taps for problem in job.problems)
         return gpu if fits and _gpu_seconds(job) < taps / self._cpu_taps_per_second else self.cpu
 
     def _named_gpu(self, name: str) -> Gpu:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 
-from opserve_kernels.errors import shown
+from opserve_core.errors import shown
 
 from .. import explorer
 from ..engine.engine import Engine

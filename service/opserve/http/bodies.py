@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from starlette.types import Message
 
-from opserve_kernels.errors import shown
+from opserve_core.errors import shown
 from opserve_kernels.stopping import current_stop_flag
 
 from ..engine.admission import TINY_INPUT_BYTES, Ticket

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from opserve_client.wire import JSON
+from opserve_core.wire import JSON
 
 from ..engine.engine import Engine
 from ..errors import Refusal

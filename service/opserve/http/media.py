@@ -3,8 +3,8 @@
 import functools
 import re
 
-from opserve_client.wire import JSON, MSGPACK
-from opserve_kernels.errors import shown
+from opserve_core.errors import shown
+from opserve_core.wire import JSON, MSGPACK
 
 from ..errors import Refusal
 

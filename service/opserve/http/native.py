@@ -4,14 +4,14 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from opserve_client import wire
+from opserve_core import wire
+from opserve_core.operators import OPERATORS, Operator
 
 from ..engine.cost import Allowance
 from ..engine.engine import Engine
 from ..engine.jobs import Arrays, Job
 from ..errors import Refusal
 from ..requests.decoding import Message, decode
-from ..requests.operators import OPERATORS, Operator
 from ..requests.planning import Planner
 from .endpoint import Endpoint, ParsedRequest, Parser
 from .exchange import Exchange, Reply

@@ -8,12 +8,12 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from opserve_client.wire import JSON, MSGPACK
+from opserve_core.operators import OPERATORS, Operator
+from opserve_core.wire import JSON, MSGPACK
 
 from ..errors import Code
-from ..requests import examples
-from ..requests.operators import OPERATORS, Operator
-from ..requests.schemas import Pipeline, Tensor
+from ..requests import pipelines
+from ..requests.schemas import Pipeline, Tensor, header_model, request_model, step_model
 from .auth import OPEN_PATHS
 from .refusals import STATUS
 
@@ -42,15 +42,15 @@ def _refusals(*statuses: int) -> Schema:
 
 
 def _components() -> Schema:
-    models = {model for op in OPERATORS.values() for model in (op.request_model, op.header_model, op.step_model)}
+    models = {model(operator) for operator in OPERATORS.values() for model in (request_model, header_model, step_model)}
     ordered = sorted({*models, _PipelineRequest}, key=lambda model: model.__name__)
     template = _ref("{model}")["$ref"]
     schemas = models_json_schema([(model, "validation") for model in ordered], ref_template=template)[1]["$defs"]
     steps = {}
     for operator in OPERATORS.values():
-        step = schemas[operator.step_model.__name__]
+        step = schemas[step_model(operator).__name__]
         step["properties"]["op"].setdefault("enum", []).append(operator.name)
-        steps[operator.step_model.__name__] = _ref(operator.step_model.__name__)
+        steps[step_model(operator).__name__] = _ref(step_model(operator).__name__)
     schemas["PipelineRequest"]["properties"]["steps"]["items"] = {"anyOf": list(steps.values())}
     schemas["MsgpackTensor"] = _for_msgpack(schemas["Tensor"]) | {"title": "MsgpackTensor"}
     schemas["MsgpackTensor"]["properties"]["data"]["anyOf"][0] = _BINARY
@@ -93,7 +93,7 @@ def _post(name: str, summary: str, tag: str, model: str, example: Schema, reply:
 
 
 def _operator_paths(operator: Operator, schemas: Schema) -> Schema:
-    name, example, results = operator.name, operator.example, operator.family.results
+    name, example, results = operator.name, operator.example, operator.results
     headers = example | {
         field: {key: example[field][key] for key in ("dtype", "shape")}
         for field in operator.tensors
@@ -101,12 +101,12 @@ def _operator_paths(operator: Operator, schemas: Schema) -> Schema:
     }
     reply = _map({result: _ref("Tensor") for result in results} | {"device": _DEVICE}, ("indices",))
     shapes = _map({result: _ref("TensorHeader") for result in results}, ("indices",))
-    tag = "Gradients" if name.endswith("_backward") else "Operators"
+    tag = "Gradients" if "grad_output" in operator.tensors else "Operators"
     about_shapes = f"The result shapes of {name}, without running it"
     return {
-        f"/{name}": _post(name, operator.summary, tag, operator.request_model.__name__, example, reply, schemas),
+        f"/{name}": _post(name, operator.summary, tag, request_model(operator).__name__, example, reply, schemas),
         f"/{name}/shape": _post(
-            f"{name}_shape", about_shapes, "Shapes", operator.header_model.__name__, headers, shapes, schemas
+            f"{name}_shape", about_shapes, "Shapes", header_model(operator).__name__, headers, shapes, schemas
         ),
     }
 
@@ -120,7 +120,7 @@ def document(app: FastAPI) -> Schema:
     reply = _map({"outputs": {"type": "object", "additionalProperties": _ref("Tensor")}, "device": _DEVICE})
     summary = "Several operators in one request, with the tensors between them kept on the device"
     paths["/pipeline"] = _post(
-        "pipeline", summary, "Operators", "PipelineRequest", examples.pipeline(), reply, components["schemas"]
+        "pipeline", summary, "Operators", "PipelineRequest", pipelines.EXAMPLE, reply, components["schemas"]
     )
     paths |= found["paths"]
     for path, operations in paths.items():
@@ -140,8 +140,8 @@ def describe_operators() -> bytes:
             "summary": operator.summary,
             "rank": operator.rank,
             "tensors": list(operator.tensors),
-            "results": operator.family.results,
-            "schema": schema_of(operator.request_model),
+            "results": operator.results,
+            "schema": schema_of(request_model(operator)),
             "example": operator.example,
         }
         for name, operator in OPERATORS.items()

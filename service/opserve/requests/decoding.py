@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from opserve_client import wire
+from opserve_core import wire
+from opserve_core.errors import shown
 from opserve_kernels import ArgumentError
-from opserve_kernels.errors import shown
 
 from ..engine.cost import WORK_PER_LIST_ITEM, WORK_PER_TEXT_BYTE, Allowance, TooDear
 from ..engine.jobs import Arrays, Job

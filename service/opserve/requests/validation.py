@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from opserve_core.errors import shown
 from opserve_kernels import ArgumentError
-from opserve_kernels.errors import shown
 
 from .schemas import TensorHeader
 

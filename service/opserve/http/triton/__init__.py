@@ -4,8 +4,9 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 
+from opserve_core.operators import OPERATORS
+
 from ...engine.engine import Engine
-from ...requests.operators import OPERATORS
 from ...requests.planning import Planner
 from ..status import check_live, check_ready
 from .infer import Infer

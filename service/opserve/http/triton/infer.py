@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, Strict
 
-from opserve_client import wire
+from opserve_core import wire
+from opserve_core.errors import shown
+from opserve_core.operators import Operator
 from opserve_kernels import ArgumentError
-from opserve_kernels.errors import shown
 
 from ...engine.cost import Allowance
 from ...engine.jobs import Arrays
 from ...errors import Refusal
 from ...requests.decoding import Message, decode
-from ...requests.operators import Operator
 from ...requests.schemas import Length, Name
 from ...requests.validation import suggestion, validate
 from ..endpoint import Endpoint, ParsedRequest, Parser
@@ -141,7 +141,7 @@ class Infer(Endpoint):
         request = validate(_Request, decode(body[:split], wire.JSON, self.engine.settings, allowance))
         message = _fields(request) | _tensors(operator, request, body[split:])
         asked = {output.name: output.parameter("binary_data") for output in request.outputs or ()}
-        if asked and "indices" in operator.family.results:
+        if asked and "indices" in operator.results:
             message.setdefault("return_indices", "indices" in asked)
         job = self.planner.call(operator, message, allowance)
         for name in asked.keys() - job.outputs.keys():

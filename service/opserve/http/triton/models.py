@@ -4,11 +4,11 @@ from typing import Any
 
 from starlette.types import Scope
 
-from opserve_client.wire import DTYPES
-from opserve_kernels.errors import shown
+from opserve_core.dtypes import DTYPES
+from opserve_core.errors import shown
+from opserve_core.operators import OPERATORS, Operator
 
 from ...errors import Refusal
-from ...requests.operators import OPERATORS, Operator
 from ...requests.validation import suggestion
 
 VERSION = "1"
@@ -37,7 +37,7 @@ def metadata(operator: Operator) -> dict[str, Any]:
         "versions": [VERSION],
         "platform": PLATFORM,
         "inputs": [_tensor(name, operator.rank) for name in operator.tensors],
-        "outputs": [_tensor(name, operator.rank) for name in operator.family.results],
+        "outputs": [_tensor(name, operator.rank) for name in operator.results],
     }
 
 
@@ -46,11 +46,12 @@ def config(operator: Operator) -> dict[str, Any]:
         tensor = _tensor(name, operator.rank)
         return {"name": name, "data_type": f"TYPE_{tensor['datatype']}", "dims": tensor["shape"]}
 
+    fields = operator.definition.fields()
     return {
         "name": operator.name,
         "platform": PLATFORM,
         "backend": PLATFORM,
         "max_batch_size": 0,  # the batch axis is part of each tensor's shape
-        "input": [entry(name) | {"optional": not required} for name, required in operator.tensors.items()],
-        "output": [entry(name) for name in operator.family.results],
+        "input": [entry(name) | {"optional": not fields[name].is_required} for name in operator.tensors],
+        "output": [entry(name) for name in operator.results],
     }

@@ -1,0 +1,1 @@
+"""Requests on the network: the only code that imports httpx."""

@@ -1,0 +1,120 @@
+"""Sending a request, with and without asyncio."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import httpx
+
+from ..errors import UnavailableError, invalid
+from .attempts import Attempts
+from .download import SpareBuffer
+from .endpoint import Endpoint, Request
+
+Transport: TypeAlias = httpx.BaseTransport
+AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
+
+# An AsyncClient's calls in flight. httpcore's work for each grows with the square of its connections, and the
+# service admits only a few large ones at a time anyway.
+_MOST_CALLS, _MOST_LARGE_CALLS, _LARGE_BYTES = 8, 4, 1 << 20
+
+_Resources = TypeVar("_Resources")
+
+
+class _PerProcess(Generic[_Resources]):
+    """What a forked child must make anew, or it would read replies that are meant for its parent."""
+
+    def __init__(self, first: _Resources, make_for_child: Callable[[], _Resources]) -> None:
+        # A parent's are kept, since closing an event loop's sockets in the child would unregister them in the parent.
+        self._by_process = {os.getpid(): first}
+        self._make_for_child = make_for_child
+
+    def get(self) -> _Resources:
+        process = os.getpid()
+        return self._by_process.get(process) or self._by_process.setdefault(process, self._make_for_child())
+
+
+class Session:
+    def __init__(self, endpoint: Endpoint, transport: Transport | None) -> None:
+        self._endpoint = endpoint
+
+        def connect() -> tuple[Transport, SpareBuffer]:
+            return transport or httpx.HTTPTransport(**endpoint.transport_options()), SpareBuffer()
+
+        def reconnect() -> tuple[Transport, SpareBuffer]:
+            if transport:
+                transport.close()  # only the child's copies of its sockets; it then opens others
+            return connect()
+
+        self._resources = _PerProcess(connect(), reconnect)
+
+    def send(self, request: Request) -> Any:
+        attempts, (transport, spare) = Attempts(self._endpoint, request), self._resources.get()
+        while True:
+            try:
+                response: Any = transport.handle_request(self._endpoint.build(request))
+                try:
+                    download = self._endpoint.download(response, spare)
+                    for chunk in response.stream:
+                        download.add(chunk)
+                finally:
+                    response.close()
+                return attempts.result(response, download.body())
+            except (httpx.TransportError, UnavailableError) as error:
+                pause = attempts.pause_after(error)
+            time.sleep(pause)
+
+    def close(self) -> None:
+        transport, _ = self._resources.get()
+        transport.close()
+
+
+class _AsyncResources:
+    def __init__(self, transport: AsyncTransport) -> None:
+        self.transport, self.spare = transport, SpareBuffer()
+        self.calls, self.large_calls = asyncio.Semaphore(_MOST_CALLS), asyncio.Semaphore(_MOST_LARGE_CALLS)
+
+
+class AsyncSession:
+    def __init__(self, endpoint: Endpoint, transport: AsyncTransport | None) -> None:
+        self._endpoint = endpoint
+
+        def connect() -> _AsyncResources:
+            return _AsyncResources(transport or httpx.AsyncHTTPTransport(**endpoint.transport_options()))
+
+        def reconnect() -> _AsyncResources:
+            if transport:
+                raise invalid("this transport belongs to the parent process; make an AsyncClient here", "transport")
+            return connect()
+
+        self._resources = _PerProcess(connect(), reconnect)
+
+    async def send(self, request: Request) -> Any:
+        resources = self._resources.get()
+        if request.body is None:  # a probe does not queue behind calls
+            return await self._send(request, resources)
+        is_large = request.body.nbytes > _LARGE_BYTES
+        # A call keeps its place while it waits to retry, so a busy service is not sent others in its stead.
+        async with resources.large_calls if is_large else resources.calls:
+            return await self._send(request, resources)
+
+    async def _send(self, request: Request, resources: _AsyncResources) -> Any:
+        attempts = Attempts(self._endpoint, request)
+        while True:
+            try:
+                response: Any = await resources.transport.handle_async_request(self._endpoint.build(request))
+                try:
+                    download = self._endpoint.download(response, resources.spare)
+                    async for chunk in response.stream:
+                        download.add(chunk)
+                finally:
+                    await response.aclose()
+                return attempts.result(response, download.body())
+            except (httpx.TransportError, UnavailableError) as error:
+                pause = attempts.pause_after(error)
+            await asyncio.sleep(pause)
+
+    async def close(self) -> None:
+        await self._resources.get().transport.aclose()

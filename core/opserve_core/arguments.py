@@ -1,0 +1,52 @@
+"""Callers' numbers, lists and flags, checked and in one form."""
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from .errors import ArgumentError, shown
+
+WINDOW_MAX = 2**31 - 1
+
+
+def flag(value: object, field: str) -> bool:
+    if not isinstance(value, int | np.bool_ | None) or value not in (None, 0, 1):
+        raise ArgumentError(f"{field} is true or false, not {shown(value)}", field)
+    return bool(value)
+
+
+def as_list(value: object) -> list[object] | None:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def integer(value: object, field: str, least: int, most: int) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentError(f"{field} takes integers, not {shown(value)}", field)
+    if not least <= int(value) <= most:
+        raise ArgumentError(f"{field} {shown(int(value))} is out of range; use {least} to {most}", field)
+    return int(value)
+
+
+def lengths(value: object, field: str, counts: Sequence[int]) -> tuple[int, ...]:
+    """A shape-like argument, which must have one of `counts` entries."""
+    entries = as_list(value)
+    if entries is None or len(entries) not in counts:
+        allowed = " or ".join(map(str, counts))
+        raise ArgumentError(f"{field} {shown(value)} must be a list of {allowed} integers", field)
+    return tuple(integer(entry, field, 0, 2**63 - 1) for entry in entries)
+
+
+def per_axis(value: object, field: str, rank: int, least: int = 1) -> tuple[int, ...]:
+    """A window field, given as an integer, a list of one, or a list with one entry per axis."""
+    entries = as_list(value)
+    if entries is None:
+        entries = [value]
+    if len(entries) not in (1, rank):
+        rule = f"give one, or one for each of the {rank} axes" if rank > 1 else "there is one axis"
+        raise ArgumentError(f"{field} {shown(value)} has {len(entries)} entries; {rule}", field)
+    return tuple(integer(entry, field, least, WINDOW_MAX) for entry in entries) * (rank // len(entries))

@@ -1,0 +1,41 @@
+"""Every operator. Routes, commands, pipeline steps and the SDK's methods all follow from the table here."""
+
+from typing import Generic, Literal, TypeAlias
+
+from .call import Call, Operator
+from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
+from .functions import FunctionMaker, One, Submit, Three, Two
+from .max_pool import MaxPool, MaxPoolBackward
+from .max_unpool import MaxUnpool, MaxUnpoolBackward
+
+_No: TypeAlias = Literal[False]
+_Yes: TypeAlias = Literal[True]
+
+
+class Operators(Generic[One, Two, Three]):
+    """A function for each operator, which hands its calls to `submit`."""
+
+    def __init__(self, submit: Submit) -> None:
+        make = FunctionMaker[One, Two, Three](submit)
+        self.max_pool1d, self.max_pool2d, self.max_pool3d = make.optional_indices(
+            MaxPool[_No], MaxPool[_Yes], MaxPool[bool]
+        )
+        self.max_unpool1d, self.max_unpool2d, self.max_unpool3d = make.one_result(MaxUnpool)
+        self.depthwise_conv1d, self.depthwise_conv2d, self.depthwise_conv3d = make.one_result(DepthwiseConv)
+        self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = make.one_result(MaxPoolBackward)
+        self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = make.one_result(
+            MaxUnpoolBackward
+        )
+        self.depthwise_conv1d_backward, self.depthwise_conv2d_backward, self.depthwise_conv3d_backward = (
+            make.three_results(DepthwiseConvBackward)
+        )
+
+
+def _listed() -> dict[str, Operator]:
+    functions = vars(Operators(lambda operator, call: None)).values()
+    return {function._operator.name: function._operator for function in functions}
+
+
+OPERATORS = _listed()  # by route
+
+__all__ = ["OPERATORS", "Call", "Operator", "Operators"]

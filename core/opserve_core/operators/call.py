@@ -1,0 +1,171 @@
+"""What an operator's definition is: a dataclass whose fields are its arguments, and whose instances are calls."""
+
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, get_args, get_type_hints
+
+from ..devices import Device
+from ..errors import ArgumentError, shown
+from ..problem import Problem
+from ..tensors import Array, Layout, TensorSpec, dense_strides, is_channels_last
+from ..windows import Axis
+from .fields import About, Schema
+
+
+class Field(NamedTuple):
+    """An argument, as a request has it."""
+
+    about: str
+    forms: Sequence[Schema]
+    default: Any  # MISSING if it is required
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is MISSING
+
+
+class Work(NamedTuple):
+    """What a rule finds. `Problem` describes the fields."""
+
+    outputs: dict[str, TensorSpec]
+    taps: int
+    axes: tuple[Axis, ...] = ()
+    attributes: tuple[int, ...] = ()
+
+
+@dataclass(kw_only=True)
+class Call(ABC):
+    # In these three, {} stands for the rank.
+    route: ClassVar[str]
+    function_name: ClassVar[str]
+    summary: ClassVar[str]
+
+    results: ClassVar[tuple[str, ...]] = ("output",)  # all that it can give, in order
+    is_exact: ClassVar[bool] = True  # else floating-point results are sums, and right within rounding
+    # Its fields are named after this call's arguments and results, and it gives grad_<name> for a tensor.
+    gradient: ClassVar["type[Call] | None"] = None
+    indices_point_into: ClassVar[str | None] = None  # if it takes indices: the tensor whose planes they number
+
+    output_layout: Layout | None = None
+    device: Device = None
+    out: Array | tuple[Array, ...] | None = None
+
+    @abstractmethod
+    def rule(self, rank: int) -> Work:
+        """Check the arguments, with a `TensorSpec` for each tensor, and say what the call gives and costs."""
+
+    @staticmethod
+    @abstractmethod
+    def example(rank: int) -> dict[str, Any]:
+        """A small request that runs."""
+
+    @classmethod
+    @functools.cache
+    def fields(cls) -> Mapping[str, Field]:
+        """The arguments that belong to the operator, and not to where and how it runs."""
+        hints, found = get_type_hints(cls, include_extras=True), {}
+        for field in dataclasses.fields(cls):
+            for about in getattr(hints[field.name], "__metadata__", ()):
+                assert isinstance(about, About)
+                default = field.default if about.request_default is None else about.request_default
+                found[field.name] = Field(about.text, about.forms, default)
+        return found
+
+    @classmethod
+    @functools.cache
+    def tensor_names(cls) -> tuple[str, ...]:
+        return tuple(name for name, field in cls.fields().items() if not field.forms)
+
+    @classmethod
+    @functools.cache
+    def option_names(cls) -> tuple[str, ...]:
+        return tuple(name for name, field in cls.fields().items() if field.forms)
+
+    def tensors(self) -> dict[str, Any]:
+        """Without the optional ones that were left out."""
+        given, fields = vars(self), self.fields()
+        return {
+            name: given[name] for name in self.tensor_names() if given[name] is not None or fields[name].is_required
+        }
+
+    def options(self) -> dict[str, Any]:
+        given = vars(self)
+        return {name: given[name] for name in self.option_names()}
+
+    def result_names(self) -> tuple[str, ...]:
+        """The results that this call asks for."""
+        return self.results
+
+    def indices_target(self) -> Array | None:
+        """The caller's array for the result `indices`, as `out` is for the others."""
+        return None
+
+    def problem(self, rank: int) -> Problem:
+        """For a call with a `TensorSpec` for each tensor."""
+        name = self.route.format(rank)
+        try:
+            work = self.rule(rank)
+        except ArgumentError as error:
+            raise ArgumentError(f"{name}: {error}", error.field) from None
+        return Problem(
+            name,
+            type(self),
+            rank,
+            inputs=MappingProxyType(self.tensors()),
+            outputs=MappingProxyType(work.outputs),
+            axes=(Axis(),) * (3 - len(work.axes)) + work.axes,
+            has_window=bool(work.axes),
+            taps=work.taps,
+            attributes=work.attributes,
+        )
+
+    def result_like(self, model: TensorSpec, shape: tuple[int, ...], rank: int) -> TensorSpec:
+        """A result with the dtype of `model`, and its layout unless the call names one."""
+        layout = self.output_layout
+        if layout is not None and layout not in get_args(Layout):
+            rule = 'use "row_major" or "channels_last"'
+            raise ArgumentError(f"output_layout {shown(layout)} is unknown; {rule}", "output_layout")
+        channels_last = is_channels_last(model, rank) if layout is None else layout == "channels_last"
+        return TensorSpec(shape, model.dtype, dense_strides(shape, -rank - 1 if channels_last else -1))
+
+
+class Operator(NamedTuple):
+    """A definition at one rank."""
+
+    definition: type[Call]
+    rank: int
+
+    @property
+    def name(self) -> str:
+        """As its route spells it."""
+        return self.definition.route.format(self.rank)
+
+    @property
+    def function_name(self) -> str:
+        return self.definition.function_name.format(self.rank)
+
+    @property
+    def summary(self) -> str:
+        return self.definition.summary.format(self.rank)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """In the order that /operators and /v2 list them."""
+        return tuple(sorted(self.definition.tensor_names(), key=lambda name: name not in ("input", "weight")))
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return self.definition.results
+
+    @property
+    def example(self) -> dict[str, Any]:
+        return self.definition.example(self.rank)
+
+    def problem(self, **request: Any) -> Problem:
+        """From a request's fields, with a `TensorSpec` for each tensor."""
+        defaults = {name: field.default for name, field in self.definition.fields().items() if not field.is_required}
+        return self.definition(**(defaults | request)).problem(self.rank)

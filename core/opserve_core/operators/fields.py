@@ -1,0 +1,59 @@
+"""The arguments that several operators have. Each is a type for editors, with what requests and commands need."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, SupportsIndex, TypeAlias
+
+from ..arguments import WINDOW_MAX
+
+Schema: TypeAlias = Mapping[str, Any]  # JSON Schema
+
+
+@dataclass(frozen=True, eq=False)
+class About:
+    """Marks an argument that a request has too."""
+
+    text: str
+    forms: Sequence[Schema] = ()  # what its value may look like; a tensor has none
+    request_default: object = None  # given only where it is not the default in Python
+
+
+def list_of(entry: Schema) -> Schema:
+    return {"type": "array", "items": entry}
+
+
+def one_of(*names: str) -> Schema:
+    return {"type": "string", "enum": list(names)}
+
+
+BOOLEAN: Schema = {"type": "boolean"}
+POSITIVE: Schema = {"type": "integer", "minimum": 1, "maximum": WINDOW_MAX}
+CELLS: Schema = {**POSITIVE, "minimum": 0}
+PAIRS = list_of({**list_of(CELLS), "minItems": 2, "maxItems": 2})
+POSITIVE_PER_AXIS = (POSITIVE, list_of(POSITIVE))
+PER_AXIS = "An integer, a list of one, or a list with one entry per axis."
+
+Tensor: TypeAlias = Any  # an array; or its spec, in a rule and a plan; or an earlier result, in a pipeline
+Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+Input: TypeAlias = Annotated[Tensor, About("(N, C, spatial axes) or (C, spatial axes).")]
+Indices: TypeAlias = Annotated[Tensor, About("int64 or int32 positions, each flat within its own (n, c) plane.")]
+GradOutput: TypeAlias = Annotated[Tensor, About("The gradient of the forward call's output.")]
+
+InputShape: TypeAlias = Annotated[
+    Sequence[SupportsIndex], About("The shape of the forward call's input.", [list_of(CELLS)])
+]
+KernelSize: TypeAlias = Annotated[Ints, About(f"The window's size. {PER_AXIS}", POSITIVE_PER_AXIS)]
+Stride: TypeAlias = Annotated[Ints, About(f"The step between windows. {PER_AXIS}", POSITIVE_PER_AXIS)]
+PoolStride: TypeAlias = Annotated[
+    Ints | None, About(f"The step between windows. {PER_AXIS} By default, kernel_size.", POSITIVE_PER_AXIS)
+]
+Dilation: TypeAlias = Annotated[Ints, About(f"The step between a window's taps. {PER_AXIS}", POSITIVE_PER_AXIS)]
+Padding: TypeAlias = Annotated[
+    Ints | str | Sequence[Sequence[SupportsIndex]],
+    About(
+        'Cells added on both sides; or one [before, after] pair per axis; or "valid" or "same".',
+        [CELLS, list_of(CELLS), PAIRS, one_of("valid", "same")],
+    ),
+]
+CeilMode: TypeAlias = Annotated[bool, About("Count a last window that overhangs the input.", [BOOLEAN])]

@@ -1,0 +1,99 @@
+"""Tensors without their data: shape, dtype and strides."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .errors import ArgumentError, shown
+
+Array: TypeAlias = Any  # NumPy's or CuPy's
+Layout: TypeAlias = Literal["row_major", "channels_last"]
+
+
+def dense_strides(shape: Sequence[int], fastest: int = -1) -> tuple[int, ...]:
+    """Row-major strides, except that axis `fastest` is innermost."""
+    order = list(range(len(shape)))
+    if order:
+        order.append(order.pop(fastest))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """A tensor's shape, dtype and strides. Strides count elements, and default to row-major."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]
+
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike = "float32", strides: Sequence[int] | None = None):
+        try:
+            shape = tuple(map(operator.index, shape))
+            strides = dense_strides(shape) if strides is None else tuple(map(operator.index, strides))
+            dtype = np.dtype(dtype)
+        except TypeError as error:
+            raise ArgumentError(f"a TensorSpec takes integer shape and strides, and a dtype: {error}") from None
+        if min(shape, default=0) < 0:
+            raise ArgumentError(f"shape {shown(shape)} has a negative length", "shape")
+        if len(strides) != len(shape):
+            raise ArgumentError(f"strides {shown(strides)} need one entry per axis of {shown(shape)}", "strides")
+        vars(self).update(shape=shape, dtype=dtype, strides=strides)
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        """Describe a NumPy or CuPy array."""
+        return cls(array.shape, array.dtype, [stride // array.itemsize for stride in array.strides])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def byte_strides(spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(stride * spec.dtype.itemsize for stride in spec.strides)
+
+
+def live_strides(spec: TensorSpec) -> tuple[int, ...]:
+    """The strides, with 0 for each one that is never stepped along and so may hold anything."""
+    empty = 0 in spec.shape
+    return tuple(0 if empty or length == 1 else stride for length, stride in zip(spec.shape, spec.strides, strict=True))
+
+
+def reach(spec: TensorSpec) -> tuple[int, int]:
+    """The lowest and highest element offsets that a non-empty tensor touches."""
+    ends = [(length - 1) * stride for length, stride in zip(spec.shape, spec.strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+
+def volume_shape(shape: Sequence[int], rank: int, fill: int = 1) -> tuple[int, ...]:
+    """`(N, C, D, H, W)` for a batched or unbatched shape with `rank` spatial axes."""
+    return (fill, *shape[:-rank])[-2:] + (fill,) * (3 - rank) + tuple(shape[-rank:])
+
+
+def volume(spec: TensorSpec, rank: int) -> TensorSpec:
+    """The same tensor as `(N, C, D, H, W)`. Every axis of length 1 has stride 0."""
+    return TensorSpec(volume_shape(spec.shape, rank), spec.dtype, volume_shape(live_strides(spec), rank, fill=0))
+
+
+def dense_volume(shape: Sequence[int], dtype: DTypeLike, channels_last: bool) -> TensorSpec:
+    """An `(N, C, D, H, W)` tensor with no gaps, as `volume` describes one."""
+    return volume(TensorSpec(shape, dtype, dense_strides(shape, 1 if channels_last else -1)), 3)
+
+
+def is_channels_last(spec: TensorSpec, rank: int) -> bool:
+    """Whether neighbouring channels lie closer together than neighbours on any spatial axis."""
+    _, channel, *spatial = map(abs, volume(spec, rank).strides)
+    return 0 < channel < min((stride for stride in spatial if stride), default=0)

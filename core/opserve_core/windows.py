@@ -1,0 +1,155 @@
+"""Window geometry for any rank, in Python integers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .arguments import WINDOW_MAX, as_list, flag, per_axis
+from .errors import ArgumentError, shown
+
+AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window's way along one axis: `size` input cells give `out` outputs. The defaults are a unit axis."""
+
+    size: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    out: int = 1
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the input. With ceil_mode this can exceed `after`."""
+        return max(0, (self.out - 1) * self.stride - self.before + self.extent - self.size)
+
+
+def taps_per_window(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.kernel for axis in axes)
+
+
+def output_sizes(axes: Sequence[Axis]) -> tuple[int, ...]:
+    return tuple(axis.out for axis in axes)
+
+
+def stride_or_kernel(stride: object, kernel: tuple[int, ...]) -> tuple[int, ...]:
+    return kernel if stride is None or as_list(stride) == [] else per_axis(stride, "stride", len(kernel))
+
+
+def _named_padding(name: str, axis: Axis) -> tuple[int, int]:
+    if name.lower() == "valid":
+        return 0, 0
+    if name.lower() != "same":
+        raise ArgumentError(f'padding {shown(name)} is unknown; the names are "valid" and "same"', "padding")
+    total = max(0, (-(-axis.size // axis.stride) - 1) * axis.stride + axis.extent - axis.size)
+    return total // 2, total - total // 2
+
+
+def _padding_pairs(padding: object, axes: Sequence[Axis]) -> tuple[list[tuple[int, ...]], bool]:
+    """(before, after) for each axis, and whether the caller gave plain integers."""
+    if isinstance(padding, str):
+        return [_named_padding(padding, axis) for axis in axes], False
+    pairs = [as_list(entry) for entry in as_list(padding) or []]
+    if all(pair is None for pair in pairs):
+        return [(cells, cells) for cells in per_axis(0 if padding is None else padding, "padding", len(axes), 0)], True
+    if len(pairs) != len(axes) or any(pair is None or len(pair) != 2 for pair in pairs):
+        rule = f"must have exactly one [before, after] pair per axis, {len(axes)} in all"
+        raise ArgumentError(f"padding {shown(padding)} {rule}", "padding")
+    return [per_axis(pair, "padding", 2, 0) for pair in pairs], False
+
+
+def _floor_sum(count: int, step: int, start: int, divisor: int) -> int:
+    """The sum of (start + i * step) // divisor for i below count, in logarithmic time."""
+    total = 0
+    while count:
+        total += start // divisor * count + step // divisor * (count * (count - 1) // 2)
+        step, start = step % divisor, start % divisor
+        count, start = divmod(step * count + start, divisor)
+        step, divisor = divisor, step
+    return total
+
+
+def _has_empty_window(axis: Axis) -> bool:
+    # A window that starts in the padding first lands at (start mod dilation), which can be past a short input.
+    # There may be 2^31 such windows, so they are counted and not visited.
+    if axis.dilation <= axis.size:
+        return False
+    count = min(axis.out, -(-axis.before // axis.stride))
+    start = -axis.before % axis.dilation
+    shifted = start + axis.dilation - axis.size
+    return _floor_sum(count, axis.stride, shifted, axis.dilation) > _floor_sum(count, axis.stride, start, axis.dilation)
+
+
+def _check_pool_padding(axis: Axis, name: str, plain: bool) -> None:
+    widest = max(axis.before, axis.after)
+    most = axis.kernel // 2 if plain else axis.extent - 1
+    if widest > most:
+        rule = f"is more than half of kernel_size {axis.kernel}" if plain else "would hold a whole window"
+        raise ArgumentError(f"padding {widest} on the {name} axis {rule}; use at most {most}", "padding")
+
+
+def _count_windows(axis: Axis, name: str, ceil_mode: bool) -> int:
+    padded = axis.size + axis.before + axis.after
+    out = (padded - axis.extent + (axis.stride - 1 if ceil_mode else 0)) // axis.stride + 1
+    if ceil_mode and (out - 1) * axis.stride >= axis.size + axis.before:
+        out -= 1
+    if out < 1:
+        raise ArgumentError(
+            f"kernel_size {axis.kernel} with dilation {axis.dilation} spans {axis.extent} cells, but the input's "
+            f"{name} is {axis.size}, or {padded} with padding; the output would be empty",
+            "kernel_size",
+        )
+    return out
+
+
+def window_axes(
+    sizes: Sequence[int],
+    kernel: tuple[int, ...],
+    stride: tuple[int, ...],
+    padding: object,
+    dilation: object,
+    *,
+    pooling: bool,
+    ceil_mode: bool = False,
+) -> tuple[Axis, ...]:
+    """Check a window against the input's spatial `sizes`, and count its positions on each axis."""
+    names = AXIS_NAMES[len(sizes)]
+    dilations = per_axis(1 if dilation is None else dilation, "dilation", len(sizes))
+    bare = [Axis(*fields) for fields in zip(sizes, kernel, stride, dilations, strict=True)]
+    pairs, plain = _padding_pairs(padding, bare)
+    axes = []
+    for axis, name, (before, after) in zip(bare, names, pairs, strict=True):
+        if axis.extent > WINDOW_MAX:
+            raise ArgumentError(
+                f"kernel_size {axis.kernel} with dilation {axis.dilation} spans {axis.extent} cells on the {name} "
+                f"axis; the most is {WINDOW_MAX}",
+                "dilation",
+            )
+        axis = replace(axis, before=before, after=after)
+        if pooling:
+            _check_pool_padding(axis, name, plain)
+        axis = replace(axis, out=_count_windows(axis, name, ceil_mode))
+        if pooling and _has_empty_window(axis):
+            raise ArgumentError(
+                f"dilation {axis.dilation} steps over the input's whole {name} of {axis.size}, so a window holds "
+                "only padding; use less dilation or padding",
+                "dilation",
+            )
+        axes.append(axis)
+    return tuple(axes)
+
+
+def pooling_axes(
+    sizes: Sequence[int], kernel_size: object, stride: object, padding: object, dilation: object, ceil_mode: object
+) -> tuple[Axis, ...]:
+    kernel = per_axis(kernel_size, "kernel_size", len(sizes))
+    steps = stride_or_kernel(stride, kernel)
+    return window_axes(sizes, kernel, steps, padding, dilation, pooling=True, ceil_mode=flag(ceil_mode, "ceil_mode"))

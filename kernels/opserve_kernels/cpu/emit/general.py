@@ -1,0 +1,58 @@
+"""A strip whose window is known only at run time. It takes any strides, and reads nothing outside the tensor.
+
+for each output row:
+    for each tap of the window: add it
+    finish the output
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ..jit.code import Value, Variable
+from .reductions.base import Reduction, Tap
+from .strips import Strip, window_start
+
+
+@contextmanager
+def _each_tap(axis: Any, lowest: Value, highest: Value, with_padding: bool) -> Iterator[tuple[Value, Value]]:
+    """The number and offset of every tap, or of those that are real in a window starting from `lowest` to `highest`."""
+    code = lowest.code
+    if with_padding:
+        with code.loop(0, axis.kernel) as number:
+            yield number, number * axis.dilation
+        return
+    first = Variable(code.unify(0)[0])
+    with code.when(highest < 0, likely=False):
+        first.value = (axis.dilation - 1 - highest) // axis.dilation * axis.dilation
+    with code.loop(first.value, axis.extent.min(axis.size - lowest), axis.dilation) as offset:
+        yield offset // axis.dilation, offset
+
+
+def reduce_generally(strip: Strip, reduction: Reduction) -> None:
+    walk, columns, code = strip.walk, strip.columns, strip.walk.code
+    depth, height, width = axes = walk.sizes.axes
+    front = window_start(depth, strip.depth)
+    with code.loop(*strip.rows) as row:
+        top = window_start(height, row)
+        starts = [(front, front), (top, top), (columns.start, window_start(width, columns.last))]
+        state = [Variable(value) for value in reduction.start()]
+        with ExitStack() as loops:
+            order = (0, 1, 2) if reduction.breaks_ties else (1, 0, 2)  # a tile meets rows before slices
+            taps = {at: loops.enter_context(_each_tap(axes[at], *starts[at], reduction.is_weighted)) for at in order}
+            (tap_z, behind), (tap_y, below), (tap_x, offset) = taps[0], taps[1], taps[2]
+            code.return_if_stopped()
+            z, y = front + behind, top + below
+            is_real = strip.live & columns.inside(offset)
+            if reduction.is_weighted:
+                is_real &= z.within(depth.size) & y.within(height.size)
+            tap = Tap(
+                value=strip.read(strip.source_row(z, y), offset, is_real),
+                is_real=is_real,
+                position=columns.starts + (walk.row_position(z, y) + offset),
+                number=(tap_z * height.kernel + tap_y) * width.kernel + tap_x,
+            )
+            added = reduction.add_tap([variable.value for variable in state], tap)
+            for variable, value in zip(state, added, strict=True):
+                variable.value = value
+        reduction.finish([variable.value for variable in state], row)

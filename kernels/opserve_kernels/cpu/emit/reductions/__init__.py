@@ -1,0 +1,1 @@
+"""What the window kernel computes from the taps that it visits."""

@@ -1,0 +1,192 @@
+"""Where one strip's lanes lie in the source and the target.
+
+A strip is one vector of outputs, walked down some rows. Its lanes are neighbouring columns or, in channels-last memory,
+neighbouring channels. A unit, the piece of work that threads share out, is the strips of a box of outputs:
+
+    +--------- unit ---------+
+    | [ lanes ][ lanes ] ... |   and the same for each of the unit's channels
+    |     |        |         |
+    |     v        v         |
+    +------------------------+
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...buffers import CACHE_LINE
+from ..jit.code import I32, I64, Code, Operand, Value, Variable
+from ..jit.elements import Element
+from .streaming import Stream
+from .variants import PaddingRule, WindowSizes, WindowVariant
+
+
+def address_at(base: Value, strides: Sequence[Value], cell: Sequence[Value]) -> Value:
+    return sum((at * stride for at, stride in zip(cell, strides, strict=True)), base)
+
+
+@dataclass
+class Output:
+    """The target or the indices."""
+
+    element: Element
+    base: Value
+    strides: Sequence[Value]
+    spacing: int
+    pitch: Value
+    prefetch_bytes: Value
+    stream: Stream | None
+
+    def address(self, cell: Sequence[Value]) -> Value:
+        return address_at(self.base, self.strides, cell)
+
+    def write(self, cell: Sequence[Value], live: Value, stored: Value) -> None:
+        address, nbytes = self.address(cell), self.spacing * live.lanes * self.element.size
+        if self.stream:
+            address += self.stream.shift
+        for line in range(0, nbytes, CACHE_LINE):
+            self.element.code.prefetch(address + self.prefetch_bytes + line, write=True)
+        self.element.write(address, live, self.spacing, self.pitch, stored)
+        if self.stream:
+            self.stream.send_some(nbytes)
+
+
+class Walk:
+    """A kernel's walk over its tensors: what all of its strips share."""
+
+    def __init__(self, code: Code, variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Value]) -> None:
+        self.code, self.variant, self.sizes = code, variant, sizes
+        self.source, self.filters, target, indices = tensors
+        self.element = Element(code, variant.dtype)
+        self.lanes = variant.lanes
+        self.position_type = I64 if variant.long_positions else I32
+        self.lane = code.vector(self.position_type, range(self.lanes))
+        self.padding = variant.reduction.padding(self.element)
+        self.strip_channels, self.strip_columns = (self.lanes, 1) if variant.across_channels else (1, self.lanes)
+        self.source_pitch = sizes.source[1] if variant.across_channels else sizes.source[4] * sizes.axes[2].stride
+        self.cursor = Variable(self.source)  # of a tile with `contiguous_units`'s prefetches
+        self.outputs = [
+            self._output(target, variant.dtype, sizes.target, variant.target_spacing, sizes.prefetch_bytes[1])
+        ]
+        if variant.index_dtype:
+            dtype = np.dtype(variant.index_dtype)
+            self.outputs.append(
+                self._output(indices, dtype, sizes.indices, variant.index_spacing, sizes.prefetch_bytes[2])
+            )
+
+    def _output(
+        self, base: Value, dtype: np.dtype[Any], strides: Sequence[Value], spacing: int, prefetch_bytes: Value
+    ) -> Output:
+        pitch = strides[1] * self.sizes.multiplier if self.variant.across_channels else strides[4]
+        stream = Stream(self.code) if self.variant.can_stream else None
+        return Output(Element(self.code, dtype), base, strides, spacing, pitch, prefetch_bytes, stream)
+
+    @contextmanager
+    def units(self, start: Value, stop: Value) -> Iterator[list[Value]]:
+        """Each unit's place in `WindowSizes.grid`."""
+        # A channels-last slice outgrows the cache. Where windows share slices, a band goes through all of them first.
+        window = self.variant.window
+        shared = self.variant.across_channels and window and window[0].extent > window[0].stride
+        order = [0, 1, 3, 4, 2, 5] if shared else list(range(6))
+        grid = self.sizes.grid()
+        with self.code.odometer(start, stop, [grid[at] for at in order]) as digits:
+            yield [digits[order.index(at)] for at in range(6)]
+
+    def filter_address(self, channel: Value, copy: Value, tap: Operand) -> Value:
+        """Filters lie as (block of channels, copy, tap, lane), with the bias after the last tap."""
+        depth, height, width = self.sizes.axes
+        entries: Value = depth.kernel * height.kernel * width.kernel + 1
+        offset: Value = (
+            channel * self.sizes.multiplier + copy * self.strip_channels
+        ) * entries + tap * self.strip_channels
+        return self.filters + offset * self.variant.filter_dtype.itemsize
+
+    def padding_rule_is(self, rule: PaddingRule) -> Value:
+        matches: Value = self.sizes.padding_rule.equals(int(rule))
+        return matches
+
+    def row_position(self, z: Value, y: Value) -> Value:
+        """The flat position, in its plane, of a source row's first cell."""
+        _, height, width = self.sizes.axes
+        position: Value = (z * height.size + y) * width.size
+        return position
+
+    def zeros(self) -> Value:
+        return self.code.constant(self.element.working, 0, self.lanes)
+
+
+def window_start(axis: Any, cell: Operand) -> Value:
+    start: Value = axis.stride * cell - axis.before
+    return start
+
+
+class Columns:
+    """The output columns from `first` on, and the source columns under them."""
+
+    def __init__(self, walk: Walk, first: Value) -> None:
+        self.walk, self.first = walk, first
+        self.axis: Any = walk.sizes.axes[2]
+        self.start = window_start(self.axis, first)
+        # One position for all lanes when they are channels.
+        self.starts = self.start if walk.variant.across_channels else walk.lane * self.axis.stride + self.start
+        self.last = (first + walk.strip_columns).min(self.axis.out) - 1
+
+    def inside(self, offset: Operand) -> Value:
+        return (self.starts + offset).within(self.axis.size)
+
+
+@dataclass
+class Strip:
+    walk: Walk
+    columns: Columns
+    image: Value
+    channel: Value
+    copy: Value
+    depth: Value
+    rows: tuple[Value, Value]
+
+    def __post_init__(self) -> None:
+        walk, sizes = self.walk, self.walk.sizes
+        across_channels = walk.variant.across_channels
+        left = sizes.channels - self.channel if across_channels else self.columns.axis.out - self.columns.first
+        self.live: Value = walk.lane < left.min(walk.lanes)
+        # Of the first lane's window, in row and slice 0 of its plane.
+        self.offset: Value = (
+            self.image * sizes.source[0] + self.channel * sizes.source[1] + self.columns.start * sizes.source[4]
+        )
+
+    def source_row(self, z: Value, y: Value) -> Value:
+        strides: Sequence[Value] = self.walk.sizes.source
+        return self.walk.source + self.offset + z * strides[2] + y * strides[3]
+
+    def read(self, row: Value, offset: Value, mask: Value) -> Value:
+        """One tap, for any strides, touching no memory outside `mask`."""
+        walk = self.walk
+        address = row + offset * walk.sizes.source[4]
+        return walk.element.read(address, mask, walk.variant.source_spacing, walk.source_pitch, walk.padding)
+
+    def cell(self, row: Value) -> tuple[Value, ...]:
+        """The first lane's place in an output."""
+        return self.image, self.channel * self.walk.sizes.multiplier + self.copy, self.depth, row, self.columns.first
+
+    def write(self, row: Value, stored: Value) -> None:
+        self.walk.outputs[0].write(self.cell(row), self.live, stored)
+
+    def write_indices(self, row: Value, flat: Value) -> None:
+        indices = self.walk.outputs[1]
+        indices.write(self.cell(row), self.live, flat.resized(indices.element.stored))
+
+    def weight(self, tap: Operand) -> Value:
+        """One tap of each lane's filter."""
+        walk = self.walk
+        address = walk.filter_address(self.channel, self.copy, tap)
+        lanes = walk.lanes if walk.variant.across_channels else 0
+        return walk.code.load(address, walk.element.working, lanes).spread(walk.lanes)
+
+
+def piece(number: Value, length: Value, whole: Value) -> tuple[Value, Value]:
+    """The start and end of one of the pieces of `length` into which `whole` is cut."""
+    return number * length, ((number + 1) * length).min(whole)

@@ -1,0 +1,259 @@
+"""A small language over LLVM's builder, in which kernels are written as arithmetic on scalars and vectors.
+
+Integers are signed, addresses are integers, and a scalar that meets a vector is spread over its lanes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from ...buffers import CACHE_LINE
+
+BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+POINTER = ir.PointerType()
+_TURNS_BETWEEN_CHECKS = 1 << 16
+
+Operand: TypeAlias = "Value | int | float"
+
+
+def _suffix(kind: Any) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{_suffix(kind.element)}"
+    return "p0" if kind == POINTER else str(kind.intrinsic_name)
+
+
+def _arithmetic(integer: str, real: str = "", swap: bool = False) -> Callable[["Value", Operand], "Value"]:
+    def apply(self: "Value", other: Operand) -> "Value":
+        left, right = self.code.unify(other, self) if swap else self.code.unify(self, other)
+        return self.code.emit(real if left.is_real else integer, left, right)
+
+    return apply
+
+
+def _comparison(sign: str, integer: str = "icmp_signed") -> Callable[["Value", Operand], "Value"]:
+    def apply(self: "Value", other: Operand) -> "Value":
+        left, right = self.code.unify(self, other)
+        return self.code.emit("fcmp_ordered" if left.is_real else integer, sign, left, right)
+
+    return apply
+
+
+class Value:
+    def __init__(self, code: "Code", raw: Any) -> None:
+        self.code, self.raw = code, raw
+        self.lanes: int = getattr(raw.type, "count", 0)
+        self.scalar = raw.type.element if self.lanes else raw.type
+        self.is_real = not isinstance(self.scalar, ir.IntType)
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # for what is not negative
+    __rtruediv__ = _arithmetic("", "fdiv", swap=True)
+    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ["<", "<=", ">", ">=", "=="])
+    within = _comparison("<", "icmp_unsigned")  # 0 <= self < other
+
+    def __invert__(self) -> "Value":
+        return self.code.emit("xor", *self.code.unify(self, -1))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is not known while it is being emitted")
+
+    def cast(self, instruction: str, scalar: Any) -> "Value":
+        return self.code.emit(instruction, self, ir.VectorType(scalar, self.lanes) if self.lanes else scalar)
+
+    def resized(self, scalar: Any) -> "Value":
+        """The same number in a wider or narrower type."""
+        if scalar == self.scalar:
+            return self
+        if self.is_real:
+            return self.cast("fpext" if scalar == F64 else "fptrunc", scalar)
+        return self.cast("sext" if scalar.width > self.scalar.width else "trunc", scalar)
+
+    def spread(self, lanes: int) -> "Value":
+        if self.lanes == lanes:
+            return self
+        single = self.code.emit("insert_element", ir.Constant(ir.VectorType(self.scalar, 1), None), self, I32(0))
+        return single.pick([0] * lanes)
+
+    def pick(self, lanes: Iterable[int]) -> "Value":
+        """A vector of these lanes. The lanes just past the end hold zero."""
+        return self.code.emit("shuffle_vector", self, ir.Constant(self.raw.type, None), self.code.vector(I32, lanes))
+
+    def select(self, yes: Operand, no: Operand) -> "Value":
+        first, second = self.code.unify(yes, no)
+        lanes = max(self.lanes, first.lanes)
+        return self.code.emit("select", self.spread(lanes), first.spread(lanes), second.spread(lanes))
+
+    def min(self, other: Operand) -> "Value":
+        return (self < other).select(self, other)
+
+    def max(self, other: Operand) -> "Value":
+        return (self > other).select(self, other)
+
+    def either_nan(self, other: "Value") -> "Value":
+        return self.code.emit("fcmp_unordered", "uno", self, other)
+
+    def plus_product(self, left: Operand, right: Operand) -> "Value":
+        return self.code.call("fmuladd", self.raw.type, [self.raw.type], *self.code.unify(left, right, self))
+
+    def any(self) -> "Value":
+        return self.code.call("vector.reduce.or", BIT, [self.raw.type], self)
+
+    def total(self) -> "Value":
+        """The sum of the lanes, in a fixed order."""
+        if self.lanes == 1:
+            return self.code.emit("extract_element", self, I32(0))
+        half = self.lanes // 2
+        return (self.pick(range(half)) + self.pick(range(half, self.lanes))).total()
+
+
+class Variable:
+    """A value that changes across loops and branches. LLVM keeps it in a register."""
+
+    def __init__(self, first: Value) -> None:
+        self._code = first.code
+        self._slot = first.code.allocate(first.raw.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return self._code.emit("load", self._slot)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._code.emit("store", new, self._slot)
+
+
+class Code:
+    """The kernel being emitted."""
+
+    def __init__(self, builder: Any, stop_flag: Any) -> None:
+        self.builder, self._stop_flag = builder, Value(self, stop_flag)
+
+    def emit(self, instruction: str, *operands: Any) -> Value:
+        return Value(self, getattr(self.builder, instruction)(*(getattr(item, "raw", item) for item in operands)))
+
+    def call(self, name: str, result: Any, overloads: Sequence[Any], *arguments: Any) -> Value:
+        raws = [getattr(argument, "raw", argument) for argument in arguments]
+        signature = ir.FunctionType(result, [raw.type for raw in raws])
+        name = ".".join(["llvm", name, *map(_suffix, overloads)])
+        module = self.builder.module
+        return self.emit("call", module.globals.get(name) or ir.Function(module, signature, name), raws)
+
+    def constant(self, scalar: Any, number: float, lanes: int = 0) -> Value:
+        return self.vector(scalar, [number] * lanes) if lanes else Value(self, scalar(number))
+
+    def vector(self, scalar: Any, numbers: Iterable[float]) -> Value:
+        entries = list(numbers)
+        return Value(self, ir.Constant(ir.VectorType(scalar, len(entries)), entries))
+
+    def unify(self, *operands: Operand) -> list[Value]:
+        """The operands in one type: that of the first vector among them, else of the first value."""
+        values = [operand for operand in operands if isinstance(operand, Value)] or [self.constant(I64, 0)]
+        model = max(values, key=lambda value: value.lanes)
+        return [
+            operand.resized(model.scalar).spread(model.lanes)
+            if isinstance(operand, Value)
+            else self.constant(model.scalar, operand, model.lanes)
+            for operand in operands
+        ]
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        start, stop, step = self.unify(start, stop, step)
+        test, body, end = (self.builder.append_basic_block(name) for name in ("test", "body", "end"))
+        counter = Variable(start)
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        at = counter.value
+        self.builder.cbranch((at < stop).raw, body, end)
+        self.builder.position_at_end(body)
+        yield at
+        counter.value = at + step
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
+
+    @contextmanager
+    def stoppable_loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+        """A loop whose body is too short to afford `return_if_stopped` at every turn."""
+        stretch = step * _TURNS_BETWEEN_CHECKS
+        with self.loop(start, stop, stretch) as first:
+            self.return_if_stopped()
+            with self.loop(first, (first + stretch).min(stop), step) as at:
+                yield at
+
+    def return_if_stopped(self) -> None:
+        """Every loop that can run for long has this inside it."""
+        raised = self.builder.load_atomic(self._stop_flag.cast("inttoptr", POINTER).raw, "monotonic", 1, typ=I8)
+        with self.when(~Value(self, raised).equals(0), likely=False):
+            self.builder.ret(I64(0))
+
+    @contextmanager
+    def odometer(self, start: Value, stop: Value, extents: Sequence[Value]) -> Iterator[list[Value]]:
+        """Cells `start` to `stop` of a row-major grid, as coordinates, with no division after the first."""
+        digits: list[Variable] = []
+        rest = start
+        for extent in reversed(extents):
+            digits.insert(0, Variable(rest % extent))
+            rest //= extent
+        with self.loop(start, stop):
+            yield [digit.value for digit in digits]
+            carry = self.constant(BIT, 1)
+            for digit, extent in zip(reversed(digits), reversed(extents), strict=True):
+                moved = digit.value + carry.cast("zext", I64)
+                carry = moved.equals(extent)
+                digit.value = carry.select(0, moved)
+
+    def when(self, condition: Value, likely: bool | None = None) -> Any:
+        return self.builder.if_then(condition.raw, likely)
+
+    def either(self, condition: Value, likely: bool | None = None) -> Any:
+        return self.builder.if_else(condition.raw, likely)
+
+    def allocate(self, kind: Any, count: int | None = None) -> Any:
+        """Room on the stack, taken once at the kernel's start however often this place runs."""
+        with self.builder.goto_entry_block():
+            return self.builder.alloca(kind, count)
+
+    def stack(self, nbytes: int) -> Value:
+        """The address of scratch memory that starts on a cache line."""
+        slot = self.allocate(I8, nbytes)
+        slot.align = CACHE_LINE
+        return self.emit("ptrtoint", slot, I64)
+
+    def load(self, address: Value, scalar: Any, lanes: int = 0) -> Value:
+        kind = ir.VectorType(scalar, lanes) if lanes else scalar
+        return Value(self, self.builder.load(address.cast("inttoptr", POINTER).raw, align=1, typ=kind))
+
+    def store(self, address: Value, value: Value) -> None:
+        self.builder.store(value.raw, address.cast("inttoptr", POINTER).raw, align=1)
+
+    def store_streaming(self, address: Value, line: Value) -> None:
+        store = self.builder.store(line.raw, address.cast("inttoptr", POINTER).raw, align=CACHE_LINE)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
+    def load_masked(self, address: Value, mask: Value, others: Value) -> Value:
+        """From one address or, for a vector of them, a gather. Masked lanes touch no memory."""
+        pointer, kind = address.cast("inttoptr", POINTER), others.raw.type
+        name = "masked.gather" if address.lanes else "masked.load"
+        return self.call(name, kind, [kind, pointer.raw.type], pointer, I32(1), mask, others)
+
+    def store_masked(self, address: Value, mask: Value, value: Value) -> None:
+        pointer = address.cast("inttoptr", POINTER)
+        name = "masked.scatter" if address.lanes else "masked.store"
+        self.call(name, ir.VoidType(), [value.raw.type, pointer.raw.type], value, pointer, I32(1), mask)
+
+    def clear(self, address: Value, count: Value) -> None:
+        self.call("memset", ir.VoidType(), [POINTER, I64], address.cast("inttoptr", POINTER), I8(0), count, BIT(0))
+
+    def prefetch(self, address: Value, *, write: bool = False) -> None:
+        locality, data = I32(3 if write else 2), I32(1)
+        self.call(
+            "prefetch", ir.VoidType(), [POINTER], address.cast("inttoptr", POINTER), I32(int(write)), locality, data
+        )

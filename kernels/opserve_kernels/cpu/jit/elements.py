@@ -1,0 +1,81 @@
+"""A dtype in memory and in registers. Half types are 16-bit integers in memory and float32 in registers."""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from opserve_core.dtypes import BFLOAT16
+
+from .code import F16, F32, F64, I16, I32, I64, Code, Value
+from .machine import machine
+
+
+class Element:
+    def __init__(self, code: Code, dtype: np.dtype[Any]) -> None:
+        self.code, self.dtype, self.size = code, dtype, dtype.itemsize
+        self.is_real = dtype.kind not in "iu"
+        self.is_half = self.is_real and self.size == 2
+        self.working = (F64 if self.size == 8 else F32) if self.is_real else ir.IntType(8 * self.size)
+        self.stored = I16 if self.is_half else self.working
+        self.lowest = -math.inf if self.is_real else int(np.iinfo(dtype).min)
+
+    def raw(self, number: float, lanes: int) -> Value:
+        """A constant as it is in memory."""
+        if self.is_half:
+            number = int(np.array(number, self.dtype).view(np.int16))
+        return self.code.constant(self.stored, number, lanes)
+
+    def widen(self, stored: Value) -> Value:
+        if self.dtype == BFLOAT16:
+            return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
+        return stored.cast("bitcast", F16).cast("fpext", F32) if self.is_half else stored
+
+    def narrow(self, working: Value, *, exact: bool = False) -> Value:
+        """Round to nearest even. `exact` promises that the value came from this type."""
+        if self.dtype == BFLOAT16:
+            bits = working.cast("bitcast", I32)
+            if not exact:
+                bits = working.either_nan(working).select(0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
+            return (bits >> 16).resized(I16)
+        return working.cast("fptrunc", F16).cast("bitcast", I16) if self.is_half else working
+
+    def greater(self, left: Value, right: Value) -> Value:
+        return right.within(left) if self.dtype.kind == "u" else left > right
+
+    def _addresses(self, address: Value, lanes: int, pitch: Value) -> Value:
+        return self.code.vector(I64, range(lanes)) * pitch + address
+
+    def read(self, address: Value, mask: Value, spacing: int, pitch: Value, fill: float = 0) -> Value:
+        """Lanes `spacing` elements apart or, if that is 0, `pitch` bytes apart. Masked lanes hold `fill`."""
+        lanes = mask.lanes
+        if not spacing:
+            return self.widen(
+                self.code.load_masked(self._addresses(address, lanes, pitch), mask, self.raw(fill, lanes))
+            )
+        stored = self.code.load_masked(address, _spaced(mask, spacing), self.raw(fill, lanes * spacing))
+        return self.widen(stored.pick(range(0, lanes * spacing, spacing)))
+
+    def write(self, address: Value, mask: Value, spacing: int, pitch: Value, stored: Value) -> None:
+        code = self.code
+        if not spacing:
+            code.store_masked(self._addresses(address, mask.lanes, pitch), mask, stored)
+        elif spacing > 1 or machine().masks_are_free:
+            code.store_masked(address, _spaced(mask, spacing), _spaced(stored, spacing))
+        else:
+            with code.either((~mask).any(), likely=False) as (partial, whole):
+                with partial:
+                    code.store_masked(address, mask, stored)
+                with whole:
+                    code.store(address, stored)
+
+
+def _spaced(vector: Value, spacing: int) -> Value:
+    """The lanes `spacing` apart, with zeros between."""
+    return vector.pick(vector.lanes if at % spacing else at // spacing for at in range(vector.lanes * spacing))
+
+
+def fixed_spacing(stride: int) -> int:
+    """The `spacing` for lanes `stride` elements apart. Past 2, a gather beats wide loads and shuffles."""
+    return stride if stride in (1, 2) else 0

@@ -1,0 +1,43 @@
+"""The processor that kernels are compiled for: this one, unless OPSERVE_CPU_TARGET names an older one."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from ...forks import compiling
+
+# Levels of x86-64, as LLVM names them, with the features that decide a kernel's shape.
+_OLDER_TARGETS = {"x86-64-v2": "+sse4.2", "x86-64-v3": "+avx2,+fma,+f16c"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    features: str
+    vector_bytes: int
+    registers: int
+    masks_are_free: bool  # a masked store of any element size is one instruction
+    converts_float16: bool
+
+
+def _target() -> tuple[str, str]:
+    if not (name := os.environ.get("OPSERVE_CPU_TARGET")):
+        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    if name not in _OLDER_TARGETS:
+        raise ValueError(f"OPSERVE_CPU_TARGET is {name!r}; use {' or '.join(_OLDER_TARGETS)}, or leave it unset")
+    return name, _OLDER_TARGETS[name]
+
+
+@functools.cache
+def machine() -> Machine:
+    with compiling:  # llvmlite takes a lock of its own, which a fork must not catch held
+        (name, features), triple = _target(), llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return Machine(name, features, vector_bytes=16, registers=32, masks_are_free=False, converts_float16=True)
+    present = set(features.split(","))
+    if "+avx512bw" in present:
+        return Machine(name, features, vector_bytes=64, registers=32, masks_are_free=True, converts_float16=True)
+    vector_bytes, converts_float16 = 32 if "+avx2" in present else 16, "+f16c" in present
+    return Machine(name, features, vector_bytes, registers=16, masks_are_free=False, converts_float16=converts_float16)

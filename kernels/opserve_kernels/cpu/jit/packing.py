@@ -1,0 +1,39 @@
+"""Passing a nest of sizes and strides to a kernel, which sees the same nest with run-time values in it."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opserve_core.tensors import Array
+
+from .code import I64, Code, Value
+
+Nest = TypeVar("Nest")
+
+
+def _map(nest: Any, leaf: Callable[[Any], Any]) -> Any:
+    if dataclasses.is_dataclass(nest):
+        return type(nest)(*(_map(item, leaf) for item in vars(nest).values()))  # type: ignore[misc]
+    return tuple(_map(item, leaf) for item in nest) if isinstance(nest, tuple) else leaf(nest)
+
+
+def address_of(array: Array) -> int:
+    address: int = array.ctypes.data
+    return address
+
+
+class Packed:
+    def __init__(self, nest: object) -> None:
+        flat: list[int] = []
+        _map(nest, flat.append)
+        self._array = np.array(flat, np.int64)
+        self.address = address_of(self._array)
+
+
+def unpack(code: Code, address: Value, template: Nest) -> Nest:
+    offsets = itertools.count(0, 8)
+    nest: Nest = _map(template, lambda _: code.load(address + next(offsets), I64))
+    return nest

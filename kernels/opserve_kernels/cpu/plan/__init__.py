@@ -1,0 +1,1 @@
+"""Which kernels solve a problem, and how its tensors are cut among them."""

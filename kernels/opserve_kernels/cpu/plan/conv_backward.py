@@ -1,0 +1,192 @@
+"""Planning a convolution's backward.
+
+The input cells that share a remainder by the stride (a phase) are reached by the same taps, so their gradient is a
+forward convolution, at stride 1, of the output's gradient with those taps reversed.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve_core.dtypes import sum_dtype
+from opserve_core.problem import Problem
+from opserve_core.tensors import Array, TensorSpec, byte_strides, dense_volume, is_channels_last, volume
+from opserve_core.windows import Axis
+
+from ...blocks import COPIED_CELLS, blocks, copy_in_blocks
+from ...buffers import BufferPool
+from ..emit.reductions.weighted_sum import WeightedSum
+from ..emit.spread import SpreadSizes, SpreadVariant
+from ..emit.variants import PaddingRule
+from ..jit.compiler import BoundKernel
+from ..jit.packing import Packed, address_of
+from ..threads import run_split
+from .passes import Passes
+from .units import cost_bytes
+from .window_pass import WindowPass
+
+# Each phase is a pass that must be planned and writes scattered cells, so past this many, outputs are spread instead.
+MAX_PHASES = 16
+MAX_PARTS = 32
+# All phases of this much of the tensor run together, while it is in the second-level cache.
+PIECE_BYTES = 512 << 10
+
+
+class _Phase(NamedTuple):
+    first: int  # input cell
+    taps: slice  # of the weight, reversed
+    axis: Axis
+
+
+def _period(axis: Axis) -> int:
+    """Taps this far apart are in the same phase."""
+    return axis.stride // math.gcd(axis.stride, axis.dilation)
+
+
+def _phases(axis: Axis) -> list[_Phase]:
+    period, phases = _period(axis), []
+    for tap in range(min(axis.kernel, period)):
+        window, first = divmod(tap * axis.dilation - axis.before, axis.stride)
+        taps, cells = range(tap, axis.kernel, period), len(range(first, axis.size, axis.stride))
+        dilation = axis.dilation * period // axis.stride
+        if cells:
+            before = window + (len(taps) - 1) * dilation
+            gathering = Axis(size=axis.out, kernel=len(taps), dilation=dilation, before=before, out=cells)
+            phases.append(_Phase(first, slice(taps[-1], None, -period), gathering))
+    return phases
+
+
+class _SpreadInputGradient:
+    def __init__(self, problem: Problem) -> None:
+        gradient, result = problem.volume("grad_output"), problem.volume("grad_input")
+        self._sums = dense_volume(result.shape, sum_dtype(result.dtype), channels_last=False)
+        self._staged = self._sums != result
+        channels = result.shape[1]
+        self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, problem.axes, byte_strides(gradient)))
+        self._cost_bytes = cost_bytes(problem.axes, [result, gradient])
+        self.variants = [SpreadVariant(gradient.dtype, dilated=problem.axes[2].dilation > 1)]
+        weight_bytes = problem.inputs["weight"].size * self._sums.dtype.itemsize
+        self.scratch_bytes = weight_bytes + (self._sums.nbytes if self._staged else 0)
+
+    def run(
+        self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
+    ) -> None:
+        sums = buffers.empty(self._sums) if self._staged else grad_input
+        weight = np.ascontiguousarray(weight, sums.dtype)
+        addresses = address_of(grad_output), address_of(weight), address_of(sums), 0
+        task = functools.partial(kernels[0], self._sizes.address, *addresses)
+        run_split(task, math.prod(sums.shape[:2]), self._cost_bytes)
+        if self._staged:
+            copy_in_blocks(grad_input, sums)
+
+
+class _PhasedInputGradient:
+    def __init__(self, problem: Problem, specialise: bool) -> None:
+        self._axes, self._specialise = problem.axes, specialise
+        source, target = problem.volume("grad_output"), problem.volume("grad_input")
+        self._multiplier = source.shape[1] // target.shape[1]
+        if self._multiplier > 1:
+            # Each copy's share is kept unrounded, then the shares are summed.
+            source, target = (
+                dense_volume(shape, sum_dtype(source.dtype), is_channels_last(source, 3))
+                for shape in (source.shape, source.shape[:2] + target.shape[2:])
+            )
+        self._source, self._target = source, target
+        self._phases = list(itertools.product(*map(_phases, self._axes)))
+        self._covers_all = len(self._phases) == math.prod(min(axis.stride, axis.size) for axis in self._axes)
+        self.passes = [self._plan(phase) for phase in self._phases]
+        self.variants = [conv.variant for conv in self.passes]
+        self.scratch_bytes = 2 * sum(conv.filter_bytes for conv in self.passes)
+        self.scratch_bytes += source.nbytes + target.nbytes if self._multiplier > 1 else 0
+
+    def _plan(self, phase: Sequence[_Phase]) -> WindowPass:
+        target = self._target
+        strides = [stride * axis.stride for stride, axis in zip(target.strides[2:], self._axes, strict=True)]
+        cells = TensorSpec(
+            (*target.shape[:2], *(p.axis.out for p in phase)), target.dtype, (*target.strides[:2], *strides)
+        )
+        return WindowPass(
+            WeightedSum, [part.axis for part in phase], self._source, volume(cells, 3), specialise=self._specialise
+        )
+
+    def run(
+        self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
+    ) -> None:
+        if self._multiplier == 1:
+            self._run_phases(kernels, grad_output, weight, grad_input)
+            return
+        source, shares = map(buffers.empty, (self._source, self._target))
+        copy_in_blocks(source, grad_output)
+        self._run_phases(kernels, source, weight, shares)
+        copies = np.moveaxis(shares.reshape(len(shares), -1, self._multiplier, *shares.shape[2:]), 2, -1)
+        for box in blocks(grad_input.shape, COPIED_CELLS // self._multiplier):
+            grad_input[box] = copies[box].sum(-1)
+
+    def _run_phases(self, kernels: Sequence[BoundKernel], source: Array, weight: Array, target: Array) -> None:
+        if not self._covers_all:
+            target[...] = 0
+        rule = PaddingRule.EITHER if np.isfinite(weight).all() else PaddingRule.ADDS_NOTHING
+        tasks = []
+        for phase, conv, kernel in zip(self._phases, self.passes, kernels, strict=True):
+            filters = conv.pack(weight[:, :, *(part.taps for part in phase)], None)
+            offset = sum(part.first * step for part, step in zip(phase, byte_strides(self._target)[2:], strict=True))
+            task = conv.bind(
+                kernel,
+                source=address_of(source),
+                filters=address_of(filters),
+                target=address_of(target) + offset,
+                padding_rule=rule,
+            )
+            tasks.append((task, conv.units, filters))
+        pieces = math.ceil(self._target.nbytes / PIECE_BYTES)
+
+        def run_pieces(start: int, stop: int) -> None:
+            for at, (task, units, _) in itertools.product(range(start, stop), tasks):
+                task(units * at // pieces, units * (at + 1) // pieces)
+
+        run_split(run_pieces, pieces, sum(conv.cost_bytes for conv in self.passes))
+
+
+class _WeightGradient:
+    """The units are cut into parts that each have their own totals. The cuts do not depend on the threads."""
+
+    def __init__(self, problem: Problem, specialise: bool) -> None:
+        tensors = problem.volume("input"), problem.volume("grad_output")
+        self.sums = WindowPass(WeightedSum, problem.axes, *tensors, specialise=specialise, for_weight_gradient=True)
+        totals_bytes = self.sums.filter_bytes
+        worthwhile = self.sums.cost_bytes // max(PIECE_BYTES, 16 * totals_bytes)
+        self._parts = max(1, min(MAX_PARTS, self.sums.units, worthwhile))
+        self.scratch_bytes = (self._parts + 3) * totals_bytes
+
+    def run(self, kernel: BoundKernel, input: Array, grad_output: Array) -> tuple[Array, Array]:
+        units, parts = self.sums.units, self._parts
+        totals = np.zeros((parts, *self.sums.filter_shape))
+
+        def run_parts(start: int, stop: int) -> None:
+            for part in range(start, stop):
+                task = self.sums.bind(
+                    kernel, source=address_of(input), filters=address_of(totals[part]), target=address_of(grad_output)
+                )
+                task(units * part // parts, units * (part + 1) // parts)
+
+        run_split(run_parts, parts, self.sums.cost_bytes)
+        return self.sums.unpack(totals.sum(0))
+
+
+def plan_conv_backward(problem: Problem, specialise: bool) -> Passes:
+    phases = math.prod(min(axis.kernel, _period(axis)) for axis in problem.axes)
+    inputs = _PhasedInputGradient(problem, specialise) if phases <= MAX_PHASES else _SpreadInputGradient(problem)
+    weights = _WeightGradient(problem, specialise)
+
+    def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
+        volumes = problem.volumes(tensors)
+        with np.errstate(all="ignore"):
+            gradients = weights.run(kernels[0], volumes["input"], volumes["grad_output"])
+            volumes["grad_weight"][...], volumes["grad_bias"][...] = gradients
+            inputs.run(kernels[1:], volumes["grad_output"], volumes["weight"], volumes["grad_input"], buffers)
+
+    return Passes([weights.sums.variant, *inputs.variants], run, inputs.scratch_bytes + weights.scratch_bytes)

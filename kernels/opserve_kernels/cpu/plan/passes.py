@@ -1,0 +1,16 @@
+"""A problem planned for the CPU kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from opserve_core.tensors import Array
+
+from ...buffers import BufferPool
+from ...kernel_cache import Variant
+from ..jit.compiler import BoundKernel
+
+
+class Passes(NamedTuple):
+    variants: Sequence[Variant]  # of each pass's kernel, in the order that `run` takes them
+    run: Callable[[Sequence[BoundKernel], Mapping[str, Array], BufferPool], None]
+    scratch_bytes: int = 0

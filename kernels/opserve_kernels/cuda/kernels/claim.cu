@@ -1,0 +1,17 @@
+// The first half of unpooling with any indices. Each input claims its output cell with its own flat position plus
+// one. An integer maximum does not depend on order, so the last duplicate always wins. gather.cu moves the values.
+
+struct Arguments : Launch {  // `cells` numbers one plane of the claims
+  Tensor<Index> indices;
+  Tensor<T> claims;  // zeroed
+  Tensor<int32> flag;
+};
+
+KERNEL run(const Arguments args) {
+  Cell from, to;
+  if (!args.find_thread(from)) return;
+  if (args.follow(args.indices[from], from, to))
+    atomicMax(&args.claims[to], T(args.indices.flat(from.z, from.y, from.x) + 1));
+  else
+    args.flag[0] = 1;
+}

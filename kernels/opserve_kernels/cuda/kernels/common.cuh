@@ -1,0 +1,173 @@
+// What every kernel shares. The host puts a variant's macros first, then this file, tiles.cuh, a reduction if it has
+// one, and the .cu file that defines `run`. The structs mirror the words that launches.py packs.
+//
+// There are no headers, barriers, shuffles or shared memory, so the tests can run the same text on a CPU.
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL extern "C" __global__ void
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// Every access to a tensor goes through this, where the tests check its bounds and alignment.
+#ifndef CHECKED
+#define CHECKED(tensor_data, pointer) (pointer)
+#endif
+
+// Types, under NumPy's names.
+using int8 = signed char;
+using int16 = short;
+using int32 = int;
+using int64 = long long;
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using uint32 = unsigned;
+using uint64 = unsigned long long;
+using float32 = float;
+using float64 = double;
+
+#ifdef __CUDA_ARCH__
+DEVICE float half_to_float(uint16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+DEVICE uint16 float_to_half(float value) {
+  uint16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+struct float16 {
+  uint16 bits;
+  float16() = default;
+  DEVICE explicit float16(float value) : bits(float_to_half(value)) {}
+  DEVICE explicit operator float() const { return half_to_float(bits); }
+};
+
+struct bfloat16 {
+  uint16 bits;
+  bfloat16() = default;
+  DEVICE explicit bfloat16(float value) {
+    const uint32 wide = __float_as_int(value);
+    bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // to nearest, ties to even
+  }
+  DEVICE explicit operator float() const { return __int_as_float(uint32(bits) << 16); }
+};
+
+using T = ELEMENT;
+using Wide = WIDE;  // holds any T exactly; comparisons and sums use it
+using Index = INDEX;
+
+// Counts threads, and positions within one plane.
+#if BITS == 32
+using Int = int32;
+using Unsigned = uint32;
+#define MULTIPLY_HIGH __umulhi
+#else
+using Int = int64;
+using Unsigned = uint64;
+#define MULTIPLY_HIGH __umul64hi
+#endif
+
+enum { N, C, D, H, W };
+
+template <class E> DEVICE constexpr E least(E a, E b) { return a < b ? a : b; }
+template <class E> DEVICE constexpr E most(E a, E b) { return a < b ? b : a; }
+
+struct Cell {
+  Int n, c, z, y, x;
+};
+
+// A GPU has no divide instruction, so the host works out a multiplication that does the same.
+struct Divisor {
+  int64 value;
+  uint64 magic, shift;
+
+  // `number` is not negative.
+  DEVICE Int quotient(Int number) const {
+    return (MULTIPLY_HIGH(Unsigned(number), Unsigned(magic)) + Unsigned(number)) >> uint32(shift);
+  }
+  DEVICE Int take_digit(Int& number) const {
+    const Int rest = quotient(number), digit = number - rest * Int(value);
+    number = rest;
+    return digit;
+  }
+};
+
+struct Grid {
+  int64 count, channels_last;
+  Divisor radix[4];
+
+  DEVICE Cell locate(Int number, bool channels_vary_fastest) const {
+    Int digit[4];
+    UNROLL for (int i = 0; i < 4; i++) digit[i] = radix[i].take_digit(number);
+    if (channels_vary_fastest) return {number, digit[0], digit[3], digit[2], digit[1]};
+    return {number, digit[3], digit[2], digit[1], digit[0]};
+  }
+};
+
+struct Window {
+  int64 kernel;
+  Divisor stride;
+  int64 dilation, before, after;
+
+  DEVICE int64 extent() const { return dilation * (kernel - 1) + 1; }
+  DEVICE int64 start(int64 out) const { return out * stride.value - before; }
+  DEVICE int64 tap(int64 out, int64 k) const { return start(out) + k * dilation; }
+};
+
+// The first tap at or after position 0, of a window that starts at `start`.
+DEVICE Int first_real(Int start, Int dilation) { return start < 0 ? dilation - 1 - (-start - 1) % dilation : start; }
+
+struct Launch {
+  Grid threads, cells;
+  Divisor multiplier;
+  Window depth, height, width;  // a tile also has most of these as macros
+  int64 attribute[4];           // the problem's
+
+  // This thread's point of `threads`. False for the spare threads of the last block.
+  DEVICE bool find_thread(Cell& thread) const {
+    const Int block = BITS == 32 ? blockIdx.x : Int(blockIdx.y) * gridDim.x + blockIdx.x;
+    const Int number = block * blockDim.x + threadIdx.x;
+#ifdef TILED
+    thread = threads.locate(number, CHANNELS_LAST);
+#else
+    thread = threads.locate(number, threads.channels_last);
+#endif
+    return number < Int(threads.count);
+  }
+
+  // Point `number` of `cells`, on the channel of `thread`.
+  DEVICE Cell cell(Int number, const Cell& thread) const {
+    Cell found = cells.locate(number, false);
+    found.c = thread.c;
+    return found;
+  }
+
+  // Where a flat index points in the plane of `thread`, when `cells` numbers that plane. False if it points outside.
+  DEVICE bool follow(int64 index, const Cell& thread, Cell& target) const {
+    if (index < 0 || index >= cells.count) return false;
+    target = cell(index, thread);
+    target.n = thread.n;
+    return true;
+  }
+};
+
+// (N, C, D, H, W), with strides in elements. Optional ones have null data.
+template <class E> struct Tensor {
+  E* data;
+  int64 size[5], stride[5];
+
+  DEVICE bool has(int axis, Int position) const { return Unsigned(position) < Unsigned(size[axis]); }
+  DEVICE bool has(const Cell& at) const { return has(D, at.z) && has(H, at.y) && has(W, at.x); }
+  DEVICE Int flat(Int z, Int y, Int x) const { return (z * Int(size[H]) + y) * Int(size[W]) + x; }
+  DEVICE int64 plane(int64 n, int64 c) const { return n * stride[N] + c * stride[C]; }
+  DEVICE Int within(Int z, Int y, Int x) const { return z * Int(stride[D]) + y * Int(stride[H]) + x * Int(stride[W]); }
+
+  template <class Unit> DEVICE Unit& as(E* address) const { return *CHECKED(data, reinterpret_cast<Unit*>(address)); }
+  DEVICE E& operator[](int64 offset) const { return as<E>(data + offset); }
+  DEVICE E& operator[](const Cell& at) const {
+    return (*this)[plane(at.n, at.c) + at.z * stride[D] + at.y * stride[H] + at.x * stride[W]];
+  }
+};

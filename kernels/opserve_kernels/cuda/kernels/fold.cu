@@ -1,0 +1,15 @@
+// Sums a tensor's batch down to the result's, in a fixed order. Between equal batches it is a converting copy.
+
+struct Arguments : Launch {
+  Tensor<T> source;
+  Tensor<RESULT> result;
+};
+
+KERNEL run(const Arguments args) {
+  Cell at;
+  if (!args.find_thread(at)) return;
+  Wide sum = Wide(args.source[at]);
+  for (Int n = at.n + args.result.size[N]; n < args.source.size[N]; n += args.result.size[N])
+    sum += Wide(args.source[{n, at.c, at.z, at.y, at.x}]);
+  args.result[at] = RESULT(sum);
+}

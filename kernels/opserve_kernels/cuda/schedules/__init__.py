@@ -1,0 +1,1 @@
+"""Which kernels solve a problem, in what order, and with what scratch memory."""

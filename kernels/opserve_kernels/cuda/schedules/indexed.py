@@ -1,0 +1,86 @@
+"""The operators that follow indices."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opserve_core.dtypes import sum_dtype
+from opserve_core.windows import Axis
+
+from ..launches import Grid, Launch, Operand, each_cell, type_macros
+from .schedule import FLAG, Schedule
+from .tiles import ROUTING, tile_grid, tile_launch
+
+
+def _unsigned(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    """Unpooling only moves bits, so dtypes of one size share its kernels."""
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def _guess_windows(sizes: Sequence[int], outs: Sequence[int]) -> list[list[Axis]]:
+    """Pooling windows that may have made an unpooling's indices: side by side, then with one more cell each way."""
+    strides = [max(1, (2 * size + out) // (2 * out)) for size, out in zip(sizes, outs, strict=True)]
+    return [
+        [
+            Axis(size, stride + 2 * halo * (size > 1), stride, before=halo * (size > 1), out=out)
+            for size, stride, out in zip(sizes, strides, outs, strict=True)
+        ]
+        for halo in (0, 1)
+    ]
+
+
+def _route_shortcut(schedule: Schedule, axes: Sequence[Axis], values: Operand, target: Operand, *, add: bool) -> None:
+    if tile := schedule.tile(ROUTING, axes, target):
+        indices = schedule.operand("indices")
+        dtype = values.spec.dtype if add else _unsigned(values.spec.dtype)
+        macros = {**type_macros(dtype, indices.spec.dtype), "ADD": int(add)}
+        # The threads cover every target cell, to write it, and every window, to check its index.
+        depth, *windows = (max(axis.out, -(-axis.size // axis.stride)) for axis in axes)
+        threads = tile_grid(tile, target.spec.shape[:2], (depth * axes[0].stride, *windows))
+        schedule.shortcuts.append(
+            tile_launch(
+                ["route.cu"],
+                macros,
+                tile,
+                axes,
+                threads,
+                schedule.alignments,
+                fine=target,
+                coarse=[values, indices],
+                others=[FLAG],
+            )
+        )
+
+
+def schedule_pool_backward(schedule: Schedule) -> None:
+    gradient, indices, result = map(schedule.operand, ("grad_output", "indices", "grad_input"))
+    axes, shape, channels_last = schedule.problem.axes, result.spec.shape, result.is_channels_last
+    _route_shortcut(schedule, axes, gradient, result, add=True)
+    sums = schedule.add_scratch(shape, sum_dtype(result.spec.dtype), channels_last, zeroed=True)
+    threads = Grid((*shape[:2], *(-(-axis.size // axis.extent) for axis in axes)), channels_last)
+    macros, operands = type_macros(result.spec.dtype, indices.spec.dtype), [sums, gradient, indices, FLAG]
+    schedule.steps.append(Launch(["pool_backward.cu"], macros, operands, threads, cells=(1, 1, *shape[2:]), axes=axes))
+    schedule.add_fold(sums, result)
+
+
+def schedule_unpool(schedule: Schedule) -> None:
+    input, indices, output = map(schedule.operand, ("input", "indices", "output"))
+    for axes in _guess_windows(output.spec.shape[2:], input.spec.shape[2:]):
+        _route_shortcut(schedule, axes, input, output, add=False)
+    claim_dtype = np.dtype("uint32" if math.prod(input.spec.shape[2:]) < 2**32 else "uint64")
+    claims = schedule.add_scratch(output.spec.shape, claim_dtype, output.is_channels_last, zeroed=True)
+    macros, cells = type_macros(claim_dtype, indices.spec.dtype), (1, 1, *output.spec.shape[2:])
+    schedule.steps.append(Launch(["claim.cu"], macros, [indices, claims, FLAG], each_cell(indices), cells=cells))
+    _gather(schedule, input, claims, output, claimed=True)
+
+
+def schedule_unpool_backward(schedule: Schedule) -> None:
+    gradient, indices, result = map(schedule.operand, ("grad_output", "indices", "grad_input"))
+    _gather(schedule, gradient, indices, result, claimed=False)
+
+
+def _gather(schedule: Schedule, source: Operand, indices: Operand, target: Operand, *, claimed: bool) -> None:
+    macros = {**type_macros(_unsigned(source.spec.dtype), indices.spec.dtype), "CLAIMED": int(claimed)}
+    operands, cells = [source, indices, target, FLAG], (1, 1, *source.spec.shape[2:])
+    schedule.steps.append(Launch(["gather.cu"], macros, operands, each_cell(target), cells=cells))

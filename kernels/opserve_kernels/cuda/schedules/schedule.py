@@ -1,0 +1,60 @@
+"""A problem's launches, and the steps that several operators' schedules share."""
+
+from collections.abc import Mapping, Sequence
+
+from numpy.typing import DTypeLike
+
+from opserve_core.problem import Problem
+from opserve_core.tensors import TensorSpec, dense_volume
+from opserve_core.windows import Axis
+
+from ..launches import ABSENT, UNIT, Grid, Launch, Operand, type_macros
+from .tiles import Tile, TileKind, choose_tile
+
+FLAG = Operand("flag", TensorSpec(UNIT, "int32"))  # raised by a kernel that meets an index it cannot place
+
+
+class Schedule:
+    """The launches for one problem, given how many bytes each tensor's address is aligned to.
+
+    A `shortcut` that leaves the flag down has solved the whole problem. Otherwise the `steps` run.
+    """
+
+    def __init__(self, problem: Problem, alignments: Mapping[str, int], specialise: bool) -> None:
+        self.problem, self.alignments, self._specialise = problem, alignments, specialise
+        self.shortcuts: list[Launch] = []
+        self.steps: list[Launch] = []
+        self.scratch: dict[str, TensorSpec] = {}
+        self.zeroed: set[str] = set()
+
+    def operand(self, name: str) -> Operand:
+        spec = self.problem.inputs.get(name) or self.problem.outputs.get(name)
+        if spec is None:
+            return ABSENT
+        if name.endswith("bias"):
+            return Operand(name, TensorSpec((1, *spec.shape, 1, 1, 1), spec.dtype, (0, *spec.strides, 0, 0, 0)))
+        spec = self.problem.volume(name)
+        if name.endswith("weight"):  # with its filters on the channel axis, like every other tensor
+            spec = TensorSpec((1, spec.shape[0], *spec.shape[2:]), spec.dtype, (0, spec.strides[0], *spec.strides[2:]))
+        return Operand(name, spec)
+
+    def add_scratch(
+        self, shape: Sequence[int], dtype: DTypeLike, channels_last: bool, *, zeroed: bool = False
+    ) -> Operand:
+        name = f"scratch{len(self.scratch)}"
+        self.scratch[name] = dense_volume(shape, dtype, channels_last)
+        if zeroed:
+            self.zeroed.add(name)
+        return Operand(name, self.scratch[name])
+
+    def add_fold(self, source: Operand, target: Operand) -> None:
+        """Sum the source's batch down to the target's. With equal batches, that is a copy."""
+        macros = {**type_macros(source.spec.dtype), "RESULT": target.spec.dtype.name}
+        threads = Grid(target.spec.shape, source.is_channels_last)
+        self.steps.append(Launch(["fold.cu"], macros, [source, target], threads))
+
+    def tile(self, kind: TileKind, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> Tile | None:
+        if not self._specialise:
+            return None
+        channels = fine.spec.shape[1] if multiplier == 1 else 1
+        return choose_tile(kind, axes, fine.spec.dtype.itemsize, fine.is_channels_last, channels)

@@ -1,0 +1,44 @@
+"""Going through windows a block at a time.
+
+Tensors are `(N, C, D, H, W)` here. A patch array is `(n, c, taps, d, h, w)`: some taps of a block of outputs.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve_core.operators import Call
+from opserve_core.problem import Problem
+
+from ..blocks import blocks
+
+Tensor: TypeAlias = NDArray[Any]
+Box: TypeAlias = tuple[slice, ...]
+
+BLOCK_CELLS = 1 << 16
+
+
+class Solver(NamedTuple):
+    solve: Callable[..., None]  # takes the problem, then its tensors by name
+    held_bytes: Callable[[Problem], int] = lambda problem: 0  # beside one block's temporary arrays
+
+
+Solvers: TypeAlias = dict[type[Call], Solver]
+
+
+def _cells(box: Box) -> int:
+    return math.prod(part.stop - part.start for part in box)
+
+
+def tap_blocks(kernel: Sequence[int], box: Box) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """For each block of taps in scan order: the box's coordinates and the taps', broadcasting to (taps, d, h, w)."""
+    cells = list(np.ogrid[box[2:]])
+    for part in blocks(kernel, BLOCK_CELLS // _cells(box)):
+        yield cells, [tap.reshape(-1, 1, 1, 1) for tap in np.mgrid[part]]
+
+
+def boxes(shape: Sequence[int]) -> Iterator[Box]:
+    return blocks(shape, BLOCK_CELLS // 8)
