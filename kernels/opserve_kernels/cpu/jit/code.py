@@ -52,7 +52,7 @@ class Value:
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # for what is not negative
-    __rtruediv__ = _arithmetic("", "fdiv", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
     __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
     __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ["<", "<=", ">", ">=", "=="])
