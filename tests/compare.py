@@ -1,5 +1,6 @@
 """What "equal" means for results."""
 
+import ml_dtypes
 import numpy as np
 
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -23,7 +24,7 @@ def assert_sums_close(got, exact, magnitude):
     summing = EPSILON["float64" if got.dtype == np.float64 else "float32"]
     with np.errstate(invalid="ignore"):
         allowed = 0.51 * EPSILON[got.dtype.name] * np.abs(exact) + 16 * summing * magnitude
-        allowed += 2.0**-25 * (got.dtype == np.float16)  # half a subnormal step
+        allowed += 0.51 * float(ml_dtypes.finfo(got.dtype).smallest_subnormal)  # the same rounding, near zero
         wide = got.astype(np.float64)
         close = np.isfinite(exact) & (np.abs(wide - exact) <= allowed)
         differs = ~(close | (wide == exact) | (np.isnan(wide) & np.isnan(exact)))

@@ -5,6 +5,7 @@ Tensors are batched. A window is a list with one `(kernel, stride, dilation, bef
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -64,6 +65,34 @@ def max_pool_backward(grad_output, indices, input_shape):
     for at in np.ndindex(indices.shape):
         sums[*at[:2], indices[at]] += float(grad_output[at])
     return sums.reshape(input_shape)
+
+
+def mean_windows(sizes, window, ceil_mode=False, count_include_pad=True, divisor_override=None):
+    """For each output: the flat positions of its real cells, and its divisor."""
+    padded = [size + axis[3] + axis[4] for size, axis in zip(sizes, window, strict=True)]
+    unpadded = [(*axis[:3], 0, 0) for axis in window]
+    found = {}
+    for cell in np.ndindex(out_shape(sizes, window, ceil_mode)):
+        real = [at for _, at in taps_of(cell, sizes, window) if at is not None]
+        within_padding = sum(at is not None for _, at in taps_of(cell, padded, unpadded))
+        found[cell] = real, divisor_override or (within_padding if count_include_pad else len(real))
+    return found
+
+
+def means(x, windows):
+    """Floats in float64, not rounded. Integers in their own type."""
+    is_integer = x.dtype.kind in "iu"
+    output = np.empty((*x.shape[:2], *(last + 1 for last in max(windows))), x.dtype if is_integer else np.float64)
+    for plane in np.ndindex(x.shape[:2]):
+        values = numbers(x[plane])
+        for cell, (positions, divisor) in windows.items():
+            total = sum(values[at] for at in positions)
+            if is_integer:
+                limits = np.iinfo(x.dtype)
+                output[plane + cell] = min(max(round(Fraction(total, divisor)), limits.min), limits.max)
+            else:
+                output[plane + cell] = total / divisor
+    return output
 
 
 def max_unpool(x, indices, sizes):

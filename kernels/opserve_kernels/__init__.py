@@ -4,6 +4,7 @@ Only the names in `__all__` are public.
 """
 
 from opserve_core.errors import ArgumentError
+from opserve_core.operators import avg_pool as _avg_pool
 from opserve_core.operators import depthwise_conv as _conv
 from opserve_core.operators import max_pool as _max_pool
 from opserve_core.operators import max_unpool as _unpool
@@ -17,6 +18,7 @@ from .plans import Plan
 max_pool1d, max_pool2d, max_pool3d = _at_each_rank(_max_pool.MaxPool[bool])
 max_unpool1d, max_unpool2d, max_unpool3d = _at_each_rank(_unpool.MaxUnpool)
 depthwise_conv1d, depthwise_conv2d, depthwise_conv3d = _at_each_rank(_conv.DepthwiseConv)
+avg_pool1d, avg_pool2d, avg_pool3d = _at_each_rank(_avg_pool.AvgPool)
 max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = _at_each_rank(_max_pool.MaxPoolBackward)
 max_unpool1d_backward, max_unpool2d_backward, max_unpool3d_backward = _at_each_rank(_unpool.MaxUnpoolBackward)
 depthwise_conv1d_backward, depthwise_conv2d_backward, depthwise_conv3d_backward = _at_each_rank(
@@ -29,6 +31,9 @@ __all__ = [
     "NoSuchDeviceError",
     "Plan",
     "TensorSpec",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "depthwise_conv1d",
     "depthwise_conv1d_backward",
     "depthwise_conv2d",

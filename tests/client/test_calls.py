@@ -41,6 +41,7 @@ def arguments_for(name):
     return {
         "max_pool": (x, 2, 2, 1, 2, True, True),
         "max_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
+        "avg_pool": (x, 3, 2, 1, True, False, 4),
         "max_unpool": (y, indices, 3, 2, 1, [8] * rank),
         "max_unpool_backward": (x, indices),
         "depthwise_conv": (x, weight, bias, 2, 1, 3),

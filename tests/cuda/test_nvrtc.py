@@ -9,6 +9,7 @@ from collections import defaultdict
 import pytest
 
 from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
+from opserve_core.operators.avg_pool import AVERAGED_DTYPES
 from opserve_core.tensors import dense_strides
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda.schedules.operators import schedule_for
@@ -39,6 +40,8 @@ def pooling_family(x, kernel=3, stride=2, indices_dtype="int64"):
     pool = problems.max_pool(rank, x, *window, return_indices=True, indices_dtype=indices_dtype)
     output, indices = pool.outputs.values()
     yield pool
+    if x.dtype in AVERAGED_DTYPES:
+        yield problems.avg_pool(rank, x, *window)
     yield problems.max_unpool(rank, output, indices, output_size=x.shape)
     yield problems.max_unpool_backward(rank, x, indices)
     if x.dtype in FLOAT_DTYPES:

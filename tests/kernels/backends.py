@@ -4,10 +4,12 @@ import functools
 
 import pytest
 
+from opserve_kernels import TensorSpec
 from opserve_kernels.backend import prepare
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.requirements import real_gpu
 from tests.kernels.fenced import FencedCpuBackend, FencedNumpyBackend
+from tests.kernels.strategies import with_outputs
 
 FACTORIES = {
     "numpy": FencedNumpyBackend,
@@ -35,3 +37,9 @@ def solve(backend, problem, inputs, outputs=None):
         tensors |= {name: backend.empty(spec) for name, spec in problem.outputs.items() if name not in tensors}
         prepare(problem, backend).run(tensors)
         return [backend.download(tensors[name]) for name in problem.outputs]
+
+
+def run(backend, rule, rank, tensors, output_layouts, **arguments):
+    specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
+    problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layouts)
+    return solve(backend, problem, tensors, outputs)

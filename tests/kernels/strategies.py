@@ -76,7 +76,7 @@ class Case(NamedTuple):
 
 
 @st.composite
-def cases(draw, pooling):
+def cases(draw, pooling, dilations=(1, 1, 1, 2, 3)):
     rank = draw(st.sampled_from([2, 2, 1, 3]))
     long_axis = draw(st.sampled_from([rank + 1, rank + 1, rank, 1]))  # one axis crosses tile edges
     shape, window = [draw(st.sampled_from([1, 2])), draw(st.integers(1, 3))], []
@@ -84,7 +84,7 @@ def cases(draw, pooling):
         shape[1] = draw(st.sampled_from(EDGES[:14]))
     for axis in range(2, rank + 2):
         kernel = draw(st.sampled_from([3, 2, 1] if rank == 3 else [3, 2, 3, 1, 4, 5]))
-        stride, dilation = draw(st.sampled_from([1, 2, 1, 2, 3, 5])), draw(st.sampled_from([1, 1, 1, 2, 3]))
+        stride, dilation = draw(st.sampled_from([1, 2, 1, 2, 3, 5])), draw(st.sampled_from(dilations))
         extent = dilation * (kernel - 1) + 1
         before, after = (draw(st.integers(0, extent - 1 if pooling else extent + 1)) for _ in range(2))
         out = draw(st.sampled_from(EDGES) if axis == long_axis else st.integers(1, 6 - rank))

@@ -7,18 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opserve_kernels import ArgumentError, TensorSpec
+from opserve_kernels import ArgumentError
 from tests import oracle, problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.kernels import strategies as some
-from tests.kernels.backends import solve
-from tests.kernels.strategies import awkward_values, laid_out, ordinary_values, with_outputs
-
-
-def run(backend, rule, rank, tensors, output_layouts, **arguments):
-    specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
-    problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layouts)
-    return solve(backend, problem, tensors, outputs)
+from tests.kernels.backends import run
+from tests.kernels.strategies import awkward_values, laid_out, ordinary_values
 
 
 @given(

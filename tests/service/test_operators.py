@@ -38,6 +38,14 @@ def cases(rank):
             {"output": oracle.max_unpool(y, indices, SIZES[rank])},
         ),
         f"depthwise_conv{rank}d": ({"input": x, "weight": weight, "bias": bias, **fields}, {"output": convolved}),
+        f"avgpool{rank}d": (
+            {"input": x, **fields, "divisor_override": 4},
+            {
+                "output": oracle.means(x, oracle.mean_windows(SIZES[rank], window, divisor_override=4)).astype(
+                    np.float32
+                )
+            },
+        ),
         f"maxpool{rank}d_backward": (
             {"grad_output": y, "indices": indices, "input_shape": x.shape, **fields},
             {"grad_input": oracle.max_pool_backward(y, indices, x.shape).astype(np.float32)},

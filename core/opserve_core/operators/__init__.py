@@ -2,6 +2,7 @@
 
 from typing import Generic, Literal, TypeAlias
 
+from .avg_pool import AvgPool
 from .call import Call, Operator
 from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from .functions import FunctionMaker, One, Submit, Three, Two
@@ -22,6 +23,7 @@ class Operators(Generic[One, Two, Three]):
         )
         self.max_unpool1d, self.max_unpool2d, self.max_unpool3d = make.one_result(MaxUnpool)
         self.depthwise_conv1d, self.depthwise_conv2d, self.depthwise_conv3d = make.one_result(DepthwiseConv)
+        self.avg_pool1d, self.avg_pool2d, self.avg_pool3d = make.one_result(AvgPool)
         self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = make.one_result(MaxPoolBackward)
         self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = make.one_result(
             MaxUnpoolBackward

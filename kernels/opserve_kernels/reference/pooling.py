@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.operators.avg_pool import AvgPool, Divisor
 from opserve_core.operators.max_pool import MaxPool
 from opserve_core.problem import Problem
 from opserve_core.windows import Axis
@@ -49,4 +50,36 @@ def max_pool(problem: Problem, input: Tensor, output: Tensor, indices: Tensor | 
             indices[box] = np.squeeze(np.asarray(where), 2)
 
 
-SOLVERS: Solvers = {MaxPool: Solver(max_pool)}
+def _divisors(problem: Problem, outputs: Sequence[Tensor]) -> Tensor:
+    """For the outputs at these coordinates."""
+    fixed, counts_padding = Divisor(*problem.attributes)
+    cells = np.array(1)
+    for axis, output in zip(problem.axes, outputs, strict=True):
+        start = output * axis.stride - axis.before
+        low, high = (-axis.before, axis.size + axis.after) if counts_padding else (0, axis.size)
+        cells = cells * (np.minimum(start + axis.extent, high) - np.maximum(start, low))
+    return np.array(fixed) if fixed else cells
+
+
+def _nearest_quotient(sums: Tensor, divisors: Tensor) -> Tensor:
+    """Of integers, with ties to even."""
+    quotient, rest = np.divmod(sums * np.sign(divisors), np.abs(divisors))
+    short = np.abs(divisors) - rest
+    return np.asarray(quotient + ((rest > short) | ((rest == short) & (quotient % 2 == 1))))
+
+
+def avg_pool(problem: Problem, input: Tensor, output: Tensor) -> None:
+    is_integer = input.dtype.kind in "iu"
+    for box in boxes(output.shape):
+        sums = np.zeros(output[box].shape, np.int64 if is_integer else np.float64)
+        for patches, _, is_new in _real_patches(problem.axes, input, box):
+            sums += np.where(is_new, patches.astype(sums.dtype), 0).sum(2)
+        divisors = _divisors(problem, np.ogrid[box[2:]])
+        if is_integer:
+            limits = np.iinfo(output.dtype)
+            output[box] = _nearest_quotient(sums, divisors).clip(limits.min, limits.max)
+        else:
+            output[box] = sums / divisors
+
+
+SOLVERS: Solvers = {MaxPool: Solver(max_pool), AvgPool: Solver(avg_pool)}

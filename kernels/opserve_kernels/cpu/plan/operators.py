@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from opserve_core.operators import Call, depthwise_conv, max_pool, max_unpool
+from opserve_core.operators import Call, avg_pool, depthwise_conv, max_pool, max_unpool
 from opserve_core.problem import Problem
 
 from ..emit.indexed import Move
 from ..emit.reductions.extremes import Maximum
+from ..emit.reductions.mean import Mean
 from .conv_backward import plan_conv_backward
 from .convolution import plan_conv
 from .indexed import plan_indexed
@@ -16,6 +17,7 @@ from .pooling import plan_pooling
 
 # A planner takes a problem, and whether that is to have kernels of its own.
 PLANNERS: dict[type[Call], Callable[[Problem, bool], Passes]] = {
+    avg_pool.AvgPool: partial(plan_pooling, Mean),
     max_pool.MaxPool: partial(plan_pooling, Maximum),
     max_pool.MaxPoolBackward: partial(plan_indexed, Move.ADD),
     max_unpool.MaxUnpool: partial(plan_indexed, Move.SCATTER),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from opserve_core.operators import Call, depthwise_conv, max_pool, max_unpool
+from opserve_core.operators import Call, avg_pool, depthwise_conv, max_pool, max_unpool
 from opserve_core.problem import Problem
 
 from .convolution import schedule_conv, schedule_conv_backward
@@ -12,6 +12,7 @@ from .pooling import schedule_pooling
 from .schedule import Schedule
 
 SCHEDULERS: dict[type[Call], Callable[[Schedule], None]] = {
+    avg_pool.AvgPool: partial(schedule_pooling, "mean.cuh"),
     max_pool.MaxPool: partial(schedule_pooling, "extreme.cuh"),
     max_pool.MaxPoolBackward: schedule_pool_backward,
     max_unpool.MaxUnpool: schedule_unpool,

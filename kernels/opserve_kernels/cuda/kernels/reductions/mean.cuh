@@ -1,0 +1,80 @@
+// The mean of a window: its sum over its divisor. The general kernel sums in 64 bits, so that a large window loses
+// nothing. A tile has few taps, and sums in 32 if it can.
+
+struct Arguments : Launch {
+  Tensor<T> input, output;
+  Tensor<Index> indices;  // absent
+};
+
+enum { FIXED_DIVISOR, COUNTS_PADDING };  // the attributes
+
+constexpr bool IS_WEIGHTED = false, IS_INTEGER = Wide(0.5) == 0;
+DEVICE T padding() { return T(0.f); }
+
+template <bool FIRST, class A, class B> struct Either { using Type = A; };
+template <class A, class B> struct Either<false, A, B> { using Type = B; };
+
+// How many cells count in one window along an axis. A tile's spare outputs lie past the input, and get 1.
+DEVICE Int counted(const Arguments& args, const Window& window, int axis, Int out) {
+  const Int counts_padding = args.attribute[COUNTS_PADDING], start = window.start(out);
+  const Int end = least(start + Int(window.extent()), Int(args.input.size[axis] + counts_padding * window.after));
+  return most(Int(1), end - most(start, -counts_padding * Int(window.before)));
+}
+
+template <class Sum> DEVICE T mean_of(const Arguments& args, Sum sum, const Cell& out) {
+  const Int cells =
+      counted(args, args.depth, D, out.z) * counted(args, args.height, H, out.y) * counted(args, args.width, W, out.x);
+  const int64 divisor = args.attribute[FIXED_DIVISOR] ? args.attribute[FIXED_DIVISOR] : cells;
+  if constexpr (IS_INTEGER) {
+    // To the nearest, ties to even. A divisor that a narrow sum's type cannot hold gives 0 either way.
+    const int64 magnitude = most(divisor, -divisor);
+    const Sum by = sizeof(Sum) == 4 ? least(magnitude, 0x7fffffffLL) : magnitude, number = most(sum, -sum);
+    const Sum quotient = number / by, rest = number - quotient * by;
+    const Sum rounded = quotient + (rest > by - rest || (rest == by - rest && quotient % 2));
+    const Sum lowest = LOWEST, highest = lowest + ((Sum(1) << 8 * sizeof(T)) - 1);
+    return T(least(most((sum < 0) == (divisor < 0) ? rounded : -rounded, lowest), highest));
+  } else {
+    return T(Wide(sum / Sum(divisor)));
+  }
+}
+
+#ifdef TILED
+
+struct Tile {
+  using Sum = Either<IS_INTEGER && (sizeof(T) > 2), int64, Wide>::Type;
+  const Arguments& args;
+  const Cell out;
+  Sum sums[TH][TW][LANES] = {};
+
+  DEVICE Tile(const Arguments& args, const Cell& out) : args(args), out(out) {}
+  DEVICE void start_band(int, int) {}
+
+  // The row is summed along W once, then added to the outputs that it feeds.
+  DEVICE void add_row(const Wide (&values)[SPAN][LANES], int row, Int, Int) {
+    UNROLL for (int j = 0; j < TW; j++) EACH_LANE {
+      Sum row_sum = values[j * SW][lane];
+      UNROLL for (int kw = 1; kw < KW; kw++) row_sum += values[j * SW + kw][lane];
+      UNROLL for (int i = 0; i < TH; i++) if (is_tap(row - i * SH, KH, 1)) sums[i][j][lane] += row_sum;
+    }
+  }
+
+  DEVICE void finish() const {
+    T means[TH][TW][LANES];
+    EACH_OUTPUT means[i][j][lane] = mean_of(args, sums[i][j][lane], {0, 0, out.z, out.y + i, out.x + j});
+    store_tile<COARSE_PACK>(args.output, out, means);
+  }
+};
+
+#else
+
+struct Reduction {
+  const Arguments& args;
+  const Cell out;
+  Either<IS_INTEGER, int64, float64>::Type sum = 0;
+
+  DEVICE Reduction(const Arguments& args, const Cell& out, const Cell&) : args(args), out(out) {}
+  DEVICE void add(Wide value, const Cell&, const Cell&) { sum += value; }
+  DEVICE void finish() const { args.output[out] = mean_of(args, sum, out); }
+};
+
+#endif
