@@ -5,6 +5,7 @@ Tensors are batched. A window is a list with one `(kernel, stride, dilation, bef
 
 import itertools
 import math
+import operator
 from fractions import Fraction
 
 import numpy as np
@@ -39,22 +40,44 @@ def taps_of(cell, sizes, window):
 
 
 def numbers(plane):
-    return (plane if plane.dtype.kind in "iu" else plane.astype(np.float64)).ravel().tolist()
+    return (plane if plane.dtype.kind in "iub" else plane.astype(np.float64)).ravel().tolist()
 
 
-def max_pool(x, window, ceil_mode=False):
+def as_result(x):
+    """True is 1 in a result, whatever byte it was in the input."""
+    return x.view(np.uint8) != 0 if x.dtype == bool else x
+
+
+def adaptive_windows(sizes, outs):
+    """For each output, the flat positions of its cells."""
+    found = {}
+    for cell in np.ndindex(tuple(outs)):
+        spans = [
+            range(i * n // m, math.ceil(Fraction((i + 1) * n, m))) for i, n, m in zip(cell, sizes, outs, strict=True)
+        ]
+        found[cell] = [int(np.ravel_multi_index(at, sizes)) for at in itertools.product(*spans)]
+    return found
+
+
+def max_pool(x, window, ceil_mode=False, beats=operator.gt):
     sizes = x.shape[2:]
     outs = out_shape(sizes, window, ceil_mode)
     real = {cell: [at for _, at in taps_of(cell, sizes, window) if at is not None] for cell in np.ndindex(outs)}
     if not all(real.values()):
         raise Refused("a window holds only padding")
+    return picks(x, real, beats)
+
+
+def picks(x, real, beats=operator.gt):
+    """The best of each output's `real` positions, and which that is."""
+    outs = tuple(last + 1 for last in max(real))
     output, indices = np.empty(x.shape[:2] + outs, x.dtype), np.empty(x.shape[:2] + outs, np.int64)
     for plane in np.ndindex(x.shape[:2]):
-        values, stored = numbers(x[plane]), x[plane].ravel()
+        values, stored = numbers(as_result(x[plane])), as_result(x[plane]).ravel()
         for cell, positions in real.items():
             best = positions[0]
             for at in positions:
-                if values[at] > values[best] or math.isnan(values[at]):
+                if beats(values[at], values[best]) or math.isnan(values[at]):
                     best = at
             output[plane + cell], indices[plane + cell] = stored[best], best
     return output, indices
@@ -95,7 +118,16 @@ def means(x, windows):
     return output
 
 
+def means_backward(grad_output, windows, input_shape):
+    sums = np.zeros((*input_shape[:2], math.prod(input_shape[2:])))
+    with np.errstate(invalid="ignore"):
+        for cell, (positions, divisor) in windows.items():
+            sums[:, :, positions] += grad_output[:, :, *cell, None].astype(np.float64) / divisor
+    return sums.reshape(input_shape)
+
+
 def max_unpool(x, indices, sizes):
+    x = as_result(x)
     output = np.zeros((*x.shape[:2], math.prod(sizes)), x.dtype)
     for at in np.ndindex(x.shape):
         output[*at[:2], indices[at]] = x[at]
@@ -103,17 +135,28 @@ def max_unpool(x, indices, sizes):
 
 
 def max_unpool_backward(grad_output, indices):
-    result = np.empty(indices.shape, grad_output.dtype)
+    result, grad_output = np.empty(indices.shape, grad_output.dtype), as_result(grad_output)
     for at in np.ndindex(indices.shape):
         result[at] = grad_output[at[:2]].flat[indices[at]]
     return result
 
 
-def _conv_terms(x, weight, window):
+def _padded_positions(sizes, window, mode):
+    """The flat position that each cell of the padded plane copies, or None for a zero."""
+    positions = np.arange(math.prod(sizes)).reshape(sizes)
+    pads = [axis[3:] for axis in window]
+    if mode == "zeros":
+        return np.pad(positions.astype(object), pads, constant_values=None)
+    return np.pad(positions, pads, {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode])
+
+
+def _conv_terms(x, weight, window, mode):
     """(output position, weight position, input plane, flat input position or None) for every product."""
     multiplier = len(weight) // x.shape[1]
+    padded = _padded_positions(x.shape[2:], window, mode)
     for cell in np.ndindex(out_shape(x.shape[2:], window)):
-        for tap, at in taps_of(cell, x.shape[2:], window):
+        for tap, in_padded in taps_of(cell, padded.shape, [(*axis[:3], 0, 0) for axis in window]):
+            at = padded.flat[in_padded]
             for n, channel in np.ndindex(len(x), len(weight)):
                 yield (n, channel, *cell), (channel, 0, *tap), (n, channel // multiplier), at
 
@@ -122,24 +165,24 @@ def _flat_planes(x):
     return x.astype(np.float64).reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 
-def depthwise_conv(x, weight, bias, window):
+def depthwise_conv(x, weight, bias, window, mode="zeros"):
     """In float64, not rounded."""
     planes, weight = _flat_planes(x), weight.astype(np.float64)
     output = np.zeros((len(x), len(weight), *out_shape(x.shape[2:], window)))
     if bias is not None:
         output += bias.astype(np.float64).reshape(-1, *[1] * len(window))
     with np.errstate(invalid="ignore"):
-        for cell, tap, plane, at in _conv_terms(x, weight, window):
+        for cell, tap, plane, at in _conv_terms(x, weight, window, mode):
             output[cell] += weight[tap] * (0.0 if at is None else planes[*plane, at])
     return output
 
 
-def depthwise_conv_backward(grad_output, x, weight, window):
+def depthwise_conv_backward(grad_output, x, weight, window, mode="zeros"):
     """In float64, not rounded."""
     planes, weight, grad_output = _flat_planes(x), weight.astype(np.float64), grad_output.astype(np.float64)
     grad_input, grad_weight = np.zeros(planes.shape), np.zeros(weight.shape)
     with np.errstate(invalid="ignore"):
-        for cell, tap, plane, at in _conv_terms(x, weight, window):
+        for cell, tap, plane, at in _conv_terms(x, weight, window, mode):
             grad_weight[tap] += grad_output[cell] * (0.0 if at is None else planes[*plane, at])
             if at is not None:
                 grad_input[*plane, at] += grad_output[cell] * weight[tap]

@@ -1,8 +1,7 @@
 """Each operator as a function from a rank and its own arguments, with specs for tensors, to a `Problem`."""
 
-from opserve_core.operators import avg_pool as average
+from opserve_core.operators import averages, extremes
 from opserve_core.operators import depthwise_conv as conv
-from opserve_core.operators import max_pool as maximum
 from opserve_core.operators import max_unpool as unpool
 
 
@@ -10,7 +9,10 @@ def _rule(definition):
     return lambda rank, *args, **kwargs: definition(*args, **kwargs).problem(rank)
 
 
-max_pool, max_pool_backward = _rule(maximum.MaxPool), _rule(maximum.MaxPoolBackward)
+max_pool, max_pool_backward = _rule(extremes.MaxPool), _rule(extremes.MaxPoolBackward)
+min_pool = _rule(extremes.MinPool)
+adaptive_max_pool, adaptive_max_pool_backward = _rule(extremes.AdaptiveMaxPool), _rule(extremes.AdaptiveMaxPoolBackward)
+avg_pool, avg_pool_backward = _rule(averages.AvgPool), _rule(averages.AvgPoolBackward)
+adaptive_avg_pool, adaptive_avg_pool_backward = _rule(averages.AdaptiveAvgPool), _rule(averages.AdaptiveAvgPoolBackward)
 max_unpool, max_unpool_backward = _rule(unpool.MaxUnpool), _rule(unpool.MaxUnpoolBackward)
 depthwise_conv, depthwise_conv_backward = _rule(conv.DepthwiseConv), _rule(conv.DepthwiseConvBackward)
-avg_pool = _rule(average.AvgPool)

@@ -26,6 +26,8 @@ def dtype_name(dtype: Any) -> str:
 
 
 def _plain(value: Any, depth: int) -> Any:
+    if value is None:  # an entry of output_size
+        return None
     if isinstance(value, str):
         return str(value)
     if isinstance(value, np.dtype | type):

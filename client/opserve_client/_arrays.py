@@ -44,7 +44,7 @@ def as_array(value: Any, operator: str, field: str) -> Array:
         raise invalid(f"{operator}: {field} is not an array in the CPU's memory: {error}", field) from None
     if array.dtype not in _SENDABLE:
         found = f"is a {type(value).__name__}" if array.dtype.kind in "OSU" else f"has dtype {array.dtype}"
-        raise invalid(f"{operator}: {field} {found}; use an array of {', '.join(DTYPES)}", field)
+        raise invalid(f"{operator}: {field} {found}; convert it to an array of {', '.join(DTYPES)}", field)
     return array
 
 

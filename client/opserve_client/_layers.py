@@ -1,5 +1,6 @@
 """What the layers of `nn` and of `torch` share: their arguments, their description and the call they make."""
 
+import contextlib
 import functools
 import math
 import os
@@ -8,8 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opserve_core.operators import Call, Operator, depthwise_conv, max_pool, max_unpool
-from opserve_core.operators.fields import Ints, Padding
+from opserve_core.data_formats import data_format_of
+from opserve_core.errors import ArgumentError
+from opserve_core.operators import Call, Operator, averages, depthwise_conv, extremes, max_unpool
+from opserve_core.operators.fields import Ints, OutputSize, Padding
+from opserve_core.padding_modes import MODE_NAMES
 
 from .client import Client
 from .errors import invalid
@@ -46,22 +50,25 @@ class OperatorLayer:
     _run: Callable[[Operator, dict[str, Any]], Any]
     _new_parameter: Callable[[tuple[int, ...], float, Any, Any], Any]
 
-    def __init__(self, ops: Any) -> None:
+    data_format: str | None = None
+
+    def __init__(self, ops: Any, data_format: str | None) -> None:
         super().__init__()
-        self._provider = Provider(ops)
+        self._provider, self.data_format = Provider(ops), data_format
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._window().items())
 
     def _window(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._shown}
+        window = {name: getattr(self, name) for name in self._shown}
+        return window if self.data_format is None else window | {"data_format": self.data_format}
 
     def _call(self, **arguments: Any) -> Any:
         return self._run(Operator(self._definition, self._rank), self._window() | arguments)
 
 
 class MaxPool(OperatorLayer):
-    _definition = max_pool.MaxPool
+    _definition = extremes.MaxPool
     _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 
     def __init__(
@@ -74,8 +81,9 @@ class MaxPool(OperatorLayer):
         ceil_mode: bool = False,
         *,
         ops: Any = None,
+        data_format: str | None = None,
     ) -> None:
-        super().__init__(ops)
+        super().__init__(ops, data_format)
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding, self.dilation = padding, dilation
         self.return_indices, self.ceil_mode = return_indices, ceil_mode
@@ -85,12 +93,76 @@ class MaxPool(OperatorLayer):
         return self._call(input=input, return_indices=self.return_indices)
 
 
+class MinPool(MaxPool):
+    _definition = extremes.MinPool
+
+
+class AdaptiveMaxPool(OperatorLayer):
+    _definition = extremes.AdaptiveMaxPool
+    _shown = ("output_size",)
+
+    def __init__(
+        self, output_size: OutputSize, return_indices: bool = False, *, ops: Any = None, data_format: str | None = None
+    ) -> None:
+        super().__init__(ops, data_format)
+        self.output_size, self.return_indices = output_size, return_indices
+
+    def forward(self, input: Any) -> Any:
+        """The pooled tensor, or with `return_indices` a pair of it and the indices."""
+        return self._call(input=input, return_indices=self.return_indices)
+
+
+class AvgPool(OperatorLayer):
+    _definition = averages.AvgPool
+    _shown = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        ops: Any = None,
+        data_format: str | None = None,
+    ) -> None:
+        super().__init__(ops, data_format)
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.ceil_mode = padding, ceil_mode
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+
+    def forward(self, input: Any) -> Any:
+        return self._call(input=input)
+
+
+class AdaptiveAvgPool(OperatorLayer):
+    _definition = averages.AdaptiveAvgPool
+    _shown = ("output_size",)
+
+    def __init__(self, output_size: OutputSize, *, ops: Any = None, data_format: str | None = None) -> None:
+        super().__init__(ops, data_format)
+        self.output_size = output_size
+
+    def forward(self, input: Any) -> Any:
+        return self._call(input=input)
+
+
 class MaxUnpool(OperatorLayer):
     _definition = max_unpool.MaxUnpool
     _shown = ("kernel_size", "stride", "padding")
 
-    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, *, ops: Any = None) -> None:
-        super().__init__(ops)
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        *,
+        ops: Any = None,
+        data_format: str | None = None,
+    ) -> None:
+        super().__init__(ops, data_format)
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding = padding
 
@@ -108,6 +180,8 @@ class DepthwiseConv(OperatorLayer):
     _definition = depthwise_conv.DepthwiseConv
     _shown = ("kernel_size", "stride", "padding", "dilation")
 
+    padding_mode = "zeros"  # for a layer that was pickled without one
+
     def __init__(
         self,
         in_channels: int,
@@ -123,8 +197,9 @@ class DepthwiseConv(OperatorLayer):
         dtype: Any = None,
         *,
         ops: Any = None,
+        data_format: str | None = None,
     ) -> None:
-        super().__init__(ops)
+        super().__init__(ops, data_format)
         kernel = tuple(np.array(kernel_size, object, ndmin=1))
         self._require(_is_count(in_channels), "in_channels", in_channels, "a positive integer")
         whole = _is_count(out_channels) and out_channels % in_channels == 0
@@ -132,11 +207,11 @@ class DepthwiseConv(OperatorLayer):
         fits = len(kernel) in (1, self._rank) and all(map(_is_count, kernel))
         self._require(fits, "kernel_size", kernel_size, "a positive integer, or one for each axis")
         self._require(groups in (None, in_channels), "groups", groups, f"in_channels {in_channels}, or left out")
-        self._require(padding_mode == "zeros", "padding_mode", padding_mode, '"zeros"')
+        self._require(padding_mode in MODE_NAMES, "padding_mode", padding_mode, " or ".join(MODE_NAMES))
 
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, in_channels
         self.kernel_size = tuple(map(int, kernel)) * (self._rank // len(kernel))
-        self.stride, self.padding, self.dilation = stride, padding, dilation
+        self.stride, self.padding, self.dilation, self.padding_mode = stride, padding, dilation, padding_mode
         bound = 1 / math.sqrt(math.prod(self.kernel_size))  # what PyTorch's Kaiming rule comes to for one input channel
         self.weight = self._new_parameter((out_channels, 1, *self.kernel_size), bound, device, dtype)
         self.bias = self._new_parameter((out_channels,), bound, device, dtype) if bias else None
@@ -147,13 +222,17 @@ class DepthwiseConv(OperatorLayer):
 
     def extra_repr(self) -> str:
         unbiased = ", bias=False" if self.bias is None else ""
-        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{unbiased}"
+        mode = "" if self.padding_mode == "zeros" else f", padding_mode={self.padding_mode!r}"
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{unbiased}{mode}"
 
     def forward(self, input: Any) -> Any:
         # The operator would accept any divisor of out_channels, and read the filters as another layer's.
         shape = getattr(input, "shape", ())
-        if len(shape) > self._rank:
+        with contextlib.suppress(ArgumentError):  # the operator refuses those itself
+            channels = data_format_of(shape, "input", self._rank, self.data_format).channels(shape)
             rule = f"a shape with the layer's {self.in_channels} channels"
-            self._require(shape[-self._rank - 1] == self.in_channels, "input", list(shape), rule)
+            self._require(channels == self.in_channels, "input", list(shape), rule)
         # The weight says how large the kernel is, since a caller may have replaced it.
-        return self._call(input=input, weight=self.weight, bias=self.bias, kernel_size=None)
+        return self._call(
+            input=input, weight=self.weight, bias=self.bias, kernel_size=None, padding_mode=self.padding_mode
+        )

@@ -69,9 +69,12 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
 
-    def pipeline(self, *, device: Device = None, output_layout: Layout | None = None) -> Pipeline[One, _Several]:
+    def pipeline(
+        self, *, device: Device = None, output_layout: Layout | None = None, data_format: str | None = None
+    ) -> Pipeline[One, _Several]:
         """Start a chain of operators that will run as one request."""
-        return Pipeline(self._requests, self._session.send, {"device": device, "output_layout": output_layout})
+        options = {"device": device, "output_layout": output_layout, "data_format": data_format}
+        return Pipeline(self._requests, self._session.send, options)
 
     def devices(self) -> _Map:
         """The service's `/devices` document."""

@@ -1,6 +1,7 @@
 """Layer objects over arrays, with PyTorch's arguments and defaults.
 
 `ops=` is what they call: a `Client` (by default one for `OPSERVE_URL`), or the `opserve_kernels` module.
+`data_format=` names their tensors' axes, as it does for the functions.
 """
 
 from collections.abc import Callable, Iterator
@@ -78,6 +79,78 @@ class MaxPool2d(_layers.MaxPool, Layer):
 
 class MaxPool3d(_layers.MaxPool, Layer):
     """Takes the arguments of `torch.nn.MaxPool3d`, and `ops`."""
+
+    _rank = 3
+
+
+class MinPool1d(_layers.MinPool, Layer):
+    """Takes the arguments of `torch.nn.MaxPool1d`, and `ops`."""
+
+    _rank = 1
+
+
+class MinPool2d(_layers.MinPool, Layer):
+    """Takes the arguments of `torch.nn.MaxPool2d`, and `ops`."""
+
+    _rank = 2
+
+
+class MinPool3d(_layers.MinPool, Layer):
+    """Takes the arguments of `torch.nn.MaxPool3d`, and `ops`."""
+
+    _rank = 3
+
+
+class AvgPool1d(_layers.AvgPool, Layer):
+    """Takes the arguments of `torch.nn.AvgPool1d`, and `ops`."""
+
+    _rank = 1
+
+
+class AvgPool2d(_layers.AvgPool, Layer):
+    """Takes the arguments of `torch.nn.AvgPool2d`, and `ops`."""
+
+    _rank = 2
+
+
+class AvgPool3d(_layers.AvgPool, Layer):
+    """Takes the arguments of `torch.nn.AvgPool3d`, and `ops`."""
+
+    _rank = 3
+
+
+class AdaptiveMaxPool1d(_layers.AdaptiveMaxPool, Layer):
+    """Takes the arguments of `torch.nn.AdaptiveMaxPool1d`, and `ops`."""
+
+    _rank = 1
+
+
+class AdaptiveMaxPool2d(_layers.AdaptiveMaxPool, Layer):
+    """Takes the arguments of `torch.nn.AdaptiveMaxPool2d`, and `ops`."""
+
+    _rank = 2
+
+
+class AdaptiveMaxPool3d(_layers.AdaptiveMaxPool, Layer):
+    """Takes the arguments of `torch.nn.AdaptiveMaxPool3d`, and `ops`."""
+
+    _rank = 3
+
+
+class AdaptiveAvgPool1d(_layers.AdaptiveAvgPool, Layer):
+    """Takes the arguments of `torch.nn.AdaptiveAvgPool1d`, and `ops`."""
+
+    _rank = 1
+
+
+class AdaptiveAvgPool2d(_layers.AdaptiveAvgPool, Layer):
+    """Takes the arguments of `torch.nn.AdaptiveAvgPool2d`, and `ops`."""
+
+    _rank = 2
+
+
+class AdaptiveAvgPool3d(_layers.AdaptiveAvgPool, Layer):
+    """Takes the arguments of `torch.nn.AdaptiveAvgPool3d`, and `ops`."""
 
     _rank = 3
 

@@ -61,7 +61,7 @@ class Pipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[_O
 
     def _add_step(self, operator: Operator, call: Call) -> Any:
         step = plain_options(operator, call)
-        for option in step.keys() & {"device", "output_layout"}:
+        for option in step.keys() & {"device", "output_layout", "data_format"}:
             raise invalid(f"{operator.name}: {option} holds for a whole pipeline; give it to pipeline()", option)
         tensors, arrays = call.tensors(), {}
         for argument, value in tensors.items():

@@ -1,5 +1,6 @@
 """The types that a tensor can have."""
 
+import math
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -9,8 +10,9 @@ Dtype: TypeAlias = np.dtype[Any]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_DTYPES = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
-INTEGER_DTYPES = tuple(map(np.dtype, ("uint8", "int8", "int16", "int32", "int64")))
-ALL_DTYPES: tuple[Dtype, ...] = FLOAT_DTYPES + INTEGER_DTYPES
+INTEGER_DTYPES = tuple(map(np.dtype, ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")))
+BOOL = np.dtype("bool")
+ALL_DTYPES: tuple[Dtype, ...] = (*FLOAT_DTYPES, *INTEGER_DTYPES, BOOL)
 INDEX_DTYPES = (np.dtype("int64"), np.dtype("int32"))
 
 DTYPES = {dtype.name: dtype for dtype in ALL_DTYPES}
@@ -19,3 +21,15 @@ DTYPES = {dtype.name: dtype for dtype in ALL_DTYPES}
 def sum_dtype(dtype: Dtype) -> Dtype:
     """The type in which floating-point sums of `dtype` are kept."""
     return np.dtype("float64" if dtype.itemsize == 8 else "float32")
+
+
+def limits(dtype: Dtype) -> tuple[float, float]:
+    """The lowest and the highest value."""
+    if dtype in FLOAT_DTYPES:
+        return -math.inf, math.inf
+    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def bits_dtype(dtype: Dtype) -> Dtype:
+    """A type in which values of `dtype` can be moved. `bool` stays, since any byte but 0 must become 1."""
+    return dtype if dtype == BOOL else np.dtype(f"u{dtype.itemsize}")

@@ -4,13 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .tensors import Array, TensorSpec, volume, volume_shape
+from .data_formats import DataFormat, channels_first
+from .tensors import Array, TensorSpec
 from .windows import Axis
 
 if TYPE_CHECKING:
     from .operators.call import Call
 
 MOST_ATTRIBUTES = 4
+
+
+def is_parameter(name: str) -> bool:
+    """Whether a tensor is a weight or a bias, or a gradient of one. Those have no data format."""
+    return name.endswith(("weight", "bias"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +26,7 @@ class Problem:
     name: str  # of the operator, as its route spells it
     definition: "type[Call]"
     rank: int
+    data_format: DataFormat  # of every tensor but a weight and a bias
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     axes: tuple[Axis, ...]  # depth, height, width, with unit axes in front for lower ranks; all unit with no window
@@ -31,15 +38,17 @@ class Problem:
     def output_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.outputs.values())
 
+    def format_of(self, name: str) -> DataFormat:
+        """Of an input or output that is not a bias."""
+        return channels_first(self.rank) if is_parameter(name) else self.data_format
+
     def volume(self, name: str) -> TensorSpec:
-        """An input or output (not a bias) as `(N, C, D, H, W)`."""
-        return volume(self.inputs.get(name) or self.outputs[name], self.rank)
+        return self.format_of(name).volume(self.inputs.get(name) or self.outputs[name])
 
     def volumes(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Views of its arrays as `(N, C, D, H, W)`. A bias stays as it is."""
         return {
-            name: array if array.ndim == 1 else array.reshape(volume_shape(array.shape, self.rank))
-            for name, array in arrays.items()
+            name: array if name.endswith("bias") else self.format_of(name).view(array) for name, array in arrays.items()
         }
 
 

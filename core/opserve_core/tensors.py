@@ -78,22 +78,17 @@ def reach(spec: TensorSpec) -> tuple[int, int]:
     return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
 
 
-def volume_shape(shape: Sequence[int], rank: int, fill: int = 1) -> tuple[int, ...]:
-    """`(N, C, D, H, W)` for a batched or unbatched shape with `rank` spatial axes."""
-    return (fill, *shape[:-rank])[-2:] + (fill,) * (3 - rank) + tuple(shape[-rank:])
-
-
-def volume(spec: TensorSpec, rank: int) -> TensorSpec:
-    """The same tensor as `(N, C, D, H, W)`. Every axis of length 1 has stride 0."""
-    return TensorSpec(volume_shape(spec.shape, rank), spec.dtype, volume_shape(live_strides(spec), rank, fill=0))
+def as_volume(shape: Sequence[int], dtype: DTypeLike, strides: Sequence[int]) -> TensorSpec:
+    """A volume is a tensor over `(N, C, D, H, W)` in which every axis of length 1 has stride 0."""
+    return TensorSpec(shape, dtype, live_strides(TensorSpec(shape, dtype, strides)))
 
 
 def dense_volume(shape: Sequence[int], dtype: DTypeLike, channels_last: bool) -> TensorSpec:
-    """An `(N, C, D, H, W)` tensor with no gaps, as `volume` describes one."""
-    return volume(TensorSpec(shape, dtype, dense_strides(shape, 1 if channels_last else -1)), 3)
+    """A volume with no gaps."""
+    return as_volume(shape, dtype, dense_strides(shape, 1 if channels_last else -1))
 
 
-def is_channels_last(spec: TensorSpec, rank: int) -> bool:
+def is_channels_last(volume: TensorSpec) -> bool:
     """Whether neighbouring channels lie closer together than neighbours on any spatial axis."""
-    _, channel, *spatial = map(abs, volume(spec, rank).strides)
+    _, channel, *spatial = map(abs, volume.strides)
     return 0 < channel < min((stride for stride in spatial if stride), default=0)

@@ -3,16 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from .arguments import WINDOW_MAX, as_list, flag, per_axis
+from .arguments import WINDOW_MAX, as_list, flag, integer, per_axis
 from .errors import ArgumentError, shown
 
 AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+MOST_PARTS = 2**50  # along one axis, so that float64 counts them exactly
 
 
 @dataclass(frozen=True)
 class Axis:
-    """A window's way along one axis: `size` input cells give `out` outputs. The defaults are a unit axis."""
+    """A window's way along one axis: `size` input cells give `out` outputs. The defaults are a unit axis.
+
+    An uneven axis, as adaptive pooling has, cuts each cell into several `parts`. Its kernel, stride and `before` count
+    parts, a window holds every cell that it touches, and nothing outside the input counts as padding.
+    """
 
     size: int = 1
     kernel: int = 1
@@ -21,6 +27,7 @@ class Axis:
     before: int = 0
     after: int = 0
     out: int = 1
+    parts: int = 1
 
     @property
     def extent(self) -> int:
@@ -31,9 +38,38 @@ class Axis:
         """How far the last window reaches past the input. With ceil_mode this can exceed `after`."""
         return max(0, (self.out - 1) * self.stride - self.before + self.extent - self.size)
 
+    @property
+    def most_taps(self) -> int:
+        return self.kernel if self.parts == 1 else max(1, (self.kernel - 2) // self.parts + 2)
+
+    def bounds(self, output: Any) -> tuple[Any, Any]:
+        """Where a window starts and ends, padding included. It takes an integer or an array of them."""
+        start = output * self.stride - self.before
+        return start // self.parts, -(-(start + self.extent) // self.parts)
+
+    def transposed(self) -> "Axis":
+        """For windows with no dilation: from the outputs to the input. A cell's window is the outputs that hold it."""
+        return Axis(
+            size=self.out,
+            kernel=self.parts + self.kernel - self.stride,
+            stride=self.parts,
+            before=self.kernel - self.stride - self.before,
+            out=self.size,
+            parts=self.stride,
+        )
+
+
+def is_uneven(axes: Sequence[Axis]) -> bool:
+    return any(axis.parts > 1 for axis in axes)
+
 
 def taps_per_window(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.kernel for axis in axes)
+    return math.prod(axis.most_taps for axis in axes)
+
+
+def unpadded(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    """The same windows, over an input that already has its padding."""
+    return tuple(replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0) for axis in axes)
 
 
 def output_sizes(axes: Sequence[Axis]) -> tuple[int, ...]:
@@ -153,3 +189,23 @@ def pooling_axes(
     kernel = per_axis(kernel_size, "kernel_size", len(sizes))
     steps = stride_or_kernel(stride, kernel)
     return window_axes(sizes, kernel, steps, padding, dilation, pooling=True, ceil_mode=flag(ceil_mode, "ceil_mode"))
+
+
+def adaptive_axes(sizes: Sequence[int], output_size: object) -> tuple[Axis, ...]:
+    """Windows that share out each axis among its outputs. An `output_size` of None keeps that axis."""
+    entries = as_list(output_size)
+    if entries is not None and len(entries) == len(sizes):
+        outs = [
+            size if entry is None else integer(entry, "output_size", 1, WINDOW_MAX)
+            for size, entry in zip(sizes, entries, strict=True)
+        ]
+    else:
+        outs = list(per_axis(output_size, "output_size", len(sizes)))
+    axes = []
+    for name, size, out in zip(AXIS_NAMES[len(sizes)], sizes, outs, strict=True):
+        common = math.gcd(size, out)
+        axis = Axis(size, kernel=size // common, stride=size // common, out=out, parts=out // common)
+        if axis.kernel > WINDOW_MAX or size * axis.parts > MOST_PARTS:
+            raise ArgumentError(f"the input's {name} of {size} is too long for output_size {out}", "output_size")
+        axes.append(axis)
+    return tuple(axes)

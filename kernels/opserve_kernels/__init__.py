@@ -1,12 +1,12 @@
-"""Max pooling, max unpooling and depthwise convolution on NumPy and CuPy arrays.
+"""Pooling, unpooling and depthwise convolution on NumPy and CuPy arrays.
 
 Only the names in `__all__` are public.
 """
 
 from opserve_core.errors import ArgumentError
-from opserve_core.operators import avg_pool as _avg_pool
+from opserve_core.operators import averages as _averages
 from opserve_core.operators import depthwise_conv as _conv
-from opserve_core.operators import max_pool as _max_pool
+from opserve_core.operators import extremes as _extremes
 from opserve_core.operators import max_unpool as _unpool
 from opserve_core.tensors import TensorSpec
 
@@ -15,14 +15,25 @@ from .errors import DeviceLostError, NoSuchDeviceError
 from .functions import at_each_rank as _at_each_rank
 from .plans import Plan
 
-max_pool1d, max_pool2d, max_pool3d = _at_each_rank(_max_pool.MaxPool[bool])
+max_pool1d, max_pool2d, max_pool3d = _at_each_rank(_extremes.MaxPool[bool])
 max_unpool1d, max_unpool2d, max_unpool3d = _at_each_rank(_unpool.MaxUnpool)
 depthwise_conv1d, depthwise_conv2d, depthwise_conv3d = _at_each_rank(_conv.DepthwiseConv)
-avg_pool1d, avg_pool2d, avg_pool3d = _at_each_rank(_avg_pool.AvgPool)
-max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = _at_each_rank(_max_pool.MaxPoolBackward)
+avg_pool1d, avg_pool2d, avg_pool3d = _at_each_rank(_averages.AvgPool)
+min_pool1d, min_pool2d, min_pool3d = _at_each_rank(_extremes.MinPool[bool])
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _at_each_rank(_extremes.AdaptiveMaxPool[bool])
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _at_each_rank(_averages.AdaptiveAvgPool)
+max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = _at_each_rank(_extremes.MaxPoolBackward)
 max_unpool1d_backward, max_unpool2d_backward, max_unpool3d_backward = _at_each_rank(_unpool.MaxUnpoolBackward)
 depthwise_conv1d_backward, depthwise_conv2d_backward, depthwise_conv3d_backward = _at_each_rank(
     _conv.DepthwiseConvBackward
+)
+avg_pool1d_backward, avg_pool2d_backward, avg_pool3d_backward = _at_each_rank(_averages.AvgPoolBackward)
+min_pool1d_backward, min_pool2d_backward, min_pool3d_backward = _at_each_rank(_extremes.MinPoolBackward)
+adaptive_max_pool1d_backward, adaptive_max_pool2d_backward, adaptive_max_pool3d_backward = _at_each_rank(
+    _extremes.AdaptiveMaxPoolBackward
+)
+adaptive_avg_pool1d_backward, adaptive_avg_pool2d_backward, adaptive_avg_pool3d_backward = _at_each_rank(
+    _averages.AdaptiveAvgPoolBackward
 )
 
 __all__ = [
@@ -31,9 +42,24 @@ __all__ = [
     "NoSuchDeviceError",
     "Plan",
     "TensorSpec",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool1d_backward",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
+    "adaptive_avg_pool3d",
+    "adaptive_avg_pool3d_backward",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool1d_backward",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool2d_backward",
+    "adaptive_max_pool3d",
+    "adaptive_max_pool3d_backward",
     "avg_pool1d",
+    "avg_pool1d_backward",
     "avg_pool2d",
+    "avg_pool2d_backward",
     "avg_pool3d",
+    "avg_pool3d_backward",
     "depthwise_conv1d",
     "depthwise_conv1d_backward",
     "depthwise_conv2d",
@@ -53,5 +79,11 @@ __all__ = [
     "max_unpool2d_backward",
     "max_unpool3d",
     "max_unpool3d_backward",
+    "min_pool1d",
+    "min_pool1d_backward",
+    "min_pool2d",
+    "min_pool2d_backward",
+    "min_pool3d",
+    "min_pool3d_backward",
     "set_num_threads",
 ]

@@ -16,16 +16,16 @@ def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[sli
     bad = np.zeros(indices.shape, bool)
     for axis, outputs in zip(reversed(problem.axes), reversed(np.ogrid[box[2:]]), strict=True):
         indices, position = np.divmod(indices, axis.size)
-        offset = position - (outputs * axis.stride - axis.before)
-        bad |= (offset < 0) | (offset >= axis.extent) | (offset % axis.dilation != 0)
+        start, end = axis.bounds(outputs)
+        bad |= (position < start) | (position >= end) | ((position - start) % axis.dilation != 0)
     return bad
 
 
 def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
-    """Refuse the first index, in row-major order, that is outside its plane or (pooling's backward) its window."""
+    """Refuse the first index, plane by plane, that is outside its plane or (pooling's backward) its window."""
     assert problem.definition.indices_point_into
     plane = math.prod(problem.volume(problem.definition.indices_point_into).shape[2:])
-    volume = indices.reshape(problem.volume("indices").shape)
+    volume = problem.data_format.view(indices)
     for box in blocks(volume.shape, 1 << 16):
         block = volume[box].astype(np.int64)
         bad = (block < 0) | (block >= plane)
@@ -33,11 +33,10 @@ def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
             bad |= _outside_window(problem, block, box)
         if bad.any():
             found = np.argwhere(bad)[0] + [part.start for part in box]
-            position = np.unravel_index(np.ravel_multi_index(tuple(found), volume.shape), indices.shape)
+            position = problem.data_format.own_order(found.tolist())
             value = int(indices[position])
             rule = "is not a tap of its window" if 0 <= value < plane else f"is outside its plane; use 0 to {plane - 1}"
-            where = [int(at) for at in position]
-            raise ArgumentError(f"{problem.name}: the value {value} at indices{where} {rule}", "indices")
+            raise ArgumentError(f"{problem.name}: the value {value} at indices{list(position)} {rule}", "indices")
 
 
 def refuse_indices(problem: Problem, indices: NDArray[Any]) -> NoReturn:

@@ -129,7 +129,7 @@ class Trap:
         (POOL.replace("x.npy", "cut.npz"), "--input cut.npz"),
         (POOL.replace("x.npy", "two.npz"), "pick one of a, b"),
         (POOL.replace("x.npy", "complex.npy"), "dtype complex64"),
-        (POOL.replace("out.npz", "x.npy"), "end the name with .npz"),
+        (POOL.replace("out.npz", "x.txt"), "end the name with .npz"),
         (POOL.replace("out.npz", "absent/out.npz"), "No such file"),
         (POOL.replace("-k 2", ""), "--kernel-size"),
         (POOL.replace("maxpool2d", "maxpol2d"), "did you mean 'maxpool2d'"),

@@ -23,6 +23,35 @@ indices: 2 of 4 elements are wrong. The first:
     )
 
 
+@pytest.mark.parametrize(
+    ("line", "shape", "explained"),
+    [
+        ("avgpool1d --input x.npy -k 3 -p 1 --output", 2, ["pad   1.0   2.0", "sum is divided by 3."]),
+        ("adaptive_avgpool1d --input x.npy --output-size 3 --output", 3, ["1.0   2.0", "divided by 2."]),
+        ("minpool1d --input x.npy -k 2 --output", 2, ["The winner is input[0] = 1.0"]),
+        (
+            "avgpool1d_backward --grad-output x.npy --input-shape [5] -k 2 -s 1 --grad-input",
+            5,
+            ["(grad_output[0] = 1.0) / 2"],
+        ),
+        ("depthwise_conv1d --input x.npy --weight w.npy -p 1 --padding-mode circular --output", 4, ["8.0 * 1.0"]),
+        (
+            "adaptive_maxpool2d --input hwc.npy --data-format HWC --output-size 1 --output",
+            (1, 1, 2),
+            ["input[:, :, 0]", "input[1, 0, 0] = 4.0"],
+        ),
+    ],
+)
+def test_each_family_is_explained(opserve, line, shape, explained):
+    np.save("x", np.float32([1, 2, 4, 8]))
+    np.save("hwc", np.float32([1, 2, 4, 8]).reshape(2, 1, 2))
+    np.save("w", np.ones((1, 1, 3), np.float32))
+    np.save("y", np.zeros(shape, np.float32))
+    status, out, _ = opserve(f"verify {line} y.npy")
+    assert status == 1
+    assert all(text in out for text in explained), out
+
+
 @pytest.mark.parametrize(("right", "yours", "status"), [(np.nan, -np.nan, 0), (-0.0, 0.0, 1), (1e-45, 0, 1)])
 def test_pooling_is_compared_bit_for_bit_but_for_nan(opserve, right, yours, status):
     np.save("x", np.float32([[[right]]]))

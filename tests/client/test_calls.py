@@ -41,7 +41,14 @@ def arguments_for(name):
     return {
         "max_pool": (x, 2, 2, 1, 2, True, True),
         "max_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
+        "min_pool": (x, 2, 2, 1, 2, True, True),
+        "min_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
         "avg_pool": (x, 3, 2, 1, True, False, 4),
+        "avg_pool_backward": (y, x.shape, 3, 2, 1, False, False, 4),
+        "adaptive_max_pool": (x, [None, 3, 5][-rank:], True),
+        "adaptive_max_pool_backward": (y, oracle.max_pool(x, [(2, 2, 1, 0, 0)] * rank)[1], x.shape),
+        "adaptive_avg_pool": (x, [None, 7, 4][:rank]),
+        "adaptive_avg_pool_backward": (y, x.shape),
         "max_unpool": (y, indices, 3, 2, 1, [8] * rank),
         "max_unpool_backward": (x, indices),
         "depthwise_conv": (x, weight, bias, 2, 1, 3),
@@ -84,7 +91,7 @@ def test_any_array_goes_in_and_writable_aligned_ones_come_out(server_url, encodi
                 cases.append((x.astype(dtype.newbyteorder(">"), order="F"), x))
             for view, want in cases:
                 y, indices = ops.max_pool2d(view, 1, return_indices=True)
-                assert_identical(y, want)
+                assert_identical(y, oracle.as_result(want))
                 assert y.flags.carray
                 assert indices.flags.carray
 

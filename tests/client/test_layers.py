@@ -88,7 +88,7 @@ def test_repr_shows_the_geometry():
         {"kernel_size": (3, 3, 3)},
         {"kernel_size": 1.5},
         {"groups": 1},
-        {"padding_mode": "reflect"},
+        {"padding_mode": "mirror"},
     ],
     ids=str,
 )

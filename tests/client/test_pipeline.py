@@ -69,3 +69,13 @@ def test_misuse_is_refused_before_sending(connect, fake, field, mistake):
     with pytest.raises(InvalidArgumentError) as refusal:
         mistake(ops, ops.pipeline().max_pool2d(X, 2))
     assert (refusal.value.field, fake.seen) == (field, [])
+
+
+def test_a_data_format_holds_for_every_step(ops):
+    mask = np.random.default_rng(0).random((9, 8, 3)) > 0.3
+    steps = ops.pipeline(data_format="HWC")
+    opened = steps.run(steps.max_pool2d(steps.min_pool2d(mask, 3, 1, 1), 3, 1, 1))
+    want = ops.max_pool2d(ops.min_pool2d(mask.transpose(2, 0, 1), 3, 1, 1), 3, 1, 1)
+    np.testing.assert_array_equal(opened, want.transpose(1, 2, 0), strict=True)
+    with pytest.raises(InvalidArgumentError, match="whole pipeline"):
+        steps.max_pool2d(mask, 2, data_format="HWC")

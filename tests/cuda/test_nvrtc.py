@@ -9,7 +9,7 @@ from collections import defaultdict
 import pytest
 
 from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
-from opserve_core.operators.avg_pool import AVERAGED_DTYPES
+from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_core.tensors import dense_strides
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda.schedules.operators import schedule_for
@@ -44,15 +44,19 @@ def pooling_family(x, kernel=3, stride=2, indices_dtype="int64"):
         yield problems.avg_pool(rank, x, *window)
     yield problems.max_unpool(rank, output, indices, output_size=x.shape)
     yield problems.max_unpool_backward(rank, x, indices)
+    yield problems.min_pool(rank, x, *window)
     if x.dtype in FLOAT_DTYPES:
+        yield problems.avg_pool_backward(rank, output, x.shape, *window, count_include_pad=False)
         yield problems.max_pool_backward(rank, output, indices, x.shape, *window)
 
 
-def convolution_family(x, kernel=3, stride=1):
+def convolution_family(x, kernel=3, stride=1, padding_mode="zeros"):
     rank = len(x.shape) - 2
     weight = TensorSpec((x.shape[1], 1, *[kernel] * rank), x.dtype)
-    yield (conv := problems.depthwise_conv(rank, x, weight, None, stride, kernel // 2))
-    yield problems.depthwise_conv_backward(rank, conv.outputs["output"], x, weight, stride, kernel // 2)
+    yield (conv := problems.depthwise_conv(rank, x, weight, None, stride, kernel // 2, padding_mode=padding_mode))
+    yield problems.depthwise_conv_backward(
+        rank, conv.outputs["output"], x, weight, stride, kernel // 2, padding_mode=padding_mode
+    )
 
 
 def variants(family):
@@ -75,6 +79,7 @@ def test_every_kernel_compiles_keeping_subnormals_and_with_no_float_atomics(cupy
     family = [*pooling_family(activations(dtype, False)), *pooling_family(activations(dtype, True), 2, 2, "int32")]
     if dtype in FLOAT_DTYPES:
         family += [*convolution_family(activations(dtype, False)), *convolution_family(activations(dtype, True))]
+        family += convolution_family(activations(dtype, False), padding_mode="reflect")
     for variant, call in variants(family).items():
         ptx = compile_variant(cupy, variant).decode()
         assert f"run_param_0[{call.argument(defaultdict(int)).nbytes}]" in ptx, variant

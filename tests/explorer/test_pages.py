@@ -9,12 +9,21 @@ import numpy as np
 import pytest
 
 from opserve_client import Client
+from opserve_core.operators import OPERATORS
 from tests.server import environment, running_server
 
 pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=a onerror=alert(1)>"
-FAMILIES = {"maxpool": "Max pool", "maxunpool": "Unpool", "depthwise_conv": "Convolve"}
+FAMILIES = {
+    "maxpool": "Max pool",
+    "minpool": "Min pool",
+    "avgpool": "Average",
+    "adaptive_maxpool": "Adaptive max",
+    "adaptive_avgpool": "Adaptive average",
+    "maxunpool": "Unpool",
+    "depthwise_conv": "Convolve",
+}
 
 
 def settle(page):
@@ -70,17 +79,23 @@ def test_the_grids_and_the_copied_code_give_the_services_answer(page, ops, famil
     choose(page, FAMILIES[family], f"{rank}d", size="5")
     assert page.text_content("#route") == f"POST /{family}{rank}d"
     x = np.float32(values(page, "input")).reshape(1, 1, *[5] * rank)
+    function, window = OPERATORS[f"{family}{rank}d"].function_name, [4] if "adaptive" in family else [3, 2, 1]
     if family == "depthwise_conv":
         weight = np.float32(values(page, "weight")).reshape(1, 1, *[3] * rank)
         want = getattr(ops, f"depthwise_conv{rank}d")(x, weight, stride=2, padding=1)
+    elif family.endswith("avgpool"):
+        want = getattr(ops, function)(x, *window)
     else:
-        want, indices = getattr(ops, f"max_pool{rank}d")(x, 3, 2, 1, return_indices=True)
+        want, indices = getattr(ops, function.replace("unpool", "pool"))(x, *window, return_indices=True)
         assert values(page, "indices") == indices.ravel().tolist()
         if family == "maxunpool":
             want = getattr(ops, f"max_unpool{rank}d")(want, indices, 3, 2, 1)
-    assert values(page, "unpooled" if family == "maxunpool" else "output") == want.ravel().tolist()
+    shown = values(page, "unpooled" if family == "maxunpool" else "output")
+    np.testing.assert_allclose(
+        shown, want.ravel(), rtol=5e-3 if family.endswith("avgpool") else 0
+    )  # a cell has 3 digits
     for language in ("curl", "Python"):
-        assert run_copied(page, language)[1] == want.ravel().tolist()
+        assert np.float32(run_copied(page, language)[1]).tolist() == want.ravel().tolist()
 
 
 def test_the_window_follows_the_pointer(page):
@@ -93,6 +108,22 @@ def test_the_window_follows_the_pointer(page):
     assert page.text_content("#readout") == "output[0, 1] = 70, from input[1, 2], whose index is 6"
     grid(page, "input").locator("[data-cell='2,0']").hover()
     assert page.text_content("#readout") == "output[1, 0] = 10, from input[2, 1], whose index is 9"
+
+
+def test_the_readout_works_out_averages_and_copied_padding(page):
+    choose(page, "Average", "1d", size="4", input="2 4 6 8")
+    grid(page, "output").locator("[data-cell='0']").hover()
+    assert page.text_content("#readout") == "output[0] = 2 = (2 + 4) / 3"
+    page.get_by_label("count_include_pad").uncheck()
+    assert settle(page).text_content("#readout") == "output[0] = 3 = (2 + 4) / 2"
+    assert run_copied(page, "Python")[1] == [3, 6]
+    choose(page, "Adaptive average", output_size="3")
+    grid(page, "output").locator("[data-cell='1']").hover()
+    assert marked(page, "input", "tap") == ["1", "2"]
+    assert not page.locator("#kernel_size").is_visible()
+    choose(page, "Convolve")
+    page.select_option("[name=padding_mode]", "circular")
+    assert values(settle(page), "input") == [8, 2, 4, 6, 8, 2]
 
 
 def test_same_padding_ceil_mode_and_special_values(page):

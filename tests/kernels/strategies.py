@@ -94,9 +94,20 @@ def cases(draw, pooling, dilations=(1, 1, 1, 2, 3)):
     return Case(tuple(shape), window)
 
 
+@st.composite
+def adaptive_cases(draw):
+    """An input's shape, and an output's spatial sizes."""
+    shape = draw(cases(pooling=True, dilations=[1])).shape
+    return shape, [
+        draw(st.sampled_from([1, 2, 3, 7, size, max(1, size // 2), size - size // 3, size + 2])) for size in shape[2:]
+    ]
+
+
 def awkward_values(rng, shape, dtype):
     """Few distinct values, so that ties are common, with the type's extremes mixed in."""
-    if dtype.kind in "iu":
+    if dtype.kind == "b":
+        palette = np.uint8([0, 0, 0, 1, 2, 255]).view(bool)
+    elif dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         palette = np.array([low, low, low + 1, 0, 1, high - 1, high], dtype)
     else:
@@ -107,6 +118,8 @@ def awkward_values(rng, shape, dtype):
 
 def ordinary_values(rng, shape, dtype):
     values = rng.standard_normal(shape)
+    if np.dtype(dtype).kind == "b":
+        return values > rng.choice([-1, 1])
     return (np.abs(values) * 20 if np.dtype(dtype).kind in "iu" else values).astype(dtype)
 
 

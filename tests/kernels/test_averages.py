@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opserve_core.operators.avg_pool import AVERAGED_DTYPES
+from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_kernels import ArgumentError, TensorSpec
 from tests import oracle, problems
 from tests.compare import assert_identical, assert_sums_close
@@ -55,6 +55,54 @@ def test_avg_pool(backend, case, dtype, layouts, into, divisor, rng):
         assert_means(got, x, windows)
 
 
+def assert_gradient(got, gradient, windows, shape):
+    assert got.dtype == gradient.dtype
+    exact, magnitude = (oracle.means_backward(values, windows, shape) for values in (gradient, abs(gradient)))
+    assert_sums_close(got, exact, abs(magnitude))
+
+
+def gradient_for(rng, shape, windows, dtype, layout):
+    gradient = ordinary_values(rng, (*shape[:2], *(last + 1 for last in max(windows))), dtype)
+    gradient.flat[rng.integers(gradient.size)] = rng.choice([np.inf, np.nan, 1, 1])
+    return laid_out(gradient, layout)
+
+
+@given(
+    case=some.cases(pooling=True, dilations=[1]),
+    dtype=some.float_dtypes,
+    layouts=some.input_layouts("grad_output"),
+    into=some.output_layouts,
+    divisor=divisors,
+    rng=some.generators,
+)
+def test_avg_pool_backward(backend, case, dtype, layouts, into, divisor, rng):
+    windows = oracle.mean_windows(case.shape[2:], case.window, **divisor)
+    gradient = gradient_for(rng, case.shape, windows, dtype, layouts["grad_output"])
+    options = {"input_shape": case.shape, **window_of(case), **divisor}
+    (got,) = run(backend, problems.avg_pool_backward, case.rank, {"grad_output": gradient}, into, **options)
+    assert_gradient(got, gradient, windows, case.shape)
+
+
+@given(
+    case=some.adaptive_cases(),
+    dtype=averaged_dtypes,
+    layouts=some.input_layouts("input", "grad_output"),
+    into=some.output_layouts,
+    rng=some.generators,
+)
+def test_adaptive_avg_pool_and_its_backward(backend, case, dtype, layouts, into, rng):
+    shape, outs = case
+    windows = {cell: (real, len(real)) for cell, real in oracle.adaptive_windows(shape[2:], outs).items()}
+    for values in (ordinary_values, awkward_values):
+        x = laid_out(values(rng, shape, dtype), layouts["input"])
+        (got,) = run(backend, problems.adaptive_avg_pool, len(outs), {"input": x}, into, output_size=outs)
+        assert_means(got, x, windows)
+    if dtype.kind not in "iu":
+        tensors = {"grad_output": gradient_for(rng, shape, windows, dtype, layouts["grad_output"])}
+        (got,) = run(backend, problems.adaptive_avg_pool_backward, len(outs), tensors, into, input_shape=shape)
+        assert_gradient(got, tensors["grad_output"], windows, shape)
+
+
 @pytest.mark.parametrize(("counts_padding", "means"), [(True, [2, 6, 4]), (False, [3, 6, 8])])
 def test_what_ceil_mode_adds_is_never_counted(backend, counts_padding, means):
     window = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True, "count_include_pad": counts_padding}
@@ -76,6 +124,7 @@ def test_a_large_window_loses_no_accuracy(backend):
     ("dtype", "arguments", "field"),
     [
         ("int64", {}, "input"),
+        ("bool", {}, "input"),
         ("float32", {"divisor_override": 0}, "divisor_override"),
         ("float32", {"count_include_pad": "no"}, "count_include_pad"),
         ("int32", {"kernel_size": 2**16}, "kernel_size"),

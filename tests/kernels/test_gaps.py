@@ -7,7 +7,7 @@ import pytest
 
 from opserve_core.dtypes import ALL_DTYPES
 from opserve_core.operators import OPERATORS
-from opserve_core.operators.max_pool import MaxPool
+from opserve_core.operators.extremes import MaxPool
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import backend as cpu_backend
 from opserve_kernels.cpu.jit.machine import machine

@@ -76,8 +76,8 @@ def test_a_refusal_names_operator_value_and_rule():
         ("ceil_mode", "yes"),
         ("indices_dtype", "int16"),
         ("output_layout", "nhwc"),
-        *(("input", TensorSpec(bad)) for bad in ((4, 4), (1, 1, 1, 4, 4), (1, 0, 4, 4), (0, 4, 4), (1, 1, 4, 0))),
-        *(("input", TensorSpec((1, 4, 4), bad)) for bad in ("uint16", "bool", "complex64")),
+        *(("input", TensorSpec(bad)) for bad in ((4,), (1, 1, 1, 4, 4), (1, 0, 4, 4), (0, 4, 4), (1, 1, 4, 0))),
+        *(("input", TensorSpec((1, 4, 4), bad)) for bad in ("datetime64[s]", "complex64")),
     ],
     ids=str,
 )

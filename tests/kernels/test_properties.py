@@ -1,6 +1,7 @@
 """Every back end against the oracle, over geometry, dtypes, layouts and special values."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -22,15 +23,17 @@ from tests.kernels.strategies import awkward_values, laid_out, ordinary_values
     into=some.output_layouts,
     ceil_mode=st.booleans(),
     index_dtype=st.sampled_from(["int64", "int32", None]),
+    extreme=st.sampled_from([(problems.max_pool, operator.gt), (problems.min_pool, operator.lt)]),
     rng=some.generators,
 )
-def test_pool(backend, case, dtype, layouts, into, ceil_mode, index_dtype, rng):
+def test_pool(backend, case, dtype, layouts, into, ceil_mode, index_dtype, extreme, rng):
+    rule, beats = extreme
     options = {"return_indices": True, "indices_dtype": index_dtype} if index_dtype else {}
     options |= case.arguments | {"kernel_size": case.kernel, "ceil_mode": ceil_mode}
     for values in (ordinary_values, awkward_values, awkward_values):
         x = laid_out(values(rng, case.shape, dtype), layouts["input"])
-        got = run(backend, problems.max_pool, case.rank, {"input": x}, into, **options)
-        output, indices = oracle.max_pool(x, case.window, ceil_mode)
+        got = run(backend, rule, case.rank, {"input": x}, into, **options)
+        output, indices = oracle.max_pool(x, case.window, ceil_mode, beats)
         assert_identical(got[0], output)
         if index_dtype:
             assert_identical(got[1], indices.astype(index_dtype))
@@ -108,6 +111,44 @@ def test_unpool_and_its_backward(backend, case, dtype, layouts, into, index_dtyp
             assert refusal.value.field == "indices"
 
 
+@given(
+    case=some.adaptive_cases(),
+    dtype=some.dtypes,
+    layouts=some.input_layouts("input", "grad_output", "indices"),
+    into=some.output_layouts,
+    index_dtype=some.index_dtypes,
+    rng=some.generators,
+)
+def test_adaptive_max_pool_and_its_backward(backend, case, dtype, layouts, into, index_dtype, rng):
+    shape, outs = case
+    windows, rank = oracle.adaptive_windows(shape[2:], outs), len(outs)
+    for values, return_indices in ((awkward_values, False), (awkward_values, True), (ordinary_values, True)):
+        x = laid_out(values(rng, shape, dtype), layouts["input"])
+        options = {"output_size": outs, "return_indices": return_indices, "indices_dtype": index_dtype}
+        results = run(backend, problems.adaptive_max_pool, rank, {"input": x}, into, **options)
+        output, indices = oracle.picks(x, windows)
+        for got, want in zip(results, (output, indices.astype(index_dtype)), strict=False):
+            assert_identical(got, want)
+
+    gradient = laid_out(ordinary_values(rng, indices.shape, "float32"), layouts["grad_output"])
+    tensors = {"grad_output": gradient, "indices": laid_out(indices.astype(index_dtype), layouts["indices"], ())}
+    (got,) = run(backend, problems.adaptive_max_pool_backward, rank, tensors, into, input_shape=shape)
+    assert_sums_close(got, *(oracle.max_pool_backward(g, indices, shape) for g in (gradient, abs(gradient))))
+
+    at = tuple(int(rng.integers(length)) for length in indices.shape)
+    for near in {windows[at[2:]][0] - 1, windows[at[2:]][-1] + 1}:
+        tensors["indices"][at] = near
+        with pytest.raises(ArgumentError) as refusal:
+            run(backend, problems.adaptive_max_pool_backward, rank, tensors, into, input_shape=shape)
+        assert f"{near} at indices{list(at)}" in str(refusal.value)
+
+
+def fitting_mode(mode, case):
+    """The mode, or one that takes any padding if the case has too much for it."""
+    spare = min(size - max(axis[3:]) for size, axis in zip(case.shape[2:], case.window, strict=True))
+    return mode if spare >= {"reflect": 1, "circular": 0}.get(mode, spare) else "replicate"
+
+
 def conv_tensors(rng, case, dtype, multiplier, layouts, special):
     channels = case.shape[1] * multiplier
     shapes = {
@@ -129,28 +170,33 @@ conv_cases = given(
     layouts=some.input_layouts("input", "weight", "bias", "grad_output"),
     into=some.output_layouts,
     special=st.sampled_from([None, None, None, "input", "weight", "grad_output"]),
+    mode=st.sampled_from(["zeros", "zeros", "zeros", "reflect", "reflect", "circular", "circular", "replicate"]),
     rng=some.generators,
 )
 
 
 @conv_cases
-def test_conv(backend, case, dtype, multiplier, layouts, into, special, rng):
+def test_conv(backend, case, dtype, multiplier, layouts, into, special, mode, rng):
+    mode = fitting_mode(mode, case)
     tensors = conv_tensors(rng, case, dtype, multiplier, layouts, special)
     tensors = {name: tensors[name] for name in ["input", "weight", "bias"][: rng.choice([2, 3])]}
-    (got,) = run(backend, problems.depthwise_conv, case.rank, tensors, into, **case.arguments)
+    (got,) = run(backend, problems.depthwise_conv, case.rank, tensors, into, **case.arguments, padding_mode=mode)
     x, weight, bias = (*tensors.values(), None)[:3]
-    magnitude = oracle.depthwise_conv(abs(x), abs(weight), bias if bias is None else abs(bias), case.window)
+    magnitude = oracle.depthwise_conv(abs(x), abs(weight), bias if bias is None else abs(bias), case.window, mode)
     assert got.dtype == dtype
-    assert_sums_close(got, oracle.depthwise_conv(x, weight, bias, case.window), magnitude)
+    assert_sums_close(got, oracle.depthwise_conv(x, weight, bias, case.window, mode), magnitude)
 
 
 @conv_cases
-def test_conv_backward(backend, case, dtype, multiplier, layouts, into, special, rng):
+def test_conv_backward(backend, case, dtype, multiplier, layouts, into, special, mode, rng):
+    mode = fitting_mode(mode, case)
     tensors = conv_tensors(rng, case, dtype, multiplier, layouts, special)
     del tensors["bias"]
-    results = run(backend, problems.depthwise_conv_backward, case.rank, tensors, into, **case.arguments)
-    exact = oracle.depthwise_conv_backward(*tensors.values(), case.window)
-    magnitudes = oracle.depthwise_conv_backward(*map(abs, tensors.values()), case.window)
+    results = run(
+        backend, problems.depthwise_conv_backward, case.rank, tensors, into, **case.arguments, padding_mode=mode
+    )
+    exact = oracle.depthwise_conv_backward(*tensors.values(), case.window, mode)
+    magnitudes = oracle.depthwise_conv_backward(*map(abs, tensors.values()), case.window, mode)
     for got, want, magnitude in zip(results, exact, magnitudes, strict=True):
         assert got.dtype == dtype
         assert_sums_close(got, want, magnitude)

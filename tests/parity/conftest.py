@@ -4,7 +4,7 @@ import pytest
 
 from opserve_client import Client
 
-NEEDED = ("huggingface_hub", "onnx", "safetensors", "skimage", "torch")
+NEEDED = ("cv2", "expecttest", "huggingface_hub", "onnx", "safetensors", "skimage", "tensorstore", "torch")
 
 
 def pytest_ignore_collect(config):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper
 from onnx.backend.test.case import node
-from onnx.backend.test.case.node import conv, maxpool, maxunpool  # noqa: F401  (importing them fills the list)
+from onnx.backend.test.case.node import averagepool, conv, globalaveragepool, globalmaxpool, maxpool, maxunpool  # noqa: F401  (importing them fills the list)
 
 from opserve_client import InvalidArgumentError
 
@@ -60,15 +60,43 @@ def run_conv(client, attributes, x, weight):
     return [convolve(x, weight, **window(attributes, x), kernel_size=attributes.get("kernel_shape"))]
 
 
-RUNNERS = {"MaxPool": run_max_pool, "MaxUnpool": run_max_unpool, "Conv": run_conv}
-CASES = [case for case in node._NodeTestCases if case.model.graph.node[0].op_type in RUNNERS]
+def run_average_pool(client, attributes, x):
+    fields = window(attributes, x)
+    pool, kernel = getattr(client, f"avg_pool{x.ndim - 2}d"), attributes["kernel_shape"]
+    flags = {name: bool(attributes.get(name)) for name in ("ceil_mode", "count_include_pad")}
+    return [pool(x, kernel, fields["stride"], fields["padding"], **flags)]
+
+
+def run_global(name):
+    return lambda client, attributes, x: [getattr(client, f"adaptive_{name}_pool{x.ndim - 2}d")(x, 1)]
+
+
+def attributes_of(case):
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in case.model.graph.node[0].attribute}
+
+
+def type_of(case):
+    return case.model.graph.node[0].op_type
+
+
+def is_dilated_average(case):
+    return type_of(case) == "AveragePool" and max(attributes_of(case).get("dilations", [1])) > 1
+
+
+RUNNERS = {
+    "AveragePool": run_average_pool,
+    "Conv": run_conv,
+    "GlobalAveragePool": run_global("avg"),
+    "GlobalMaxPool": run_global("max"),
+    "MaxPool": run_max_pool,
+    "MaxUnpool": run_max_unpool,
+}
+CASES = [case for case in node._NodeTestCases if type_of(case) in RUNNERS and not is_dilated_average(case)]
 FOUR_AXES = [case for case in CASES if case.data_sets[0][0][0].ndim == 6]
 
 
 def run(client, case, inputs):
-    (operator,) = case.model.graph.node
-    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in operator.attribute}
-    return RUNNERS[operator.op_type](client, attributes, *inputs)
+    return RUNNERS[type_of(case)](client, attributes_of(case), *inputs)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.name != FOUR_AXES[0].name], ids=lambda case: case.name)
@@ -76,11 +104,14 @@ def test_node(client, case):
     for inputs, outputs in case.data_sets:
         for want, got in zip(outputs, run(client, case, inputs), strict=False):
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
-            np.testing.assert_array_equal(got, want)
+            if "Average" in type_of(case):
+                np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol)  # the test's own
+            else:
+                np.testing.assert_array_equal(got, want)
 
 
 def test_only_the_case_with_four_spatial_axes_is_refused(client):
-    assert len(CASES) >= 29
+    assert len(CASES) >= 48 and set(map(type_of, CASES)) == set(RUNNERS)
     (case,) = FOUR_AXES
     with pytest.raises(InvalidArgumentError, match="input has shape"):
         run(client, case, case.data_sets[0][0])

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.parity, pytest.mark.parametrize("rank", [1, 2, 3])]
 
 # Each example may compile a kernel, and each test runs for every rank and dtype.
 few = settings(max_examples=settings().max_examples // 20)
+POOLED_BY_PYTORCH = [dtype for dtype in ALL_DTYPES if dtype.name not in ("bool", "uint16", "uint32", "uint64")]
 
 
 def draw_case(rng, rank, pooling):
@@ -30,7 +31,7 @@ def draw_case(rng, rank, pooling):
     return shape, {name: tuple(values.tolist()) for name, values in window.items()}
 
 
-@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", POOLED_BY_PYTORCH, ids=str)
 @few
 @given(rng=generators)
 def test_pool(ops, rank, dtype, rng):
@@ -63,7 +64,7 @@ def test_pool_backward(ops, rank, dtype, rng):
     assert_sums_close(got, exact, magnitude)
 
 
-@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", POOLED_BY_PYTORCH, ids=str)
 @few
 @given(rng=generators)
 def test_unpool_and_its_backward(ops, rank, dtype, rng):

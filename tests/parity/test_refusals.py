@@ -111,7 +111,7 @@ def both(ops, name, arrays, window):
 @pytest.mark.parametrize(
     ("name", "arrays", "window", "field"),
     [
-        ("max_pool2d", [X[0, 0]], {"kernel_size": 1}, "input"),
+        ("max_pool2d", [X[0, 0, 0]], {"kernel_size": 1}, "input"),
         ("max_pool2d", [X[None]], {"kernel_size": 1}, "input"),
         ("max_pool2d", [X], {"kernel_size": (1, 1, 1)}, "kernel_size"),
         ("max_pool2d", [X], {"kernel_size": 1.5}, "kernel_size"),

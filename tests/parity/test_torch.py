@@ -45,6 +45,25 @@ def test_tensors_come_back_as_tensors(client, dtype, view):
     assert_equal(client.max_pool2d(x, 2, return_indices=True), want)
 
 
+@ranks
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("AvgPool", (3, 2, 1, True, False)), ("AdaptiveAvgPool", (4,)), ("AdaptiveMaxPool", (4,))]
+    + [("Conv", (2, 4, 3, 2, 2, 1, 2, True, mode)) for mode in ("reflect", "replicate", "circular")],
+)
+def test_the_familys_layers_train_as_pytorchs_do(ops, rank, name, arguments):
+    theirs = getattr(torch.nn, f"{name}{rank}d")(*arguments)
+    ours = getattr(remote, f"{name.replace('Conv', 'DepthwiseConv')}{rank}d")(*arguments, ops=ops)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 2, *[7] * rank, requires_grad=True)
+    got, want = (
+        (y := layer(x), *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])) for layer in (ours, theirs)
+    )
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    ours.data_format = "N" + "DHW"[-rank:] + "C"
+    torch.testing.assert_close(ours(x.movedim(1, -1)), want[0].movedim(1, -1))
+
+
 def test_pytorchs_own_types_serve_as_arguments(client):
     x = torch.rand(1, 2, 4, 4, requires_grad=True)
     y, indices = client.max_pool2d(
@@ -76,8 +95,8 @@ def test_pipelines_and_the_async_client_return_tensors(server_url):
 
 @pytest.mark.parametrize(
     "x",
-    [torch.empty(1, 4, 4, device="meta"), torch.ones(1, 4, 4).to_sparse(), torch.ones(1, 4, 4, dtype=torch.bool)],
-    ids=["elsewhere", "sparse", "bool"],
+    [torch.empty(1, 4, 4, device="meta"), torch.ones(1, 4, 4).to_sparse(), torch.ones(1, 4, 4, dtype=torch.complex64)],
+    ids=["elsewhere", "sparse", "complex"],
 )
 def test_a_tensor_that_cannot_be_sent_is_refused(client, x):
     with pytest.raises(InvalidArgumentError) as refusal:
@@ -87,11 +106,11 @@ def test_a_tensor_that_cannot_be_sent_is_refused(client, x):
 
 @ranks
 @pytest.mark.parametrize("package", [opserve_client.nn, remote], ids=["nn", "torch"])
-@pytest.mark.parametrize("family", ["MaxPool", "MaxUnpool", "DepthwiseConv"])
+@pytest.mark.parametrize("family", ["MaxPool", "AdaptiveMaxPool", "AdaptiveAvgPool", "MaxUnpool", "DepthwiseConv"])
 def test_layers_have_pytorchs_arguments_and_defaults(package, family, rank):
     def defaults(layer):
         parameters = inspect.signature(layer).parameters.values()
-        return [(p.name, None if p.name == "groups" else p.default) for p in parameters if p.name != "ops"]
+        return [(p.name, None if p.name == "groups" else p.default) for p in parameters if p.kind != p.KEYWORD_ONLY]
 
     theirs = getattr(torch.nn, f"{family.removeprefix('Depthwise')}{rank}d")
     assert defaults(getattr(package, f"{family}{rank}d")) == defaults(theirs)

@@ -37,7 +37,7 @@ def header(shape, dtype="float32", **more):
 
 def to_wire(value, form):
     if isinstance(value, np.ndarray):
-        wide = value if value.dtype.kind in "iu" or form != "lists" else value.astype(float)
+        wide = value if value.dtype.kind in "iub" or form != "lists" else value.astype(float)
         data = [NAMED.get(str(v), v) for v in wide.ravel().tolist()] if form == "lists" else value.tobytes()
         value = header(value.shape, value.dtype.name, data=data)
     if isinstance(value, dict):

@@ -1,5 +1,7 @@
 """Every operator through a real server, against the plain-loop oracle."""
 
+import operator as compare
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,21 @@ from tests.service.calls import (
 )
 
 SIZES = {1: (11,), 2: (6, 7), 3: (4, 5, 6)}
-DTYPES = ["float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64"]
+DTYPES = [
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint16",
+    "uint32",
+    "uint64",
+    "bool",
+]
 LOWEST = -np.inf
 
 
@@ -31,6 +47,14 @@ def cases(rank):
     convolved = oracle.depthwise_conv(x, weight, bias, window).astype(np.float32)
     gradient = sample(convolved.shape, seed=3)
     gradients = [part.astype(np.float32) for part in oracle.depthwise_conv_backward(gradient, x, weight, window)]
+    quarters = oracle.mean_windows(SIZES[rank], window, divisor_override=4)
+    means, (least, least_at) = (
+        oracle.means(x, quarters).astype(np.float32),
+        oracle.max_pool(x, window, beats=compare.lt),
+    )
+    outs = [size - 1 for size in SIZES[rank]]  # every window is then two cells long, so that means are exact
+    adaptive = oracle.adaptive_windows(SIZES[rank], outs)
+    pairs, (most, most_at) = {cell: (real, len(real)) for cell, real in adaptive.items()}, oracle.picks(x, adaptive)
     return {
         f"maxpool{rank}d": ({"input": x, **fields}, {"output": y, "indices": indices}),
         f"maxunpool{rank}d": (
@@ -38,13 +62,28 @@ def cases(rank):
             {"output": oracle.max_unpool(y, indices, SIZES[rank])},
         ),
         f"depthwise_conv{rank}d": ({"input": x, "weight": weight, "bias": bias, **fields}, {"output": convolved}),
-        f"avgpool{rank}d": (
-            {"input": x, **fields, "divisor_override": 4},
-            {
-                "output": oracle.means(x, oracle.mean_windows(SIZES[rank], window, divisor_override=4)).astype(
-                    np.float32
-                )
-            },
+        f"avgpool{rank}d": ({"input": x, **fields, "divisor_override": 4}, {"output": means}),
+        f"avgpool{rank}d_backward": (
+            {"grad_output": y, "input_shape": x.shape, **fields, "divisor_override": 4},
+            {"grad_input": oracle.means_backward(y, quarters, x.shape).astype(np.float32)},
+        ),
+        f"minpool{rank}d": ({"input": x, **fields}, {"output": least, "indices": least_at}),
+        f"minpool{rank}d_backward": (
+            {"grad_output": y, "indices": least_at, "input_shape": x.shape, **fields},
+            {"grad_input": oracle.max_pool_backward(y, least_at, x.shape).astype(np.float32)},
+        ),
+        f"adaptive_maxpool{rank}d": ({"input": x, "output_size": outs}, {"output": most, "indices": most_at}),
+        f"adaptive_maxpool{rank}d_backward": (
+            {"grad_output": most, "indices": most_at, "input_shape": x.shape},
+            {"grad_input": oracle.max_pool_backward(most, most_at, x.shape).astype(np.float32)},
+        ),
+        f"adaptive_avgpool{rank}d": (
+            {"input": x, "output_size": outs},
+            {"output": oracle.means(x, pairs).astype(np.float32)},
+        ),
+        f"adaptive_avgpool{rank}d_backward": (
+            {"grad_output": most, "input_shape": x.shape},
+            {"grad_input": oracle.means_backward(most, pairs, x.shape).astype(np.float32)},
         ),
         f"maxpool{rank}d_backward": (
             {"grad_output": y, "indices": indices, "input_shape": x.shape, **fields},
@@ -197,7 +236,7 @@ def tensor(**changes):
         ({"input": [[1.25, 2.5]]}, "input", "not a list"),
         (tensor(dtype="complex64"), "input", "'float32'"),
         (tensor(shape=[1, 0, 2, 2], data=b""), "input", "only the batch axis"),
-        (tensor(shape=[2, 2]), "input", "(N, C, H, W)"),
+        (tensor(shape=[4]), "input", "(N, C, H, W)"),
         (tensor(shape=[1, 1, -2, 2]), "input", "input.shape[2] is -2"),
         (tensor(shape=[1, True, 2, 2]), "input", "input.shape[1] is True"),
         (tensor(data=bytes(12)), "input", "12 bytes"),

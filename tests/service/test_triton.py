@@ -111,7 +111,7 @@ def test_large_and_compressed_requests(client, compression):
         ({"parameters": {"kernel_size": 2**30, "padding": 2**29}}, "413", "--max-work"),
         ({"outputs": [triton.InferRequestedOutput("outptu")]}, "422", "did you mean 'output'"),
         ({"outputs": [triton.InferRequestedOutput("output", class_count=3)]}, "422", "classification"),
-        ({"x": X > 0}, "422", "'BOOL'"),
+        ({"x": X.astype(bytes).astype(object)}, "422", "'BYTES'"),
         ({"model_version": "2"}, "404", "no version '2'"),
     ],
 )

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from opserve_core import wire
 from opserve_core.dtypes import DTYPES
 from tests.compare import assert_identical
+from tests.oracle import as_result
 from tests.service import calls
 
 MEDIA_TYPES = [wire.JSON, wire.MSGPACK]
@@ -53,7 +54,7 @@ def test_lists_keep_every_value(media_type, dtype):
     x = random_bits((4, 500), dtype)
     message = wire.decode(bytes(wire.encode({"x": x}, media_type, lists=True)), media_type)
     assert isinstance(message["x"]["data"], list)
-    assert_identical(wire.to_array(message["x"]), x)
+    assert_identical(wire.to_array(message["x"]), as_result(x))
 
 
 @pytest.mark.parametrize("media_type", MEDIA_TYPES)

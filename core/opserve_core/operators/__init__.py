@@ -2,11 +2,11 @@
 
 from typing import Generic, Literal, TypeAlias
 
-from .avg_pool import AvgPool
+from .averages import AdaptiveAvgPool, AdaptiveAvgPoolBackward, AvgPool, AvgPoolBackward
 from .call import Call, Operator
 from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
+from .extremes import AdaptiveMaxPool, AdaptiveMaxPoolBackward, MaxPool, MaxPoolBackward, MinPool, MinPoolBackward
 from .functions import FunctionMaker, One, Submit, Three, Two
-from .max_pool import MaxPool, MaxPoolBackward
 from .max_unpool import MaxUnpool, MaxUnpoolBackward
 
 _No: TypeAlias = Literal[False]
@@ -24,12 +24,27 @@ class Operators(Generic[One, Two, Three]):
         self.max_unpool1d, self.max_unpool2d, self.max_unpool3d = make.one_result(MaxUnpool)
         self.depthwise_conv1d, self.depthwise_conv2d, self.depthwise_conv3d = make.one_result(DepthwiseConv)
         self.avg_pool1d, self.avg_pool2d, self.avg_pool3d = make.one_result(AvgPool)
+        self.min_pool1d, self.min_pool2d, self.min_pool3d = make.optional_indices(
+            MinPool[_No], MinPool[_Yes], MinPool[bool]
+        )
+        self.adaptive_max_pool1d, self.adaptive_max_pool2d, self.adaptive_max_pool3d = make.optional_indices(
+            AdaptiveMaxPool[_No], AdaptiveMaxPool[_Yes], AdaptiveMaxPool[bool]
+        )
+        self.adaptive_avg_pool1d, self.adaptive_avg_pool2d, self.adaptive_avg_pool3d = make.one_result(AdaptiveAvgPool)
         self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = make.one_result(MaxPoolBackward)
         self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = make.one_result(
             MaxUnpoolBackward
         )
         self.depthwise_conv1d_backward, self.depthwise_conv2d_backward, self.depthwise_conv3d_backward = (
             make.three_results(DepthwiseConvBackward)
+        )
+        self.avg_pool1d_backward, self.avg_pool2d_backward, self.avg_pool3d_backward = make.one_result(AvgPoolBackward)
+        self.min_pool1d_backward, self.min_pool2d_backward, self.min_pool3d_backward = make.one_result(MinPoolBackward)
+        (self.adaptive_max_pool1d_backward, self.adaptive_max_pool2d_backward, self.adaptive_max_pool3d_backward) = (
+            make.one_result(AdaptiveMaxPoolBackward)
+        )
+        (self.adaptive_avg_pool1d_backward, self.adaptive_avg_pool2d_backward, self.adaptive_avg_pool3d_backward) = (
+            make.one_result(AdaptiveAvgPoolBackward)
         )
 
 

@@ -8,12 +8,15 @@ from dataclasses import MISSING, dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, get_args, get_type_hints
 
+from ..data_formats import DataFormat, data_format_of, likelier_format
 from ..devices import Device
+from ..dtypes import Dtype
 from ..errors import ArgumentError, shown
 from ..problem import Problem
 from ..tensors import Array, Layout, TensorSpec, dense_strides, is_channels_last
 from ..windows import Axis
-from .fields import About, Schema
+from .checks import check_dtype
+from .fields import About, DataFormatName, Schema
 
 
 class Field(NamedTuple):
@@ -31,6 +34,7 @@ class Field(NamedTuple):
 class Work(NamedTuple):
     """What a rule finds. `Problem` describes the fields."""
 
+    data_format: DataFormat
     outputs: dict[str, TensorSpec]
     taps: int
     axes: tuple[Axis, ...] = ()
@@ -50,6 +54,7 @@ class Call(ABC):
     gradient: ClassVar["type[Call] | None"] = None
     indices_point_into: ClassVar[str | None] = None  # if it takes indices: the tensor whose planes they number
 
+    data_format: DataFormatName = None
     output_layout: Layout | None = None
     device: Device = None
     out: Array | tuple[Array, ...] | None = None
@@ -68,7 +73,7 @@ class Call(ABC):
     def fields(cls) -> Mapping[str, Field]:
         """The arguments that belong to the operator, and not to where and how it runs."""
         hints, found = get_type_hints(cls, include_extras=True), {}
-        for field in dataclasses.fields(cls):
+        for field in sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True):
             for about in getattr(hints[field.name], "__metadata__", ()):
                 assert isinstance(about, About)
                 default = field.default if about.request_default is None else about.request_default
@@ -110,11 +115,12 @@ class Call(ABC):
         try:
             work = self.rule(rank)
         except ArgumentError as error:
-            raise ArgumentError(f"{name}: {error}", error.field) from None
+            raise ArgumentError(f"{name}: {error}{self._advice_on_axes(rank, error.field)}", error.field) from None
         return Problem(
             name,
             type(self),
             rank,
+            work.data_format,
             inputs=MappingProxyType(self.tensors()),
             outputs=MappingProxyType(work.outputs),
             axes=(Axis(),) * (3 - len(work.axes)) + work.axes,
@@ -123,14 +129,31 @@ class Call(ABC):
             attributes=work.attributes,
         )
 
-    def result_like(self, model: TensorSpec, shape: tuple[int, ...], rank: int) -> TensorSpec:
-        """A result with the dtype of `model`, and its layout unless the call names one."""
+    def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:
+        input = self.tensors().get("input")
+        if self.data_format or refused_field not in ("kernel_size", "weight") or not isinstance(input, TensorSpec):
+            return ""
+        likelier = likelier_format(input.shape, rank)
+        return f'. If the input has its channels last, give data_format "{likelier}"' if likelier else ""
+
+    def check_tensor(self, spec: TensorSpec, field: str, rank: int, dtypes: Sequence[Dtype]) -> DataFormat:
+        """Check a tensor's type and axes, and say which axis is which."""
+        check_dtype(spec, field, dtypes)
+        return data_format_of(spec.shape, field, rank, self.data_format)
+
+    def result_like(self, model: TensorSpec, shape: tuple[int, ...], data_format: DataFormat) -> TensorSpec:
+        """A result with the dtype of `model`, and its layout unless the call names a layout or a format."""
         layout = self.output_layout
         if layout is not None and layout not in get_args(Layout):
             rule = 'use "row_major" or "channels_last"'
             raise ArgumentError(f"output_layout {shown(layout)} is unknown; {rule}", "output_layout")
-        channels_last = is_channels_last(model, rank) if layout is None else layout == "channels_last"
-        return TensorSpec(shape, model.dtype, dense_strides(shape, -rank - 1 if channels_last else -1))
+        if layout is not None and self.data_format is not None:
+            raise ArgumentError("data_format already says how results lie; leave out output_layout", "data_format")
+        if self.data_format is not None or "C" not in data_format.letters:
+            return TensorSpec(shape, model.dtype)
+        channels_last = is_channels_last(data_format.volume(model)) if layout is None else layout == "channels_last"
+        fastest = data_format.letters.index("C") if channels_last else -1
+        return TensorSpec(shape, model.dtype, dense_strides(shape, fastest))
 
 
 class Operator(NamedTuple):

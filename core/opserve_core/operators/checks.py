@@ -2,32 +2,39 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from ..arguments import as_list, lengths
+from ..data_formats import DataFormat, data_format_of
 from ..dtypes import Dtype
 from ..errors import ArgumentError, shown
 from ..tensors import TensorSpec
-from ..windows import AXIS_NAMES
+
+
+def _best_replacement(dtype: Dtype, allowed: Sequence[Dtype]) -> Dtype:
+    """The narrower of the usual floats if it holds every value, else the wider."""
+    usual = np.dtype("float32" if dtype.itemsize <= 2 else "float64")
+    return usual if usual in allowed else allowed[0]
 
 
 def check_dtype(spec: TensorSpec, field: str, allowed: Sequence[Dtype]) -> None:
     if not isinstance(spec, TensorSpec):
         raise ArgumentError(f"{field} must be a tensor, not {type(spec).__name__}", field)
     if spec.dtype not in allowed:
-        raise ArgumentError(f"{field} has dtype {spec.dtype}; use {' or '.join(map(str, allowed))}", field)
-
-
-def check_planes(shape: tuple[int, ...], field: str, rank: int) -> None:
-    if len(shape) not in (rank + 1, rank + 2):
-        spatial = ", ".join(name[0].upper() for name in AXIS_NAMES[rank])
-        raise ArgumentError(f"{field} has shape {shown(list(shape))}; use (N, C, {spatial}) or (C, {spatial})", field)
-    if 0 in shape[-rank - 1 :]:
-        raise ArgumentError(f"{field} has shape {list(shape)}; only the batch axis may be empty", field)
-
-
-def check_tensor(spec: TensorSpec, field: str, rank: int, allowed: Sequence[Dtype]) -> None:
-    check_dtype(spec, field, allowed)
-    check_planes(spec.shape, field, rank)
+        best = _best_replacement(spec.dtype, allowed)
+        others = ", ".join(dtype.name for dtype in allowed if dtype != best)
+        advice = f"convert it to {best}{others and f' (or {others})'}"
+        raise ArgumentError(f"{field} has dtype {spec.dtype}; {advice}", field)
 
 
 def check_shape(spec: TensorSpec, field: str, shape: tuple[int, ...], reason: str) -> None:
     if spec.shape != shape:
         raise ArgumentError(f"{field} has shape {shown(list(spec.shape))}; it must be {list(shape)}, {reason}", field)
+
+
+def checked_input_shape(input_shape: object, data_format: DataFormat, rank: int) -> tuple[int, ...]:
+    """A gradient's `input_shape`, which has the axes of its `grad_output`."""
+    lone = as_list(input_shape) is None and len(data_format.letters) == 1
+    shape = lengths([input_shape] if lone else input_shape, "input_shape", [len(data_format.letters)])
+    data_format_of(shape, "input_shape", rank, data_format.letters)
+    return shape

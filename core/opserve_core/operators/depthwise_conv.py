@@ -4,39 +4,47 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, TypeAlias
 
 from ..arguments import per_axis
+from ..data_formats import DataFormat
 from ..dtypes import FLOAT_DTYPES
 from ..errors import ArgumentError, shown
+from ..padding_modes import MODE_NAMES, checked_padding_mode
 from ..tensors import TensorSpec
 from ..windows import Axis, output_sizes, taps_per_window, window_axes
 from . import fields
 from .call import Call, Work
-from .checks import check_dtype, check_shape, check_tensor
+from .checks import check_dtype, check_shape
 from .examples import counting
-from .fields import POSITIVE_PER_AXIS, About, Ints, Tensor
+from .fields import POSITIVE_PER_AXIS, About, Ints, Tensor, one_of
 
 Weight: TypeAlias = Annotated[Tensor, About("(C x multiplier, 1, kernel axes).")]
 WeightsKernelSize: TypeAlias = Annotated[Ints | None, About("If given, it must be the weight's.", POSITIVE_PER_AXIS)]
+PaddingModeName: TypeAlias = Annotated[str, About("What the padding holds.", [one_of(*MODE_NAMES)])]
 
 
-def _window(call: "DepthwiseConv | DepthwiseConvBackward", rank: int) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
-    """The axes, and the forward output's shape."""
+def _window(
+    call: "DepthwiseConv | DepthwiseConvBackward", rank: int
+) -> tuple[DataFormat, tuple[Axis, ...], tuple[int, ...]]:
+    """The tensors' format, the axes, and the forward output's shape."""
     input, weight = call.input, call.weight
-    check_tensor(input, "input", rank, FLOAT_DTYPES)
+    data_format = call.check_tensor(input, "input", rank, FLOAT_DTYPES)
     check_dtype(weight, "weight", [input.dtype])
-    channels = input.shape[-rank - 1]
+    channels = data_format.channels(input.shape)
     if len(weight.shape) != rank + 2 or weight.shape[1] != 1 or 0 in weight.shape or weight.shape[0] % channels:
         raise ArgumentError(
             f"weight has shape {shown(list(weight.shape))}; use (M, 1{', k' * rank}) with no empty axis, where M is a "
             f"multiple of the input's {channels} channels",
             "weight",
         )
+    if "C" not in data_format.letters and weight.shape[0] > 1:
+        advice = "give one filter, or give the input an axis of channels"
+        raise ArgumentError(f"weight has {weight.shape[0]} filters, but the input has no channels; {advice}", "weight")
     kernel = weight.shape[2:]
     if call.kernel_size is not None and per_axis(call.kernel_size, "kernel_size", rank) != kernel:
         rule = f"differs from the weight's {list(kernel)}"
         raise ArgumentError(f"kernel_size {shown(call.kernel_size)} {rule}", "kernel_size")
     steps = per_axis(1 if call.stride is None else call.stride, "stride", rank)
-    axes = window_axes(input.shape[-rank:], kernel, steps, call.padding, call.dilation, pooling=False)
-    return axes, (*input.shape[: -rank - 1], weight.shape[0], *output_sizes(axes))
+    axes = window_axes(input.shape[data_format.spatial], kernel, steps, call.padding, call.dilation, pooling=False)
+    return data_format, axes, data_format.resized(input.shape, output_sizes(axes), weight.shape[0])
 
 
 @dataclass
@@ -55,19 +63,21 @@ class DepthwiseConvBackward(Call):
     dilation: fields.Dilation = 1
     _: KW_ONLY
     kernel_size: WeightsKernelSize = None
+    padding_mode: PaddingModeName = "zeros"
 
     def rule(self, rank: int) -> Work:
         gradient, input, weight = self.grad_output, self.input, self.weight
-        axes, shape = _window(self, rank)
+        data_format, axes, shape = _window(self, rank)
         check_dtype(gradient, "grad_output", [input.dtype])
         check_shape(gradient, "grad_output", shape, "the forward output's")
         outputs = {
-            "grad_input": self.result_like(input, input.shape, rank),
+            "grad_input": self.result_like(input, input.shape, data_format),
             "grad_weight": TensorSpec(weight.shape, weight.dtype),
             "grad_bias": TensorSpec(weight.shape[:1], weight.dtype),
         }
-        multiplier = weight.shape[0] // input.shape[-rank - 1]
-        return Work(outputs, (gradient.size + input.size * multiplier) * taps_per_window(axes) + weight.size, axes)
+        multiplier = weight.shape[0] // data_format.channels(input.shape)
+        taps = (gradient.size + input.size * multiplier) * taps_per_window(axes) + weight.size
+        return Work(data_format, outputs, taps, axes, (checked_padding_mode(self.padding_mode, axes),))
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:
@@ -90,14 +100,16 @@ class DepthwiseConv(Call):
     dilation: fields.Dilation = 1
     _: KW_ONLY
     kernel_size: WeightsKernelSize = None
+    padding_mode: PaddingModeName = "zeros"
 
     def rule(self, rank: int) -> Work:
-        axes, shape = _window(self, rank)
+        data_format, axes, shape = _window(self, rank)
         if self.bias is not None:
             check_dtype(self.bias, "bias", [self.input.dtype])
             check_shape(self.bias, "bias", self.weight.shape[:1], "one value per output channel")
-        output = self.result_like(self.input, shape, rank)
-        return Work({"output": output}, output.size * taps_per_window(axes), axes)
+        output = self.result_like(self.input, shape, data_format)
+        mode = checked_padding_mode(self.padding_mode, axes)
+        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, (mode,))
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

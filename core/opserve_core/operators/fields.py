@@ -36,7 +36,9 @@ PER_AXIS = "An integer, a list of one, or a list with one entry per axis."
 Tensor: TypeAlias = Any  # an array; or its spec, in a rule and a plan; or an earlier result, in a pipeline
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
-Input: TypeAlias = Annotated[Tensor, About("(N, C, spatial axes) or (C, spatial axes).")]
+Input: TypeAlias = Annotated[
+    Tensor, About("(N, C, spatial axes), (C, spatial axes) or one plane; or as data_format says.")
+]
 Indices: TypeAlias = Annotated[Tensor, About("int64 or int32 positions, each flat within its own (n, c) plane.")]
 GradOutput: TypeAlias = Annotated[Tensor, About("The gradient of the forward call's output.")]
 
@@ -57,3 +59,13 @@ Padding: TypeAlias = Annotated[
     ),
 ]
 CeilMode: TypeAlias = Annotated[bool, About("Count a last window that overhangs the input.", [BOOLEAN])]
+OutputSize: TypeAlias = Annotated[
+    SupportsIndex | Sequence[SupportsIndex | None],
+    About(
+        "The output's spatial sizes: an integer, or one entry per axis, where null keeps that axis.",
+        [POSITIVE, list_of({"anyOf": [POSITIVE, {"type": "null"}]})],
+    ),
+]
+DataFormatName: TypeAlias = Annotated[
+    str | None, About('The tensors\' axes as letters, such as "HW", "HWC" or "NHWC".', [{"type": "string"}])
+]

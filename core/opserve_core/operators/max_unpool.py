@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, SupportsIndex
 
 from ..arguments import as_list, lengths, per_axis
+from ..data_formats import DataFormat
 from ..dtypes import ALL_DTYPES, INDEX_DTYPES
 from ..errors import ArgumentError
 from ..windows import AXIS_NAMES, stride_or_kernel
 from . import fields
 from .call import Call, Work
-from .checks import check_dtype, check_shape, check_tensor
+from .checks import check_dtype, check_shape
 from .examples import counting, last_taps
 from .fields import CELLS, PER_AXIS, POSITIVE_PER_AXIS, About, Ints, list_of
 
@@ -19,19 +20,26 @@ _PADDING = About(f"The pooling's padding. {PER_AXIS}", [CELLS, list_of(CELLS)])
 _OUTPUT_SIZE = About("The spatial sizes, or the whole shape.", [list_of(CELLS)])
 
 
+def _wanted_sizes(output_size: object, shape: tuple[int, ...], data_format: DataFormat) -> tuple[int, ...]:
+    """The spatial sizes in an `output_size`, for an input of `shape`."""
+    rank = len(shape[data_format.spatial])
+    lone = rank == 1 and as_list(output_size) is None
+    wanted = lengths([output_size] if lone else output_size, "output_size", sorted({rank, len(shape)}))
+    if len(wanted) == rank:
+        return wanted
+    sizes = wanted[data_format.spatial]
+    if wanted != (whole := data_format.resized(shape, sizes)):
+        rule = f"must have the input's batch and channels, as {list(whole)} does"
+        raise ArgumentError(f"output_size {list(wanted)} {rule}", "output_size")
+    return sizes
+
+
 def _unpooled_sizes(
-    shape: tuple[int, ...], rank: int, kernel_size: object, stride: object, padding: object, output_size: object
+    pooled: tuple[int, ...], kernel_size: object, stride: object, padding: object, wanted: tuple[int, ...] | None
 ) -> tuple[int, ...]:
-    """The spatial sizes that unpooling an input of `shape` gives."""
+    """The spatial sizes that unpooling gives, from those of its input."""
+    rank = len(pooled)
     pads = per_axis(0 if padding is None else padding, "padding", rank, 0)
-    wanted = None
-    if output_size is not None:
-        lone = rank == 1 and as_list(output_size) is None
-        wanted = lengths([output_size] if lone else output_size, "output_size", (rank, len(shape)))
-        if wanted[:-rank] not in ((), shape[:-rank]):
-            rule = f"must start with the input's {list(shape[:-rank])}"
-            raise ArgumentError(f"output_size {list(wanted)} {rule}", "output_size")
-        wanted = wanted[-rank:]
     if kernel_size is None:
         if wanted is None:
             raise ArgumentError("give kernel_size, output_size or both", "kernel_size")
@@ -43,7 +51,7 @@ def _unpooled_sizes(
     steps = stride_or_kernel(stride, kernel)
     sizes = []
     for at, name in enumerate(AXIS_NAMES[rank]):
-        default = (shape[at - rank] - 1) * steps[at] + kernel[at] - 2 * pads[at]
+        default = (pooled[at] - 1) * steps[at] + kernel[at] - 2 * pads[at]
         if wanted is None and default < 0:
             raise ArgumentError(f"padding {pads[at]} makes the output's {name} negative ({default})", "padding")
         if wanted is not None and abs(wanted[at] - default) >= steps[at]:
@@ -68,12 +76,12 @@ class MaxUnpoolBackward(Call):
     indices: fields.Indices
 
     def rule(self, rank: int) -> Work:
-        check_tensor(self.grad_output, "grad_output", rank, ALL_DTYPES)
-        check_tensor(self.indices, "indices", rank, INDEX_DTYPES)
-        shape = self.grad_output.shape[:-rank] + self.indices.shape[-rank:]
+        data_format = self.check_tensor(self.grad_output, "grad_output", rank, ALL_DTYPES)
+        indices_format = self.check_tensor(self.indices, "indices", rank, INDEX_DTYPES)
+        shape = data_format.resized(self.grad_output.shape, self.indices.shape[indices_format.spatial])
         check_shape(self.indices, "indices", shape, "with the batch and channels of grad_output")
-        result = self.result_like(self.grad_output, shape, rank)
-        return Work({"grad_input": result}, result.size)
+        result = self.result_like(self.grad_output, shape, data_format)
+        return Work(data_format, {"grad_input": result}, result.size)
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:
@@ -97,15 +105,16 @@ class MaxUnpool(Call):
 
     def rule(self, rank: int) -> Work:
         input = self.input
-        check_tensor(input, "input", rank, ALL_DTYPES)
+        data_format = self.check_tensor(input, "input", rank, ALL_DTYPES)
         check_dtype(self.indices, "indices", INDEX_DTYPES)
         check_shape(self.indices, "indices", input.shape, "like input")
-        sizes = _unpooled_sizes(input.shape, rank, self.kernel_size, self.stride, self.padding, self.output_size)
+        wanted = None if self.output_size is None else _wanted_sizes(self.output_size, input.shape, data_format)
+        sizes = _unpooled_sizes(input.shape[data_format.spatial], self.kernel_size, self.stride, self.padding, wanted)
         if 0 in sizes and input.size:
             field = "padding" if self.output_size is None else "output_size"
             raise ArgumentError(f"{field} gives an empty output plane {list(sizes)}, where no indices can point", field)
-        output = self.result_like(input, input.shape[:-rank] + sizes, rank)
-        return Work({"output": output}, input.size + output.size)
+        output = self.result_like(input, data_format.resized(input.shape, sizes), data_format)
+        return Work(data_format, {"output": output}, input.size + output.size)
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dtypes import FLOAT_DTYPES, limits
 from .formats import WireError
 
 _NAMED = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}
@@ -38,9 +39,10 @@ def _flatten(data: list[Any], shape: Sequence[int] | None) -> list[Any]:
 
 
 def _integers(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    least, most = limits(dtype)
+    types = (int, float, bool) if dtype.kind == "b" else (int, float)
     for at, value in enumerate(values):
-        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+        if type(value) not in types or not least <= value <= most or value % 1:
             raise WireError(f"data has a value at position {at} that is not a whole number from {least} to {most}")
     return np.array([int(value) for value in values], dtype)
 
@@ -64,12 +66,12 @@ def _floats(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def from_list(data: list[Any], dtype: np.dtype[Any], shape: Sequence[int] | None) -> NDArray[Any]:
     """A flat array from a flat or nested list, whose nesting must agree with `shape` if there is one."""
-    return (_integers if dtype.kind in "iu" else _floats)(_flatten(data, shape), dtype)
+    return (_floats if dtype in FLOAT_DTYPES else _integers)(_flatten(data, shape), dtype)
 
 
 def to_list(flat: NDArray[Any]) -> list[Any]:
     """The values, with names for those that JSON has no number for."""
-    if flat.dtype.kind in "iu":
+    if flat.dtype not in FLOAT_DTYPES:
         return list(flat.tolist())
     with np.errstate(invalid="ignore"):
         values = flat.astype(np.float64).tolist()

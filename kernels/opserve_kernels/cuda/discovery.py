@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.operators.max_pool import MaxPool
+from opserve_core.operators.extremes import MaxPool
 from opserve_core.tensors import TensorSpec
 
 from ..errors import NoSuchDeviceError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import sum_dtype
+from opserve_core.dtypes import BOOL, FLOAT_DTYPES, limits, sum_dtype
 from opserve_core.problem import padded_attributes
 from opserve_core.tensors import TensorSpec, is_channels_last
 from opserve_core.windows import Axis
@@ -27,7 +27,7 @@ class Operand(NamedTuple):
 
     @property
     def is_channels_last(self) -> bool:
-        return is_channels_last(self.spec, 3)
+        return is_channels_last(self.spec)
 
 
 ABSENT = Operand("", TensorSpec(UNIT, "int64"))  # reaches the kernel as a null pointer
@@ -57,11 +57,14 @@ def _grid_words(grid: Grid, bits: int) -> list[int]:
 
 
 def type_macros(dtype: np.dtype[Any], index_dtype: np.dtype[Any] = ABSENT.spec.dtype) -> dict[str, int | str]:
-    if dtype.kind in "iu":
-        wide, lowest = f"int{max(32, 8 * dtype.itemsize)}", f"({np.iinfo(dtype).min + 1} - 1)"
+    if dtype in FLOAT_DTYPES:
+        wide, lowest, highest = sum_dtype(dtype).name, "__int_as_float(0xff800000)", "__int_as_float(0x7f800000)"
     else:
-        wide, lowest = sum_dtype(dtype).name, "__int_as_float(0xff800000)"
-    return {"ELEMENT": dtype.name, "WIDE": wide, "LOWEST": lowest, "INDEX": index_dtype.name}
+        wide = dtype.name if dtype.itemsize >= 4 else "int32"
+        least, most = limits(dtype)
+        lowest, highest = f"({least + 1} - 1)", f"{most}ULL"  # C++ has no literal for the lowest int64
+    element = "boolean" if dtype == BOOL else dtype.name
+    return {"ELEMENT": element, "WIDE": wide, "LOWEST": lowest, "HIGHEST": highest, "INDEX": index_dtype.name}
 
 
 class Launch:
@@ -86,7 +89,8 @@ class Launch:
         self.blocks = (-(-blocks // layers), layers)
         words = [*_grid_words(threads, bits), *_grid_words(Grid(cells), bits), *_divisor(multiplier, bits)]
         for axis in axes:
-            words += [axis.kernel, *_divisor(axis.stride, bits), axis.dilation, axis.before, axis.after]
+            words += [axis.size, axis.kernel, axis.dilation, axis.before, axis.after]
+            words += [*_divisor(axis.stride, bits), *_divisor(axis.parts, bits)]
         words += padded_attributes(attributes)
         self._slots = []
         for name, spec in operands:

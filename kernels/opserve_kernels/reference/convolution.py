@@ -1,5 +1,6 @@
 """Depthwise convolution, and its gradients."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from opserve_core.dtypes import sum_dtype
 from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
+from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
-from opserve_core.windows import Axis
+from opserve_core.windows import Axis, unpadded
 
+from ..unpadding import add_padding_back
 from .patches import Box, Solver, Solvers, Tensor, boxes, tap_blocks
 
 
@@ -21,10 +24,12 @@ def _gather(tensor: Tensor, batch: slice, channels: Tensor, at: Sequence[Tensor]
     return np.where((inside[0] == at[0]) & (inside[1] == at[1]) & (inside[2] == at[2]), values, 0)
 
 
-def _conv_patches(axes: Sequence[Axis], input: Tensor, multiplier: int, box: Box) -> Iterator[tuple[Any, Tensor]]:
+def _conv_patches(problem: Problem, input: Tensor, multiplier: int, box: Box) -> Iterator[tuple[Any, Tensor]]:
     """Each block of taps, as an index into the box's part of a weight, with its patches."""
+    axes, mode = problem.axes, PaddingMode(*problem.attributes)
     for cells, taps in tap_blocks([axis.kernel for axis in axes], box):
         at = [a.stride * cell - a.before + a.dilation * tap for a, cell, tap in zip(axes, cells, taps, strict=True)]
+        at = [mode.copied_cell(position, axis.size) for position, axis in zip(at, axes, strict=True)]
         yield (box[1], 0, *taps), _gather(input, box[0], np.r_[box[1]] // multiplier, at)
 
 
@@ -33,7 +38,7 @@ def conv(problem: Problem, input: Tensor, weight: Tensor, output: Tensor, bias: 
         sums = np.zeros(output[box].shape, sum_dtype(output.dtype))
         if bias is not None:
             sums += bias[box[1], None, None, None].astype(sums.dtype)
-        for taps, patches in _conv_patches(problem.axes, input, len(weight) // input.shape[1], box):
+        for taps, patches in _conv_patches(problem, input, len(weight) // input.shape[1], box):
             sums += (patches * weight[taps].astype(sums.dtype)).sum(2)
         output[box] = sums
 
@@ -56,6 +61,15 @@ def _input_gradient(axes: Sequence[Axis], grad_output: Tensor, weight: Tensor, g
         grad_input[box] = sums
 
 
+def _padded_shape(problem: Problem) -> tuple[int, ...]:
+    return *problem.volume("input").shape[:2], *(axis.size for axis in unpadded(problem.axes))
+
+
+def _held_by_backward(problem: Problem) -> int:
+    padded_cells = math.prod(_padded_shape(problem)) if PaddingMode(*problem.attributes) else 0
+    return 16 * problem.inputs["weight"].size + 8 * padded_cells
+
+
 def conv_backward(
     problem: Problem,
     grad_output: Tensor,
@@ -65,17 +79,22 @@ def conv_backward(
     grad_weight: Tensor,
     grad_bias: Tensor,
 ) -> None:
-    _input_gradient(problem.axes, grad_output, weight, grad_input)
+    if mode := PaddingMode(*problem.attributes):
+        padded = np.empty(_padded_shape(problem), sum_dtype(input.dtype))
+        _input_gradient(unpadded(problem.axes), grad_output, weight, padded)
+        add_padding_back(padded, problem.axes, mode, grad_input)
+    else:
+        _input_gradient(problem.axes, grad_output, weight, grad_input)
     weight_sums, bias_sums = np.zeros(weight.shape), np.zeros(len(weight))
     for box in boxes(grad_output.shape):
         gradient = grad_output[box].astype(np.float64)
         bias_sums[box[1]] += gradient.sum((0, 2, 3, 4))
-        for taps, patches in _conv_patches(problem.axes, input, len(weight) // input.shape[1], box):
+        for taps, patches in _conv_patches(problem, input, len(weight) // input.shape[1], box):
             weight_sums[taps] += (patches * gradient[:, :, None]).sum((3, 4, 5), keepdims=True).sum(0)
     grad_weight[...], grad_bias[...] = weight_sums, bias_sums
 
 
 SOLVERS: Solvers = {
     DepthwiseConv: Solver(conv),
-    DepthwiseConvBackward: Solver(conv_backward, lambda problem: 16 * problem.inputs["weight"].size),
+    DepthwiseConvBackward: Solver(conv_backward, _held_by_backward),
 }

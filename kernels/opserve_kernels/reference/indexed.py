@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from opserve_core.dtypes import sum_dtype
-from opserve_core.operators.max_pool import MaxPoolBackward
+from opserve_core.operators.extremes import AdaptiveMaxPoolBackward, MaxPoolBackward, MinPoolBackward
 from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
 from opserve_core.problem import Problem
 
 from ..blocks import blocks
-from .patches import BLOCK_CELLS, Box, Solver, Solvers, Tensor, boxes
+from .patches import BLOCK_CELLS, Box, Solver, Solvers, Tensor, boxes, normalised
 
 
 def _targets(indices: Tensor, box: Box, plane: Sequence[int]) -> tuple[Tensor, ...]:
@@ -26,12 +26,12 @@ def unpool(problem: Problem, input: Tensor, indices: Tensor, output: Tensor) -> 
         # NumPy does not say which of several writes to one cell lands, so keep only the last.
         flat = np.ravel_multi_index(_targets(indices, box, output.shape[2:]), output.shape).ravel()[::-1]
         cells, last = np.unique(flat, return_index=True)
-        output[np.unravel_index(cells, output.shape)] = input[box].ravel()[::-1][last]
+        output[np.unravel_index(cells, output.shape)] = normalised(input[box].ravel()[::-1][last])
 
 
 def unpool_backward(problem: Problem, grad_output: Tensor, indices: Tensor, grad_input: Tensor) -> None:
     for box in boxes(indices.shape):
-        grad_input[box] = grad_output[_targets(indices, box, grad_output.shape[2:])]
+        grad_input[box] = normalised(grad_output[_targets(indices, box, grad_output.shape[2:])])
 
 
 def pool_backward(problem: Problem, grad_output: Tensor, indices: Tensor, grad_input: Tensor) -> None:
@@ -45,5 +45,8 @@ def pool_backward(problem: Problem, grad_output: Tensor, indices: Tensor, grad_i
 SOLVERS: Solvers = {
     MaxUnpool: Solver(unpool),
     MaxUnpoolBackward: Solver(unpool_backward),
-    MaxPoolBackward: Solver(pool_backward, lambda problem: 8 * math.prod(axis.size for axis in problem.axes)),
+    **dict.fromkeys(
+        (MaxPoolBackward, MinPoolBackward, AdaptiveMaxPoolBackward),
+        Solver(pool_backward, lambda problem: 8 * math.prod(axis.size for axis in problem.axes)),
+    ),
 }

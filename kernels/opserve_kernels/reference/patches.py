@@ -42,3 +42,8 @@ def tap_blocks(kernel: Sequence[int], box: Box) -> Iterator[tuple[list[Tensor], 
 
 def boxes(shape: Sequence[int]) -> Iterator[Box]:
     return blocks(shape, BLOCK_CELLS // 8)
+
+
+def normalised(values: Tensor) -> Tensor:
+    """Any byte but 0 is true, and a result holds 1 for it."""
+    return values.view(np.uint8) != 0 if values.dtype == bool else values

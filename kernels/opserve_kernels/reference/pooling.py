@@ -1,45 +1,48 @@
-"""Pooling."""
+"""Pooling, and the gradient of an average."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opserve_core.operators.avg_pool import AvgPool, Divisor
-from opserve_core.operators.max_pool import MaxPool
+from opserve_core.operators import averages, extremes
 from opserve_core.problem import Problem
 from opserve_core.windows import Axis
 
-from .patches import Box, Solver, Solvers, Tensor, boxes, tap_blocks
+from .patches import Box, Solver, Solvers, Tensor, boxes, normalised, tap_blocks
 
 
 def _real_tap(axis: Axis, cell: Tensor, tap: Tensor) -> tuple[Tensor, Tensor]:
     """Where each window's n-th real tap is, and whether it has that many. Past the last, it repeats that one."""
-    start = cell * axis.stride - axis.before
+    start, end = axis.bounds(cell)
     first = np.where(start < 0, start % axis.dilation, start)
-    end = np.minimum(start + axis.extent, axis.size)
-    last_tap = (end - 1 - first) // axis.dilation
-    return first + np.minimum(tap, last_tap) * axis.dilation, tap <= last_tap
+    last_tap = (np.minimum(end, axis.size) - 1 - first) // axis.dilation
+    position = first + np.minimum(tap, last_tap) * axis.dilation
+    return position.clip(0, axis.size - 1), tap <= last_tap  # a gradient's window can be empty
 
 
-def _real_patches(axes: Sequence[Axis], input: Tensor, box: Box) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each block of taps that are not padding: the patches, their flat positions, and which are not repeats."""
-    most_real_taps = [min(axis.kernel, -(-axis.size // axis.dilation)) for axis in axes]
+def _real_patches(axes: Sequence[Axis], input: Tensor, box: Box) -> Iterator[tuple[Tensor, Sequence[Tensor], Tensor]]:
+    """For each block of taps that are not padding: the patches, their coordinates, and which are not repeats."""
+    most_real_taps = [min(axis.most_taps, -(-axis.size // axis.dilation)) for axis in axes]
     for cells, taps in tap_blocks(most_real_taps, box):
         (z, new_z), (y, new_y), (x, new_x) = map(_real_tap, axes, cells, taps)
         cut: tuple[Any, ...] = (*box[:2], z, y, x)
-        patches = input[cut]
-        flat = (z * axes[1].size + y) * axes[2].size + x
-        yield patches, np.broadcast_to(flat, patches.shape), new_z & new_y & new_x
+        yield normalised(input[cut]), (z, y, x), new_z & new_y & new_x
 
 
-def max_pool(problem: Problem, input: Tensor, output: Tensor, indices: Tensor | None = None) -> None:
+def pick(
+    first_best: Callable[..., Tensor], problem: Problem, input: Tensor, output: Tensor, indices: Tensor | None = None
+) -> None:
+    """`first_best` is `np.argmax` or `np.argmin`."""
+    _, height, width = problem.axes
     for box in boxes(output.shape):
         best = where = None
-        for patches, flat, _ in _real_patches(problem.axes, input, box):  # a repeat changes no maximum
+        for patches, (z, y, x), _ in _real_patches(problem.axes, input, box):  # a repeat changes no extreme
+            flat = np.broadcast_to((z * height.size + y) * width.size + x, patches.shape)
             if best is not None and where is not None:
                 patches, flat = np.concatenate([best, patches], 2), np.concatenate([where, flat], 2)
-            winner = patches.argmax(2, keepdims=True)  # the first maximum
+            winner = first_best(patches, 2, keepdims=True)
             is_nan = patches != patches
             if is_nan.any():
                 last_nan = patches.shape[2] - 1 - is_nan[:, :, ::-1].argmax(2, keepdims=True)
@@ -50,15 +53,17 @@ def max_pool(problem: Problem, input: Tensor, output: Tensor, indices: Tensor | 
             indices[box] = np.squeeze(np.asarray(where), 2)
 
 
-def _divisors(problem: Problem, outputs: Sequence[Tensor]) -> Tensor:
-    """For the outputs at these coordinates."""
-    fixed, counts_padding = Divisor(*problem.attributes)
+def divisors_at(problem: Problem, outputs: Sequence[Tensor]) -> Tensor:
+    """Of an average, for the outputs at these coordinates."""
+    fixed, counts_padding = averages.Divisor(*problem.attributes)
+    if fixed:
+        return np.array(fixed)
     cells = np.array(1)
     for axis, output in zip(problem.axes, outputs, strict=True):
-        start = output * axis.stride - axis.before
+        start, end = axis.bounds(output)
         low, high = (-axis.before, axis.size + axis.after) if counts_padding else (0, axis.size)
-        cells = cells * (np.minimum(start + axis.extent, high) - np.maximum(start, low))
-    return np.array(fixed) if fixed else cells
+        cells = cells * (np.minimum(end, high) - np.maximum(start, low))
+    return cells
 
 
 def _nearest_quotient(sums: Tensor, divisors: Tensor) -> Tensor:
@@ -68,13 +73,13 @@ def _nearest_quotient(sums: Tensor, divisors: Tensor) -> Tensor:
     return np.asarray(quotient + ((rest > short) | ((rest == short) & (quotient % 2 == 1))))
 
 
-def avg_pool(problem: Problem, input: Tensor, output: Tensor) -> None:
+def average(problem: Problem, input: Tensor, output: Tensor) -> None:
     is_integer = input.dtype.kind in "iu"
     for box in boxes(output.shape):
         sums = np.zeros(output[box].shape, np.int64 if is_integer else np.float64)
         for patches, _, is_new in _real_patches(problem.axes, input, box):
             sums += np.where(is_new, patches.astype(sums.dtype), 0).sum(2)
-        divisors = _divisors(problem, np.ogrid[box[2:]])
+        divisors = divisors_at(problem, np.ogrid[box[2:]])
         if is_integer:
             limits = np.iinfo(output.dtype)
             output[box] = _nearest_quotient(sums, divisors).clip(limits.min, limits.max)
@@ -82,4 +87,21 @@ def avg_pool(problem: Problem, input: Tensor, output: Tensor) -> None:
             output[box] = sums / divisors
 
 
-SOLVERS: Solvers = {MaxPool: Solver(max_pool), AvgPool: Solver(avg_pool)}
+def average_backward(problem: Problem, grad_output: Tensor, grad_input: Tensor) -> None:
+    transposed = [axis.transposed() for axis in problem.axes]
+    for box in boxes(grad_input.shape):
+        sums = np.zeros(grad_input[box].shape)
+        for gradients, outputs, is_new in _real_patches(transposed, grad_output, box):
+            sums += np.where(is_new, gradients.astype(np.float64) / divisors_at(problem, outputs), 0).sum(2)
+        grad_input[box] = sums
+
+
+SOLVERS: Solvers = {
+    extremes.MaxPool: Solver(partial(pick, np.argmax)),
+    extremes.MinPool: Solver(partial(pick, np.argmin)),
+    extremes.AdaptiveMaxPool: Solver(partial(pick, np.argmax)),
+    averages.AvgPool: Solver(average),
+    averages.AdaptiveAvgPool: Solver(average),
+    averages.AvgPoolBackward: Solver(average_backward),
+    averages.AdaptiveAvgPoolBackward: Solver(average_backward),
+}

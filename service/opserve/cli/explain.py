@@ -6,12 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opserve_core.operators import Call
+from opserve_core.operators import averages, extremes
 from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
-from opserve_core.operators.max_pool import MaxPool, MaxPoolBackward
 from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
-from opserve_core.problem import Problem
+from opserve_core.padding_modes import PaddingMode
+from opserve_core.problem import Problem, is_parameter
 from opserve_core.windows import AXIS_NAMES, Axis
+from opserve_kernels.reference.pooling import divisors_at
 
 from .files import Arrays
 from .usage import table
@@ -27,34 +28,63 @@ def element(name: str, at: Iterable[object]) -> str:
 
 
 class _Explainer:
+    """It works over `(N, C, spatial axes)`, and names elements in the caller's own order."""
+
     def __init__(self, problem: Problem, tensors: Arrays) -> None:
-        self._tensors, self._rank, self._axes = tensors, problem.rank, problem.axes[-problem.rank :]
+        self._problem, self._rank, self._axes = problem, problem.rank, problem.axes[-problem.rank :]
+        self._unit_axes = (0,) * (3 - problem.rank)
+        self._tensors = {
+            name: array if is_parameter(name) else problem.data_format.view(array)[:, :, *self._unit_axes]
+            for name, array in tensors.items()
+        }
+        self._mode = PaddingMode.ZEROS
         if "weight" in tensors:
-            self._multiplier = len(tensors["weight"]) // tensors["input"].shape[-problem.rank - 1]
+            self._multiplier = len(tensors["weight"]) // self._tensors["input"].shape[1]
+            self._mode = PaddingMode(*problem.attributes)
+
+    def place_of(self, name: str, own: Place) -> Place:
+        if is_parameter(name):
+            return own
+        at = self._problem.data_format.volume_order(own, 0)
+        return at[:2] + at[-self._rank :]
+
+    def _own_order(self, at: Place) -> Place:
+        return self._problem.data_format.own_order((*at[:2], *self._unit_axes, *at[2:]))
 
     def _value(self, name: str, at: Place) -> str:
-        return f"{element(name, at)} = {self._tensors[name][at]!s}"
+        return f"{element(name, at if is_parameter(name) else self._own_order(at))} = {self._tensors[name][at]!s}"
+
+    def _input_plane(self, plane: Place) -> str:
+        whole_axis = -1
+        places = [":" if at == whole_axis else at for at in self._own_order((*plane, *[whole_axis] * self._rank))]
+        while places and places[-1] == ":":
+            places.pop()
+        return element("input", places) if places else "input"
+
+    def _divisor(self, outputs: Place) -> int:
+        return int(divisors_at(self._problem, [np.array(at) for at in (*self._unit_axes, *outputs)]))
 
     def _pointed_at(self, at: Place, plane: Sequence[int]) -> Place:
-        return (*at[: -self._rank], *map(int, np.unravel_index(self._tensors["indices"][at], plane)))
+        return (*at[:2], *map(int, np.unravel_index(self._tensors["indices"][at], plane)))
 
     def _window(self, plane: Place, at: Place, winner: Place = (), weights: Place = ()) -> Iterator[str]:
         """The taps of output `at`, with their positions in the input's `plane` along the edges."""
-        positions = [
-            range(cell * axis.stride - axis.before, 2**65, axis.dilation)[: min(axis.kernel, MOST_TAPS)]
-            for axis, cell in zip(self._axes, at[-self._rank :], strict=True)
-        ]
+        windows = [range(*axis.bounds(cell), axis.dilation) for axis, cell in zip(self._axes, at[2:], strict=True)]
+        positions = [window[:MOST_TAPS] for window in windows]
 
         def text(taps: Place) -> str:
-            cell = tuple(along[tap] for along, tap in zip(positions, taps, strict=True))
+            cell = tuple(
+                self._mode.copied_cell(along[tap], axis.size)
+                for along, tap, axis in zip(positions, taps, self._axes, strict=True)
+            )
             real = all(0 <= position < axis.size for position, axis in zip(cell, self._axes, strict=True))
             value = str(self._tensors["input"][*plane, *cell]) if real else "pad"
             if weights:
                 return f"{value} * {self._tensors['weight'][*weights, *taps]!s}"
             return f"[{value}]" if (*plane, *cell) == winner else f"{value} "
 
-        cut = f", cut to {MOST_TAPS} taps an axis" if any(axis.kernel > MOST_TAPS for axis in self._axes) else ""
-        yield f"Its window in {element('input', plane)}{', times the weight' if weights else ''}{cut}:"
+        cut = f", cut to {MOST_TAPS} taps an axis" if windows != positions else ""
+        yield f"Its window in {self._input_plane(plane)}{', times the weight' if weights else ''}{cut}:"
         rows: list[Sequence[object]] = [["", *(f"{position}{'' if weights else ' '}" for position in positions[-1])]]
         for outer in itertools.product(*(range(len(along)) for along in positions[:-1])):
             label = ", ".join(str(along[tap]) for along, tap in zip(positions, outer, strict=False))
@@ -62,22 +92,36 @@ class _Explainer:
         yield from (f"  {line}" for line in table(rows, ">"))
 
     def window(self, name: str, at: Place) -> Iterator[str]:
-        return self._window(at[: -self._rank], at)
+        return self._window(at[:2], at)
+
+    def average(self, name: str, at: Place) -> Iterator[str]:
+        yield from self.window(name, at)
+        rounding = ", and rounded to the nearest, with ties to even" if self._tensors[name].dtype.kind in "iu" else ""
+        yield f"The window's sum is divided by {self._divisor(at[2:])}{rounding}."
+
+    def average_backward(self, name: str, at: Place) -> Iterator[str]:
+        bounds = [axis.transposed().bounds(cell) for axis, cell in zip(self._axes, at[2:], strict=True)]
+        over = [range(max(start, 0), min(end, axis.out)) for (start, end), axis in zip(bounds, self._axes, strict=True)]
+        yield "It is the sum over the windows that hold it:"
+        yield from _first(
+            f"({self._value('grad_output', (*at[:2], *outputs))}) / {self._divisor(outputs)}"
+            for outputs in itertools.product(*over)
+        )
 
     def pool(self, name: str, at: Place) -> Iterator[str]:
         winner = self._pointed_at(at, [axis.size for axis in self._axes])
-        yield from self._window(at[: -self._rank], at, winner=winner)
+        yield from self._window(at[:2], at, winner=winner)
         yield f"The winner is {self._value('input', winner)}, at index {self._tensors['indices'][at]} of its plane."
 
     def conv(self, name: str, at: Place) -> Iterator[str]:
-        *batch, channel = at[: -self._rank]
-        yield from self._window((*batch, channel // self._multiplier), at, weights=(channel, 0))
+        image, channel = at[:2]
+        yield from self._window((image, channel // self._multiplier), at, weights=(channel, 0))
         if "bias" in self._tensors:
             yield f"Plus {self._value('bias', (channel,))}."
 
     def _sent_here(self, source: str, name: str, at: Place, rule: str) -> Iterator[str]:
-        plane = at[: -self._rank]
-        index = np.ravel_multi_index(at[-self._rank :], self._tensors[name].shape[-self._rank :])
+        plane = at[:2]
+        index = np.ravel_multi_index(at[2:], self._tensors[name].shape[2:])
         cells = np.argwhere(self._tensors["indices"][plane] == index)
         if not len(cells):
             yield f"Nothing has its index, {index}, so it is zero."
@@ -92,12 +136,12 @@ class _Explainer:
         return self._sent_here("grad_output", name, at, "It is the sum of the gradients")
 
     def unpool_backward(self, name: str, at: Place) -> Iterator[str]:
-        source = self._pointed_at(at, self._tensors["grad_output"].shape[-self._rank :])
+        source = self._pointed_at(at, self._tensors["grad_output"].shape[2:])
         yield f"{self._value('indices', at)} points at {self._value('grad_output', source)}."
 
     def conv_backward(self, name: str, at: Place) -> Iterator[str]:
         if name == "grad_input":
-            yield "It is the sum over the windows that hold it:"
+            yield f"It is the sum over the windows that hold it{', or a copy of it' if self._mode else ''}:"
             yield from _first(self._input_gradient_terms(at))
         elif name == "grad_bias":
             yield f"It is the sum of all of channel {at[0]} of grad_output."
@@ -110,17 +154,19 @@ class _Explainer:
             yield f"at {places}."
 
     def _input_gradient_terms(self, at: Place) -> Iterator[str]:
-        *batch, channel = at[: -self._rank]
-        meetings = map(_windows_over, self._axes, at[-self._rank :])
+        image, channel = at[:2]
+        meetings = [_windows_over(axis, cell, self._mode) for axis, cell in zip(self._axes, at[2:], strict=True)]
         copies = range(channel * self._multiplier, (channel + 1) * self._multiplier)
         for copy, meeting in itertools.product(copies, itertools.product(*meetings)):
             cell, taps = zip(*meeting, strict=True)
-            yield f"({self._value('grad_output', (*batch, copy, *cell))}) * ({self._value('weight', (copy, 0, *taps))})"
+            yield f"({self._value('grad_output', (image, copy, *cell))}) * ({self._value('weight', (copy, 0, *taps))})"
 
 
-def _windows_over(axis: Axis, position: int) -> list[tuple[int, int]]:
-    """Each window that holds an input position, with the tap that lands on it."""
-    offsets = ((position + axis.before - tap * axis.dilation, tap) for tap in range(axis.kernel))
+def _windows_over(axis: Axis, cell: int, mode: PaddingMode) -> list[tuple[int, int]]:
+    """Each window that holds an input cell or a copy of it, with the tap that lands there."""
+    padding = [*range(-axis.before, 0), *range(axis.size, axis.size + axis.after)] if mode else []
+    positions = [cell, *(position for position in padding if mode.copied_cell(position, axis.size) == cell)]
+    offsets = ((at + axis.before - tap * axis.dilation, tap) for at in positions for tap in range(axis.kernel))
     return [
         (at // axis.stride, tap) for at, tap in offsets if at % axis.stride == 0 and 0 <= at < axis.out * axis.stride
     ]
@@ -131,9 +177,11 @@ def _first(terms: Iterator[str]) -> Iterator[str]:
     yield from (f"  {term}" for term in [*shown, *(["..."] if next(terms, None) else [])])
 
 
-_EXPLANATIONS: dict[type[Call], Callable[[_Explainer, str, Place], Iterator[str]]] = {
-    MaxPool: _Explainer.pool,
-    MaxPoolBackward: _Explainer.pool_backward,
+_EXPLANATIONS: dict[type, Callable[[_Explainer, str, Place], Iterator[str]]] = {
+    extremes.Extreme: _Explainer.pool,
+    extremes.ExtremeBackward: _Explainer.pool_backward,
+    averages.Average: _Explainer.average,
+    averages.AverageBackward: _Explainer.average_backward,
     MaxUnpool: _Explainer.unpool,
     MaxUnpoolBackward: _Explainer.unpool_backward,
     DepthwiseConv: _Explainer.conv,
@@ -143,5 +191,6 @@ _EXPLANATIONS: dict[type[Call], Callable[[_Explainer, str, Place], Iterator[str]
 
 def explain(problem: Problem, tensors: Arrays, name: str, at: Place) -> list[str]:
     """`tensors` holds the inputs and the right results. By default, an element's window is shown."""
-    explanation = _EXPLANATIONS.get(problem.definition, _Explainer.window)
-    return list(explanation(_Explainer(problem, tensors), name, at))
+    families = (explanation for family, explanation in _EXPLANATIONS.items() if issubclass(problem.definition, family))
+    explainer = _Explainer(problem, tensors)
+    return list(next(families, _Explainer.window)(explainer, name, explainer.place_of(name, at)))

@@ -24,6 +24,7 @@ _PADDINGS = " --padding also takes same, valid, or before:after for each axis: 0
 def parse_value(text: str) -> Any:
     """A number or list, however it was typed. Anything else stays text, for the operator to take or refuse."""
     listed = text.strip().lower().translate(str.maketrans("()x\N{MULTIPLICATION SIGN}", "[],,"))
+    listed = listed.replace("none", "null")
     listed = re.sub(r"(\d+):(\d+)", r"[\1,\2]", listed)
     listed = re.sub(r"(?<=[\d\]])\s+(?=[\d\[])", ",", listed)
     try:
@@ -57,7 +58,7 @@ def operator_options(operator: Operator, tensor_metavar: str, without: Collectio
             switch = typer.Option(f"{flag(name)}/{flag('no_' + name)}", help=about)
             others.append(parameter(name, Annotated[bool, switch], field.default))
         else:
-            metavar = "NAME" if isinstance(field.default, str) else "INTS"
+            metavar = "NAME" if field.forms[0]["type"] == "string" else "INTS"
             default = None if required or field.default is None else str(field.default)
             others.append(option(name, metavar, about, *_SHORT.get(name, ()), default=default, required=required))
     return tensors + others

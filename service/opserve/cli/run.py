@@ -13,9 +13,11 @@ from opserve_client import Client, OpserveError
 from opserve_core.operators import Operator
 from opserve_core.problem import Problem
 
-from .files import FILES_HELP, Arrays, load_given, saving
+from . import images
+from .files import ARCHIVE, FILES_HELP, Arrays, saving, suffix_of
 from .flags import build_command, example_flags, operator_options, option, parameter, plan, window_fields
 from .local import compute, specs_of
+from .tensors import Arrangement, load_tensors
 from .usage import ApiKey, Mistake, Url, table
 
 LONG_TRANSFER_SECONDS = 0.5
@@ -51,24 +53,46 @@ def _ask_service(operator: Operator, problem: Problem, arrays: Arrays, flags: di
     return dict(zip(problem.outputs, results if isinstance(results, tuple) else [results], strict=True))
 
 
+def _image_axes(path: str, problem: Problem, arrangement: Arrangement) -> str:
+    """Check that the file can hold the results, and say what an image's axes would be."""
+    first, *others = problem.outputs.values()
+    if others and suffix_of(path) != ARCHIVE:
+        raise Mistake(f"--output {path}: {problem.name} gives {', '.join(problem.outputs)}; write a .npz")
+    shape = arrangement.file_shape(first.shape)
+    axes = arrangement.axes_to_write(problem.data_format, shape)
+    if suffix_of(path) in images.SUFFIXES:
+        try:
+            images.check_holds(suffix_of(path), shape, first.dtype, axes)
+        except ValueError as error:
+            raise Mistake(f"--output {path}: {error}") from None
+    return axes
+
+
 def _run(operator: Operator, flags: dict[str, Any]) -> None:
-    with saving(flags["output"]) as save:
-        arrays = load_given(operator.tensors, flags)
+    path = flags["output"]
+    is_archive = suffix_of(path) == ARCHIVE
+    with saving(path) as save:
+        arrays, arrangement = load_tensors(operator, operator.tensors, flags)
+        flags = flags | {"data_format": arrangement.data_format} | ({} if is_archive else {"return_indices": False})
         problem = plan(operator, specs_of(arrays), flags)  # for a service too: a mistake should not cost an upload
+        image_axes = _image_axes(path, problem, arrangement)
         if flags["url"]:
             results = _ask_service(operator, problem, arrays, flags)
         else:
             results = compute(problem, arrays, flags["device"])
-        save(results)
-    rows = [(f"{flags['output']}:{name}", array.dtype, list(array.shape)) for name, array in results.items()]
+        results = arrangement.for_files(results)
+        save(results, image_axes)
+    rows = [
+        (f"{path}:{name}" if is_archive else path, array.dtype, list(array.shape)) for name, array in results.items()
+    ]
     typer.echo("\n".join(table(rows)))
 
 
 def command(operator: Operator) -> Any:
-    holds = ", ".join(operator.results)
+    about = f"A .npz for {', '.join(operator.results)}; or a .npy, .png or .tif for one result, without indices."
     options = [
         *operator_options(operator, "FILE"),
-        option("output", "FILE.npz", f"Where to write the results: {holds}.", "-o", required=True),
+        option("output", "FILE", about, "-o", required=True),
         option("device", "NAME", "cpu, cuda, cuda:N, or auto, which in process is the CPU.", default="auto"),
         parameter("url", Url),
         parameter("api_key", ApiKey),

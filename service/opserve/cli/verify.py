@@ -14,9 +14,10 @@ from opserve_core.problem import Problem
 
 from ..settings import flag
 from .explain import element, explain
-from .files import FILES_HELP, Arrays, load_given
+from .files import FILES_HELP, Arrays
 from .flags import build_command, example_flags, operator_options, option, plan
 from .local import compute, specs_of
+from .tensors import load_tensors
 from .usage import Mistake
 
 SUM_EPSILONS = 16  # by default a sum may be off by this many epsilons of its terms' total magnitude
@@ -47,7 +48,9 @@ def _sums(operator: Operator, arrays: Arrays, flags: dict[str, Any], dtype: np.d
 
 
 def _wrong(yours: NDArray[Any], right: NDArray[Any], allowed: NDArray[Any] | None) -> NDArray[np.bool_]:
-    if allowed is None:
+    if right.dtype == bool:
+        same = (yours.view(np.uint8) != 0) == right
+    elif allowed is None:
         bits = f"u{right.itemsize}"
         same = yours.astype(right.dtype, copy=False).view(bits) == right.view(bits)
     else:
@@ -66,7 +69,10 @@ def _misfit(problem: Problem, name: str, yours: NDArray[Any]) -> str | None:
 
 
 def _verify(operator: Operator, flags: dict[str, Any]) -> None:
-    arrays, results = load_given(operator.tensors, flags), load_given(operator.results, flags)
+    given, arrangement = load_tensors(operator, (*operator.tensors, *operator.results), flags)
+    arrays = {name: array for name, array in given.items() if name in operator.tensors}
+    results = {name: array for name, array in given.items() if name in operator.results}
+    flags = flags | {"data_format": arrangement.data_format}
     if not results:
         raise Mistake(f"give a result to check: {' or '.join(map(flag, operator.results))}")
     problem = plan(operator, specs_of(arrays), flags)

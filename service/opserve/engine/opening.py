@@ -4,7 +4,7 @@ import logging
 
 import opserve_kernels
 from opserve_core.operators.depthwise_conv import DepthwiseConv
-from opserve_core.operators.max_pool import MaxPool
+from opserve_core.operators.extremes import MaxPool
 from opserve_core.operators.max_unpool import MaxUnpool
 from opserve_core.problem import Problem
 from opserve_core.tensors import TensorSpec

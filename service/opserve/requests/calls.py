@@ -10,7 +10,7 @@ from opserve_core.dtypes import DTYPES
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import Operator
 from opserve_core.problem import Problem
-from opserve_core.tensors import TensorSpec, live_strides
+from opserve_core.tensors import Layout, TensorSpec, live_strides
 
 from ..engine.cost import WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
 from ..engine.jobs import Job, Step
@@ -21,9 +21,15 @@ from .schemas import Placement, TensorHeader, header_model
 from .validation import validate
 
 
-def problem_of(operator: Operator, request: BaseModel, specs: Mapping[str, TensorSpec], layout: object) -> Problem:
+def problem_of(operator: Operator, request: BaseModel, specs: Mapping[str, TensorSpec], **overrides: object) -> Problem:
     options = {name: value for name, value in request if name in operator.definition.option_names()}
-    return operator.problem(**specs, **options, output_layout=layout)
+    return operator.problem(**specs, **(options | overrides))
+
+
+def reply_layout(request: Placement, data_format: object) -> Layout | None:
+    """A `data_format` takes the place of the default layout. With one that was asked for, it is refused."""
+    is_default = "output_layout" not in request.model_fields_set
+    return None if is_default and data_format is not None else request.output_layout
 
 
 def job_of(inputs: Mapping[str, TensorSpec], steps: list[Step], outputs: list[str], request: Placement) -> Job:
@@ -51,6 +57,7 @@ def plan_call(operator: Operator, message: Message, allowance: Allowance, settin
     assert isinstance(request, Placement)
     headers = {name: getattr(request, name) for name in operator.tensors}
     inputs = {name: spec_of(header, name, name, settings) for name, header in headers.items() if header}
-    problem = problem_of(operator, request, inputs, request.output_layout)
+    layout = reply_layout(request, message.get("data_format"))
+    problem = problem_of(operator, request, inputs, output_layout=layout)
     step = Step(problem, {role: role for role in (*problem.inputs, *problem.outputs)})
     return job_of(inputs, [step], list(problem.outputs), request)

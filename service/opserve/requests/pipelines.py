@@ -15,7 +15,7 @@ from ..engine.cost import WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowanc
 from ..engine.jobs import Job, Step, blame
 from ..errors import Refusal
 from ..settings import Settings
-from .calls import job_of, problem_of, spec_of
+from .calls import job_of, problem_of, reply_layout, spec_of
 from .decoding import Message
 from .schemas import Name, Pipeline, Placement, StepHead, TensorHeader, step_model
 from .validation import suggestion, validate
@@ -61,8 +61,8 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
                 raise ArgumentError("an earlier step has this name", "name")
             names.add(head.name)
             # A result that nobody is sent keeps its input's layout, which is the faster one to write.
-            layout = request.output_layout if head.name in returned else None
-            steps.append(_plan_step(head, fields, known, layout, label))
+            layout = reply_layout(request, request.data_format) if head.name in returned else None
+            steps.append(_plan_step(head, fields, known, label, output_layout=layout, data_format=request.data_format))
         except ArgumentError as error:
             raise blame(label, error) from None
     results = dict.fromkeys(name for name in known if name not in inputs)
@@ -73,11 +73,11 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
     return job_of(inputs, [_without_unread_indices(step, read) for step in steps], request.outputs, request)
 
 
-def _plan_step(head: StepHead, fields: Message, known: dict[str, TensorSpec], layout: object, label: str) -> Step:
+def _plan_step(head: StepHead, fields: Message, known: dict[str, TensorSpec], label: str, **shared: object) -> Step:
     """Check one step against the `known` tensors, and add its results to them."""
     if head.op not in OPERATORS:
         raise ArgumentError(f"op {shown(head.op)} is not an operator; {suggestion(head.op, OPERATORS)}", "op")
-    for field in Placement.model_fields.keys() & fields.keys():
+    for field in {*Placement.model_fields, "data_format"} & fields.keys():
         raise ArgumentError(f"{field} is the whole pipeline's; put it beside steps", field)
     operator = OPERATORS[head.op]
     request = validate(step_model(operator), fields)
@@ -86,7 +86,7 @@ def _plan_step(head: StepHead, fields: Message, known: dict[str, TensorSpec], la
         if name not in known:
             rule = f"is not a tensor or an earlier step's result; {suggestion(name, known)}"
             raise ArgumentError(f"{role} {shown(name)} {rule}", role)
-    problem = problem_of(operator, request, {role: known[name] for role, name in names.items()}, layout)
+    problem = problem_of(operator, request, {role: known[name] for role, name in names.items()}, **shared)
     for role, spec in problem.outputs.items():
         names[role] = f"{head.name}.{role}"
         if names[role] in known:

@@ -86,6 +86,7 @@ class StepHead(Fields):
 
 
 class Pipeline(Placement, Generic[T]):
+    data_format: SkipValidation[str | None] = Field(None, description="The axes of every step's tensors.")
     tensors: dict[Name, T] = Field(description="The inputs, by name.")
     steps: list[dict[str, Any]] = Field(min_length=1, fail_fast=True, description="Run in order.")
     outputs: list[Name] = Field(min_length=1, fail_fast=True, description="The steps' results to send back.")
@@ -102,6 +103,8 @@ def _model(definition: type[Call], tensor_type: Any, base: type[BaseModel], suff
         else:
             annotation = tensor_type if field.is_required else tensor_type | None
         fields[name] = annotation, Field(... if field.is_required else field.default, description=field.about)
+    if base is StepHead:
+        del fields["data_format"]  # it is the whole pipeline's
     return create_model(definition.__name__ + suffix, __base__=base, **fields)
 
 

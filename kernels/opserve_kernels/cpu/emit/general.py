@@ -11,7 +11,7 @@ from typing import Any
 
 from ..jit.code import Value, Variable
 from .reductions.base import Reduction, Tap
-from .strips import Strip, window_start
+from .strips import Strip, real_bounds, window_start
 
 
 @contextmanager
@@ -27,6 +27,11 @@ def _each_tap(axis: Any, lowest: Value, highest: Value, with_padding: bool) -> I
         first.value = (axis.dilation - 1 - highest) // axis.dilation * axis.dilation
     with code.loop(first.value, axis.extent.min(axis.size - lowest), axis.dilation) as offset:
         yield offset // axis.dilation, offset
+
+
+def _add(reduction: Reduction, state: list[Variable], tap: Tap) -> None:
+    for variable, value in zip(state, reduction.add_tap([variable.value for variable in state], tap), strict=True):
+        variable.value = value
 
 
 def reduce_generally(strip: Strip, reduction: Reduction) -> None:
@@ -45,14 +50,32 @@ def reduce_generally(strip: Strip, reduction: Reduction) -> None:
             z, y = front + behind, top + below
             is_real = strip.live & columns.inside(offset)
             if reduction.is_weighted:
-                is_real &= z.within(depth.size) & y.within(height.size)
+                is_real &= walk.has_cell(depth, z) & walk.has_cell(height, y)
             tap = Tap(
                 value=strip.read(strip.source_row(z, y), offset, is_real),
                 is_real=is_real,
                 position=columns.starts + (walk.row_position(z, y) + offset),
                 number=(tap_z * height.kernel + tap_y) * width.kernel + tap_x,
             )
-            added = reduction.add_tap([variable.value for variable in state], tap)
-            for variable, value in zip(state, added, strict=True):
-                variable.value = value
+            _add(reduction, state, tap)
+        reduction.finish([variable.value for variable in state], row)
+
+
+def reduce_unevenly(strip: Strip, reduction: Reduction) -> None:
+    """For uneven windows, of which each lane's has its own length."""
+    walk, code = strip.walk, strip.walk.code
+    depth, height, width = walk.sizes.axes
+    starts, ends = real_bounds(width, strip.columns.outputs)
+    widest = (ends - starts).largest()
+    slices = real_bounds(depth, strip.depth)
+    with code.loop(*strip.rows) as row:
+        state = [Variable(value) for value in reduction.start()]
+        rows = real_bounds(height, row)
+        with code.loop(*slices) as z, code.loop(*rows) as y, code.loop(0, widest) as offset:
+            code.return_if_stopped()
+            x = starts + offset
+            is_real = strip.live & (x < ends)
+            value = strip.read_columns(strip.source_row(z, y), x, is_real)
+            position = (x + walk.row_position(z, y)).resized(walk.position_type)
+            _add(reduction, state, Tap(value, is_real, position, number=offset))
         reduction.finish([variable.value for variable in state], row)

@@ -98,8 +98,9 @@ class _Writer:
                 if at > 3 - self.variant.rank:
                     rest, position = _divide(rest, axis.size.cast("sitofp", F64))
                 start = cell[2 + at].cast("sitofp", F64) * axis.stride.cast("sitofp", F64)
-                offset = position - (start - axis.before.cast("sitofp", F64))
-                outside = (offset < 0) | (offset >= axis.extent.cast("sitofp", F64))
+                parts = axis.parts.cast("sitofp", F64)
+                offset = position * parts - (start - axis.before.cast("sitofp", F64))
+                outside = (offset <= 0 - parts) | (offset >= axis.extent.cast("sitofp", F64))
                 if self.variant.dilated:
                     outside |= _divide(offset, axis.dilation.cast("sitofp", F64))[1] > 0
                 wrong.value |= live & outside
@@ -116,9 +117,9 @@ class _Writer:
     def _move(self, cell: Value, place: Value) -> None:
         code, element = self.code, self.element
         if self.variant.move is Move.SCATTER:
-            code.store(place, code.load(cell, element.stored))
+            code.store(place, element.widen(code.load(cell, element.stored)))
         elif self.variant.move is Move.GATHER:
-            code.store(cell, code.load(place, element.stored))
+            code.store(cell, element.widen(code.load(place, element.stored)))
         else:
             code.store(place, code.load(place, element.working) + element.widen(code.load(cell, element.stored)))
 

@@ -5,7 +5,7 @@ they read past a row's ends is still inside the tensor's storage.
 """
 
 from ...buffers import CACHE_LINE
-from ..jit.code import BIT, Value
+from ..jit.code import BIT, I64, Value
 from .strips import Strip, Walk
 from .variants import WindowVariant
 
@@ -44,8 +44,22 @@ class SourceRow:
                 walk.code.prefetch(address + walk.sizes.prefetch_bytes[0] + line)
 
     def _pixel(self, offset: int) -> Value:
-        stride: Value = self.strip.walk.sizes.source[4]
-        return self.address + stride * offset
+        columns = self.strip.columns
+        column = columns.start + offset
+        return self._cell_at(column) if self.width.may_pad(offset) else self.strip.address_in(self.address, column)
+
+    def _cell_at(self, column: Value) -> Value:
+        return self.strip.address_in(self.address, self.strip.walk.copied_cell(self.strip.columns.axis, column))
+
+    def _with_copied_padding(self, cells: Value, offset: int) -> Value:
+        """Each cell of padding that this tap can lie on is loaded alone, and put in the lane that has it."""
+        walk, columns, width = self.strip.walk, self.strip.columns, self.width
+        left = [walk.code.constant(I64, column) for column in range(offset - width.padded_before, 0)]
+        right = [columns.axis.size + past for past in range(offset + width.padded_after + 1 - width.extent)]
+        for column in left + right:
+            copy = walk.element.widen(walk.code.load(self._cell_at(column), walk.element.stored))
+            cells = (columns.starts + offset).equals(column).select(copy, cells)
+        return cells
 
     def inside(self, offset: int) -> Value:
         """Whether a tap is inside the row: for each lane, or for all if they are channels."""
@@ -60,6 +74,7 @@ class SourceRow:
         phase = offset % width.stride
         address = self.real.select(self.address, self.blank) + (offset - phase) * element.size
         cells = code.load(address, element.stored, walk.lanes * width.stride)
-        return self.inside(offset).select(
-            element.widen(cells.pick(range(phase, cells.lanes, width.stride))), walk.padding
-        )
+        cells = element.widen(cells.pick(range(phase, cells.lanes, width.stride)))
+        if walk.variant.padding_mode:
+            return self._with_copied_padding(cells, offset)
+        return self.inside(offset).select(cells, walk.padding)

@@ -17,8 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.padding_modes import PaddingMode
+
 from ...buffers import CACHE_LINE
-from ..jit.code import I32, I64, Code, Operand, Value, Variable
+from ..jit.code import BIT, I32, I64, Code, Operand, Value, Variable
 from ..jit.elements import Element
 from .streaming import Stream
 from .variants import PaddingRule, WindowSizes, WindowVariant
@@ -114,6 +116,23 @@ class Walk:
         position: Value = (z * height.size + y) * width.size
         return position
 
+    def has_cell(self, axis: Any, position: Value) -> Value:
+        """Whether a position along an axis reads a cell. Every one does where the padding holds copies."""
+        if self.variant.padding_mode:
+            return self.code.constant(BIT, 1, position.lanes)
+        return position.within(axis.size)
+
+    def copied_cell(self, axis: Any, position: Value) -> Value:
+        """As `PaddingMode.copied_cell`. Spare rows and lanes, which lie past the padding, get some real cell."""
+        mode, last = self.variant.padding_mode, axis.size - 1
+        if mode is PaddingMode.REFLECT:
+            position = position.max(0 - position).min(2 * last - position)
+        elif mode is PaddingMode.CIRCULAR:
+            position = (position < 0).select(
+                position + axis.size, (position > last).select(position - axis.size, position)
+            )
+        return position.min(last).max(0) if mode else position
+
     def zeros(self) -> Value:
         return self.code.constant(self.element.working, 0, self.lanes)
 
@@ -123,6 +142,13 @@ def window_start(axis: Any, cell: Operand) -> Value:
     return start
 
 
+def real_bounds(axis: Any, cell: Value) -> tuple[Value, Value]:
+    """`Axis.bounds` without the padding, for an axis that has no dilation and may be uneven."""
+    start = window_start(axis, cell.resized(I64))
+    end = ((start + axis.kernel).max(0) + (axis.parts - 1)) // axis.parts
+    return start.max(0) // axis.parts, end.min(axis.size)
+
+
 class Columns:
     """The output columns from `first` on, and the source columns under them."""
 
@@ -130,12 +156,13 @@ class Columns:
         self.walk, self.first = walk, first
         self.axis: Any = walk.sizes.axes[2]
         self.start = window_start(self.axis, first)
-        # One position for all lanes when they are channels.
+        # One column for all lanes when they are channels.
+        self.outputs = first if walk.variant.across_channels else walk.lane + first
         self.starts = self.start if walk.variant.across_channels else walk.lane * self.axis.stride + self.start
         self.last = (first + walk.strip_columns).min(self.axis.out) - 1
 
     def inside(self, offset: Operand) -> Value:
-        return (self.starts + offset).within(self.axis.size)
+        return self.walk.has_cell(self.axis, self.starts + offset)
 
 
 @dataclass
@@ -160,13 +187,34 @@ class Strip:
 
     def source_row(self, z: Value, y: Value) -> Value:
         strides: Sequence[Value] = self.walk.sizes.source
+        z, y = map(self.walk.copied_cell, self.walk.sizes.axes, (z, y))
         return self.walk.source + self.offset + z * strides[2] + y * strides[3]
+
+    def address_in(self, row: Value, column: Value) -> Value:
+        """Of any column of a source row, or of one for each lane."""
+        stride: Value = self.walk.sizes.source[4]
+        return row + (column.resized(I64) - self.columns.start) * stride
+
+    def read_columns(self, row: Value, column: Value, mask: Value) -> Value:
+        """As `read`, where each lane may have any column."""
+        walk, address = self.walk, self.address_in(row, column)
+        if column.lanes:
+            return walk.element.gather(address, mask, walk.padding)
+        return walk.element.read(address, mask, walk.variant.source_spacing, walk.source_pitch, walk.padding)
 
     def read(self, row: Value, offset: Value, mask: Value) -> Value:
         """One tap, for any strides, touching no memory outside `mask`."""
-        walk = self.walk
-        address = row + offset * walk.sizes.source[4]
-        return walk.element.read(address, mask, walk.variant.source_spacing, walk.source_pitch, walk.padding)
+        walk, columns = self.walk, self.columns
+        if not walk.variant.padding_mode:
+            return self.read_columns(row, columns.start + offset, mask)
+        value = Variable(walk.zeros())
+        rightmost = window_start(columns.axis, columns.last) + offset
+        with walk.code.either((columns.start + offset >= 0) & (rightmost < columns.axis.size)) as (inner, edge):
+            with inner:
+                value.value = self.read_columns(row, columns.start + offset, mask)
+            with edge:
+                value.value = self.read_columns(row, walk.copied_cell(columns.axis, columns.starts + offset), mask)
+        return value.value
 
     def cell(self, row: Value) -> tuple[Value, ...]:
         """The first lane's place in an output."""

@@ -21,7 +21,7 @@ def convolve_tall(strip: Strip) -> None:
     first, end = strip.rows
     top = window_start(height, first)
     sums = [Variable(strip.weight(height.kernel * width.kernel)) for _ in range(count)]
-    may_skip = walk.padding_rule_is(PaddingRule.EITHER)
+    may_skip = walk.padding_rule_is(PaddingRule.EITHER) & int(not walk.variant.padding_mode)
     first_tap = may_skip.select((1 - count - top).max(0), 0)
     end_tap = may_skip.select((height.size - top).min(height.kernel), height.kernel)
     with code.loop(0, width.kernel) as tap_x:
@@ -31,7 +31,7 @@ def convolve_tall(strip: Strip) -> None:
 
         def cell(below: Value) -> Value:
             y = top + below
-            return strip.read(strip.source_row(strip.depth, y), offset, real & y.within(height.size))
+            return strip.read(strip.source_row(strip.depth, y), offset, real & walk.has_cell(height, y))
 
         with code.when(real.any() | ~may_skip):
             carried = [Variable(cell(first_tap + at)) for at in range(count - 1)]

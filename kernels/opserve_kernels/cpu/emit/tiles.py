@@ -31,9 +31,9 @@ class _Tile:
         z, y = self.front + behind, row * self.tall.stride - height.before + below
         real = row.code.constant(BIT, 1)
         if self.deep.may_pad(behind):
-            real &= z.within(depth.size)
+            real &= self.strip.walk.has_cell(depth, z)
         if self.tall.may_pad(below):
-            real &= y.within(height.size)
+            real &= self.strip.walk.has_cell(height, y)
         return SourceRow(self.strip, self.blank, z, y, real)
 
     def add_rows(self, unfinished: _Unfinished, row: Value, offsets: range) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opserve_core.dtypes import Dtype, sum_dtype
+from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import MOST_ATTRIBUTES
 from opserve_core.windows import Axis
 
@@ -65,6 +66,8 @@ class WindowVariant:
     index_spacing: int = 0
     index_dtype: str | None = None
     long_positions: bool = False  # they need 64 bits
+    is_uneven: bool = False  # as some axis is
+    padding_mode: PaddingMode = PaddingMode.ZEROS
     window: tuple[TileAxis, TileAxis, TileAxis] | None = None  # only a tile has its window compiled in
     inner_only: bool = False  # the tile leaves strips that touch the left or right padding to the general code
     skips_padding: bool = False  # right only while the weights are finite, so others get the general code

@@ -31,7 +31,7 @@ def _sum_strip(strip: Strip, taps: tuple[Value, Value, Value], sums: list[Variab
         code.prefetch(target.address(strip.cell(row)) + target.prefetch_bytes)
         code.prefetch(strip.source_row(z, y) + walk.sizes.prefetch_bytes[0])
         bias.value += gradient
-        with code.either(z.within(depth.size) & y.within(height.size), likely=True) as (real, padding):
+        with code.either(walk.has_cell(depth, z) & walk.has_cell(height, y), likely=True) as (real, padding):
             with real:
                 for total, offset, mask in zip(sums, offsets, masks, strict=True):
                     total.value = total.value.plus_product(gradient, strip.read(strip.source_row(z, y), offset, mask))

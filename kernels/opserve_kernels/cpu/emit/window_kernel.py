@@ -9,7 +9,7 @@ from typing import Any
 
 from ..jit.code import BIT, Code, Value, Variable
 from ..jit.packing import unpack
-from .general import reduce_generally
+from .general import reduce_generally, reduce_unevenly
 from .source_rows import blank_row, cells_read
 from .strips import Columns, Strip, Walk, address_at, piece, window_start
 from .tall_filters import convolve_tall
@@ -17,9 +17,12 @@ from .tiles import reduce_as_tile
 from .variants import PaddingRule, WindowSizes, WindowVariant
 
 
-def _bytes_reached(axis: Any, stride: Value, first: Value, last: Value) -> tuple[Value, Value]:
+def _bytes_reached(walk: Walk, axis: Any, stride: Value, first: Value, last: Value) -> tuple[Value, Value]:
     """The lowest and highest offsets of the real cells under outputs `first` to `last`."""
     cells = (window_start(axis, first), window_start(axis, last) + axis.extent - 1)
+    if walk.variant.padding_mode:  # padding can copy any cell
+        pads = (cells[0] < 0) | (cells[1] >= axis.size)
+        cells = pads.select(0, cells[0]), pads.select(axis.size, cells[1])
     low, high = (cell.max(0).min(axis.size - 1) * stride for cell in cells)
     return low.min(high), low.max(high)
 
@@ -27,8 +30,8 @@ def _bytes_reached(axis: Any, stride: Value, first: Value, last: Value) -> tuple
 def _tile_offsets(walk: Walk, depth: Value, rows: tuple[Value, Value]) -> tuple[Value, Value]:
     """The range of strip offsets at which a tile's whole-vector loads stay inside the source's storage."""
     sizes = walk.sizes
-    front, back = _bytes_reached(sizes.axes[0], sizes.source[2], depth, depth)
-    top, bottom = _bytes_reached(sizes.axes[1], sizes.source[3], rows[0], rows[1] - 1)
+    front, back = _bytes_reached(walk, sizes.axes[0], sizes.source[2], depth, depth)
+    top, bottom = _bytes_reached(walk, sizes.axes[1], sizes.source[3], rows[0], rows[1] - 1)
     low, high = sizes.readable
     return low - front - top, high - back - bottom - cells_read(walk.variant) * walk.element.size
 
@@ -38,7 +41,7 @@ def _may_tile(strip: Strip, offsets: tuple[Value, Value]) -> Value:
     if variant.across_channels:
         # Only real pixels are read, so the danger is a last vector of channels that runs past the storage.
         stride: Value = strip.walk.sizes.source[4]
-        _, right = _bytes_reached(columns.axis, stride, columns.first, columns.first)
+        _, right = _bytes_reached(strip.walk, columns.axis, stride, columns.first, columns.first)
         return strip.offset - columns.start * stride + right <= offsets[1]
     safe = (strip.offset >= offsets[0]) & (strip.offset <= offsets[1])
     if variant.inner_only:
@@ -49,6 +52,9 @@ def _may_tile(strip: Strip, offsets: tuple[Value, Value]) -> Value:
 
 def _general_strip(strip: Strip) -> None:
     walk = strip.walk
+    if walk.variant.is_uneven:
+        reduce_unevenly(strip, walk.variant.reduction(strip))
+        return
     if walk.variant.sums_at_once == 1:
         reduce_generally(strip, walk.variant.reduction(strip))
         return

@@ -105,6 +105,9 @@ class Value:
     def any(self) -> "Value":
         return self.code.call("vector.reduce.or", BIT, [self.raw.type], self)
 
+    def largest(self) -> "Value":
+        return self.code.call("vector.reduce.smax", self.scalar, [self.raw.type], self) if self.lanes else self
+
     def total(self) -> "Value":
         """The sum of the lanes, in a fixed order."""
         if self.lanes == 1:

@@ -1,12 +1,11 @@
 """A dtype in memory and in registers. Half types are 16-bit integers in memory and float32 in registers."""
 
-import math
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from opserve_core.dtypes import BFLOAT16
+from opserve_core.dtypes import BFLOAT16, BOOL, FLOAT_DTYPES, limits
 
 from .code import F16, F32, F64, I16, I32, I64, Code, Value
 from .machine import machine
@@ -15,11 +14,12 @@ from .machine import machine
 class Element:
     def __init__(self, code: Code, dtype: np.dtype[Any]) -> None:
         self.code, self.dtype, self.size = code, dtype, dtype.itemsize
-        self.is_real = dtype.kind not in "iu"
+        self.is_real = dtype in FLOAT_DTYPES
         self.is_half = self.is_real and self.size == 2
         self.working = (F64 if self.size == 8 else F32) if self.is_real else ir.IntType(8 * self.size)
         self.stored = I16 if self.is_half else self.working
-        self.lowest = -math.inf if self.is_real else int(np.iinfo(dtype).min)
+        self.lowest, self.highest = limits(dtype)
+        self.is_unsigned = self.lowest == 0
 
     def raw(self, number: float, lanes: int) -> Value:
         """A constant as it is in memory."""
@@ -28,6 +28,8 @@ class Element:
         return self.code.constant(self.stored, number, lanes)
 
     def widen(self, stored: Value) -> Value:
+        if self.dtype == BOOL:  # any byte but 0 is true
+            return self.code.call("umin", stored.raw.type, [stored.raw.type], *self.code.unify(stored, 1))
         if self.dtype == BFLOAT16:
             return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
         return stored.cast("bitcast", F16).cast("fpext", F32) if self.is_half else stored
@@ -42,18 +44,23 @@ class Element:
         return working.cast("fptrunc", F16).cast("bitcast", I16) if self.is_half else working
 
     def greater(self, left: Value, right: Value) -> Value:
-        return right.within(left) if self.dtype.kind == "u" else left > right
+        return right.within(left) if self.is_unsigned else left > right
+
+    def extended(self, working: Value, scalar: Any) -> Value:
+        """The same number in a type that is at least as wide."""
+        return working.cast("zext", scalar) if self.is_unsigned else working.resized(scalar)
 
     def _addresses(self, address: Value, lanes: int, pitch: Value) -> Value:
         return self.code.vector(I64, range(lanes)) * pitch + address
+
+    def gather(self, addresses: Value, mask: Value, fill: float = 0) -> Value:
+        return self.widen(self.code.load_masked(addresses, mask, self.raw(fill, mask.lanes)))
 
     def read(self, address: Value, mask: Value, spacing: int, pitch: Value, fill: float = 0) -> Value:
         """Lanes `spacing` elements apart or, if that is 0, `pitch` bytes apart. Masked lanes hold `fill`."""
         lanes = mask.lanes
         if not spacing:
-            return self.widen(
-                self.code.load_masked(self._addresses(address, lanes, pitch), mask, self.raw(fill, lanes))
-            )
+            return self.gather(self._addresses(address, lanes, pitch), mask, fill)
         stored = self.code.load_masked(address, _spaced(mask, spacing), self.raw(fill, lanes * spacing))
         return self.widen(stored.pick(range(0, lanes * spacing, spacing)))
 

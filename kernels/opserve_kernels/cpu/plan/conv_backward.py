@@ -13,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve_core.dtypes import sum_dtype
+from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec, byte_strides, dense_volume, is_channels_last, volume
-from opserve_core.windows import Axis
+from opserve_core.tensors import Array, TensorSpec, as_volume, byte_strides, dense_volume, is_channels_last
+from opserve_core.windows import Axis, taps_per_window, unpadded
 
 from ...blocks import COPIED_CELLS, blocks, copy_in_blocks
 from ...buffers import BufferPool
+from ...unpadding import add_padding_back
 from ..emit.reductions.weighted_sum import WeightedSum
 from ..emit.spread import SpreadSizes, SpreadVariant
 from ..emit.variants import PaddingRule
@@ -61,15 +63,14 @@ def _phases(axis: Axis) -> list[_Phase]:
 
 
 class _SpreadInputGradient:
-    def __init__(self, problem: Problem) -> None:
-        gradient, result = problem.volume("grad_output"), problem.volume("grad_input")
+    def __init__(self, axes: tuple[Axis, ...], gradient: TensorSpec, result: TensorSpec) -> None:
         self._sums = dense_volume(result.shape, sum_dtype(result.dtype), channels_last=False)
         self._staged = self._sums != result
         channels = result.shape[1]
-        self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, problem.axes, byte_strides(gradient)))
-        self._cost_bytes = cost_bytes(problem.axes, [result, gradient])
-        self.variants = [SpreadVariant(gradient.dtype, dilated=problem.axes[2].dilation > 1)]
-        weight_bytes = problem.inputs["weight"].size * self._sums.dtype.itemsize
+        self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, axes, byte_strides(gradient)))
+        self._cost_bytes = cost_bytes(axes, [result, gradient])
+        self.variants = [SpreadVariant(gradient.dtype, dilated=axes[2].dilation > 1)]
+        weight_bytes = gradient.shape[1] * taps_per_window(axes) * self._sums.dtype.itemsize
         self.scratch_bytes = weight_bytes + (self._sums.nbytes if self._staged else 0)
 
     def run(
@@ -85,14 +86,13 @@ class _SpreadInputGradient:
 
 
 class _PhasedInputGradient:
-    def __init__(self, problem: Problem, specialise: bool) -> None:
-        self._axes, self._specialise = problem.axes, specialise
-        source, target = problem.volume("grad_output"), problem.volume("grad_input")
+    def __init__(self, axes: tuple[Axis, ...], source: TensorSpec, target: TensorSpec, specialise: bool) -> None:
+        self._axes, self._specialise = axes, specialise
         self._multiplier = source.shape[1] // target.shape[1]
         if self._multiplier > 1:
             # Each copy's share is kept unrounded, then the shares are summed.
             source, target = (
-                dense_volume(shape, sum_dtype(source.dtype), is_channels_last(source, 3))
+                dense_volume(shape, sum_dtype(source.dtype), is_channels_last(source))
                 for shape in (source.shape, source.shape[:2] + target.shape[2:])
             )
         self._source, self._target = source, target
@@ -106,12 +106,10 @@ class _PhasedInputGradient:
     def _plan(self, phase: Sequence[_Phase]) -> WindowPass:
         target = self._target
         strides = [stride * axis.stride for stride, axis in zip(target.strides[2:], self._axes, strict=True)]
-        cells = TensorSpec(
+        cells = as_volume(
             (*target.shape[:2], *(p.axis.out for p in phase)), target.dtype, (*target.strides[:2], *strides)
         )
-        return WindowPass(
-            WeightedSum, [part.axis for part in phase], self._source, volume(cells, 3), specialise=self._specialise
-        )
+        return WindowPass(WeightedSum, [part.axis for part in phase], self._source, cells, specialise=self._specialise)
 
     def run(
         self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
@@ -151,12 +149,52 @@ class _PhasedInputGradient:
         run_split(run_pieces, pieces, sum(conv.cost_bytes for conv in self.passes))
 
 
+def _plan_input_gradient(
+    axes: tuple[Axis, ...], gradient: TensorSpec, result: TensorSpec, specialise: bool
+) -> _PhasedInputGradient | _SpreadInputGradient:
+    if math.prod(min(axis.kernel, _period(axis)) for axis in axes) <= MAX_PHASES:
+        return _PhasedInputGradient(axes, gradient, result, specialise)
+    return _SpreadInputGradient(axes, gradient, result)
+
+
+class _PaddedInputGradient:
+    """Where the padding holds copies: the padded input's gradient, not rounded, and then each copy's added back."""
+
+    def __init__(self, problem: Problem, specialise: bool) -> None:
+        self._axes, self._mode = problem.axes, PaddingMode(*problem.attributes)
+        gradient, result = problem.volume("grad_output"), problem.volume("grad_input")
+        axes, dtype, channels_last = unpadded(problem.axes), sum_dtype(result.dtype), is_channels_last(gradient)
+        self._padded = dense_volume((*result.shape[:2], *(axis.size for axis in axes)), dtype, channels_last)
+        self._widened = dense_volume(gradient.shape, dtype, channels_last) if gradient.dtype != dtype else None
+        self._inner = _plan_input_gradient(axes, self._widened or gradient, self._padded, specialise)
+        self.variants = self._inner.variants
+        held_bytes = sum(spec.nbytes for spec in (self._padded, self._widened) if spec)
+        self.scratch_bytes = self._inner.scratch_bytes + held_bytes
+
+    def run(
+        self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
+    ) -> None:
+        padded = buffers.empty(self._padded)
+        if self._widened:
+            copy_in_blocks(widened := buffers.empty(self._widened), grad_output)
+            grad_output = widened
+        self._inner.run(kernels, grad_output, weight, padded, buffers)
+        add_padding_back(padded, self._axes, self._mode, grad_input)
+
+
 class _WeightGradient:
     """The units are cut into parts that each have their own totals. The cuts do not depend on the threads."""
 
     def __init__(self, problem: Problem, specialise: bool) -> None:
         tensors = problem.volume("input"), problem.volume("grad_output")
-        self.sums = WindowPass(WeightedSum, problem.axes, *tensors, specialise=specialise, for_weight_gradient=True)
+        self.sums = WindowPass(
+            WeightedSum,
+            problem.axes,
+            *tensors,
+            specialise=specialise,
+            padding_mode=PaddingMode(*problem.attributes),
+            for_weight_gradient=True,
+        )
         totals_bytes = self.sums.filter_bytes
         worthwhile = self.sums.cost_bytes // max(PIECE_BYTES, 16 * totals_bytes)
         self._parts = max(1, min(MAX_PARTS, self.sums.units, worthwhile))
@@ -178,8 +216,12 @@ class _WeightGradient:
 
 
 def plan_conv_backward(problem: Problem, specialise: bool) -> Passes:
-    phases = math.prod(min(axis.kernel, _period(axis)) for axis in problem.axes)
-    inputs = _PhasedInputGradient(problem, specialise) if phases <= MAX_PHASES else _SpreadInputGradient(problem)
+    gradient, result = problem.volume("grad_output"), problem.volume("grad_input")
+    inputs = (
+        _PaddedInputGradient(problem, specialise)
+        if PaddingMode(*problem.attributes)
+        else _plan_input_gradient(problem.axes, gradient, result, specialise)
+    )
     weights = _WeightGradient(problem, specialise)
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:

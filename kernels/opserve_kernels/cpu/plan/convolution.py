@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array
 
@@ -18,9 +19,8 @@ from .window_pass import WindowPass
 
 
 def plan_conv(problem: Problem, specialise: bool) -> Passes:
-    conv = WindowPass(
-        WeightedSum, problem.axes, problem.volume("input"), problem.volume("output"), specialise=specialise
-    )
+    volumes, mode = map(problem.volume, ("input", "output")), PaddingMode(*problem.attributes)
+    conv = WindowPass(WeightedSum, problem.axes, *volumes, specialise=specialise, padding_mode=mode)
     weight = problem.volume("weight")
     skips_padding = conv.variant.skips_padding or conv.variant.sums_at_once > 1
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opserve_core.dtypes import bits_dtype
 from opserve_core.problem import Problem
 from opserve_core.tensors import (
     Array,
@@ -42,7 +43,7 @@ def plan_indexed(move: Move, problem: Problem, specialise: bool) -> Passes:
     [cells_name] = {*problem.inputs, *problem.outputs} - {planes_name, "indices"}
     cells, indices, planes = map(problem.volume, (cells_name, "indices", planes_name))
     batch, channels, plane = *planes.shape[:2], math.prod(planes.shape[2:])
-    channels_last = is_channels_last(planes, 3)
+    channels_last = is_channels_last(planes)
     dense = dense_volume(planes.shape, planes.dtype, channels_last)
     # Planes that are only read are read where they lie. A broadcast may be far larger than its data.
     scattered = dense != planes and planes_name in problem.inputs
@@ -50,7 +51,7 @@ def plan_indexed(move: Move, problem: Problem, specialise: bool) -> Passes:
     variant = IndexedVariant(move=move, dtype=cells.dtype, index_dtype=indices.dtype, channels_last=channels_last)
     if move is not Move.ADD:
         # Only bits are moved, so types of one size share a kernel.
-        variant = replace(variant, dtype=np.dtype(f"i{cells.dtype.itemsize}"), scattered=scattered)
+        variant = replace(variant, dtype=bits_dtype(cells.dtype), scattered=scattered)
         if (cells_row := _one_row(cells)) and (indices_row := _one_row(indices)):
             cells, indices = cells_row, indices_row
     elif specialise:
@@ -79,7 +80,7 @@ def plan_indexed(move: Move, problem: Problem, specialise: bool) -> Passes:
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         target = tensors[planes_name]
         if staged:
-            target = buffers.empty(dense).reshape(target.shape)
+            target = buffers.empty(dense)
         cells_at, indices_at, planes_at = map(address_of, (tensors[cells_name], tensors["indices"], target))
         numbers, units = choices[batch < get_num_threads()]
 
@@ -93,6 +94,6 @@ def plan_indexed(move: Move, problem: Problem, specialise: bool) -> Passes:
         if failures:
             refuse_indices(problem, tensors["indices"])
         if staged:
-            copy_in_blocks(tensors[planes_name], target)
+            copy_in_blocks(problem.data_format.view(tensors[planes_name]), target)
 
     return Passes([variant], run, staged * dense.nbytes + 4 * buffer_cells * min(choices[0][1], get_num_threads()))

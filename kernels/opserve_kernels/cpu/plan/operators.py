@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from opserve_core.operators import Call, avg_pool, depthwise_conv, max_pool, max_unpool
+from opserve_core.operators import Call, averages, depthwise_conv, extremes, max_unpool
 from opserve_core.problem import Problem
 
 from ..emit.indexed import Move
-from ..emit.reductions.extremes import Maximum
+from ..emit.reductions.extremes import Maximum, Minimum
 from ..emit.reductions.mean import Mean
+from .average_backward import plan_average_backward
 from .conv_backward import plan_conv_backward
 from .convolution import plan_conv
 from .indexed import plan_indexed
@@ -17,9 +18,16 @@ from .pooling import plan_pooling
 
 # A planner takes a problem, and whether that is to have kernels of its own.
 PLANNERS: dict[type[Call], Callable[[Problem, bool], Passes]] = {
-    avg_pool.AvgPool: partial(plan_pooling, Mean),
-    max_pool.MaxPool: partial(plan_pooling, Maximum),
-    max_pool.MaxPoolBackward: partial(plan_indexed, Move.ADD),
+    averages.AvgPool: partial(plan_pooling, Mean),
+    averages.AdaptiveAvgPool: partial(plan_pooling, Mean),
+    averages.AvgPoolBackward: plan_average_backward,
+    averages.AdaptiveAvgPoolBackward: plan_average_backward,
+    extremes.MaxPool: partial(plan_pooling, Maximum),
+    extremes.MinPool: partial(plan_pooling, Minimum),
+    extremes.AdaptiveMaxPool: partial(plan_pooling, Maximum),
+    extremes.MaxPoolBackward: partial(plan_indexed, Move.ADD),
+    extremes.MinPoolBackward: partial(plan_indexed, Move.ADD),
+    extremes.AdaptiveMaxPoolBackward: partial(plan_indexed, Move.ADD),
     max_unpool.MaxUnpool: partial(plan_indexed, Move.SCATTER),
     max_unpool.MaxUnpoolBackward: partial(plan_indexed, Move.GATHER),
     depthwise_conv.DepthwiseConv: plan_conv,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array, dense_volume, is_channels_last
-from opserve_core.windows import Axis
+from opserve_core.windows import Axis, is_uneven
 
 from ...buffers import BufferPool
 from ..emit.reductions.base import Reduction
@@ -22,7 +22,7 @@ def _plan_in_two(reduction: type[Reduction], problem: Problem, specialise: bool)
     source, target = problem.volume("input"), problem.volume("output")
     depth, height, width = problem.axes
     shape = (*source.shape[:4], width.out)
-    between = dense_volume(shape, source.dtype, is_channels_last(source, 3))
+    between = dense_volume(shape, source.dtype, is_channels_last(source))
     kept = [Axis(size=length, out=length) for length in shape[2:]]
     passes = [
         WindowPass(reduction, [kept[0], kept[1], width], source, between, specialise=specialise),
@@ -43,7 +43,7 @@ def plan_pooling(reduction: type[Reduction], problem: Problem, specialise: bool)
     specs = map(problem.volume, names)
     pooling = WindowPass(reduction, problem.axes, *specs, specialise=specialise, attributes=problem.attributes)
     picks_a_tap = reduction.breaks_ties and "indices" not in names
-    if picks_a_tap and not pooling.variant.window and tiling.pools_in_two(problem.axes):
+    if picks_a_tap and not is_uneven(problem.axes) and not pooling.variant.window and tiling.pools_in_two(problem.axes):
         return _plan_in_two(reduction, problem, specialise)
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:

@@ -30,7 +30,7 @@ MOST_LANES = 256
 
 def runs_across_channels(source: TensorSpec, width: Axis) -> bool:
     """Whether lanes are channels and not columns."""
-    if is_channels_last(source, 3):
+    if is_channels_last(source):
         return True
     # Lanes of columns visit every tap that any of them needs, which a window of mostly padding makes endless.
     if width.kernel > 2 * width.size + 64:
@@ -104,6 +104,8 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
     if (
         untiled.for_weight_gradient
         or untiled.long_positions
+        or untiled.is_uneven
+        or (untiled.padding_mode and any(max(axis.before, axis.after) > axis.extent for axis in axes))
         or not adjoining
         or max(axis.extent for axis in axes) > 256
     ):
@@ -118,11 +120,12 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
         return None
     # A single long row has few strips at its ends, and is faster with no masks in the others.
     inner_only = not untiled.across_channels and axes[1].out == 1 and axes[2].out >= 8 * untiled.lanes
+    multiplies_zeros = untiled.reduction.is_weighted and not untiled.padding_mode
     return replace(
         untiled,
         window=(depth, height, replace(width, padded_before=0, padded_after=0) if inner_only else width),
         inner_only=inner_only,
-        skips_padding=untiled.reduction.is_weighted and height.kernel > 1 and taps_per_window(axes) >= MIN_TAPS_TO_SKIP,
+        skips_padding=multiplies_zeros and height.kernel > 1 and taps_per_window(axes) >= MIN_TAPS_TO_SKIP,
         contiguous_units=_can_have_contiguous_units(untiled, axes, tensors),
         sums_at_once=1,
     )

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import padded_attributes
 from opserve_core.tensors import TensorSpec, byte_strides, reach
-from opserve_core.windows import Axis
+from opserve_core.windows import Axis, is_uneven
 
 from ...buffers import aligned_bytes
 from ..emit.reductions.base import Reduction
@@ -25,6 +26,13 @@ from . import tiling, units
 def _simplified(axis: Axis) -> Axis:
     """Without the fields that make no difference, so that more windows share a kernel."""
     return replace(axis, stride=axis.stride if axis.out > 1 else 1, dilation=axis.dilation if axis.kernel > 1 else 1)
+
+
+def _evened(axis: Axis) -> Axis:
+    """An even axis that takes about as long to walk."""
+    if axis.parts == 1:
+        return axis
+    return Axis(axis.size, axis.most_taps, max(1, axis.stride // axis.parts), out=axis.out)
 
 
 def _reordered(spec: TensorSpec, order: Sequence[int]) -> TensorSpec:
@@ -77,19 +85,22 @@ class WindowPass:
         *,
         specialise: bool,
         attributes: tuple[int, ...] = (),
+        padding_mode: PaddingMode = PaddingMode.ZEROS,
         for_weight_gradient: bool = False,
     ) -> None:
-        axes = [_simplified(axis) for axis in axes]
+        exact_axes = [_simplified(axis) for axis in axes]
+        axes = [_evened(axis) for axis in exact_axes]
         along_columns = tiling.walking_order(reduction, axes, across_channels=False)
         across_channels = tiling.runs_across_channels(_reordered(source, along_columns), axes[along_columns[2]])
         self._order = tiling.walking_order(reduction, axes, across_channels)
-        axes = [axes[at] for at in self._order]
+        axes, exact_axes = ([given[at] for at in self._order] for given in (axes, exact_axes))
         tensors = [_reordered(spec, self._order) for spec in (source, target, indices) if spec]
         source, target = tensors[:2]
         self._channels, self._multiplier = source.shape[1], target.shape[1] // source.shape[1]
         self._kernel = [axis.kernel for axis in axes]
 
         untiled = _variant_for(reduction, for_weight_gradient, across_channels, axes, tensors)
+        untiled = replace(untiled, is_uneven=is_uneven(exact_axes), padding_mode=padding_mode)
         if specialise:
             self.variant = tiling.tile_for(untiled, axes, tensors) or untiled
         else:
@@ -114,7 +125,7 @@ class WindowPass:
         )
         sizes = units.with_units_and_prefetching(self.variant, sizes, sum(spec.nbytes for spec in tensors))
         rules = list(PaddingRule) if reduction.is_weighted else [PaddingRule.EITHER]
-        self._packed = {rule: Packed(replace(sizes, padding_rule=rule)) for rule in rules}
+        self._packed = {rule: Packed(replace(sizes, axes=tuple(exact_axes), padding_rule=rule)) for rule in rules}
         self.units: int = math.prod(sizes.grid())
         self.cost_bytes = units.cost_bytes(axes, tensors)
 

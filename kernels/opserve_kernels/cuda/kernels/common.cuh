@@ -55,6 +55,14 @@ struct bfloat16 {
   DEVICE explicit operator float() const { return __int_as_float(uint32(bits) << 16); }
 };
 
+// Any byte but 0 is true, which C++'s own bool does not allow.
+struct boolean {
+  uint8 byte;
+  boolean() = default;
+  DEVICE explicit boolean(int32 value) : byte(value != 0) {}
+  DEVICE explicit operator int32() const { return byte != 0; }
+};
+
 using T = ELEMENT;
 using Wide = WIDE;  // holds any T exactly; comparisons and sums use it
 using Index = INDEX;
@@ -107,14 +115,32 @@ struct Grid {
   }
 };
 
-struct Window {
-  int64 kernel;
-  Divisor stride;
-  int64 dilation, before, after;
+enum { ZEROS, REFLECT, REPLICATE, CIRCULAR };  // what a convolution's padding holds
+#ifndef PADDING_MODE
+#define PADDING_MODE ZEROS
+#endif
 
+// The host's `Axis`. With more than one part to a cell it is uneven, and only `real_start` and `real_end` apply.
+struct Window {
+  int64 size, kernel, dilation, before, after;
+  Divisor stride, parts;
+
+  DEVICE bool is_uneven() const { return parts.value > 1; }
   DEVICE int64 extent() const { return dilation * (kernel - 1) + 1; }
   DEVICE int64 start(int64 out) const { return out * stride.value - before; }
   DEVICE int64 tap(int64 out, int64 k) const { return start(out) + k * dilation; }
+  DEVICE Int real_start(int64 out) const { return parts.quotient(most(start(out), 0LL)); }
+  DEVICE Int real_end(int64 out) const {
+    return least(Int(size), parts.quotient(most(start(out) + extent(), 0LL) + parts.value - 1));
+  }
+
+  // The cell that a position holds. Past the padding, as a tile's spare outputs are, that is any real cell.
+  DEVICE Int copied_cell(Int position) const {
+    const Int last = size - 1;
+    if (PADDING_MODE == REFLECT) position = least(most(position, -position), 2 * last - position);
+    if (PADDING_MODE == CIRCULAR) position += position < 0 ? last + 1 : position > last ? -last - 1 : 0;
+    return PADDING_MODE == ZEROS ? position : most(least(position, last), Int(0));
+  }
 };
 
 // The first tap at or after position 0, of a window that starts at `start`.
@@ -136,6 +162,10 @@ struct Launch {
     thread = threads.locate(number, threads.channels_last);
 #endif
     return number < Int(threads.count);
+  }
+
+  DEVICE Cell copied_cell(const Cell& at) const {
+    return {at.n, at.c, depth.copied_cell(at.z), height.copied_cell(at.y), width.copied_cell(at.x)};
   }
 
   // Point `number` of `cells`, on the channel of `thread`.

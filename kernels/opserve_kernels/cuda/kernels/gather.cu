@@ -12,9 +12,9 @@ KERNEL run(const Arguments args) {
   Cell to, from;
   if (!args.find_thread(to)) return;
   if (args.follow(int64(args.indices[to]) - CLAIMED, to, from))
-    args.result[to] = args.source[from];
+    args.result[to] = T(Wide(args.source[from]));  // which makes a true 1
   else if (CLAIMED)
-    args.result[to] = 0;
+    args.result[to] = T(0);
   else
     args.flag[0] = 1;
 }

@@ -2,7 +2,8 @@
 // A tap that reaches no window is skipped, not multiplied by zero: its weight may be infinite.
 
 struct Arguments : Launch {
-  Tensor<T> grad_input, grad_output, weight;
+  Tensor<RESULT> grad_input;  // wider than T where unpad.cu has still to add to it
+  Tensor<T> grad_output, weight;
 };
 
 #ifdef TILED
@@ -60,7 +61,7 @@ KERNEL run(const Arguments args) {
         }
       }
     }
-  args.grad_input[at] = T(sum);
+  args.grad_input[at] = RESULT(sum);
 }
 
 #endif

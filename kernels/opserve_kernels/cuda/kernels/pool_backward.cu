@@ -1,6 +1,6 @@
 // Pooling's backward for any window. A thread owns a window-sized block of the zeroed sums. It goes through the
 // windows that touch its block in row-major order, and adds those whose index lands there. A window touches at most
-// two blocks on each axis, so the work follows the tensors' sizes however much the windows overlap.
+// three blocks on each axis, so the work follows the tensors' sizes however much the windows overlap.
 
 struct Arguments : Launch {  // `cells` numbers one plane of the sums
   Tensor<Wide> sums;
@@ -11,18 +11,24 @@ struct Arguments : Launch {  // `cells` numbers one plane of the sums
 
 struct Block {
   const Window& window;
-  const Int begin, first_window, last_window;
+  const Int begin, end, first_window, last_window;
+
+  DEVICE static Int length(const Window& window) {
+    return window.parts.quotient(window.extent() + window.parts.value - 1);
+  }
 
   DEVICE Block(const Window& window, Int number, Int windows)
       : window(window),
-        begin(number * window.extent()),
-        first_window(window.stride.quotient(most(0LL, begin + window.before - window.extent() + window.stride.value))),
-        last_window(least(windows - 1, window.stride.quotient(begin + window.extent() - 1 + window.before))) {}
+        begin(number * length(window)),
+        end(begin + length(window)),
+        first_window(window.stride.quotient(
+            most(0LL, begin * window.parts.value + window.before - window.extent() + window.stride.value))),
+        last_window(least(windows - 1, window.stride.quotient(end * window.parts.value - 1 + window.before))) {}
 
-  DEVICE bool owns(Int position) const { return position >= begin && position < begin + window.extent(); }
+  DEVICE bool owns(Int position) const { return position >= begin && position < end; }
   DEVICE bool is_tap(Int out, Int position) const {
-    const Int distance = position - window.start(out);
-    return distance >= 0 && distance < window.extent() && uint32(distance) % uint32(window.dilation) == 0;
+    const bool within = position >= window.real_start(out) && position < window.real_end(out);
+    return within && uint32(position - window.start(out)) % uint32(window.dilation) == 0;
   }
 };
 

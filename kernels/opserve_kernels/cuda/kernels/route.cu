@@ -10,12 +10,6 @@ struct Arguments : Launch {
   Tensor<int32> flag;
 };
 
-#if ADD
-using Value = Wide;
-#else
-using Value = T;
-#endif
-
 // An index as an Int; -1, which matches no cell, if it does not fit.
 struct Position {
   Int flat;
@@ -51,13 +45,13 @@ KERNEL run(const Arguments args) {
   const Cell first = corner_of(thread);
   const Cell own = {first.n, first.c, first.z, first.y * SH, first.x * SW};
 
-  Value cells[OWN_ROWS][OWN_COLUMNS][LANES] = {};
+  Wide cells[OWN_ROWS][OWN_COLUMNS][LANES] = {};
   UNROLL for (int kd = KD - 1; kd >= 0; kd--) {
     Int z;
     if (!window_over(first.z, kd, z)) continue;
     UNROLL for (int row = TOP; row <= BOTTOM; row++) {
       const Cell windows = {first.n, first.c, z, first.y + row, first.x};
-      Value values[REACHING][LANES];
+      Wide values[REACHING][LANES];
       Position indices[REACHING][LANES];
       Row<COARSE_PACK, T>(args.values, windows).load<LEFT>(values, T(0.f));
       Row<INDEX_PACK, Index>(args.indices, windows).load<LEFT>(indices, -1);

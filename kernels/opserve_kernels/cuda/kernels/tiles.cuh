@@ -114,6 +114,18 @@ template <int PACK, class E> struct Row {
   }
 };
 
+// The cells of one input row that lie under a tile's windows, from column `at.x - PW` on, with the padding in place.
+DEVICE void load_span(const Launch& args, const Tensor<T>& input, const Cell& at,
+                      Wide (&values)[SPAN][LANES], T outside) {
+  const Cell real = args.copied_cell(at);
+  const Row<FINE_PACK, T> row(input, {at.n, at.c, real.z, real.y, at.x});
+  row.load<-PW>(values, outside);
+  if (PADDING_MODE != ZEROS)
+    UNROLL for (int j = 0; j < SPAN; j++) if (!row.has(j - PW))
+      UNROLL for (int lane = 0; lane < LANES; lane++)
+        values[j][lane] = Wide(input[{at.n, at.c + lane, real.z, real.y, args.width.copied_cell(at.x + j - PW)}]);
+}
+
 template <int PACK, class E, class V, int HEIGHT, int LENGTH>
 DEVICE void store_tile(const Tensor<E>& tensor, const Cell& at, const V (&values)[HEIGHT][LENGTH][LANES]) {
   UNROLL for (int i = 0; i < HEIGHT; i++) Row<PACK, E>(tensor, {at.n, at.c, at.z, at.y + i, at.x}).store(values[i]);

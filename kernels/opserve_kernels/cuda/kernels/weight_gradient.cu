@@ -25,7 +25,7 @@ KERNEL run(const Arguments args) {
     const Int channel = args.multiplier.quotient(out.c), z = out.z * SD - PD + kd * DD, y = out.y * SH - PH + top * DH;
     UNROLL for (int row = 0; row < ROWS; row++) {
       Wide values[SPAN][LANES];
-      Row<FINE_PACK, T>(args.input, {out.n, channel, z, y + row, out.x * SW}).load<-PW>(values, T(0.f));
+      load_span(args, args.input, {out.n, channel, z, y + row, out.x * SW}, values, T(0.f));
       UNROLL for (int i = 0; i < TH; i++) if (is_tap(row - i * SH, BAND, DH)) UNROLL for (int j = 0; j < TW; j++) {
         // A window past the edge has no gradient, and must not multiply an infinite input by zero.
         if (args.grad_output.has(H, out.y + i) && args.grad_output.has(W, out.x + j))
@@ -52,9 +52,9 @@ KERNEL run(const Arguments args) {
   double sum = 0, bias = 0;  // a large kernel has few parts, so these sums are long
   for (Int number = thread.n; number < args.cells.count; number += args.bias_parts.size[N]) {
     const Cell out = args.cell(number, thread);
-    const Cell at = {
+    const Cell at = args.copied_cell({
         out.n, args.multiplier.quotient(out.c), args.depth.tap(out.z, thread.z), args.height.tap(out.y, thread.y),
-        args.width.tap(out.x, thread.x)};
+        args.width.tap(out.x, thread.x)});
     const double gradient = Wide(args.grad_output[out]);
     sum += gradient * (args.input.has(at) ? Wide(args.input[at]) : 0);
     bias += gradient;

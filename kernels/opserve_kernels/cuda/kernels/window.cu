@@ -27,7 +27,7 @@ KERNEL run(const Arguments args) {
       const Int z = out.z * SD - PD + kd * DD, y = out.y * SH - PH + top * DH;
       UNROLL for (int row = 0; row < ROWS; row++) {
         Wide values[SPAN][LANES];
-        Row<FINE_PACK, T>(args.input, {out.n, channel, z, y + row, out.x * SW}).load<-PW>(values, padding());
+        load_span(args, args.input, {out.n, channel, z, y + row, out.x * SW}, values, padding());
         tile.add_row(values, row, z, y + row);
       }
     }
@@ -41,9 +41,11 @@ KERNEL run(const Arguments args) {
 struct Visited {
   Int first, end, step;
 
-  DEVICE Visited(const Window& window, Int out, Int size)
+  DEVICE Visited(const Window& window, Int out)
       : first(window.start(out)), end(first + window.extent()), step(window.dilation) {
-    if (!IS_WEIGHTED) first = first_real(first, step), end = least(end, size);
+    if (IS_WEIGHTED) return;
+    first = window.is_uneven() ? window.real_start(out) : first_real(first, step);
+    end = window.real_end(out);
   }
 };
 
@@ -51,15 +53,16 @@ struct Visited {
 KERNEL run(const Arguments args) {
   Cell out;
   if (!args.find_thread(out)) return;
-  const Visited depth(args.depth, out.z, args.input.size[D]), height(args.height, out.y, args.input.size[H]);
-  const Visited width(args.width, out.x, args.input.size[W]);
+  const Visited depth(args.depth, out.z), height(args.height, out.y), width(args.width, out.x);
 
   Cell at = {out.n, input_channel(args, out.c), depth.first, height.first, width.first}, tap = {0, out.c};
   Reduction reduction(args, out, at);
   for (at.z = depth.first, tap.z = 0; at.z < depth.end; at.z += depth.step, tap.z++)
     for (at.y = height.first, tap.y = 0; at.y < height.end; at.y += height.step, tap.y++)
-      for (at.x = width.first, tap.x = 0; at.x < width.end; at.x += width.step, tap.x++)
-        reduction.add(Wide(!IS_WEIGHTED || args.input.has(at) ? args.input[at] : padding()), at, tap);
+      for (at.x = width.first, tap.x = 0; at.x < width.end; at.x += width.step, tap.x++) {
+        const Cell cell = args.copied_cell(at);
+        reduction.add(Wide(!IS_WEIGHTED || args.input.has(cell) ? args.input[cell] : padding()), at, tap);
+      }
   reduction.finish();
 }
 

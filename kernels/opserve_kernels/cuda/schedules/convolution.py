@@ -1,10 +1,12 @@
 """Convolution, and its gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opserve_core.dtypes import sum_dtype
-from opserve_core.tensors import TensorSpec, volume
+from opserve_core.padding_modes import PaddingMode
+from opserve_core.tensors import dense_volume
+from opserve_core.windows import Axis, unpadded
 
 from ..launches import UNIT, Grid, Launch, Operand, each_cell, type_macros
 from .schedule import Schedule
@@ -15,10 +17,15 @@ REDUCTION_THREADS = 1 << 17  # about what a large GPU runs at once
 FAN_IN = 64
 
 
+def _macros(schedule: Schedule) -> dict[str, int | str]:
+    problem = schedule.problem
+    return type_macros(problem.inputs["input"].dtype) | {"PADDING_MODE": PaddingMode(*problem.attributes).name}
+
+
 def _weight_for(schedule: Schedule, tile: Tile | None) -> Operand:
     """Tiles read a dense weight, with neighbouring threads' values side by side in channels-last."""
     weight = schedule.operand("weight")
-    dense = volume(TensorSpec(weight.spec.shape, weight.spec.dtype), 3)
+    dense = dense_volume(weight.spec.shape, weight.spec.dtype, channels_last=False)
     if tile is None or (not tile.channels_last and weight.spec == dense):
         return weight
     copy = schedule.add_scratch(weight.spec.shape, weight.spec.dtype, tile.channels_last)
@@ -29,6 +36,8 @@ def _weight_for(schedule: Schedule, tile: Tile | None) -> Operand:
 def _add_step(
     schedule: Schedule,
     files: Sequence[str],
+    macros: Mapping[str, int | str],
+    axes: Sequence[Axis],
     tile: Tile | None,
     threads: Grid,
     operands: Sequence[Operand],
@@ -36,7 +45,6 @@ def _add_step(
 ) -> None:
     """Its operands start with the convolution's input and output, or their gradients."""
     fine, coarse, *others = operands
-    axes, macros = schedule.problem.axes, type_macros(fine.spec.dtype)
     multiplier = coarse.spec.shape[1] // fine.spec.shape[1]
     if tile:
         launch = tile_launch(
@@ -63,18 +71,32 @@ def schedule_conv(schedule: Schedule) -> None:
     tile = schedule.tile(CONVOLUTION, schedule.problem.axes, input, multiplier=shape[1] // input.spec.shape[1])
     threads = tile_grid(tile, shape[:2], shape[2:]) if tile else Grid(shape, input.is_channels_last)
     operands = [input, output, _weight_for(schedule, tile), bias]
-    _add_step(schedule, ["reductions/weighted_sum.cuh", "window.cu"], tile, threads, operands)
+    files = ["reductions/weighted_sum.cuh", "window.cu"]
+    _add_step(schedule, files, _macros(schedule), schedule.problem.axes, tile, threads, operands)
 
 
 def schedule_conv_backward(schedule: Schedule) -> None:
     gradient, result = map(schedule.operand, ("grad_output", "grad_input"))
-    axes, shape = schedule.problem.axes, result.spec.shape
-    multiplier = gradient.spec.shape[1] // shape[1]
-    tile = schedule.tile(INPUT_GRADIENT, axes, result, multiplier)
+    axes, multiplier = schedule.problem.axes, gradient.spec.shape[1] // result.spec.shape[1]
+    if PaddingMode(*schedule.problem.attributes):
+        shape = (*result.spec.shape[:2], *(axis.size for axis in unpadded(axes)))
+        padded = schedule.add_scratch(shape, sum_dtype(result.spec.dtype), result.is_channels_last)
+        _input_gradient(schedule, unpadded(axes), gradient, padded, multiplier)
+        schedule.steps.append(Launch(["unpad.cu"], _macros(schedule), [padded, result], each_cell(result), axes=axes))
+    else:
+        _input_gradient(schedule, axes, gradient, result, multiplier)
+    _weight_gradient(schedule, gradient, multiplier)
+
+
+def _input_gradient(
+    schedule: Schedule, axes: Sequence[Axis], gradient: Operand, result: Operand, multiplier: int
+) -> None:
+    shape, tile = result.spec.shape, schedule.tile(INPUT_GRADIENT, axes, result, multiplier)
     strides_covered = [-(-axis.size // axis.stride) for axis in axes[1:]]
     threads = tile_grid(tile, shape[:2], (shape[2], *strides_covered)) if tile else each_cell(result)
-    _add_step(schedule, ["input_gradient.cu"], tile, threads, [result, gradient, _weight_for(schedule, tile)])
-    _weight_gradient(schedule, gradient, multiplier)
+    macros = type_macros(gradient.spec.dtype) | {"RESULT": result.spec.dtype.name}
+    operands = [result, gradient, _weight_for(schedule, tile)]
+    _add_step(schedule, ["input_gradient.cu"], macros, axes, tile, threads, operands)
 
 
 def _weight_gradient(schedule: Schedule, gradient: Operand, multiplier: int) -> None:
@@ -90,7 +112,10 @@ def _weight_gradient(schedule: Schedule, gradient: Operand, multiplier: int) -> 
     dtype = sum_dtype(input.spec.dtype)
     sums = [schedule.add_scratch((parts, *result.spec.shape[1:]), dtype, channels_last=True) for result in results]
     threads = Grid((1, *threads_of_a_part, parts) if tile else (parts, *threads_of_a_part), input.is_channels_last)
-    _add_step(schedule, ["weight_gradient.cu"], tile, threads, [input, gradient, *sums], cells)
+    operands = [input, gradient, *sums]
+    _add_step(
+        schedule, ["weight_gradient.cu"], _macros(schedule), schedule.problem.axes, tile, threads, operands, cells
+    )
     for partial, result in zip(sums, results, strict=True):
         while (count := partial.spec.shape[0]) > FAN_IN:
             fewer = schedule.add_scratch((-(-count // FAN_IN), *partial.spec.shape[1:]), dtype, channels_last=True)

@@ -5,17 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opserve_core.dtypes import sum_dtype
+from opserve_core.dtypes import bits_dtype, sum_dtype
 from opserve_core.windows import Axis
 
 from ..launches import Grid, Launch, Operand, each_cell, type_macros
 from .schedule import FLAG, Schedule
 from .tiles import ROUTING, tile_grid, tile_launch
-
-
-def _unsigned(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
-    """Unpooling only moves bits, so dtypes of one size share its kernels."""
-    return np.dtype(f"u{dtype.itemsize}")
 
 
 def _guess_windows(sizes: Sequence[int], outs: Sequence[int]) -> list[list[Axis]]:
@@ -33,7 +28,7 @@ def _guess_windows(sizes: Sequence[int], outs: Sequence[int]) -> list[list[Axis]
 def _route_shortcut(schedule: Schedule, axes: Sequence[Axis], values: Operand, target: Operand, *, add: bool) -> None:
     if tile := schedule.tile(ROUTING, axes, target):
         indices = schedule.operand("indices")
-        dtype = values.spec.dtype if add else _unsigned(values.spec.dtype)
+        dtype = values.spec.dtype if add else bits_dtype(values.spec.dtype)
         macros = {**type_macros(dtype, indices.spec.dtype), "ADD": int(add)}
         # The threads cover every target cell, to write it, and every window, to check its index.
         depth, *windows = (max(axis.out, -(-axis.size // axis.stride)) for axis in axes)
@@ -58,7 +53,9 @@ def schedule_pool_backward(schedule: Schedule) -> None:
     axes, shape, channels_last = schedule.problem.axes, result.spec.shape, result.is_channels_last
     _route_shortcut(schedule, axes, gradient, result, add=True)
     sums = schedule.add_scratch(shape, sum_dtype(result.spec.dtype), channels_last, zeroed=True)
-    threads = Grid((*shape[:2], *(-(-axis.size // axis.extent) for axis in axes)), channels_last)
+    block_sizes = [-(-axis.extent // axis.parts) for axis in axes]
+    blocks = [-(-axis.size // cells) for axis, cells in zip(axes, block_sizes, strict=True)]
+    threads = Grid((*shape[:2], *blocks), channels_last)
     macros, operands = type_macros(result.spec.dtype, indices.spec.dtype), [sums, gradient, indices, FLAG]
     schedule.steps.append(Launch(["pool_backward.cu"], macros, operands, threads, cells=(1, 1, *shape[2:]), axes=axes))
     schedule.add_fold(sums, result)
@@ -81,6 +78,6 @@ def schedule_unpool_backward(schedule: Schedule) -> None:
 
 
 def _gather(schedule: Schedule, source: Operand, indices: Operand, target: Operand, *, claimed: bool) -> None:
-    macros = {**type_macros(_unsigned(source.spec.dtype), indices.spec.dtype), "CLAIMED": int(claimed)}
+    macros = {**type_macros(bits_dtype(source.spec.dtype), indices.spec.dtype), "CLAIMED": int(claimed)}
     operands, cells = [source, indices, target, FLAG], (1, 1, *source.spec.shape[2:])
     schedule.steps.append(Launch(["gather.cu"], macros, operands, each_cell(target), cells=cells))

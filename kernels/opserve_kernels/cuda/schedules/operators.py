@@ -3,18 +3,25 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from opserve_core.operators import Call, avg_pool, depthwise_conv, max_pool, max_unpool
+from opserve_core.operators import Call, averages, depthwise_conv, extremes, max_unpool
 from opserve_core.problem import Problem
 
 from .convolution import schedule_conv, schedule_conv_backward
 from .indexed import schedule_pool_backward, schedule_unpool, schedule_unpool_backward
-from .pooling import schedule_pooling
+from .pooling import MAXIMUM, MEAN, MINIMUM, schedule_average_backward, schedule_pooling
 from .schedule import Schedule
 
 SCHEDULERS: dict[type[Call], Callable[[Schedule], None]] = {
-    avg_pool.AvgPool: partial(schedule_pooling, "mean.cuh"),
-    max_pool.MaxPool: partial(schedule_pooling, "extreme.cuh"),
-    max_pool.MaxPoolBackward: schedule_pool_backward,
+    averages.AvgPool: partial(schedule_pooling, MEAN),
+    averages.AdaptiveAvgPool: partial(schedule_pooling, MEAN),
+    averages.AvgPoolBackward: schedule_average_backward,
+    averages.AdaptiveAvgPoolBackward: schedule_average_backward,
+    extremes.MaxPool: partial(schedule_pooling, MAXIMUM),
+    extremes.MinPool: partial(schedule_pooling, MINIMUM),
+    extremes.AdaptiveMaxPool: partial(schedule_pooling, MAXIMUM),
+    extremes.MaxPoolBackward: schedule_pool_backward,
+    extremes.MinPoolBackward: schedule_pool_backward,
+    extremes.AdaptiveMaxPoolBackward: schedule_pool_backward,
     max_unpool.MaxUnpool: schedule_unpool,
     max_unpool.MaxUnpoolBackward: schedule_unpool_backward,
     depthwise_conv.DepthwiseConv: schedule_conv,

@@ -1,15 +1,32 @@
-"""Pooling, with any reduction."""
+"""Pooling, with any reduction, and the gradient of an average."""
 
-from ..launches import ABSENT, Grid, Launch, type_macros
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from opserve_core.problem import Problem
+
+from ...average_gradient import gradient_as_pooling
+from ..launches import ABSENT, Grid, Launch, Operand, each_cell, type_macros
 from .schedule import Schedule
 from .tiles import POOLING, tile_grid, tile_launch
 
 
-def schedule_pooling(reduction: str, schedule: Schedule) -> None:
-    """`reduction` is a file of `kernels/reductions`."""
-    input, output, indices = map(schedule.operand, ("input", "output", "indices"))
-    axes, attributes, shape = schedule.problem.axes, schedule.problem.attributes, output.spec.shape
-    files, macros = [f"reductions/{reduction}", "window.cu"], type_macros(input.spec.dtype, indices.spec.dtype)
+class Reduction(NamedTuple):
+    files: tuple[str, ...]
+    macros: Mapping[str, int]
+
+
+MAXIMUM = Reduction(("reductions/extreme.cuh",), {"MINIMUM": 0})
+MINIMUM = Reduction(("reductions/extreme.cuh",), {"MINIMUM": 1})
+MEAN = Reduction(("divisor.cuh", "reductions/mean.cuh"), {})
+
+
+def _add_pooling(
+    schedule: Schedule, reduction: Reduction, pooling: Problem, input: Operand, output: Operand, indices: Operand
+) -> None:
+    axes, attributes, shape = pooling.axes, pooling.attributes, output.spec.shape
+    files = [*reduction.files, "window.cu"]
+    macros = type_macros(input.spec.dtype, indices.spec.dtype) | dict(reduction.macros)
     if tile := schedule.tile(POOLING, axes, input):
         macros |= {"INDEXED": int(indices is not ABSENT)}
         threads = tile_grid(tile, shape[:2], shape[2:])
@@ -28,3 +45,25 @@ def schedule_pooling(reduction: str, schedule: Schedule) -> None:
         threads = Grid(shape, input.is_channels_last)
         launch = Launch(files, macros, [input, output, indices], threads, axes=axes, attributes=attributes)
     schedule.steps.append(launch)
+
+
+def schedule_pooling(reduction: Reduction, schedule: Schedule) -> None:
+    _add_pooling(schedule, reduction, schedule.problem, *map(schedule.operand, ("input", "output", "indices")))
+
+
+def schedule_average_backward(schedule: Schedule) -> None:
+    problem = schedule.problem
+    gradient, result = source, target = schedule.operand("grad_output"), schedule.operand("grad_input")
+    pooling, reads_shares, writes_copy = gradient_as_pooling(problem)
+    if reads_shares:
+        source = schedule.add_scratch_like(pooling.inputs["input"])
+        files, operands = ["divisor.cuh", "share.cu"], [gradient, source]
+        macros, threads = type_macros(gradient.spec.dtype), each_cell(source)
+        schedule.steps.append(
+            Launch(files, macros, operands, threads, axes=problem.axes, attributes=problem.attributes)
+        )
+    if writes_copy:
+        target = schedule.add_scratch_like(pooling.outputs["output"])
+    _add_pooling(schedule, MEAN, pooling, source, target, ABSENT)
+    if writes_copy:
+        schedule.add_fold(target, result)

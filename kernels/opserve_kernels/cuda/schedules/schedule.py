@@ -6,10 +6,10 @@ from numpy.typing import DTypeLike
 
 from opserve_core.problem import Problem
 from opserve_core.tensors import TensorSpec, dense_volume
-from opserve_core.windows import Axis
+from opserve_core.windows import Axis, is_uneven
 
 from ..launches import ABSENT, UNIT, Grid, Launch, Operand, type_macros
-from .tiles import Tile, TileKind, choose_tile
+from .tiles import ACCESS_BYTES, Tile, TileKind, choose_tile
 
 FLAG = Operand("flag", TensorSpec(UNIT, "int32"))  # raised by a kernel that meets an index it cannot place
 
@@ -21,7 +21,7 @@ class Schedule:
     """
 
     def __init__(self, problem: Problem, alignments: Mapping[str, int], specialise: bool) -> None:
-        self.problem, self.alignments, self._specialise = problem, alignments, specialise
+        self.problem, self.alignments, self._specialise = problem, dict(alignments), specialise
         self.shortcuts: list[Launch] = []
         self.steps: list[Launch] = []
         self.scratch: dict[str, TensorSpec] = {}
@@ -41,11 +41,15 @@ class Schedule:
     def add_scratch(
         self, shape: Sequence[int], dtype: DTypeLike, channels_last: bool, *, zeroed: bool = False
     ) -> Operand:
-        name = f"scratch{len(self.scratch)}"
-        self.scratch[name] = dense_volume(shape, dtype, channels_last)
+        scratch = self.add_scratch_like(dense_volume(shape, dtype, channels_last))
         if zeroed:
-            self.zeroed.add(name)
-        return Operand(name, self.scratch[name])
+            self.zeroed.add(scratch.name)
+        return scratch
+
+    def add_scratch_like(self, volume: TensorSpec) -> Operand:
+        name = f"scratch{len(self.scratch)}"
+        self.scratch[name], self.alignments[name] = volume, ACCESS_BYTES
+        return Operand(name, volume)
 
     def add_fold(self, source: Operand, target: Operand) -> None:
         """Sum the source's batch down to the target's. With equal batches, that is a copy."""
@@ -54,7 +58,7 @@ class Schedule:
         self.steps.append(Launch(["fold.cu"], macros, [source, target], threads))
 
     def tile(self, kind: TileKind, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> Tile | None:
-        if not self._specialise:
+        if not self._specialise or is_uneven(axes):
             return None
         channels = fine.spec.shape[1] if multiplier == 1 else 1
         return choose_tile(kind, axes, fine.spec.dtype.itemsize, fine.is_channels_last, channels)

@@ -11,7 +11,19 @@ const SLIDERS = {
   stride: { min: 1, max: 5, value: 2 },
   padding: { min: 0, max: 4, value: 1 },
   dilation: { min: 1, max: 4, value: 1 },
+  output_size: { min: 1, max: 12, value: 4 },
 };
+const EXTREME_FIELDS = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"];
+const FIELDS_OF = {
+  maxpool: EXTREME_FIELDS,
+  minpool: EXTREME_FIELDS,
+  avgpool: ["kernel_size", "stride", "padding", "ceil_mode", "count_include_pad"],
+  adaptive_maxpool: ["output_size"],
+  adaptive_avgpool: ["output_size"],
+  maxunpool: EXTREME_FIELDS,
+  depthwise_conv: ["kernel_size", "stride", "padding", "dilation", "padding_mode"],
+};
+const DEFAULTS = { ceil_mode: false, count_include_pad: true, padding_mode: "zeros" }; // a request leaves these out
 const SPECIAL = { nan: "NaN", inf: "Infinity", infinity: "Infinity", "-inf": "-Infinity", "-infinity": "-Infinity" };
 
 const form = byId("controls");
@@ -25,7 +37,7 @@ function addSlider(name, { label = name, min, max, value }) {
   text.addEventListener("input", () => (slider.value = parseInt(text.value) || min));
   const error = element("p", { id: `${name}-error`, class: "error", role: "alert" });
   byId("sliders").append(
-    element("div", { class: "slider" }, element("label", { for: name }, label), slider, text, error),
+    element("div", { class: "slider", "data-field": name }, element("label", { for: name }, label), slider, text, error),
   );
 }
 
@@ -37,6 +49,11 @@ function readField(name) {
   if (!words.length || !words.every((word) => /^-?\d+(:\d+)?$/.test(word))) return text;
   const entries = words.map((word) => (word.includes(":") ? word.split(":").map(Number) : Number(word)));
   return entries.length === 1 && !Array.isArray(entries[0]) ? entries[0] : entries;
+}
+
+function readOption(name) {
+  if (name in SLIDERS) return readField(name);
+  return form.elements[name].type === "checkbox" ? form.elements[name].checked : chosen(name);
 }
 
 /** One length per axis, or null if `value` is not that. */
@@ -73,16 +90,14 @@ function readValues() {
 let filledFor = "";
 
 export function readControls() {
-  const convolving = chosen("family") === "depthwise_conv";
-  byId("ceil-row").hidden = convolving;
-  byId("filter-row").hidden = !convolving;
+  const fields = FIELDS_OF[chosen("family")];
+  const shown = ["size", ...fields, ...(chosen("family") === "depthwise_conv" ? ["filter"] : [])];
+  for (const row of form.querySelectorAll("[data-field]")) row.hidden = !shown.includes(row.dataset.field);
   const sizes = readSizes();
   if (filledFor !== `${seed} ${sizes}`) fillValues(sizes);
   filledFor = `${seed} ${sizes}`;
-  const window = Object.fromEntries(
-    ["kernel_size", "stride", "padding", "dilation"].map((name) => [name, readField(name)]),
-  );
-  if (form.elements.ceil_mode.checked && !convolving) window.ceil_mode = true;
+  const options = fields.map((name) => [name, readOption(name)]);
+  const window = Object.fromEntries(options.filter(([name, value]) => value !== DEFAULTS[name]));
   return {
     family: chosen("family"),
     rank: sizes.length,

@@ -2,7 +2,7 @@
 
 import { Refusal } from "./api.js";
 import { byId } from "./dom.js";
-import { clamp, count, flatten, inside, nearestWindow, tapsOf, unflatten, windowAxes } from "./geometry.js";
+import { clamp, copiedCell, count, flatten, inside, nearestWindow, tapsOf, unflatten, windowAxes } from "./geometry.js";
 import { Grid, numberText } from "./grid.js";
 
 const MOST_DRAWN_CELLS = 4096;
@@ -32,22 +32,34 @@ function tensorGrid(name, tensor, onPoint) {
   return new Grid({ title: titled(name, tensor), sizes: planeOf(tensor), describe, onPoint });
 }
 
-function paddedGrid(input, axes, onPoint) {
+const isOverhang = (cell, axes) => axes.some(({ size, after }, axis) => cell[axis] >= size + after);
+
+/** Undefined over padding that holds no copy. */
+function paddedValue({ input, padding_mode }, cell) {
+  const copied = copiedCell(cell, planeOf(input), padding_mode);
+  return inside(copied, planeOf(input)) ? valueAt(input, copied) : undefined;
+}
+
+function paddedGrid(request, axes, onPoint) {
+  const { input } = request;
   const describe = (cell) => {
-    if (inside(cell, planeOf(input))) return { text: numberText(valueAt(input, cell)) };
-    const padding = axes.every(({ size, after }, axis) => cell[axis] < size + after);
-    return { text: "", kind: padding ? "padding" : "overhang" };
+    const value = paddedValue(request, cell);
+    const text = value === undefined ? "" : numberText(value);
+    return inside(cell, planeOf(input)) ? { text } : { text, kind: isOverhang(cell, axes) ? "overhang" : "padding" };
   };
   const [sizes, starts] = [axes.map(({ drawn }) => drawn), axes.map(({ before }) => -before)];
   return new Grid({ title: titled("input", input), sizes, starts, describe, onPoint });
 }
 
-function sumText(input, weight, taps) {
-  const terms = taps.map((tap, at) => {
-    const value = inside(tap, planeOf(input)) ? valueAt(input, tap) : 0;
-    return `${numberText(value)} × ${numberText(weight.data[at])}`;
-  });
-  return [...terms.slice(0, MOST_TERMS), ...(terms.length > MOST_TERMS ? ["…"] : [])].join(" + ");
+const sumText = (terms) => [...terms.slice(0, MOST_TERMS), ...(terms.length > MOST_TERMS ? ["…"] : [])].join(" + ");
+
+const productsText = (request, taps) =>
+  sumText(taps.map((tap, at) => `${numberText(paddedValue(request, tap) ?? 0)} × ${numberText(request.weight.data[at])}`));
+
+function meanText({ input, count_include_pad = true }, taps, axes) {
+  const real = taps.filter((tap) => inside(tap, planeOf(input)));
+  const counted = count_include_pad ? taps.filter((tap) => !isOverhang(tap, axes)) : real;
+  return `(${sumText(real.map((tap) => numberText(valueAt(input, tap))))}) / ${counted.length}`;
 }
 
 let selected = [];
@@ -57,13 +69,16 @@ export function drawDiagram([{ request, reply }, unpooling]) {
   const { input, weight } = request;
   const { output, indices } = reply;
   const axes = windowAxes(request, planeOf(input), planeOf(output));
+  if (count(planeOf(output)) > MOST_DRAWN_CELLS) {
+    throw new Refusal(`the output has over ${MOST_DRAWN_CELLS} cells, too many to draw`);
+  }
   if (count(axes.map(({ drawn }) => drawn)) > MOST_DRAWN_CELLS) {
     throw new Refusal(`with its padding the input has over ${MOST_DRAWN_CELLS} cells, too many to draw`);
   }
   const selectNear = (cell) => select(nearestWindow(cell, axes));
   const outputName = unpooling ? "pooled" : "output";
   const grids = {
-    input: paddedGrid(input, axes, selectNear),
+    input: paddedGrid(request, axes, selectNear),
     weight: weight && tensorGrid("weight", weight),
     output: tensorGrid(outputName, output, select),
     indices: indices && tensorGrid("indices", indices, select),
@@ -80,7 +95,9 @@ export function drawDiagram([{ request, reply }, unpooling]) {
     grids.output.moveTabStop(cell);
     let text = `${named(outputName, cell)} = ${numberText(valueAt(output, cell))}`;
     if (weight) {
-      text += ` = ${sumText(input, weight, taps)}`;
+      text += ` = ${productsText(request, taps)}`;
+    } else if (!indices) {
+      text += ` = ${meanText(request, taps, axes)}`;
     } else {
       const winner = unflatten(valueAt(indices, cell), planeOf(input));
       grids.indices.mark("winner", [cell]);

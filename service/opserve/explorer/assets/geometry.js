@@ -19,28 +19,48 @@ function paddingPair(padding, size, stride, span) {
   return Array.isArray(padding) ? padding : Array(2).fill(padding === "valid" ? 0 : padding);
 }
 
-/** Each axis of a window that the service has accepted, and that gave `outputSizes`. */
-export function windowAxes(window, sizes, outputSizes) {
-  return sizes.map((size, axis) => {
-    const [kernel, stride, padding, dilation] = ["kernel_size", "stride", "padding", "dilation"].map((field) =>
-      onAxis(window[field], axis),
-    );
-    const span = dilation * (kernel - 1) + 1;
-    const [before, after] = paddingPair(padding, size, stride, span);
-    const out = outputSizes[axis];
-    const drawn = Math.max(before + size + after, (out - 1) * stride + span); // ceil_mode may reach past the padding
-    return { size, kernel, stride, dilation, before, after, span, out, drawn };
-  });
+/** An axis has `positionsOf(output)`, its window's cells, and `nearest(position)`, an output. */
+function fixedAxis(window, axis, size, out) {
+  const [kernel, stride, padding, dilation] = ["kernel_size", "stride", "padding", "dilation"].map((field) =>
+    onAxis(window[field] ?? 1, axis),
+  );
+  const span = dilation * (kernel - 1) + 1;
+  const [before, after] = paddingPair(padding, size, stride, span);
+  const drawn = Math.max(before + size + after, (out - 1) * stride + span); // ceil_mode may reach past the padding
+  const positionsOf = (output) => range(kernel).map((tap) => output * stride - before + tap * dilation);
+  const nearest = (position) => Math.round((position + before - (span - 1) / 2) / stride);
+  return { size, before, after, out, drawn, positionsOf, nearest };
 }
 
-/** The input cells under an output's window, in the weight's order. */
-export const tapsOf = (output, axes) =>
-  cells(axes.map(({ kernel }) => kernel)).map((tap) =>
-    axes.map(({ stride, before, dilation }, axis) => output[axis] * stride - before + tap[axis] * dilation),
+function adaptiveAxis(size, out) {
+  const positionsOf = (output) => {
+    const start = Math.floor((output * size) / out);
+    return range(Math.ceil(((output + 1) * size) / out) - start, start);
+  };
+  const nearest = (position) => Math.floor(((position + 0.5) * out) / size);
+  return { size, before: 0, after: 0, out, drawn: size, positionsOf, nearest };
+}
+
+/** Each axis of a window that the service has accepted, and that gave `outputSizes`. */
+export const windowAxes = (window, sizes, outputSizes) =>
+  sizes.map((size, axis) =>
+    "output_size" in window ? adaptiveAxis(size, outputSizes[axis]) : fixedAxis(window, axis, size, outputSizes[axis]),
   );
 
+/** The input cells under an output's window, in the weight's order. */
+export function tapsOf(output, axes) {
+  const along = axes.map(({ positionsOf }, axis) => positionsOf(output[axis]));
+  return cells(along.map(({ length }) => length)).map((tap) => tap.map((at, axis) => along[axis][at]));
+}
+
 /** The output whose window is centred nearest to an input cell. */
-export const nearestWindow = (cell, axes) =>
-  axes.map(({ before, span, stride, out }, axis) =>
-    clamp(Math.round((cell[axis] + before - (span - 1) / 2) / stride), 0, out - 1),
-  );
+export const nearestWindow = (cell, axes) => axes.map(({ nearest, out }, axis) => clamp(nearest(cell[axis]), 0, out - 1));
+
+const COPIED = {
+  reflect: (at, size) => size - 1 - Math.abs(size - 1 - Math.abs(at)),
+  replicate: (at, size) => clamp(at, 0, size - 1),
+  circular: (at, size) => (at + size) % size,
+};
+
+/** The cell that a place in the padding copies. With zeros, it stays where it is. */
+export const copiedCell = (cell, sizes, mode) => cell.map((at, axis) => COPIED[mode]?.(at, sizes[axis]) ?? at);

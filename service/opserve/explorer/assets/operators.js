@@ -38,8 +38,8 @@ export async function runOperator(choice, input, signal) {
   if (family === "depthwise_conv") {
     return [await step(family, { ...window, input, weight: weightFor(choice, input.shape[1]) })];
   }
+  if (family !== "maxunpool") return [await step(family, { ...window, input })];
   const pooled = await step("maxpool", { ...window, input });
-  if (family === "maxpool") return [pooled];
   const { output, indices } = pooled.reply;
   return [pooled, await step(family, { output_size: input.shape.slice(2), input: output, indices })];
 }

@@ -3,7 +3,7 @@
 import { apiKey, base } from "./api.js";
 import { byId } from "./dom.js";
 
-const PYTHON_WORDS = { true: "True", NaN: "np.nan", Infinity: "np.inf", "-Infinity": "-np.inf" };
+const PYTHON_WORDS = { true: "True", false: "False", NaN: "np.nan", Infinity: "np.inf", "-Infinity": "-np.inf" };
 
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
@@ -38,7 +38,7 @@ function python({ route, request, reply }) {
         `${name} = np.array(${pythonValue(data)}, np.${dtype}).reshape(${shape.join(", ")})`,
     ),
     `with Client(${JSON.stringify(base)}) as ops:${apiKey() ? "  # the key comes from OPSERVE_API_KEY" : ""}`,
-    `    ${results} = ops.${route.replace("max", "max_")}(${parameters.join(", ")})`,
+    `    ${results} = ops.${route.replace(/max|min|avg/, "$&_")}(${parameters.join(", ")})`,
     "print(output)",
   ].join("\n");
 }

@@ -21,7 +21,7 @@ class Tap(NamedTuple):
     value: Value  # the reduction's padding, where it is not real
     is_real: Value
     position: Value  # flat, in its plane
-    number: Value  # in the window's scan order
+    number: Value  # in the window's scan order, for its weight
 
 
 class Reduction(ABC):

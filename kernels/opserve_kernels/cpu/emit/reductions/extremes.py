@@ -1,9 +1,11 @@
-"""The maximum of a window, and where it is. The first of equals wins, but NaN beats all, and the last NaN wins.
+"""The extreme of a window, and where it is. The first of equals wins, but NaN beats all, and the last NaN wins.
 
 A tile assumes that there is no NaN, which makes a merge one instruction, and fails if it sees one.
 """
 
 from collections.abc import Sequence
+
+from opserve_core.dtypes import FLOAT_DTYPES
 
 from ...jit.code import BIT, Value, Variable
 from ...jit.elements import Element
@@ -30,7 +32,7 @@ class Maximum(Reduction):
 
     @staticmethod
     def lane_bytes(variant: WindowVariant) -> int:
-        stays_narrow = variant.dtype.kind in "iu" and not variant.index_dtype
+        stays_narrow = variant.dtype not in FLOAT_DTYPES and not variant.index_dtype
         return max(2, variant.dtype.itemsize) if stays_narrow else Reduction.lane_bytes(variant)
 
     def beats(self, value: Value, best: Value) -> Value:
@@ -112,3 +114,12 @@ class Maximum(Reduction):
                 covered |= cells
                 chosen.append(tap)
         return chosen
+
+
+class Minimum(Maximum):
+    @staticmethod
+    def padding(element: Element) -> float:
+        return element.highest
+
+    def beats(self, value: Value, best: Value) -> Value:
+        return self.element.greater(best, value)

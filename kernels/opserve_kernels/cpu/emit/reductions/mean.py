@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.operators.avg_pool import Divisor
+from opserve_core.operators.averages import Divisor
 
 from ...jit.code import F32, F64, I32, I64, Value
 from ..source_rows import SourceRow
-from ..strips import window_start
+from ..strips import real_bounds, window_start
 from .base import Reduction, State, Tap
 
 # Below this, a float32 quotient lies on the same side of a half as the exact one does.
@@ -37,7 +37,7 @@ class Mean(Reduction):
         return [self.code.constant(F64 if self.element.is_real else I64, 0, self.walk.lanes)]
 
     def add_tap(self, state: State, tap: Tap) -> State:
-        return [state[0] + self._extended(tap.value, state[0].scalar)]
+        return [state[0] + self.element.extended(tap.value, state[0].scalar)]
 
     def finish(self, state: State, row: Value) -> None:
         total = state[0]
@@ -47,7 +47,7 @@ class Mean(Reduction):
     def add_row(self, states: dict[int, State | None], row: SourceRow, tap_z: int) -> list[State]:
         element = self.element
         sum_type = element.working if element.is_real else I64 if element.size > 2 else I32
-        total = functools.reduce(operator.add, (self._extended(row.tap(at), sum_type) for at in row.width.offsets))
+        total = functools.reduce(operator.add, (element.extended(row.tap(at), sum_type) for at in row.width.offsets))
         return [[total if state is None else state[0] + total] for state in states.values()]
 
     def finish_tile(self, slices: Sequence[State], row: Value) -> None:
@@ -61,9 +61,6 @@ class Mean(Reduction):
         rounded = self.code.call("roundeven", quotient.raw.type, [quotient.raw.type], quotient)
         self._write(row, rounded.cast("fptosi", total.scalar))
 
-    def _extended(self, value: Value, scalar: Any) -> Value:
-        return value.cast("zext", scalar) if self.element.dtype.kind == "u" else value.resized(scalar)
-
     def _divisor(self, row: Value, scalar: Any) -> Value:
         strip, axes = self.strip, self.walk.sizes.axes
         fixed, counts_padding = Divisor(*self.walk.sizes.attributes[:2])
@@ -71,14 +68,17 @@ class Mean(Reduction):
         def converted(number: Value) -> Value:
             return number.resized(I64) if scalar == I64 else number.cast("sitofp", scalar)
 
-        def cells(axis: Any, start: Value) -> Value:
-            end = (start + axis.extent).min(axis.size + counts_padding * axis.after)
-            # Spare lanes lie past the input, and must not divide by zero.
-            count: Value = end - start.max(0 - counts_padding * axis.before)
-            return count.max(1)
+        def cells(axis: Any, output: Value) -> Value:
+            if self.variant.is_uneven:
+                start, end = real_bounds(axis, output)
+            else:
+                start = window_start(axis, output)
+                end = (start + axis.extent).min(axis.size + counts_padding * axis.after)
+                start = start.max(0 - counts_padding * axis.before)
+            return (end - start).max(1)  # spare lanes lie past the input, and must not divide by zero
 
-        rows = cells(axes[0], window_start(axes[0], strip.depth)) * cells(axes[1], window_start(axes[1], row))
-        columns = converted(cells(axes[2], strip.columns.starts))
+        rows = cells(axes[0], strip.depth) * cells(axes[1], row)
+        columns = converted(cells(axes[2], strip.columns.outputs))
         # Each factor is chosen on its own, so that the vector's is worked out once for the whole strip.
         is_counted = fixed.equals(0)
         divisor: Value = is_counted.select(columns, 1) * converted(is_counted.select(rows, fixed))

@@ -1,5 +1,5 @@
-// The maximum of a window, and where it is. Padding beats nothing, so a window that holds nothing but the padding's
-// value keeps the position of its first real tap.
+// The maximum or MINIMUM of a window, and where it is. Padding beats nothing, so a window that holds nothing but the
+// padding's value keeps the position of its first real tap.
 
 struct Arguments : Launch {
   Tensor<T> input, output;
@@ -7,10 +7,10 @@ struct Arguments : Launch {
 };
 
 constexpr bool IS_WEIGHTED = false;
-DEVICE T padding() { return T(LOWEST); }
+DEVICE T padding() { return MINIMUM ? T(Wide(HIGHEST)) : T(Wide(LOWEST)); }
 
 // In scan order this keeps the first of equals, but the last NaN.
-DEVICE bool beats(Wide value, Wide best) { return value > best || value != value; }
+DEVICE bool beats(Wide value, Wide best) { return (MINIMUM ? value < best : value > best) || value != value; }
 
 #ifdef TILED
 

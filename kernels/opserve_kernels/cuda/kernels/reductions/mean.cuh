@@ -6,33 +6,21 @@ struct Arguments : Launch {
   Tensor<Index> indices;  // absent
 };
 
-enum { FIXED_DIVISOR, COUNTS_PADDING };  // the attributes
-
 constexpr bool IS_WEIGHTED = false, IS_INTEGER = Wide(0.5) == 0;
 DEVICE T padding() { return T(0.f); }
 
 template <bool FIRST, class A, class B> struct Either { using Type = A; };
 template <class A, class B> struct Either<false, A, B> { using Type = B; };
 
-// How many cells count in one window along an axis. A tile's spare outputs lie past the input, and get 1.
-DEVICE Int counted(const Arguments& args, const Window& window, int axis, Int out) {
-  const Int counts_padding = args.attribute[COUNTS_PADDING], start = window.start(out);
-  const Int end = least(start + Int(window.extent()), Int(args.input.size[axis] + counts_padding * window.after));
-  return most(Int(1), end - most(start, -counts_padding * Int(window.before)));
-}
-
 template <class Sum> DEVICE T mean_of(const Arguments& args, Sum sum, const Cell& out) {
-  const Int cells =
-      counted(args, args.depth, D, out.z) * counted(args, args.height, H, out.y) * counted(args, args.width, W, out.x);
-  const int64 divisor = args.attribute[FIXED_DIVISOR] ? args.attribute[FIXED_DIVISOR] : cells;
+  const int64 divisor = divisor_of(args, out);
   if constexpr (IS_INTEGER) {
     // To the nearest, ties to even. A divisor that a narrow sum's type cannot hold gives 0 either way.
     const int64 magnitude = most(divisor, -divisor);
     const Sum by = sizeof(Sum) == 4 ? least(magnitude, 0x7fffffffLL) : magnitude, number = most(sum, -sum);
     const Sum quotient = number / by, rest = number - quotient * by;
     const Sum rounded = quotient + (rest > by - rest || (rest == by - rest && quotient % 2));
-    const Sum lowest = LOWEST, highest = lowest + ((Sum(1) << 8 * sizeof(T)) - 1);
-    return T(least(most((sum < 0) == (divisor < 0) ? rounded : -rounded, lowest), highest));
+    return T(least(most((sum < 0) == (divisor < 0) ? rounded : -rounded, Sum(LOWEST)), Sum(HIGHEST)));
   } else {
     return T(Wide(sum / Sum(divisor)));
   }

@@ -1,0 +1,189 @@
+"""Average and adaptive average pooling, and their gradients."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, SupportsIndex, TypeAlias
+
+import numpy as np
+
+from ..arguments import flag, integer
+from ..dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype
+from ..errors import ArgumentError
+from ..windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
+from . import fields
+from .call import Call, Work
+from .checks import check_shape, checked_input_shape
+from .examples import counting
+from .fields import BOOLEAN, About
+
+# Integers are summed exactly, in 64 bits.
+AVERAGED_DTYPES = (*FLOAT_DTYPES, *(dtype for dtype in INTEGER_DTYPES if dtype.itemsize <= 4))
+MOST_DIVISOR = 2**53
+
+CountIncludePad: TypeAlias = Annotated[bool, About("Count padding among a window's cells.", [BOOLEAN])]
+DivisorOverride: TypeAlias = Annotated[
+    SupportsIndex | None, About("Divide by this, and not by the number of cells. 1 gives sums.", [{"type": "integer"}])
+]
+
+
+class Divisor(NamedTuple):
+    """The problem's attributes. A window's sum is divided by `fixed` or, if that is 0, by the number of its cells."""
+
+    fixed: Any
+    counts_padding: Any  # 0 or 1. What ceil_mode adds past the padding never counts
+
+
+def _divisor(count_include_pad: object, divisor_override: object) -> Divisor:
+    counts_padding = count_include_pad is None or flag(count_include_pad, "count_include_pad")
+    if divisor_override is None:
+        return Divisor(0, int(counts_padding))
+    if not (fixed := integer(divisor_override, "divisor_override", -MOST_DIVISOR, MOST_DIVISOR)):
+        raise ArgumentError("divisor_override is 0; use 1 for sums, or leave it out", "divisor_override")
+    return Divisor(fixed, int(counts_padding))
+
+
+def _with_fixed_count(divisor: Divisor, axes: Sequence[Axis]) -> Divisor:
+    """Where every window counts the same number of cells, kernels need not count them."""
+
+    def counts_whole_windows(axis: Axis) -> bool:
+        return axis.overhang <= axis.after if divisor.counts_padding else not (axis.before or axis.overhang)
+
+    if divisor.fixed or is_uneven(axes) or not all(map(counts_whole_windows, axes)):
+        return divisor
+    return divisor._replace(fixed=taps_per_window(axes))
+
+
+def _check_window_size(axes: Sequence[Axis], dtype: Dtype, field: str) -> None:
+    most = 2**63 // (1 if dtype in FLOAT_DTYPES else np.iinfo(dtype).max + 1) - 1
+    if (cells := taps_per_window(axes)) > most:
+        raise ArgumentError(f"{field} gives a window of {cells} cells; an average of {dtype} takes {most}", field)
+
+
+def _fixed_windows(
+    call: "AvgPool | AvgPoolBackward", sizes: Sequence[int], dtype: Dtype
+) -> tuple[tuple[Axis, ...], Divisor]:
+    axes = pooling_axes(sizes, call.kernel_size, call.stride, call.padding, 1, call.ceil_mode)
+    _check_window_size(axes, dtype, "kernel_size")
+    return axes, _with_fixed_count(_divisor(call.count_include_pad, call.divisor_override), axes)
+
+
+def _adaptive_windows(sizes: Sequence[int], output_size: object, dtype: Dtype) -> tuple[tuple[Axis, ...], Divisor]:
+    axes = adaptive_axes(sizes, output_size)
+    _check_window_size(axes, dtype, "output_size")
+    return axes, _with_fixed_count(Divisor(fixed=0, counts_padding=0), axes)
+
+
+@dataclass
+class AverageBackward(Call):
+    results, is_exact = ("grad_input",), False
+
+    grad_output: fields.GradOutput
+    input_shape: fields.InputShape
+
+    @abstractmethod
+    def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
+        """From the spatial sizes of the forward call's input, and of `grad_output`."""
+
+    def rule(self, rank: int) -> Work:
+        gradient = self.grad_output
+        data_format = self.check_tensor(gradient, "grad_output", rank, FLOAT_DTYPES)
+        shape = checked_input_shape(self.input_shape, data_format, rank)
+        axes, divisor = self.windows(shape[data_format.spatial], gradient.shape[data_format.spatial])
+        check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
+        result = self.result_like(gradient, shape, data_format)
+        taps = gradient.size + result.size * taps_per_window([axis.transposed() for axis in axes])
+        return Work(data_format, {"grad_input": result}, taps, axes, divisor)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return {"grad_output": counting(rank, 2), "input_shape": [1, 1] + [4] * rank}
+
+
+@dataclass
+class AvgPoolBackward(AverageBackward):
+    """The gradient of pooling's input: each output gradient over its divisor, added to its window's cells."""
+
+    route, function_name = "avgpool{}d_backward", "avg_pool{}d_backward"
+    summary = "The gradient of {}d average pooling"
+
+    kernel_size: fields.KernelSize
+    stride: fields.PoolStride = None
+    padding: fields.Padding = 0
+    ceil_mode: fields.CeilMode = False
+    count_include_pad: CountIncludePad = True
+    divisor_override: DivisorOverride = None
+
+    def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
+        return _fixed_windows(self, sizes, self.grad_output.dtype)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return AverageBackward.example(rank) | {"kernel_size": 2}
+
+
+class AdaptiveAvgPoolBackward(AverageBackward):
+    """The gradient of pooling's input: each output gradient, shared among its window's cells."""
+
+    route, function_name = "adaptive_avgpool{}d_backward", "adaptive_avg_pool{}d_backward"
+    summary = "The gradient of {}d adaptive average pooling"
+
+    def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
+        return _adaptive_windows(sizes, outs, self.grad_output.dtype)
+
+
+@dataclass
+class Average(Call):
+    is_exact = False
+
+    input: fields.Input
+
+    @abstractmethod
+    def windows(self, sizes: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]: ...
+
+    def rule(self, rank: int) -> Work:
+        data_format = self.check_tensor(self.input, "input", rank, AVERAGED_DTYPES)
+        axes, divisor = self.windows(self.input.shape[data_format.spatial])
+        output = self.result_like(self.input, data_format.resized(self.input.shape, output_sizes(axes)), data_format)
+        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, divisor)
+
+
+@dataclass
+class AvgPool(Average):
+    """The mean of each window. Integers are rounded to the nearest, and ties to even."""
+
+    route, function_name = "avgpool{}d", "avg_pool{}d"
+    summary = "{}d average pooling"
+    gradient = AvgPoolBackward
+
+    kernel_size: fields.KernelSize
+    stride: fields.PoolStride = None
+    padding: fields.Padding = 0
+    ceil_mode: fields.CeilMode = False
+    count_include_pad: CountIncludePad = True
+    divisor_override: DivisorOverride = None
+
+    def windows(self, sizes: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
+        return _fixed_windows(self, sizes, self.input.dtype)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return {"input": counting(rank, 4), "kernel_size": 2}
+
+
+@dataclass
+class AdaptiveAvgPool(Average):
+    """Average pooling, with the windows that give `output_size`."""
+
+    route, function_name = "adaptive_avgpool{}d", "adaptive_avg_pool{}d"
+    summary = "{}d adaptive average pooling"
+    gradient = AdaptiveAvgPoolBackward
+
+    output_size: fields.OutputSize
+
+    def windows(self, sizes: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
+        return _adaptive_windows(sizes, self.output_size, self.input.dtype)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return {"input": counting(rank, 4), "output_size": 3}

@@ -1,0 +1,187 @@
+"""Pooling that picks one cell of each window, and its gradient: max, min and adaptive max pooling."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..arguments import flag
+from ..dtypes import ALL_DTYPES, FLOAT_DTYPES, INDEX_DTYPES, Dtype
+from ..errors import ArgumentError, shown
+from ..tensors import Array, TensorSpec
+from ..windows import Axis, adaptive_axes, output_sizes, pooling_axes, taps_per_window
+from . import fields
+from .call import Call, Work
+from .checks import check_dtype, check_shape, checked_input_shape
+from .examples import counting, last_taps
+from .fields import BOOLEAN, About, one_of
+
+WantsIndices = TypeVar("WantsIndices", bound=bool)  # lets a type checker tell one result from two
+_RETURN_INDICES = About("Also say where each result is in the input.", [BOOLEAN], True)
+
+
+def _index_dtype(name: DTypeLike, plane: int) -> Dtype:
+    dtype = next((known for known in INDEX_DTYPES if name in (known.name, known.type, known)), None)
+    if dtype is None:
+        raise ArgumentError(f"indices_dtype {shown(name)} is unknown; use int64 or int32", "indices_dtype")
+    if plane - 1 > np.iinfo(dtype).max:
+        raise ArgumentError(f"indices_dtype {dtype} cannot count a plane of {plane} cells", "indices_dtype")
+    return dtype
+
+
+@dataclass
+class ExtremeBackward(Call):
+    results, is_exact, indices_point_into = ("grad_input",), False, "grad_input"
+
+    grad_output: fields.GradOutput
+    indices: fields.Indices
+    input_shape: fields.InputShape
+
+    @abstractmethod
+    def axes(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
+        """From the spatial sizes of the forward call's input, and of `grad_output`."""
+
+    def rule(self, rank: int) -> Work:
+        gradient = self.grad_output
+        data_format = self.check_tensor(gradient, "grad_output", rank, FLOAT_DTYPES)
+        check_dtype(self.indices, "indices", INDEX_DTYPES)
+        shape = checked_input_shape(self.input_shape, data_format, rank)
+        axes = self.axes(shape[data_format.spatial], gradient.shape[data_format.spatial])
+        check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
+        check_shape(self.indices, "indices", gradient.shape, "like grad_output")
+        result = self.result_like(gradient, shape, data_format)
+        return Work(data_format, {"grad_input": result}, gradient.size + result.size, axes)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return {"grad_output": counting(rank, 2), "indices": last_taps(rank), "input_shape": [1, 1] + [4] * rank}
+
+
+@dataclass
+class MaxPoolBackward(ExtremeBackward):
+    """The gradient of pooling's input: each output gradient, added at its index."""
+
+    route, function_name = "maxpool{}d_backward", "max_pool{}d_backward"
+    summary = "The gradient of {}d max pooling"
+
+    kernel_size: fields.KernelSize
+    stride: fields.PoolStride = None
+    padding: fields.Padding = 0
+    dilation: fields.Dilation = 1
+    ceil_mode: fields.CeilMode = False
+
+    def axes(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
+        return pooling_axes(sizes, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return ExtremeBackward.example(rank) | {"kernel_size": 2}
+
+
+class MinPoolBackward(MaxPoolBackward):
+    """The gradient of pooling's input: each output gradient, added at its index."""
+
+    route, function_name = "minpool{}d_backward", "min_pool{}d_backward"
+    summary = "The gradient of {}d min pooling"
+
+
+class AdaptiveMaxPoolBackward(ExtremeBackward):
+    """The gradient of pooling's input: each output gradient, added at its index."""
+
+    route, function_name = "adaptive_maxpool{}d_backward", "adaptive_max_pool{}d_backward"
+    summary = "The gradient of {}d adaptive max pooling"
+
+    def axes(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
+        return adaptive_axes(sizes, outs)
+
+
+@dataclass
+class Extreme(Call):
+    results = ("output", "indices")
+
+    input: fields.Input
+    _: KW_ONLY
+    indices_dtype: Annotated[DTypeLike | None, About("The indices' type.", [one_of("int64", "int32")], "int64")] = None
+    indices: Array | None = None
+
+    @abstractmethod
+    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]: ...
+
+    def __post_init__(self) -> None:
+        if self.indices is not None and self.indices_dtype is None and getattr(self.indices, "dtype", None) == "int32":
+            self.indices_dtype = "int32"
+
+    @property
+    def _return_indices(self) -> object:
+        return vars(self)["return_indices"]  # each definition has it in its own place, as PyTorch does
+
+    def result_names(self) -> tuple[str, ...]:
+        return self.results if self._return_indices else self.results[:1]
+
+    def indices_target(self) -> Array | None:
+        return self.indices
+
+    def rule(self, rank: int) -> Work:
+        data_format = self.check_tensor(self.input, "input", rank, ALL_DTYPES)
+        sizes = self.input.shape[data_format.spatial]
+        axes = self.axes(sizes)
+        output = self.result_like(self.input, data_format.resized(self.input.shape, output_sizes(axes)), data_format)
+        outputs = {"output": output}
+        if flag(self._return_indices, "return_indices"):
+            dtype = _index_dtype("int64" if self.indices_dtype is None else self.indices_dtype, math.prod(sizes))
+            outputs["indices"] = TensorSpec(output.shape, dtype, output.strides)
+        return Work(data_format, outputs, output.size * taps_per_window(axes), axes)
+
+
+@dataclass
+class MaxPool(Extreme, Generic[WantsIndices]):
+    """The maximum of each window, and with `return_indices` its flat position in its `(n, c)` plane."""
+
+    route, function_name = "maxpool{}d", "max_pool{}d"
+    summary = "{}d max pooling"
+    gradient = MaxPoolBackward
+
+    kernel_size: fields.KernelSize
+    stride: fields.PoolStride = None
+    padding: fields.Padding = 0
+    dilation: fields.Dilation = 1
+    ceil_mode: fields.CeilMode = False
+    return_indices: Annotated[WantsIndices, _RETURN_INDICES] = False  # type: ignore[assignment]
+
+    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
+        return pooling_axes(sizes, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return {"input": counting(rank, 4), "kernel_size": 2}
+
+
+class MinPool(MaxPool[WantsIndices]):
+    """The minimum of each window, and with `return_indices` its flat position in its `(n, c)` plane."""
+
+    route, function_name = "minpool{}d", "min_pool{}d"
+    summary = "{}d min pooling"
+    gradient = MinPoolBackward
+
+
+@dataclass
+class AdaptiveMaxPool(Extreme, Generic[WantsIndices]):
+    """Max pooling, with the windows that give `output_size`."""
+
+    route, function_name = "adaptive_maxpool{}d", "adaptive_max_pool{}d"
+    summary = "{}d adaptive max pooling"
+    gradient = AdaptiveMaxPoolBackward
+
+    output_size: fields.OutputSize
+    return_indices: Annotated[WantsIndices, _RETURN_INDICES] = False  # type: ignore[assignment]
+
+    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
+        return adaptive_axes(sizes, self.output_size)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return {"input": counting(rank, 4), "output_size": 3}

@@ -1,0 +1,37 @@
+"""Planning an average's gradient."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from opserve_core.problem import Problem
+from opserve_core.tensors import Array
+
+from ...average_gradient import gradient_as_pooling
+from ...blocks import COPIED_CELLS, blocks, copy_in_blocks
+from ...buffers import BufferPool
+from ...reference.pooling import divisors_at
+from ..emit.reductions.mean import Mean
+from ..jit.compiler import BoundKernel
+from .passes import Passes
+from .pooling import plan_pooling
+
+
+def plan_average_backward(problem: Problem, specialise: bool) -> Passes:
+    pooling, reads_shares, writes_copy = gradient_as_pooling(problem)
+    sums = plan_pooling(Mean, pooling, specialise)
+    shares, wide = pooling.inputs["input"], pooling.outputs["output"]
+
+    def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
+        gradient, result = (problem.data_format.view(tensors[name]) for name in ("grad_output", "grad_input"))
+        source = buffers.empty(shares) if reads_shares else gradient
+        target = buffers.empty(wide) if writes_copy else result
+        with np.errstate(all="ignore"):
+            for box in blocks(gradient.shape, COPIED_CELLS) if reads_shares else ():
+                divisors = divisors_at(problem, np.ogrid[box[2:]]).astype(source.dtype)
+                np.divide(gradient[box], divisors, out=source[box], dtype=source.dtype)
+            sums.run(kernels, {"input": source, "output": target}, buffers)
+            if writes_copy:
+                copy_in_blocks(result, target)
+
+    return Passes(sums.variants, run, sums.scratch_bytes + reads_shares * shares.nbytes + writes_copy * wide.nbytes)
