@@ -45,6 +45,7 @@ bench-ray: $(RAY_VENV)/.installed-ray
 
 bench: $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.cpu
+	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.service
 
 bench-load: $(VENV)/.group-test

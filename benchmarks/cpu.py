@@ -4,9 +4,11 @@ python -m benchmarks.cpu [--only TEXT] [SECTION ...]
 """
 
 import argparse
+import functools
 import json
 import os
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,14 @@ import torch
 import torch.nn.functional as F
 
 import opserve_kernels as ok
-from benchmarks.layers import LAYERS, Layer
+from benchmarks.layers import AVERAGES, LAYERS, ONE_INPUT, Layer
 from benchmarks.timing import interleaved, print_header, processor, summary, table_row, wall_seconds
 
+SECTIONS = ["row-major", "averages", "one-input", "channels-last", "other", "backward"]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # Idle peers spin for a while before they sleep, and would take a core from whichever call is timed next.
 SETTLE_SECONDS = 0.02
+LEAST_SECONDS = 5e-4  # a shorter call is timed several times in a row
 
 
 def as_numpy(tensor: torch.Tensor) -> Any:
@@ -53,6 +57,10 @@ def onnx_runtime(layer: Layer, arrays: Sequence[Any], threads: int) -> Callable[
     constants = list(map(onnx.numpy_helper.from_array, arrays[1:], ["weight", "bias"]))
     if layer.operator == "conv":
         node = make.make_node("Conv", ["input", "weight", "bias"], results, group=layer.shape[1], **window)
+    elif layer.is_adaptive:
+        node = make.make_node("GlobalAveragePool" if layer.is_sum else "GlobalMaxPool", ["input"], results)
+    elif layer.operator == "average":
+        node = make.make_node("AveragePool", ["input"], results, count_include_pad=1, **window)
     else:
         node = make.make_node("MaxPool", ["input"], results, **window)
     source = make.make_tensor_value_info("input", onnx.TensorProto.FLOAT, layer.shape)
@@ -62,7 +70,7 @@ def onnx_runtime(layer: Layer, arrays: Sequence[Any], threads: int) -> Callable[
     options.add_session_config_entry("session.force_spinning_stop", "1")
     model = make.make_model(graph, opset_imports=[make.make_opsetid("", 21)], ir_version=10)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, {"input": arrays[0]})
+    return functools.partial(session.run, results, {"input": arrays[0]})
 
 
 def memory_copy(moved_bytes: int) -> Callable[[], None]:
@@ -72,12 +80,17 @@ def memory_copy(moved_bytes: int) -> Callable[[], None]:
 
 
 def race(calls: dict[str, Callable[[], Any]], threads: int) -> dict[str, float]:
+    repeats = max(1, round(LEAST_SECONDS / min(wall_seconds(calls["ours"]) for _ in range(3))))
+
+    def repeated(call: Callable[[], object]) -> float:
+        return timeit.timeit(call, number=repeats) / repeats
+
     def settled(call: Callable[[], object]) -> float:
         time.sleep(SETTLE_SECONDS)
         call()  # wakes the call's own threads
-        return wall_seconds(call)
+        return repeated(call)
 
-    return interleaved(calls, 9, settled if threads > 1 else wall_seconds)
+    return interleaved(calls, 9, settled if threads > 1 else repeated)
 
 
 def use_threads(count: int) -> None:
@@ -90,13 +103,13 @@ def forward(layer: Layer, dtype: str, channels_last: bool, threads: int, all_pee
     use_threads(threads)
     tensors = layer.torch_inputs(dtype, channels_last)
     arrays = list(map(as_numpy, tensors))
-    calls = {"ours": lambda: layer.call(ok, *arrays), "PyTorch": lambda: layer.call(F, *tensors)}
-    results = calls["ours"]()
-    check(results, layer.call(F, *(tensor.contiguous() for tensor in tensors)), sums=layer.operator == "conv")
+    calls = {"ours": layer.bound(ok, *arrays), "PyTorch": layer.bound(F, *tensors)}
+    results = layer.call(ok, *arrays)
+    check(results, layer.call(F, *(tensor.contiguous() for tensor in tensors)), sums=layer.is_sum)
     moved = sum(array.nbytes for array in (*arrays, *results))
-    if all_peers:
+    if all_peers and not (layer.is_adaptive and layer.kernel > 1):  # which ONNX lacks
         calls |= {"ONNX Runtime": onnx_runtime(layer, arrays, threads), "copy": memory_copy(moved)}
-        check(calls["ONNX Runtime"]()[:1], layer.call(F, *tensors)[:1], sums=layer.operator == "conv")
+        check(calls["ONNX Runtime"]()[:1], layer.call(F, *tensors)[:1], sums=layer.is_sum)
     del results
     return race(calls, threads) | {"bytes": moved}
 
@@ -120,6 +133,21 @@ def row_major(layers: Sequence[Layer]) -> dict[str, Any]:
     if small := [row["copy"] for layer, row in rows.items() if layer.is_small_window]:
         print("A copy, k2 and k3 on planes of 28 x 28 and up:", summary(small))
     return {layer.label: row for layer, row in rows.items()}
+
+
+def beside_both(title: str, layers: Sequence[Layer]) -> None:
+    print_header(title, ["layer", "microseconds", "x PyTorch", "x ONNX Runtime", "2 threads over 1"])
+    ratios = []
+    for layer in layers:
+        one, two = (forward(layer, "float32", False, threads, all_peers=threads == 1) for threads in (1, 2))
+        peers = {name: one[name] / one["ours"] for name in ("PyTorch", "ONNX Runtime") if name in one}
+        ratios.append(min(peers.values()))
+        cells = [f"{peers[name]:.2f}" if name in peers else "" for name in ("PyTorch", "ONNX Runtime")]
+        print(
+            table_row([layer.label, f"{1e6 * one['ours']:.0f}", *cells, f"{one['ours'] / two['ours']:.2f}"]), flush=True
+        )
+    if ratios:
+        print("\nThe faster peer, 1 thread:", summary(ratios))
 
 
 def beside_pytorch(title: str, layers: Sequence[Layer], columns: dict[str, Callable[[Layer], float | None]]) -> None:
@@ -152,6 +180,16 @@ def other_forms(layers: Sequence[Layer], threads: int) -> None:
     columns = {dtype: column(dtype, False) for dtype in ("float32", "float16", "bfloat16", "uint8")}
     columns |= {f"channels-last {dtype}": column(dtype, True) for dtype in ("float32", "float16")}
     beside_pytorch(f"Other layouts and types, x PyTorch, threads: {threads}", layers, columns)
+
+
+def channels_last_convolution(layers: Sequence[Layer]) -> None:
+    def ratio(threads: int, layer: Layer) -> float:
+        seconds = forward(layer, "float32", True, threads, all_peers=False)
+        return seconds["PyTorch"] / seconds["ours"]
+
+    convolutions = [layer for layer in layers if layer.operator == "conv" and layer.rank > 1]
+    columns = {"1 thread": functools.partial(ratio, 1), "2 threads": functools.partial(ratio, 2)}
+    beside_pytorch("Channels-last float32 convolution, x PyTorch", convolutions, columns)
 
 
 def backward_ratio(layer: Layer, channels_last: bool, threads: int) -> float | None:
@@ -190,18 +228,26 @@ def backward(layers: Sequence[Layer], threads: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="*", help="row-major, other, backward (default: all)")
+    parser.add_argument("sections", nargs="*", help=f"{', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--only", default="", help="layers whose label holds this text")
     parser.add_argument("--threads", type=int, default=1, help="for the other and backward sections")
     parser.add_argument("--json", type=Path, help="save the row-major ratios, for benchmarks.chart")
     options = parser.parse_args()
-    layers = [layer for layer in LAYERS if options.only in layer.label]
-    sections = options.sections or ["row-major", "other", "backward"]
+    layers, averages, one_input = (
+        [layer for layer in listed if options.only in layer.label] for listed in (LAYERS, AVERAGES, ONE_INPUT)
+    )
+    sections = options.sections or SECTIONS
     print(f"{processor()}, {os.cpu_count()} cores; PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}")
     if "row-major" in sections:
         rows = row_major(layers)
         if options.json:
             options.json.write_text(json.dumps(rows))
+    if "averages" in sections:
+        beside_both("Average and adaptive pooling, row-major float32", averages)
+    if "one-input" in sections:
+        beside_both("One input at a time, row-major float32", one_input)
+    if "channels-last" in sections:
+        channels_last_convolution(layers)
     if "other" in sections:
         other_forms(layers, options.threads)
     if "backward" in sections:

@@ -1,6 +1,8 @@
 """Layers of real networks, and the same call on opserve and on PyTorch."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -8,10 +10,10 @@ from typing import Any, Literal, Self
 @dataclass(frozen=True)
 class Layer:
     network: str
-    operator: Literal["pool", "pool+indices", "unpool", "conv"]
+    operator: Literal["pool", "pool+indices", "unpool", "conv", "average", "adaptive average", "adaptive max"]
     shape: tuple[int, ...]  # of the input; for unpooling, of the tensor that was pooled
-    kernel: int
-    stride: int
+    kernel: int  # for adaptive pooling, the output's size
+    stride: int = 1
     padding: int = 0
     dilation: int = 1
 
@@ -20,8 +22,18 @@ class Layer:
         return len(self.shape) - 2
 
     @property
+    def is_adaptive(self) -> bool:
+        return self.operator.startswith("adaptive")
+
+    @property
+    def is_sum(self) -> bool:
+        return self.operator.endswith(("conv", "average"))
+
+    @property
     def label(self) -> str:
         window = f"k{self.kernel} s{self.stride}" + (f" d{self.dilation}" if self.dilation > 1 else "")
+        if self.is_adaptive:
+            window = f"to {self.kernel}"
         return f"{self.network}, {self.operator} {window}, {'x'.join(map(str, self.shape))}"
 
     @property
@@ -51,20 +63,25 @@ class Layer:
             tensors = [t.contiguous(memory_format=layout) if t.ndim > 1 else t for t in tensors]
         return tensors
 
+    def bound(self, ops: Any, *tensors: Any, **options: Any) -> Callable[[], Any]:
+        """The call on `torch.nn.functional`, `opserve_kernels` or a `Client`, with nothing left to work out."""
+        steps = (self.stride, self.padding, self.dilation)
+        name, arguments, keywords = {
+            "pool": ("max_pool", (self.kernel, *steps), {}),
+            "pool+indices": ("max_pool", (self.kernel, *steps), {"return_indices": True}),
+            "unpool": ("max_unpool", (self.kernel, *steps[:2]), {"output_size": self.shape[2:]}),
+            "conv": ("depthwise_conv", steps, {}),
+            "average": ("avg_pool", (self.kernel, *steps[:2]), {}),
+            "adaptive average": ("adaptive_avg_pool", (self.kernel,), {}),
+            "adaptive max": ("adaptive_max_pool", (self.kernel,), {}),
+        }[self.operator]
+        if not hasattr(ops, f"{name}{self.rank}d"):
+            name, keywords = "conv", {"groups": self.shape[1]}
+        return functools.partial(getattr(ops, f"{name}{self.rank}d"), *tensors, *arguments, **keywords, **options)
+
     def call(self, ops: Any, *tensors: Any, **options: Any) -> tuple[Any, ...]:
-        """Run on `torch.nn.functional`, `opserve_kernels` or a `Client`."""
-        window = (self.stride, self.padding, self.dilation)
-        if self.operator == "conv":
-            if ours := getattr(ops, f"depthwise_conv{self.rank}d", None):
-                return (ours(*tensors, *window, **options),)
-            return (getattr(ops, f"conv{self.rank}d")(*tensors, *window, groups=self.shape[1]),)
-        if self.operator == "unpool":
-            unpool = getattr(ops, f"max_unpool{self.rank}d")
-            return (unpool(*tensors, self.kernel, *window[:2], output_size=self.shape[2:], **options),)
-        pool = getattr(ops, f"max_pool{self.rank}d")
-        if self.operator == "pool":
-            return (pool(*tensors, self.kernel, *window, **options),)
-        return tuple(pool(*tensors, self.kernel, *window, return_indices=True, **options))
+        results = self.bound(ops, *tensors, **options)()
+        return results if isinstance(results, tuple) else (results,)
 
 
 LAYERS = [
@@ -95,4 +112,46 @@ LAYERS = [
     Layer("RepLKNet", "conv", (1, 128, 56, 56), 31, 1, 15),
     Layer("X3D", "conv", (1, 54, 16, 56, 56), 3, 1, 1),
     Layer("Conformer", "conv", (8, 256, 1000), 31, 1, 15),
+]
+
+AVERAGES = [
+    Layer("DenseNet", "average", (8, 128, 56, 56), 2, 2),
+    Layer("DenseNet", "average", (16, 512, 14, 14), 2, 2),
+    Layer("ResNet-D", "average", (8, 512, 28, 28), 2, 2),
+    Layer("Inception v3", "average", (8, 288, 35, 35), 3, 1, 1),
+    Layer("Inception v3", "average", (16, 1280, 8, 8), 3, 1, 1),
+    Layer("Inception v3 head", "average", (16, 768, 17, 17), 5, 3),
+    Layer("PoolFormer", "average", (8, 64, 56, 56), 3, 1, 1),
+    Layer("ShuffleNet", "average", (8, 240, 28, 28), 3, 2, 1),
+    Layer("I3D", "average", (2, 1024, 8, 7, 7), 2, 1),
+    Layer("ResNet", "adaptive average", (32, 2048, 7, 7), 1),
+    Layer("Squeeze-excite", "adaptive average", (8, 144, 56, 56), 1),
+    Layer("PSPNet", "adaptive average", (1, 2048, 65, 65), 3),
+    Layer("PSPNet", "adaptive average", (1, 2048, 65, 65), 6),
+    Layer("VGG at 320", "adaptive average", (16, 512, 10, 10), 7),
+    Layer("GoogLeNet head", "adaptive average", (16, 512, 14, 14), 4),
+    Layer("SPP-net", "adaptive max", (16, 256, 13, 13), 6),
+    Layer("CBAM", "adaptive max", (8, 256, 56, 56), 1),
+]
+
+ONE_INPUT = [
+    Layer("MobileNet", "conv", (1, 32, 112, 112), 3, 1, 1),
+    Layer("MobileNet", "conv", (1, 144, 56, 56), 3, 1, 1),
+    Layer("MobileNet", "conv", (1, 192, 28, 28), 3, 2, 1),
+    Layer("MobileNet", "conv", (1, 384, 14, 14), 3, 1, 1),
+    Layer("MobileNet", "conv", (1, 960, 7, 7), 3, 1, 1),
+    Layer("EfficientNet", "conv", (1, 672, 14, 14), 5, 1, 2),
+    Layer("EfficientNet", "conv", (1, 1152, 7, 7), 5, 1, 2),
+    Layer("ConvNeXt", "conv", (1, 192, 28, 28), 7, 1, 3),
+    Layer("ConvNeXt", "conv", (1, 768, 7, 7), 7, 1, 3),
+    Layer("Conformer", "conv", (1, 256, 250), 31, 1, 15),
+    Layer("ResNet stem", "pool", (1, 64, 112, 112), 3, 2, 1),
+    Layer("VGG", "pool", (1, 512, 14, 14), 2, 2),
+    Layer("YOLO SPPF", "pool", (1, 256, 20, 20), 5, 1, 2),
+    Layer("DenseNet", "average", (1, 256, 28, 28), 2, 2),
+    Layer("Inception v3", "average", (1, 768, 17, 17), 3, 1, 1),
+    Layer("ResNet", "adaptive average", (1, 2048, 7, 7), 1),
+    Layer("Squeeze-excite", "adaptive average", (1, 144, 56, 56), 1),
+    Layer("Squeeze-excite", "adaptive average", (1, 480, 14, 14), 1),
+    Layer("CBAM", "adaptive max", (1, 512, 28, 28), 1),
 ]

@@ -1,5 +1,6 @@
 """Tensors without their data: shape, dtype and strides."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -57,13 +58,13 @@ class TensorSpec:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-
-def byte_strides(spec: TensorSpec) -> tuple[int, ...]:
-    return tuple(stride * spec.dtype.itemsize for stride in spec.strides)
+    @functools.cached_property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.itemsize for stride in self.strides)
 
 
 def live_strides(spec: TensorSpec) -> tuple[int, ...]:

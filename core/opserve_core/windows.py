@@ -42,10 +42,21 @@ class Axis:
     def most_taps(self) -> int:
         return self.kernel if self.parts == 1 else max(1, (self.kernel - 2) // self.parts + 2)
 
+    @property
+    def overlap(self) -> float:
+        """In how many windows a cell lies, on average, at the most."""
+        return self.out * min(self.most_taps, math.ceil(self.size / self.dilation)) / self.size
+
     def bounds(self, output: Any) -> tuple[Any, Any]:
         """Where a window starts and ends, padding included. It takes an integer or an array of them."""
         start = output * self.stride - self.before
         return start // self.parts, -(-(start + self.extent) // self.parts)
+
+    def simplified(self) -> "Axis":
+        """Without the fields that make no difference, so that more windows share a kernel."""
+        return replace(
+            self, stride=self.stride if self.out > 1 else 1, dilation=self.dilation if self.kernel > 1 else 1
+        )
 
     def transposed(self) -> "Axis":
         """For windows with no dilation: from the outputs to the input. A cell's window is the outputs that hold it."""
@@ -57,6 +68,11 @@ class Axis:
             out=self.size,
             parts=self.stride,
         )
+
+
+def kept_axis(size: int) -> Axis:
+    """With no window: each cell is its own output."""
+    return Axis(size=size, out=size)
 
 
 def is_uneven(axes: Sequence[Axis]) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.tensors import Array, TensorSpec, byte_strides
+from opserve_core.tensors import Array, TensorSpec
 
 from .forks import bookkeeping
 
@@ -72,9 +72,8 @@ class BufferPool:
 
     def empty(self, spec: TensorSpec) -> Array:
         """For a spec with no gaps."""
-        nbytes = spec.nbytes
-        storage = self.take(nbytes) if nbytes >= POOLED_BYTES else None
-        return np.ndarray(spec.shape, spec.dtype, storage, strides=byte_strides(spec))
+        storage = self.take(spec.nbytes) if spec.nbytes >= POOLED_BYTES else None
+        return np.ndarray(spec.shape, spec.dtype, storage, 0, spec.byte_strides)
 
     def is_pinned(self, address: int) -> bool:
         return any(start <= address < start + size for start, size in self._pinned.copy().items())

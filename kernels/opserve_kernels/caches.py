@@ -4,7 +4,7 @@ import operator
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from .forks import bookkeeping
 
@@ -12,17 +12,16 @@ Entry = TypeVar("Entry")
 
 
 class SizedCache(Generic[Entry]):
-    """The least recently used entries make way."""
+    """The oldest entries make way, so that reading one changes nothing and takes no lock."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._entries: LRUCache[Hashable, tuple[Entry, int]] = LRUCache(most_bytes, operator.itemgetter(1))
+        self._entries: FIFOCache[Hashable, tuple[Entry, int]] = FIFOCache(most_bytes, operator.itemgetter(1))
 
     def get(self, key: Hashable) -> Entry | None:
-        with bookkeeping:
-            try:
-                return self._entries[key][0]
-            except KeyError:
-                return None
+        try:
+            return self._entries[key][0]
+        except KeyError:
+            return None
 
     def put(self, key: Hashable, entry: Entry, nbytes: int) -> None:
         """`nbytes` is what the key and the entry hold. One that would push out many others is not kept."""

@@ -3,12 +3,15 @@
 import dataclasses
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import Call, Operator
 from opserve_core.operators.functions import RANKS, Arguments, AtEachRank, Function, definition_of
-from opserve_core.tensors import TensorSpec
+from opserve_core.tensors import Array, TensorSpec
 
 from .arrays import as_array
 from .caches import SizedCache
@@ -20,22 +23,46 @@ CACHED_PLANS_BYTES = 16 << 20
 _plans: SizedCache[Plan] = SizedCache(CACHED_PLANS_BYTES)
 
 
-def _plan(operator: Operator, call: Call, specs: dict[str, Any], device: str) -> Plan:
-    return Plan(dataclasses.replace(call, **specs).problem(operator.rank), backend_for(device))
-
-
-def _run(operator: Operator, call: Call) -> Any:
-    arrays = {name: as_array(value, name) for name, value in call.tensors().items()}
-    device = resolve(call.device, home_of(next(iter(arrays.values()))))
-    options = repr((call.options(), call.output_layout))  # lists cannot be hashed, and True must not pass for 1
-    key = (operator, device, options, *[(array.shape, array.dtype, array.strides) for array in arrays.values()])
-    if (plan := _plans.get(key)) is None:
-        plan = _plan(operator, call, {name: TensorSpec.of(array) for name, array in arrays.items()}, device)
-        _plans.put(key, plan, sys.getsizeof(options) + plan._cached_bytes)
-    return plan(*arrays.values(), out=call.out, indices=call.indices_target())
-
-
 class InProcessFunction(Function[Arguments, Any]):
+    def __init__(self, operator: Operator) -> None:
+        super().__init__(operator, self._check_and_run)
+        self._tensor_names = operator.definition.tensor_names()
+        self._options_of = attrgetter(*operator.definition.option_names(), "output_layout", "device")
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        """A call like an earlier one, on NumPy's own arrays, has been checked. It takes a few microseconds."""
+        call = self._describe(*args, **kwargs)
+        given, arrays, key = vars(call), {}, self._key(call)
+        for name in self._tensor_names:
+            if type(array := given[name]) is np.ndarray:
+                arrays[name] = array
+                key += name, array.shape, array.dtype, array.strides, "cpu"
+            elif array is not None:
+                return self._check_and_run(self._operator, call)
+        plan = _plans.get(key)
+        if plan is None or not plan._is_on_host or call.out is not None or call.indices_target() is not None:
+            return self._check_and_run(self._operator, call)
+        return plan._run_on_host(arrays)
+
+    def _key(self, call: Call) -> tuple[Any, ...]:
+        """Its start, to which each tensor's layout is added. Lists cannot be hashed, and True must not pass for 1."""
+        return self, repr(self._options_of(call))
+
+    def _check_and_run(self, operator: Operator, call: Call) -> Any:
+        arrays: dict[str, Array] = {name: as_array(value, name) for name, value in call.tensors().items()}
+        key = self._key(call)
+        for name, array in arrays.items():
+            key += name, array.shape, array.dtype, array.strides, home_of(array)
+        if (plan := _plans.get(key)) is None:
+            specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
+            plan = self._plan(call, specs, home_of(next(iter(arrays.values()))))
+            _plans.put(key, plan, sys.getsizeof(key[1]) + plan._cached_bytes)
+        return plan(*arrays.values(), out=call.out, indices=call.indices_target())
+
+    def _plan(self, call: Call, specs: dict[str, Any], home: str) -> Plan:
+        device = resolve(call.device, home)
+        return Plan(dataclasses.replace(call, **specs).problem(self._operator.rank), backend_for(device))
+
     def plan(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
         """Check a call once, to run it many times.
 
@@ -49,11 +76,9 @@ class InProcessFunction(Function[Arguments, Any]):
         for name, example in call.tensors().items():
             if hasattr(example, "strides") and not isinstance(example, TensorSpec):
                 specs[name], home = TensorSpec.of(example), home_of(example)
-        return _plan(self._operator, call, specs, resolve(call.device, home))
+        return self._plan(call, specs, home)
 
 
 def at_each_rank(definition: Callable[Arguments, Call]) -> AtEachRank[InProcessFunction[Arguments]]:
-    first, second, third = (
-        InProcessFunction[Arguments](Operator(definition_of(definition), rank), _run) for rank in RANKS
-    )
+    first, second, third = (InProcessFunction[Arguments](Operator(definition_of(definition), rank)) for rank in RANKS)
     return first, second, third

@@ -1,18 +1,19 @@
 """Compiled kernels: which are kept, and when the others are freed."""
 
 import collections
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
-
-from cachetools import LRUCache
 
 from .forks import bookkeeping, compiling
 
 DEFAULT_MAX_KERNELS = 512
 # Below this many taps a general kernel is done in microseconds, so no kernel is compiled for the window.
 LEAST_TAPS_TO_SPECIALISE = 1 << 15
+
+_uses = itertools.count()
 
 
 class Variant(Protocol):
@@ -23,12 +24,13 @@ class Variant(Protocol):
         """Whether it is one of the fixed few that take any window."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Kernel:
     """Its code stays in memory for as long as anybody holds this object, so hold it during a call."""
 
     function: Callable[..., Any]
     free: Callable[[], None]
+    last_used: int = 0  # a number, so that using a kernel takes no lock
 
 
 class KernelCache:
@@ -38,9 +40,9 @@ class KernelCache:
         self, build: Callable[[Any], Kernel], max_kernels: int, least_taps: int = LEAST_TAPS_TO_SPECIALISE
     ) -> None:
         self.compiled = 0  # ever, freed ones too
-        self._build, self._least_taps = build, least_taps
+        self._build, self._max_kernels, self._least_taps = build, max_kernels, least_taps
         self._general: dict[Variant, Kernel] = {}
-        self._recent: LRUCache[Variant, Kernel] = LRUCache(max_kernels)
+        self._recent: dict[Variant, Kernel] = {}
         self._in_memory: weakref.WeakValueDictionary[Variant, Kernel] = weakref.WeakValueDictionary()
         self._to_free: collections.deque[Callable[[], None]] = collections.deque()
 
@@ -49,14 +51,14 @@ class KernelCache:
 
     def specialises(self, taps: int) -> bool:
         """Whether a problem gets kernels of its own. What is compiled has no say, so a result's bits never vary."""
-        return self._recent.maxsize > 0 and taps >= self._least_taps
+        return self._max_kernels > 0 and taps >= self._least_taps
 
     def find(self, variant: Variant) -> Kernel | None:
         with bookkeeping:
-            try:
-                return self._recent[variant]
-            except KeyError:
-                return self._in_memory.get(variant)
+            kernel = self._in_memory.get(variant)
+        if kernel:
+            kernel.last_used = next(_uses)
+        return kernel
 
     def get(self, variant: Variant) -> Kernel:
         """The kernel, compiled now if need be."""
@@ -69,9 +71,31 @@ class KernelCache:
             kernel = self._build(variant)
             # Freeing waits for the compiler, so the thread that lets go of a kernel leaves that to this one.
             weakref.finalize(kernel, self._to_free.append, kernel.free).atexit = False
+            kernel.last_used = next(_uses)
             with bookkeeping:
                 (self._general if variant.is_general else self._recent)[variant] = self._in_memory[variant] = kernel
                 self.compiled += 1
+                if len(self._recent) > self._max_kernels:
+                    del self._recent[min(self._recent.items(), key=lambda kept: kept[1].last_used)[0]]
             while self._to_free:
                 self._to_free.popleft()()
             return kernel
+
+
+class KernelGroup:
+    """A program's kernels. It remembers them without keeping them, since looking a variant up takes microseconds."""
+
+    def __init__(self, cache: KernelCache, variants: Sequence[Variant]) -> None:
+        self._cache, self._variants = cache, variants
+        self._remembered: list[Callable[[], Kernel | None]] = [lambda: None]
+
+    def get(self) -> list[Kernel]:
+        kernels = []
+        for remembered in self._remembered:
+            if (kernel := remembered()) is None:
+                kernels = list(map(self._cache.get, self._variants))
+                self._remembered = list(map(weakref.ref, kernels))
+                break
+            kernel.last_used = next(_uses)
+            kernels.append(kernel)
+        return kernels

@@ -7,7 +7,7 @@ from typing import Any
 
 from opserve_core.errors import ArgumentError
 from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec, byte_strides, live_strides
+from opserve_core.tensors import Array, TensorSpec, live_strides
 
 from .arrays import check_is_array, check_output, check_separate, home_of_all
 from .backend import BYTES_PER_PASS, Backend, Program, prepare
@@ -24,9 +24,10 @@ class Plan:
 
     def __init__(self, problem: Problem, backend: Backend) -> None:
         self._problem, self._backend = problem, backend
-        self._expected = [(spec.shape, spec.dtype, byte_strides(spec)) for spec in problem.inputs.values()]
+        self._expected = [(spec.shape, spec.dtype, spec.byte_strides) for spec in problem.inputs.values()]
         self._program_into = functools.lru_cache(KEPT_OUTPUT_LAYOUTS)(self._prepare)
         self._program = self._program_into(*problem.outputs.values())
+        self._outputs, self._is_on_host = list(problem.outputs.items()), backend.device == "cpu"
         self._cached_bytes = KEPT_OUTPUT_LAYOUTS * self._program.passes * BYTES_PER_PASS  # the most that it holds
 
     @property
@@ -58,6 +59,15 @@ class Plan:
         else:
             results = self._run_away_from(backend_for(home), tensors, given)
         return tuple(results.values()) if len(results) > 1 else next(iter(results.values()))
+
+    def _run_on_host(self, tensors: dict[str, Array]) -> Any:
+        """The short way, for NumPy arrays that are known to fit. The results are added to `tensors`."""
+        results = []
+        for name, spec in self._outputs:
+            tensors[name] = result = self._backend.empty(spec)
+            results.append(result)
+        self._program.run(tensors)
+        return tuple(results) if len(results) > 1 else result
 
     def _prepare(self, *outputs: TensorSpec) -> Program:
         named = dict(zip(self.outputs, outputs, strict=True))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opserve_core.dtypes import FLOAT_DTYPES
-from opserve_core.tensors import byte_strides, dense_strides
+from opserve_core.tensors import dense_strides
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda import launches
 from opserve_kernels.cuda.schedules import convolution
@@ -46,7 +46,7 @@ def problem_of(rule, tensors, arguments):
 def placed(emulated, spec, shift):
     """A device array that starts `shift` elements into its allocation."""
     start = emulated.module.cuda.alloc(spec.nbytes + shift * spec.dtype.itemsize) + shift * spec.dtype.itemsize
-    return emulated.module.ndarray(spec.shape, spec.dtype, start, byte_strides(spec))
+    return emulated.module.ndarray(spec.shape, spec.dtype, start, spec.byte_strides)
 
 
 @layouts

@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 
-from opserve_core.tensors import byte_strides, reach
+from opserve_core.tensors import reach
 from opserve_kernels import TensorSpec
 from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cpu.backend import CpuBackend
@@ -33,7 +33,7 @@ class FencedPool(BufferPool):
             assert protect(pages.ctypes.data + fence, mmap.PAGESIZE, 0) == 0
         pages[mmap.PAGESIZE : -mmap.PAGESIZE] = POISON
         start = mmap.PAGESIZE + (room - span if next(self.at_the_end) else 0)
-        return np.ndarray(spec.shape, spec.dtype, pages, start - low, byte_strides(spec))
+        return np.ndarray(spec.shape, spec.dtype, pages, start - low, spec.byte_strides)
 
 
 class Fenced:

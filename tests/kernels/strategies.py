@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
-from opserve_core.tensors import byte_strides, reach
+from opserve_core.tensors import reach
 from opserve_kernels import TensorSpec
 
 LAYOUTS = ["row_major", "channels_last", "gaps", "crop", "reversed", "fortran"]
@@ -139,7 +139,7 @@ def laid_out(array, layout, may_repeat=range(5)):
         spec = TensorSpec(array.shape, array.dtype, layout.of(array.shape, may_repeat))
         low, high = reach(spec)
         storage = np.full(high - low + 1, filler, array.dtype)
-        view = np.ndarray(array.shape, array.dtype, storage, -low * array.itemsize, byte_strides(spec))
+        view = np.ndarray(array.shape, array.dtype, storage, -low * array.itemsize, spec.byte_strides)
     elif layout == "gaps":
         view = np.full((*array.shape[:-1], array.shape[-1] * 2), filler, array.dtype)[..., ::2]
     elif layout == "crop":

@@ -1,7 +1,8 @@
 """The tuned CPU back end: vector kernels compiled by LLVM, run on a thread pool."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +11,14 @@ from opserve_core.tensors import Array
 
 from ..backend import HostBackend, Program
 from ..buffers import BufferPool, host_buffers
-from ..kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache
+from ..kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache, KernelGroup, Variant
 from ..reference.backend import prepare_reference
 from ..stopping import current_stop_flag
+from .emit.filters import FilterVariant, write_filter_kernel
 from .emit.indexed import IndexedVariant, write_indexed_kernel
 from .emit.spread import SpreadVariant, write_spread_kernel
+from .emit.sweep.kernel import write_sweep_kernel
+from .emit.sweep.variants import SweepVariant
 from .emit.variants import WindowVariant
 from .emit.weight_gradient import write_weight_gradient
 from .emit.window_kernel import write_window_kernel
@@ -26,13 +30,21 @@ from .plan.operators import PLANNERS
 _MAX_BYTES = 2**56
 
 
-def _build(variant: WindowVariant | IndexedVariant | SpreadVariant) -> Kernel:
-    if isinstance(variant, IndexedVariant):
-        return compile_kernel(functools.partial(write_indexed_kernel, variant))
-    if isinstance(variant, SpreadVariant):
-        return compile_kernel(functools.partial(write_spread_kernel, variant))
-    write = write_weight_gradient if variant.for_weight_gradient else write_window_kernel
-    return compile_kernel(functools.partial(write, variant))
+def _write_window_or_weight_gradient(variant: WindowVariant, *arguments: Any) -> None:
+    (write_weight_gradient if variant.for_weight_gradient else write_window_kernel)(variant, *arguments)
+
+
+_WRITERS: dict[type, Callable[..., Any]] = {
+    FilterVariant: write_filter_kernel,
+    IndexedVariant: write_indexed_kernel,
+    SpreadVariant: write_spread_kernel,
+    SweepVariant: write_sweep_kernel,
+    WindowVariant: _write_window_or_weight_gradient,
+}
+
+
+def _build(variant: Variant) -> Kernel:
+    return compile_kernel(functools.partial(_WRITERS[type(variant)], variant))
 
 
 def has_kernels(problem: Problem) -> bool:
@@ -60,11 +72,12 @@ class CpuBackend(HostBackend):
         if not has_kernels(problem):
             return prepare_reference(problem)
         passes = PLANNERS[problem.definition](problem, self.kernels.specialises(problem.taps))
+        group = KernelGroup(self.kernels, passes.variants)
 
         def run(tensors: Mapping[str, Array]) -> None:
-            kernels, stop_flag = list(map(self.kernels.get, passes.variants)), current_stop_flag()
+            kernels, stop_flag = group.get(), current_stop_flag()
             calls = [functools.partial(kernel.function, stop_flag.address) for kernel in kernels]
             passes.run(calls, tensors, self.buffers)
             stop_flag.check()
 
-        return Program(run, passes.scratch_bytes, passes.variants)
+        return Program(run, passes.taps or problem.taps, passes.scratch_bytes, passes.variants)

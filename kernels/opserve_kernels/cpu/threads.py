@@ -13,8 +13,8 @@ from ..cpu_count import available_cpus
 from ..forks import bookkeeping
 
 MAX_THREADS = 1024
-# Waking a thread costs about as much as a kernel takes for this many bytes.
-MIN_BYTES_PER_THREAD = 1 << 20
+# Waking a thread and then waiting for it costs about as much as a kernel takes for this many bytes.
+MIN_BYTES_PER_THREAD = 3 << 20
 # Several pieces a thread, so that one which starts late or is preempted holds nobody up.
 PIECES_PER_THREAD = 4
 

@@ -79,7 +79,8 @@ class CudaBackend:
         # Indices come to the host when a refusal has to be worded.
         indices = problem.inputs["indices"].nbytes if "indices" in problem.inputs else 0
         scratch_bytes = indices + sum(spec.nbytes for spec in schedule.scratch.values())
-        return Program(runner, scratch_bytes, [launch.variant for launch in (*schedule.shortcuts, *schedule.steps)])
+        variants = [launch.variant for launch in (*schedule.shortcuts, *schedule.steps)]
+        return Program(runner, schedule.taps, scratch_bytes, variants)
 
     def _prepare_on_host(self, problem: Problem) -> Program:
         """For an operator that has no kernels here."""
@@ -93,7 +94,7 @@ class CudaBackend:
                 tensors[name][...] = self.upload(result)
 
         copied_bytes = sum(spec.nbytes for spec in problem.inputs.values()) + problem.output_bytes
-        return Program(run, reference.scratch_bytes + copied_bytes)
+        return Program(run, reference.taps, reference.scratch_bytes + copied_bytes)
 
     def memory_held(self) -> int:
         """Bytes of live arrays on the device, and of the blocks that CuPy keeps for reuse."""

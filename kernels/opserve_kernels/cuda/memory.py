@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from opserve_core.tensors import Array, TensorSpec, byte_strides, reach
+from opserve_core.tensors import Array, TensorSpec, reach
 
 from ..buffers import BufferPool
 from .library import OUT_OF_MEMORY, status_of
@@ -36,7 +36,7 @@ class DeviceMemory:
     def empty(self, spec: TensorSpec) -> Array:
         below, nbytes = _span(spec)
         start = self._cupy.cuda.alloc(nbytes)
-        return self._cupy.ndarray(spec.shape, spec.dtype, start + below if below else start, byte_strides(spec))
+        return self._cupy.ndarray(spec.shape, spec.dtype, start + below if below else start, spec.byte_strides)
 
     def zeros(self, spec: TensorSpec) -> Array:
         """For a spec with no gaps."""
@@ -62,7 +62,7 @@ class DeviceMemory:
         runtime, stream = self._cupy.cuda.runtime, self._cupy.cuda.get_current_stream()
         runtime.memcpyAsync(buffer.ctypes.data, array.data.ptr - below, nbytes, runtime.memcpyDeviceToHost, stream.ptr)
         stream.synchronize()
-        return np.ndarray(spec.shape, spec.dtype, buffer, below, byte_strides(spec))
+        return np.ndarray(spec.shape, spec.dtype, buffer, below, spec.byte_strides)
 
     def _send(self, source: NDArray[np.uint8], target: int) -> None:
         runtime, stream = self._cupy.cuda.runtime, self._cupy.cuda.get_current_stream()

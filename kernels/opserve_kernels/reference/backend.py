@@ -26,7 +26,7 @@ def prepare_reference(problem: Problem) -> Program:
         with np.errstate(all="ignore"):
             solver.solve(problem, **problem.volumes(tensors))
 
-    return Program(run, solver.held_bytes(problem) + min(problem.taps, BLOCK_CELLS) * BYTES_PER_CELL)
+    return Program(run, problem.taps, solver.held_bytes(problem) + min(problem.taps, BLOCK_CELLS) * BYTES_PER_CELL)
 
 
 class NumpyBackend(HostBackend):

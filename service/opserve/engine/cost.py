@@ -43,19 +43,25 @@ class Cost(NamedTuple):
     """Of one job on one device."""
 
     work: int
+    work_of_steps: Sequence[int]
     scratch_bytes: int
     variants: Sequence[Variant]  # the kernels that it needs; it waits for the compiler if one is missing
 
 
-def work_of(problem: Problem, scratch_bytes: int = 0) -> int:
-    """A kernel is bound by its arithmetic or by its memory. A broadcast tensor counts at its full size."""
+def least_work(problem: Problem, scratch_bytes: int = 0) -> int:
+    """What its memory costs, whatever the algorithm. A broadcast tensor counts at its full size."""
     touched = sum(spec.nbytes for spec in problem.inputs.values()) + problem.output_bytes + scratch_bytes
-    return max(problem.taps, touched // BYTES_PER_WORK)
+    return touched // BYTES_PER_WORK
+
+
+def work_of(problem: Problem, program: Program) -> int:
+    """A kernel is bound by its arithmetic or by its memory."""
+    return max(program.taps, least_work(problem, program.scratch_bytes))
 
 
 def cost_of(problems: Sequence[Problem], programs: Sequence[Program]) -> Cost:
-    scratch = [program.scratch_bytes for program in programs]
+    of_steps = list(map(work_of, problems, programs))
     further_passes = sum(program.passes for program in programs) - 1  # the first is part of any request
-    work = max(sum(map(work_of, problems, scratch)), further_passes * WORK_TO_RUN_A_PASS)
+    work = max(sum(of_steps), further_passes * WORK_TO_RUN_A_PASS)
     variants = dict.fromkeys(variant for program in programs for variant in program.variants)
-    return Cost(work, max(scratch), list(variants))
+    return Cost(work, of_steps, max(program.scratch_bytes for program in programs), list(variants))

@@ -12,7 +12,7 @@ from opserve_kernels import ArgumentError, TensorSpec
 from opserve_kernels.backend import BYTES_PER_TENSOR, Backend, Program
 from opserve_kernels.stopping import current_stop_flag
 
-from .cost import work_of
+from .cost import least_work
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
@@ -38,7 +38,7 @@ class Job:
         self.outputs = {name: made[name] for name in outputs}
         self.with_strides = layout != "row_major"
         self.problems = [step.problem for step in steps]
-        self.work = sum(map(work_of, self.problems))  # at the least; a device adds its scratch and its passes
+        self.least_work = list(map(least_work, self.problems))  # of each step; a device says what it really takes
         self.output_size = sum(spec.size for spec in self.outputs.values())
         self.moved_bytes = sum(spec.nbytes for spec in (*inputs.values(), *self.outputs.values()))
 

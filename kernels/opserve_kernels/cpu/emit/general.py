@@ -66,7 +66,7 @@ def reduce_unevenly(strip: Strip, reduction: Reduction) -> None:
     walk, code = strip.walk, strip.walk.code
     depth, height, width = walk.sizes.axes
     starts, ends = real_bounds(width, strip.columns.outputs)
-    widest = (ends - starts).largest()
+    widest = (ends - starts).reduced("smax")
     slices = real_bounds(depth, strip.depth)
     with code.loop(*strip.rows) as row:
         state = [Variable(value) for value in reduction.start()]

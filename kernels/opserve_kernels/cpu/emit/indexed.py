@@ -66,13 +66,6 @@ class IndexedSizes:
     plane_strides: tuple[Any, ...] = (0,) * 5
 
 
-def _divide(number: Value, divisor: Value) -> tuple[Value, Value]:
-    """Floor division of whole float64 numbers below 2^50, without a division in the loop."""
-    quotient = (number + 0.5) * (1.0 / divisor)
-    quotient = number.code.call("floor", quotient.raw.type, [quotient.raw.type], quotient)
-    return quotient, number - quotient * divisor
-
-
 class _Writer:
     def __init__(self, variant: IndexedVariant, code: Code, sizes: IndexedSizes, tensors: Sequence[Value]) -> None:
         self.variant, self.code, self.sizes = variant, code, sizes
@@ -96,13 +89,13 @@ class _Writer:
             for at in range(2, 2 - self.variant.rank, -1):
                 axis, position = sizes.axes[at], rest
                 if at > 3 - self.variant.rank:
-                    rest, position = _divide(rest, axis.size.cast("sitofp", F64))
+                    rest, position = rest.divided(axis.size.cast("sitofp", F64))
                 start = cell[2 + at].cast("sitofp", F64) * axis.stride.cast("sitofp", F64)
                 parts = axis.parts.cast("sitofp", F64)
                 offset = position * parts - (start - axis.before.cast("sitofp", F64))
                 outside = (offset <= 0 - parts) | (offset >= axis.extent.cast("sitofp", F64))
                 if self.variant.dilated:
-                    outside |= _divide(offset, axis.dilation.cast("sitofp", F64))[1] > 0
+                    outside |= offset.divided(axis.dilation.cast("sitofp", F64))[1] > 0
                 wrong.value |= live & outside
         self.failed.value |= wrong.value.any()
 

@@ -49,7 +49,7 @@ class SourceRow:
         return self._cell_at(column) if self.width.may_pad(offset) else self.strip.address_in(self.address, column)
 
     def _cell_at(self, column: Value) -> Value:
-        return self.strip.address_in(self.address, self.strip.walk.copied_cell(self.strip.columns.axis, column))
+        return self.strip.address_in(self.address, self.strip.walk.copied_column(column))
 
     def _with_copied_padding(self, cells: Value, offset: int) -> Value:
         """Each cell of padding that this tap can lie on is loaded alone, and put in the lane that has it."""

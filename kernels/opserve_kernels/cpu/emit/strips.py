@@ -20,7 +20,7 @@ import numpy as np
 from opserve_core.padding_modes import PaddingMode
 
 from ...buffers import CACHE_LINE
-from ..jit.code import BIT, I32, I64, Code, Operand, Value, Variable
+from ..jit.code import BIT, F64, I32, I64, Code, Operand, Value, Variable
 from ..jit.elements import Element
 from .streaming import Stream
 from .variants import PaddingRule, WindowSizes, WindowVariant
@@ -62,6 +62,7 @@ class Walk:
     def __init__(self, code: Code, variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Value]) -> None:
         self.code, self.variant, self.sizes = code, variant, sizes
         self.source, self.filters, target, indices = tensors
+        self.bias = indices  # a convolution has no indices
         self.element = Element(code, variant.dtype)
         self.lanes = variant.lanes
         self.position_type = I64 if variant.long_positions else I32
@@ -97,18 +98,17 @@ class Walk:
         with self.code.odometer(start, stop, [grid[at] for at in order]) as digits:
             yield [digits[order.index(at)] for at in range(6)]
 
-    def filter_address(self, channel: Value, copy: Value, tap: Operand) -> Value:
-        """Filters lie as (block of channels, copy, tap, lane), with the bias after the last tap."""
+    @property
+    def taps(self) -> Value:
         depth, height, width = self.sizes.axes
-        entries: Value = depth.kernel * height.kernel * width.kernel + 1
-        offset: Value = (
-            channel * self.sizes.multiplier + copy * self.strip_channels
-        ) * entries + tap * self.strip_channels
-        return self.filters + offset * self.variant.filter_dtype.itemsize
+        count: Value = depth.kernel * height.kernel * width.kernel
+        return count
 
-    def padding_rule_is(self, rule: PaddingRule) -> Value:
-        matches: Value = self.sizes.padding_rule.equals(int(rule))
-        return matches
+    def filter_address(self, channel: Value, copy: Value, tap: Operand) -> Value:
+        """Filters lie as (block of channels, copy, tap, lane). Packed ones have the bias after the last tap."""
+        entries, lanes = self.taps + int(not self.variant.weights_in_place), self.variant.filter_lanes
+        offset: Value = (channel * self.sizes.multiplier + copy * lanes) * entries + tap * lanes
+        return self.filters + offset * self.variant.filter_dtype.itemsize
 
     def row_position(self, z: Value, y: Value) -> Value:
         """The flat position, in its plane, of a source row's first cell."""
@@ -122,16 +122,23 @@ class Walk:
             return self.code.constant(BIT, 1, position.lanes)
         return position.within(axis.size)
 
-    def copied_cell(self, axis: Any, position: Value) -> Value:
+    def copied_cell(self, size: Value, position: Value) -> Value:
         """As `PaddingMode.copied_cell`. Spare rows and lanes, which lie past the padding, get some real cell."""
-        mode, last = self.variant.padding_mode, axis.size - 1
+        mode, last = self.variant.padding_mode, size - 1
         if mode is PaddingMode.REFLECT:
             position = position.max(0 - position).min(2 * last - position)
         elif mode is PaddingMode.CIRCULAR:
-            position = (position < 0).select(
-                position + axis.size, (position > last).select(position - axis.size, position)
-            )
+            position = (position < 0).select(position + size, (position > last).select(position - size, position))
         return position.min(last).max(0) if mode else position
+
+    def copied_column(self, column: Value) -> Value:
+        """`copied_cell` along a row, whose columns may be interleaved channels."""
+        channels, width = self.variant.interleaved, self.sizes.axes[2]
+        if channels == 1 or not self.variant.padding_mode:
+            return self.copied_cell(width.size, column)
+        in_padded_row: Value = column + width.before
+        pixel = in_padded_row // channels - width.before // channels
+        return self.copied_cell(width.size // channels, pixel) * channels + in_padded_row % channels
 
     def zeros(self) -> Value:
         return self.code.constant(self.element.working, 0, self.lanes)
@@ -145,8 +152,15 @@ def window_start(axis: Any, cell: Operand) -> Value:
 def real_bounds(axis: Any, cell: Value) -> tuple[Value, Value]:
     """`Axis.bounds` without the padding, for an axis that has no dilation and may be uneven."""
     start = window_start(axis, cell.resized(I64))
-    end = ((start + axis.kernel).max(0) + (axis.parts - 1)) // axis.parts
-    return start.max(0) // axis.parts, end.min(axis.size)
+
+    parts_of_a_cell: Value = axis.parts
+
+    def in_cells(parts: Value) -> Value:
+        if not parts.lanes:
+            return parts // parts_of_a_cell
+        return parts.cast("sitofp", F64).divided(parts_of_a_cell.cast("sitofp", F64))[0].cast("fptosi", I64)
+
+    return in_cells(start.max(0)), in_cells((start + axis.kernel).max(0) + (axis.parts - 1)).min(axis.size)
 
 
 class Columns:
@@ -180,6 +194,8 @@ class Strip:
         across_channels = walk.variant.across_channels
         left = sizes.channels - self.channel if across_channels else self.columns.axis.out - self.columns.first
         self.live: Value = walk.lane < left.min(walk.lanes)
+        must_check = walk.variant.weights_in_place and walk.variant.needs_finite_weights
+        self._padding_rule: Value = self._checked_padding_rule() if must_check else sizes.padding_rule
         # Of the first lane's window, in row and slice 0 of its plane.
         self.offset: Value = (
             self.image * sizes.source[0] + self.channel * sizes.source[1] + self.columns.start * sizes.source[4]
@@ -187,7 +203,8 @@ class Strip:
 
     def source_row(self, z: Value, y: Value) -> Value:
         strides: Sequence[Value] = self.walk.sizes.source
-        z, y = map(self.walk.copied_cell, self.walk.sizes.axes, (z, y))
+        depth, height, _ = self.walk.sizes.axes
+        z, y = self.walk.copied_cell(depth.size, z), self.walk.copied_cell(height.size, y)
         return self.walk.source + self.offset + z * strides[2] + y * strides[3]
 
     def address_in(self, row: Value, column: Value) -> Value:
@@ -213,7 +230,7 @@ class Strip:
             with inner:
                 value.value = self.read_columns(row, columns.start + offset, mask)
             with edge:
-                value.value = self.read_columns(row, walk.copied_cell(columns.axis, columns.starts + offset), mask)
+                value.value = self.read_columns(row, walk.copied_column(columns.starts + offset), mask)
         return value.value
 
     def cell(self, row: Value) -> tuple[Value, ...]:
@@ -229,10 +246,34 @@ class Strip:
 
     def weight(self, tap: Operand) -> Value:
         """One tap of each lane's filter."""
+        walk, variant = self.walk, self.walk.variant
+        # Interleaved channels have a block of filters for each channel that a strip can start with.
+        channel = self.columns.first % variant.interleaved * walk.lanes if variant.interleaved > 1 else self.channel
+        lanes = walk.lanes if variant.filter_lanes > 1 else 0
+        return walk.code.load(walk.filter_address(channel, self.copy, tap), walk.element.working, lanes).spread(
+            walk.lanes
+        )
+
+    def bias(self) -> Value:
         walk = self.walk
-        address = walk.filter_address(self.channel, self.copy, tap)
-        lanes = walk.lanes if walk.variant.across_channels else 0
-        return walk.code.load(address, walk.element.working, lanes).spread(walk.lanes)
+        if not walk.variant.weights_in_place:
+            return self.weight(walk.taps)
+        address = walk.bias + (self.channel * walk.sizes.multiplier + self.copy) * walk.sizes.bias_stride
+        return walk.code.load(address, walk.element.working).spread(walk.lanes)
+
+    def _checked_padding_rule(self) -> Value:
+        """For weights that nothing has looked at yet."""
+        walk, code = self.walk, self.walk.code
+        differences = Variable(walk.zeros())
+        with code.loop(0, walk.taps, walk.lanes) as tap:
+            address = walk.filter_address(self.channel, self.copy, tap)
+            weights = code.load_masked(address, walk.lane < (walk.taps - tap).min(walk.lanes), walk.zeros())
+            differences.value += weights - weights
+        has_nan = differences.value.either_nan(differences.value).any()
+        return has_nan.select(code.constant(I64, int(PaddingRule.MULTIPLIES_ZERO)), int(PaddingRule.EITHER))
+
+    def padding_rule_is(self, rule: PaddingRule) -> Value:
+        return self._padding_rule.equals(int(rule))
 
 
 def piece(number: Value, length: Value, whole: Value) -> tuple[Value, Value]:

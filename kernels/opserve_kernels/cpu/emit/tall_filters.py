@@ -20,8 +20,8 @@ def convolve_tall(strip: Strip) -> None:
     _, height, width = walk.sizes.axes
     first, end = strip.rows
     top = window_start(height, first)
-    sums = [Variable(strip.weight(height.kernel * width.kernel)) for _ in range(count)]
-    may_skip = walk.padding_rule_is(PaddingRule.EITHER) & int(not walk.variant.padding_mode)
+    sums = [Variable(strip.bias()) for _ in range(count)]
+    may_skip = strip.padding_rule_is(PaddingRule.EITHER) & int(not walk.variant.padding_mode)
     first_tap = may_skip.select((1 - count - top).max(0), 0)
     end_tap = may_skip.select((height.size - top).min(height.kernel), height.kernel)
     with code.loop(0, width.kernel) as tap_x:

@@ -66,6 +66,8 @@ class WindowVariant:
     index_spacing: int = 0
     index_dtype: str | None = None
     long_positions: bool = False  # they need 64 bits
+    interleaved: int = 1  # a convolution's few channels, walked as one long row; each lane has its own filter
+    weights_in_place: bool = False  # they are read where they lie, and so is the bias; else they are packed
     is_uneven: bool = False  # as some axis is
     padding_mode: PaddingMode = PaddingMode.ZEROS
     window: tuple[TileAxis, TileAxis, TileAxis] | None = None  # only a tile has its window compiled in
@@ -84,6 +86,16 @@ class WindowVariant:
     def vectors(self) -> int:
         """How many registers a strip's lanes take."""
         return math.ceil(self.lanes * sum_dtype(self.dtype).itemsize / machine().vector_bytes)
+
+    @property
+    def filter_lanes(self) -> int:
+        """How many filters a strip has."""
+        return self.lanes if self.across_channels or self.interleaved > 1 else 1
+
+    @property
+    def needs_finite_weights(self) -> bool:
+        """For its fast code, which jumps over padding."""
+        return self.skips_padding or self.sums_at_once > 1
 
     @property
     def can_stream(self) -> bool:
@@ -112,6 +124,7 @@ class WindowSizes:
     indices: tuple[Any, ...] = (0,) * 5
     readable: tuple[Any, ...] = (0, 0)  # the source's storage, as offsets from its address
     attributes: tuple[Any, ...] = (0,) * MOST_ATTRIBUTES  # the problem's, for the reduction
+    bias_stride: Any = 0
     padding_rule: Any = PaddingRule.EITHER
     unit_images: Any = 1  # only a weight's gradient has more
     unit_channels: Any = 0

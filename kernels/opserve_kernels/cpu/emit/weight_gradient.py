@@ -65,5 +65,4 @@ def write_weight_gradient(variant: WindowVariant, code: Code, numbers: Value, *a
             with code.when(tap_x + at < width.kernel):
                 _add_to_total(walk, walk.filter_address(channel, copy, tap + at), total.value)
         with code.when(tap.equals(0)):
-            taps = depth.kernel * height.kernel * width.kernel
-            _add_to_total(walk, walk.filter_address(channel, copy, taps), bias.value)
+            _add_to_total(walk, walk.filter_address(channel, copy, walk.taps), bias.value)

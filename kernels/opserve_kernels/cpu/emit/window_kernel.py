@@ -58,7 +58,7 @@ def _general_strip(strip: Strip) -> None:
     if walk.variant.sums_at_once == 1:
         reduce_generally(strip, walk.variant.reduction(strip))
         return
-    with walk.code.either(walk.padding_rule_is(PaddingRule.ADDS_NOTHING), likely=False) as (masked, plain):
+    with walk.code.either(strip.padding_rule_is(PaddingRule.ADDS_NOTHING), likely=False) as (masked, plain):
         with masked:
             reduce_generally(strip, walk.variant.reduction(strip))
         with plain:
@@ -76,7 +76,7 @@ def _tiled_strip(strip: Strip, blank: Value, offsets: tuple[Value, Value]) -> No
 
 
 def write_window_kernel(variant: WindowVariant, code: Code, numbers: Value, *arguments: Value) -> None:
-    """Its tensors are the source, the packed filters, the target and the indices."""
+    """Its tensors are the source, the filters, the target, and the indices or a bias that is not packed."""
     *tensors, start, stop = arguments
     sizes = unpack(code, numbers, WindowSizes())
     walk = Walk(code, variant, sizes, tensors)

@@ -53,13 +53,13 @@ class Value:
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # for what is not negative
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
-    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
     __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ["<", "<=", ">", ">=", "=="])
     within = _comparison("<", "icmp_unsigned")  # 0 <= self < other
 
     def __invert__(self) -> "Value":
-        return self.code.emit("xor", *self.code.unify(self, -1))
+        return self ^ -1
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known while it is being emitted")
@@ -96,17 +96,34 @@ class Value:
     def max(self, other: Operand) -> "Value":
         return (self > other).select(self, other)
 
+    def unsigned_min(self, other: Operand) -> "Value":
+        return self.within(other).select(self, other)
+
+    def unsigned_max(self, other: Operand) -> "Value":
+        return self.within(other).select(other, self)
+
+    def sign_bits(self) -> "Value":
+        """All ones where an integer is negative, else zero."""
+        return self.code.emit("ashr", *self.code.unify(self, self.scalar.width - 1))
+
+    def divided(self, divisor: "Value") -> tuple["Value", "Value"]:
+        """Floor division and its remainder, for whole float64 numbers below 2^50, without a division in the loop."""
+        quotient = (self + 0.5) * (1.0 / divisor)
+        quotient = self.code.call("floor", quotient.raw.type, [quotient.raw.type], quotient)
+        return quotient, self - quotient * divisor
+
     def either_nan(self, other: "Value") -> "Value":
         return self.code.emit("fcmp_unordered", "uno", self, other)
 
     def plus_product(self, left: Operand, right: Operand) -> "Value":
         return self.code.call("fmuladd", self.raw.type, [self.raw.type], *self.code.unify(left, right, self))
 
-    def any(self) -> "Value":
-        return self.code.call("vector.reduce.or", BIT, [self.raw.type], self)
+    def reduced(self, operation: str) -> "Value":
+        """All lanes as one, by LLVM's name for the operation."""
+        return self.code.call(f"vector.reduce.{operation}", self.scalar, [self.raw.type], self) if self.lanes else self
 
-    def largest(self) -> "Value":
-        return self.code.call("vector.reduce.smax", self.scalar, [self.raw.type], self) if self.lanes else self
+    def any(self) -> "Value":
+        return self.reduced("or")
 
     def total(self) -> "Value":
         """The sum of the lanes, in a fixed order."""

@@ -17,7 +17,7 @@ from .machine import machine
 _ARGUMENTS = 8
 _Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * _ARGUMENTS)  # a call releases the GIL
 
-# A kernel that has been given its stop flag. It returns 0, or 1 if it met a bad index.
+# A kernel that has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
 BoundKernel: TypeAlias = Callable[[int, int, int, int, int, int, int], int]
 
 
@@ -56,7 +56,7 @@ def _object_code(text: str) -> bytes:
 
 
 def compile_kernel(write: Callable[..., Value | None]) -> Kernel:
-    """Compile `write(code, sizes, *tensors, start, stop)`, which may return whether an index was bad."""
+    """Compile `write(code, sizes, *tensors, start, stop)`, which may return whether it met a bad value."""
     library = llvm.JITLibraryBuilder().add_object_img(_object_code(_emit(write))).add_current_process()
     linker = llvm.create_lljit_compiler(use_jit_link=True)  # its own, as a linker never forgets a library's name
     linked = library.export_symbol("run").link(linker, "kernel")

@@ -29,7 +29,7 @@ class Element:
 
     def widen(self, stored: Value) -> Value:
         if self.dtype == BOOL:  # any byte but 0 is true
-            return self.code.call("umin", stored.raw.type, [stored.raw.type], *self.code.unify(stored, 1))
+            return stored.unsigned_min(1)
         if self.dtype == BFLOAT16:
             return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
         return stored.cast("bitcast", F16).cast("fpext", F32) if self.is_half else stored

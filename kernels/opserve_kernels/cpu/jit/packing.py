@@ -1,5 +1,6 @@
 """Passing a nest of sizes and strides to a kernel, which sees the same nest with run-time values in it."""
 
+import ctypes
 import dataclasses
 import itertools
 from collections.abc import Callable
@@ -9,9 +10,13 @@ import numpy as np
 
 from opserve_core.tensors import Array
 
+from ...buffers import CACHE_LINE
 from .code import I64, Code, Value
 
 Nest = TypeVar("Nest")
+
+_DATA_OFFSET = object.__basicsize__  # in NumPy's ABI, the pointer to the data follows the object's header
+_word_at = ctypes.c_size_t.from_address
 
 
 def _map(nest: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -21,8 +26,13 @@ def _map(nest: Any, leaf: Callable[[Any], Any]) -> Any:
 
 
 def address_of(array: Array) -> int:
-    address: int = array.ctypes.data
-    return address
+    """Of a NumPy array's first element. `array.ctypes.data` takes as long as a small kernel does."""
+    return _word_at(id(array) + _DATA_OFFSET).value
+
+
+def aligned_address_of(memory: Array) -> int:
+    """Of the first whole cache line."""
+    return -(-address_of(memory) // CACHE_LINE) * CACHE_LINE
 
 
 class Packed:

@@ -11,7 +11,7 @@ from ...average_gradient import gradient_as_pooling
 from ...blocks import COPIED_CELLS, blocks, copy_in_blocks
 from ...buffers import BufferPool
 from ...reference.pooling import divisors_at
-from ..emit.reductions.mean import Mean
+from ..emit.sweep.variants import Statistic
 from ..jit.compiler import BoundKernel
 from .passes import Passes
 from .pooling import plan_pooling
@@ -19,7 +19,7 @@ from .pooling import plan_pooling
 
 def plan_average_backward(problem: Problem, specialise: bool) -> Passes:
     pooling, reads_shares, writes_copy = gradient_as_pooling(problem)
-    sums = plan_pooling(Mean, pooling, specialise)
+    sums = plan_pooling(Statistic.MEAN, pooling, specialise)
     shares, wide = pooling.inputs["input"], pooling.outputs["output"]
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
@@ -34,4 +34,5 @@ def plan_average_backward(problem: Problem, specialise: bool) -> Passes:
             if writes_copy:
                 copy_in_blocks(result, target)
 
-    return Passes(sums.variants, run, sums.scratch_bytes + reads_shares * shares.nbytes + writes_copy * wide.nbytes)
+    scratch_bytes = sums.scratch_bytes + reads_shares * shares.nbytes + writes_copy * wide.nbytes
+    return sums._replace(run=run, scratch_bytes=scratch_bytes)

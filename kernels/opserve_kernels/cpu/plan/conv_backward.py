@@ -15,18 +15,21 @@ import numpy as np
 from opserve_core.dtypes import sum_dtype
 from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec, as_volume, byte_strides, dense_volume, is_channels_last
+from opserve_core.tensors import Array, TensorSpec, as_volume, dense_volume, is_channels_last
 from opserve_core.windows import Axis, taps_per_window, unpadded
 
 from ...blocks import COPIED_CELLS, blocks, copy_in_blocks
 from ...buffers import BufferPool
+from ...kernel_cache import Variant
 from ...unpadding import add_padding_back
+from ..emit.filters import FilterVariant
 from ..emit.reductions.weighted_sum import WeightedSum
 from ..emit.spread import SpreadSizes, SpreadVariant
 from ..emit.variants import PaddingRule
 from ..jit.compiler import BoundKernel
 from ..jit.packing import Packed, address_of
 from ..threads import run_split
+from .filters import NO_BIAS, FilterPacking
 from .passes import Passes
 from .units import cost_bytes
 from .window_pass import WindowPass
@@ -40,7 +43,7 @@ PIECE_BYTES = 512 << 10
 
 class _Phase(NamedTuple):
     first: int  # input cell
-    taps: slice  # of the weight, reversed
+    last_tap: int  # of the weight; the others are a period apart, and are taken in reverse
     axis: Axis
 
 
@@ -58,8 +61,13 @@ def _phases(axis: Axis) -> list[_Phase]:
         if cells:
             before = window + (len(taps) - 1) * dilation
             gathering = Axis(size=axis.out, kernel=len(taps), dilation=dilation, before=before, out=cells)
-            phases.append(_Phase(first, slice(taps[-1], None, -period), gathering))
+            phases.append(_Phase(first, taps[-1], gathering))
     return phases
+
+
+def _offset(cell: Sequence[int], volume: TensorSpec) -> int:
+    """In bytes, within a plane."""
+    return sum(at * stride for at, stride in zip(cell, volume.byte_strides[2:], strict=True))
 
 
 class _SpreadInputGradient:
@@ -67,9 +75,9 @@ class _SpreadInputGradient:
         self._sums = dense_volume(result.shape, sum_dtype(result.dtype), channels_last=False)
         self._staged = self._sums != result
         channels = result.shape[1]
-        self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, axes, byte_strides(gradient)))
+        self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, axes, gradient.byte_strides))
         self._cost_bytes = cost_bytes(axes, [result, gradient])
-        self.variants = [SpreadVariant(gradient.dtype, dilated=axes[2].dilation > 1)]
+        self.variants: list[Variant] = [SpreadVariant(gradient.dtype, dilated=axes[2].dilation > 1)]
         weight_bytes = gradient.shape[1] * taps_per_window(axes) * self._sums.dtype.itemsize
         self.scratch_bytes = weight_bytes + (self._sums.nbytes if self._staged else 0)
 
@@ -86,7 +94,10 @@ class _SpreadInputGradient:
 
 
 class _PhasedInputGradient:
-    def __init__(self, axes: tuple[Axis, ...], source: TensorSpec, target: TensorSpec, specialise: bool) -> None:
+    def __init__(
+        self, axes: tuple[Axis, ...], source: TensorSpec, weight: TensorSpec, target: TensorSpec, specialise: bool
+    ) -> None:
+        self._weight = weight
         self._axes, self._specialise = axes, specialise
         self._multiplier = source.shape[1] // target.shape[1]
         if self._multiplier > 1:
@@ -99,8 +110,9 @@ class _PhasedInputGradient:
         self._phases = list(itertools.product(*map(_phases, self._axes)))
         self._covers_all = len(self._phases) == math.prod(min(axis.stride, axis.size) for axis in self._axes)
         self.passes = [self._plan(phase) for phase in self._phases]
-        self.variants = [conv.variant for conv in self.passes]
-        self.scratch_bytes = 2 * sum(conv.filter_bytes for conv in self.passes)
+        self._packings = list(map(self._plan_packing, self._phases, self.passes))
+        self.variants: list[Variant] = [FilterVariant(weight.dtype), *(conv.variant for conv in self.passes)]
+        self.scratch_bytes = sum(packing.nbytes for packing in self._packings)
         self.scratch_bytes += source.nbytes + target.nbytes if self._multiplier > 1 else 0
 
     def _plan(self, phase: Sequence[_Phase]) -> WindowPass:
@@ -110,6 +122,12 @@ class _PhasedInputGradient:
             (*target.shape[:2], *(p.axis.out for p in phase)), target.dtype, (*target.strides[:2], *strides)
         )
         return WindowPass(WeightedSum, [part.axis for part in phase], self._source, cells, specialise=self._specialise)
+
+    def _plan_packing(self, phase: Sequence[_Phase], conv: WindowPass) -> FilterPacking:
+        weight = self._weight
+        strides = [-stride * _period(axis) for stride, axis in zip(weight.strides[2:], self._axes, strict=True)]
+        shape = (*weight.shape[:2], *(part.axis.kernel for part in phase))
+        return FilterPacking(conv, as_volume(shape, weight.dtype, (*weight.strides[:2], *strides)))
 
     def run(
         self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
@@ -127,19 +145,15 @@ class _PhasedInputGradient:
     def _run_phases(self, kernels: Sequence[BoundKernel], source: Array, weight: Array, target: Array) -> None:
         if not self._covers_all:
             target[...] = 0
-        rule = PaddingRule.EITHER if np.isfinite(weight).all() else PaddingRule.ADDS_NOTHING
-        tasks = []
-        for phase, conv, kernel in zip(self._phases, self.passes, kernels, strict=True):
-            filters = conv.pack(weight[:, :, *(part.taps for part in phase)], None)
-            offset = sum(part.first * step for part, step in zip(phase, byte_strides(self._target)[2:], strict=True))
-            task = conv.bind(
-                kernel,
-                source=address_of(source),
-                filters=address_of(filters),
-                target=address_of(target) + offset,
-                padding_rule=rule,
+        pack, tasks = kernels[0], []
+        for phase, conv, packing, kernel in zip(self._phases, self.passes, self._packings, kernels[1:], strict=True):
+            last_taps = address_of(weight) + _offset([part.last_tap for part in phase], self._weight)
+            memory, filters, are_finite = packing.run(pack, last_taps, NO_BIAS)
+            numbers = conv.numbers(PaddingRule.EITHER if are_finite else PaddingRule.ADDS_NOTHING)
+            cells = address_of(target) + _offset([part.first for part in phase], self._target)
+            tasks.append(
+                (functools.partial(kernel, numbers, address_of(source), filters, cells, 0), conv.units, memory)
             )
-            tasks.append((task, conv.units, filters))
         pieces = math.ceil(self._target.nbytes / PIECE_BYTES)
 
         def run_pieces(start: int, stop: int) -> None:
@@ -150,10 +164,10 @@ class _PhasedInputGradient:
 
 
 def _plan_input_gradient(
-    axes: tuple[Axis, ...], gradient: TensorSpec, result: TensorSpec, specialise: bool
+    axes: tuple[Axis, ...], gradient: TensorSpec, weight: TensorSpec, result: TensorSpec, specialise: bool
 ) -> _PhasedInputGradient | _SpreadInputGradient:
     if math.prod(min(axis.kernel, _period(axis)) for axis in axes) <= MAX_PHASES:
-        return _PhasedInputGradient(axes, gradient, result, specialise)
+        return _PhasedInputGradient(axes, gradient, weight, result, specialise)
     return _SpreadInputGradient(axes, gradient, result)
 
 
@@ -162,11 +176,11 @@ class _PaddedInputGradient:
 
     def __init__(self, problem: Problem, specialise: bool) -> None:
         self._axes, self._mode = problem.axes, PaddingMode(*problem.attributes)
-        gradient, result = problem.volume("grad_output"), problem.volume("grad_input")
+        gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
         axes, dtype, channels_last = unpadded(problem.axes), sum_dtype(result.dtype), is_channels_last(gradient)
         self._padded = dense_volume((*result.shape[:2], *(axis.size for axis in axes)), dtype, channels_last)
         self._widened = dense_volume(gradient.shape, dtype, channels_last) if gradient.dtype != dtype else None
-        self._inner = _plan_input_gradient(axes, self._widened or gradient, self._padded, specialise)
+        self._inner = _plan_input_gradient(axes, self._widened or gradient, weight, self._padded, specialise)
         self.variants = self._inner.variants
         held_bytes = sum(spec.nbytes for spec in (self._padded, self._widened) if spec)
         self.scratch_bytes = self._inner.scratch_bytes + held_bytes
@@ -206,21 +220,19 @@ class _WeightGradient:
 
         def run_parts(start: int, stop: int) -> None:
             for part in range(start, stop):
-                task = self.sums.bind(
-                    kernel, source=address_of(input), filters=address_of(totals[part]), target=address_of(grad_output)
-                )
-                task(units * part // parts, units * (part + 1) // parts)
+                addresses = address_of(input), address_of(totals[part]), address_of(grad_output), 0
+                kernel(self.sums.numbers(), *addresses, units * part // parts, units * (part + 1) // parts)
 
         run_split(run_parts, parts, self.sums.cost_bytes)
         return self.sums.unpack(totals.sum(0))
 
 
 def plan_conv_backward(problem: Problem, specialise: bool) -> Passes:
-    gradient, result = problem.volume("grad_output"), problem.volume("grad_input")
+    gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
     inputs = (
         _PaddedInputGradient(problem, specialise)
         if PaddingMode(*problem.attributes)
-        else _plan_input_gradient(problem.axes, gradient, result, specialise)
+        else _plan_input_gradient(problem.axes, gradient, weight, result, specialise)
     )
     weights = _WeightGradient(problem, specialise)
 

@@ -11,7 +11,6 @@ from opserve_core.problem import Problem
 from opserve_core.tensors import (
     Array,
     TensorSpec,
-    byte_strides,
     dense_strides,
     dense_volume,
     is_channels_last,
@@ -62,13 +61,13 @@ def plan_indexed(move: Move, problem: Problem, specialise: bool) -> Passes:
         variant = replace(variant, rank=3, dilated=True)
     whole = split = IndexedSizes(
         shape=cells.shape,
-        cells=byte_strides(cells),
-        indices=byte_strides(indices),
+        cells=cells.byte_strides,
+        indices=indices.byte_strides,
         plane=plane,
         unit_channels=channels if channels_last else 1,
         axes=problem.axes,
         plane_shape=planes.shape[2:],
-        plane_strides=byte_strides(planes),
+        plane_strides=planes.byte_strides,
     )
     if channels_last and not variant.sums_aside:
         # With fewer images than threads, share out channels too, in runs that fill cache lines.

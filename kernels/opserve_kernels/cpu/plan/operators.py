@@ -7,8 +7,7 @@ from opserve_core.operators import Call, averages, depthwise_conv, extremes, max
 from opserve_core.problem import Problem
 
 from ..emit.indexed import Move
-from ..emit.reductions.extremes import Maximum, Minimum
-from ..emit.reductions.mean import Mean
+from ..emit.sweep.variants import Statistic
 from .average_backward import plan_average_backward
 from .conv_backward import plan_conv_backward
 from .convolution import plan_conv
@@ -18,13 +17,13 @@ from .pooling import plan_pooling
 
 # A planner takes a problem, and whether that is to have kernels of its own.
 PLANNERS: dict[type[Call], Callable[[Problem, bool], Passes]] = {
-    averages.AvgPool: partial(plan_pooling, Mean),
-    averages.AdaptiveAvgPool: partial(plan_pooling, Mean),
+    averages.AvgPool: partial(plan_pooling, Statistic.MEAN),
+    averages.AdaptiveAvgPool: partial(plan_pooling, Statistic.MEAN),
     averages.AvgPoolBackward: plan_average_backward,
     averages.AdaptiveAvgPoolBackward: plan_average_backward,
-    extremes.MaxPool: partial(plan_pooling, Maximum),
-    extremes.MinPool: partial(plan_pooling, Minimum),
-    extremes.AdaptiveMaxPool: partial(plan_pooling, Maximum),
+    extremes.MaxPool: partial(plan_pooling, Statistic.MAXIMUM),
+    extremes.MinPool: partial(plan_pooling, Statistic.MINIMUM),
+    extremes.AdaptiveMaxPool: partial(plan_pooling, Statistic.MAXIMUM),
     extremes.MaxPoolBackward: partial(plan_indexed, Move.ADD),
     extremes.MinPoolBackward: partial(plan_indexed, Move.ADD),
     extremes.AdaptiveMaxPoolBackward: partial(plan_indexed, Move.ADD),

@@ -14,3 +14,4 @@ class Passes(NamedTuple):
     variants: Sequence[Variant]  # of each pass's kernel, in the order that `run` takes them
     run: Callable[[Sequence[BoundKernel], Mapping[str, Array], BufferPool], None]
     scratch_bytes: int = 0
+    taps: int | None = None  # if it takes fewer than the problem's

@@ -1,54 +1,77 @@
-"""Planning a pooling, for any reduction."""
+"""Planning a pooling: with the window kernel, or as a sweep."""
 
-import itertools
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from opserve_core.problem import Problem
-from opserve_core.tensors import Array, dense_volume, is_channels_last
-from opserve_core.windows import Axis, is_uneven
+from opserve_core.tensors import Array, is_channels_last
 
 from ...buffers import BufferPool
 from ..emit.reductions.base import Reduction
+from ..emit.reductions.extremes import Maximum, Minimum
+from ..emit.reductions.mean import Mean
+from ..emit.sweep.variants import Statistic
+from ..emit.variants import WindowVariant
 from ..jit.compiler import BoundKernel
+from ..jit.machine import machine
 from ..jit.packing import address_of
 from ..threads import run_split
-from . import tiling
 from .passes import Passes
+from .sweep import plan_sweep
+from .sweep_pass import small_divisor
 from .window_pass import WindowPass
 
+_REDUCTIONS: dict[Statistic, type[Reduction]] = {
+    Statistic.MAXIMUM: Maximum,
+    Statistic.MINIMUM: Minimum,
+    Statistic.MEAN: Mean,
+}
 
-def _plan_in_two(reduction: type[Reduction], problem: Problem, specialise: bool) -> Passes:
-    """Along the rows, then down the columns, which keeps the scan order. A window costs the sum of its sides."""
-    source, target = problem.volume("input"), problem.volume("output")
-    depth, height, width = problem.axes
-    shape = (*source.shape[:4], width.out)
-    between = dense_volume(shape, source.dtype, is_channels_last(source))
-    kept = [Axis(size=length, out=length) for length in shape[2:]]
-    passes = [
-        WindowPass(reduction, [kept[0], kept[1], width], source, between, specialise=specialise),
-        WindowPass(reduction, [depth, height, kept[2]], between, target, specialise=specialise),
-    ]
-
-    def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
-        arrays = tensors["input"], buffers.empty(between), tensors["output"]
-        for pooling, kernel, (read, written) in zip(passes, kernels, itertools.pairwise(arrays), strict=True):
-            task = pooling.bind(kernel, source=address_of(read), target=address_of(written))
-            run_split(task, pooling.units, pooling.cost_bytes)
-
-    return Passes([pooling.variant for pooling in passes], run, between.nbytes)
+# A tile's cost grows with the sum of its windows' overlaps along each axis. From this sum on, a sweep takes less.
+LEAST_OVERLAP_TO_SWEEP = 24
+LONG_ROW_CELLS = 512
+ORDINARY_SCRATCH_BYTES = 64 << 20
 
 
-def plan_pooling(reduction: type[Reduction], problem: Problem, specialise: bool) -> Passes:
+def _suits_a_sweep(statistic: Statistic, problem: Problem, window: WindowVariant) -> bool:
+    """`window` is the kernel that the problem would otherwise have."""
+    source, width = problem.volume("input"), problem.axes[2]
+    overlaps = [axis.overlap for axis in problem.axes if axis.most_taps > 1]
+    if any(axis.dilation > 1 and axis.extent > 4 * axis.size for axis in problem.axes):
+        return False
+    if is_channels_last(source):
+        if 2 * source.shape[1] * window.reduction.lane_bytes(window) <= machine().vector_bytes:
+            return True  # so few channels would leave most lanes empty
+        if not window.window and window.index_dtype:
+            return math.prod(overlaps) > 4
+    if not window.window:
+        return True
+    if window.across_channels or max(axis.dilation for axis in problem.axes) > 1:
+        return sum(overlaps) >= LEAST_OVERLAP_TO_SWEEP * 2 / 3  # these tiles share fewer loads
+    wastes_lanes = width.stride > 4 or small_divisor(statistic, problem)
+    has_few_lanes = width.out == 1 or bool(wastes_lanes and width.size >= LONG_ROW_CELLS)
+    return sum(overlaps) >= LEAST_OVERLAP_TO_SWEEP or (has_few_lanes and not window.index_dtype)
+
+
+def plan_pooling(statistic: Statistic, problem: Problem, specialise: bool) -> Passes:
     names = [*problem.inputs, *problem.outputs]
     specs = map(problem.volume, names)
-    pooling = WindowPass(reduction, problem.axes, *specs, specialise=specialise, attributes=problem.attributes)
-    picks_a_tap = reduction.breaks_ties and "indices" not in names
-    if picks_a_tap and not is_uneven(problem.axes) and not pooling.variant.window and tiling.pools_in_two(problem.axes):
-        return _plan_in_two(reduction, problem, specialise)
+    pooling = WindowPass(
+        _REDUCTIONS[statistic], problem.axes, *specs, specialise=specialise, attributes=problem.attributes
+    )
+    if specialise and _suits_a_sweep(statistic, problem, pooling.variant):
+        sweep = plan_sweep(statistic, problem)
+        assert sweep.taps is not None
+        # A sweep reads the cells between windows too, and holds whole rows.
+        most_taps = problem.taps * (8 if sweep.scratch_bytes <= ORDINARY_SCRATCH_BYTES else 1 / 8)
+        if sweep.taps <= most_taps:
+            return sweep
+    numbers, has_indices = pooling.numbers(), "indices" in names
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
-        source, target, *indices = (address_of(tensors[name]) for name in names)
-        task = pooling.bind(kernels[0], source=source, target=target, indices=indices[0] if indices else 0)
-        run_split(task, pooling.units, pooling.cost_bytes)
+        source, target = address_of(tensors["input"]), address_of(tensors["output"])
+        indices = address_of(tensors["indices"]) if has_indices else 0
+        run_split(partial(kernels[0], numbers, source, 0, target, indices), pooling.units, pooling.cost_bytes)
 
     return Passes([pooling.variant], run)

@@ -41,6 +41,14 @@ def runs_across_channels(source: TensorSpec, width: Axis) -> bool:
     return gathers and source.shape[1] > width.out
 
 
+def interleaves(axes: Sequence[Axis], source: TensorSpec, target: TensorSpec) -> bool:
+    """Whether a convolution's channels are too few to fill the lanes, and lie so that whole rows of them can."""
+    channels, width = source.shape[1], axes[2]
+    few = channels == target.shape[1] and 2 * channels * sum_dtype(source.dtype).itemsize <= machine().vector_bytes
+    adjoining = all((spec.strides[1], spec.strides[4]) == (1, channels) for spec in (source, target))
+    return few and adjoining and width.stride == 1 and width.extent <= width.size
+
+
 def walking_order(reduction: type[Reduction], axes: Sequence[Axis], across_channels: bool) -> list[int]:
     """The axes as kernels see them: depth, the one walked along, and the one whose taps are unrolled."""
     order = sorted(range(3), key=lambda at: axes[at] != Axis())
@@ -65,13 +73,6 @@ def lane_count(variant: WindowVariant, axes: Sequence[Axis], channels: int) -> i
             lanes *= 2
     needed = channels if variant.across_channels else axes[2].out
     return min(lanes, max(4, 1 << (needed - 1).bit_length()))
-
-
-def pools_in_two(axes: Sequence[Axis]) -> bool:
-    """Whether windows with no tile overlap enough to repay a pass along the rows and then one down the columns."""
-    depth, height, width = axes
-    overlap = taps_per_window(axes[:2]) * depth.out * height.out / (depth.size * height.size)
-    return overlap >= 4 and width.kernel >= 4 and width.out <= width.size
 
 
 def sums_at_once(variant: WindowVariant, axes: Sequence[Axis]) -> int:
@@ -119,7 +120,9 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
     if rows * (per_row + shuffles) * untiled.vectors > MAX_TILE_SIZE:
         return None
     # A single long row has few strips at its ends, and is faster with no masks in the others.
-    inner_only = not untiled.across_channels and axes[1].out == 1 and axes[2].out >= 8 * untiled.lanes
+    # So has a picture, where copied padding would cost every strip more than masks do.
+    strips = 0 if untiled.across_channels else axes[2].out // untiled.lanes
+    inner_only = strips >= 8 if axes[1].out == 1 else strips >= 128 and bool(untiled.padding_mode)
     multiplies_zeros = untiled.reduction.is_weighted and not untiled.padding_mode
     return replace(
         untiled,
@@ -144,5 +147,6 @@ def fallback_for(variant: WindowVariant) -> WindowVariant:
         index_spacing=spacing,
         long_positions=not adjoining,
         sums_at_once=1,
+        weights_in_place=False,
         is_general=True,
     )

@@ -1,31 +1,22 @@
 """One planned pass of a window kernel over a tensor."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import padded_attributes
-from opserve_core.tensors import TensorSpec, byte_strides, reach
+from opserve_core.tensors import TensorSpec, as_volume, reach
 from opserve_core.windows import Axis, is_uneven
 
-from ...buffers import aligned_bytes
 from ..emit.reductions.base import Reduction
 from ..emit.variants import PaddingRule, WindowSizes, WindowVariant
-from ..jit.compiler import BoundKernel
 from ..jit.elements import fixed_spacing
 from ..jit.packing import Packed
 from . import tiling, units
-
-
-def _simplified(axis: Axis) -> Axis:
-    """Without the fields that make no difference, so that more windows share a kernel."""
-    return replace(axis, stride=axis.stride if axis.out > 1 else 1, dilation=axis.dilation if axis.kernel > 1 else 1)
 
 
 def _evened(axis: Axis) -> Axis:
@@ -33,6 +24,19 @@ def _evened(axis: Axis) -> Axis:
     if axis.parts == 1:
         return axis
     return Axis(axis.size, axis.most_taps, max(1, axis.stride // axis.parts), out=axis.out)
+
+
+def _long_row(width: Axis, channels: int) -> Axis:
+    """At stride 1, interleaved channels are one row, in which a window's taps lie further apart."""
+    size, dilation, before, after, out = (
+        cells * channels for cells in (width.size, width.dilation, width.before, width.after, width.out)
+    )
+    return Axis(size, width.kernel, 1, dilation, before, after, out)
+
+
+def _as_long_rows(spec: TensorSpec) -> TensorSpec:
+    batch, channels, depth, height, width = spec.shape
+    return as_volume((batch, 1, depth, height, width * channels), spec.dtype, (*spec.strides[:4], 1))
 
 
 def _reordered(spec: TensorSpec, order: Sequence[int]) -> TensorSpec:
@@ -87,28 +91,42 @@ class WindowPass:
         attributes: tuple[int, ...] = (),
         padding_mode: PaddingMode = PaddingMode.ZEROS,
         for_weight_gradient: bool = False,
+        bias_stride: int | None = None,
     ) -> None:
-        exact_axes = [_simplified(axis) for axis in axes]
+        """With `bias_stride`, in bytes, the weight is dense and of the sums' type, and so may be read in place."""
+        interleaved = 1
+        if (
+            specialise
+            and reduction.is_weighted
+            and not for_weight_gradient
+            and tiling.interleaves(axes, source, target)
+        ):
+            interleaved = source.shape[1]
+            axes, source, target = [*axes[:2], _long_row(axes[2], interleaved)], *map(_as_long_rows, (source, target))
+        exact_axes = [axis.simplified() for axis in axes]
         axes = [_evened(axis) for axis in exact_axes]
         along_columns = tiling.walking_order(reduction, axes, across_channels=False)
         across_channels = tiling.runs_across_channels(_reordered(source, along_columns), axes[along_columns[2]])
-        self._order = tiling.walking_order(reduction, axes, across_channels)
-        axes, exact_axes = ([given[at] for at in self._order] for given in (axes, exact_axes))
-        tensors = [_reordered(spec, self._order) for spec in (source, target, indices) if spec]
+        self.order = tiling.walking_order(reduction, axes, across_channels)
+        axes, exact_axes = ([given[at] for at in self.order] for given in (axes, exact_axes))
+        tensors = [_reordered(spec, self.order) for spec in (source, target, indices) if spec]
         source, target = tensors[:2]
         self._channels, self._multiplier = source.shape[1], target.shape[1] // source.shape[1]
         self._kernel = [axis.kernel for axis in axes]
 
         untiled = _variant_for(reduction, for_weight_gradient, across_channels, axes, tensors)
-        untiled = replace(untiled, is_uneven=is_uneven(exact_axes), padding_mode=padding_mode)
+        untiled = replace(untiled, is_uneven=is_uneven(exact_axes), padding_mode=padding_mode, interleaved=interleaved)
+        in_place = bias_stride is not None and untiled.filter_lanes == 1
+        untiled = replace(untiled, weights_in_place=in_place)
         if specialise:
             self.variant = tiling.tile_for(untiled, axes, tensors) or untiled
         else:
             self.variant = tiling.fallback_for(untiled)
 
         # (block of channels, copy, tap, lane), as `Walk.filter_address` reads them
-        lanes = self.variant.lanes if across_channels else 1
-        self.filter_shape = (math.ceil(self._channels / lanes), self._multiplier, math.prod(self._kernel) + 1, lanes)
+        lanes = self.variant.filter_lanes
+        blocks = interleaved if interleaved > 1 else math.ceil(self._channels / lanes)
+        self.filter_shape = (blocks, self._multiplier, math.prod(self._kernel) + 1, lanes)
         self.filter_bytes = math.prod(self.filter_shape) * self.variant.filter_dtype.itemsize
 
         low, high = (offset * source.dtype.itemsize for offset in reach(source))
@@ -117,10 +135,11 @@ class WindowPass:
             channels=self._channels,
             multiplier=self._multiplier,
             axes=tuple(axes),
+            bias_stride=bias_stride or 0,
             attributes=padded_attributes(attributes),
-            source=byte_strides(source),
-            target=byte_strides(target),
-            indices=byte_strides(tensors[-1]),
+            source=source.byte_strides,
+            target=target.byte_strides,
+            indices=tensors[-1].byte_strides,
             readable=(low, high + source.dtype.itemsize),
         )
         sizes = units.with_units_and_prefetching(self.variant, sizes, sum(spec.nbytes for spec in tensors))
@@ -129,34 +148,12 @@ class WindowPass:
         self.units: int = math.prod(sizes.grid())
         self.cost_bytes = units.cost_bytes(axes, tensors)
 
-    def bind(
-        self,
-        kernel: BoundKernel,
-        *,
-        source: int,
-        target: int,
-        filters: int = 0,
-        indices: int = 0,
-        padding_rule: PaddingRule = PaddingRule.EITHER,
-    ) -> Callable[[int, int], int]:
-        """The pass as a function of a range of units, for tensors at these addresses."""
-        return functools.partial(kernel, self._packed[padding_rule].address, source, filters, target, indices)
-
-    def pack(self, weight: NDArray[Any], bias: NDArray[Any] | None) -> NDArray[Any]:
-        """Filters from a weight over (M, 1, D, H, W)."""
-        blocks, copies, entries, lanes = self.filter_shape
-        rows = np.zeros((blocks * lanes * copies, entries), self.variant.filter_dtype)
-        rows[: len(weight), :-1] = weight[:, 0].transpose(0, *(1 + at for at in self._order)).reshape(len(weight), -1)
-        if bias is not None:
-            rows[: len(bias), -1] = bias
-        if lanes == 1:
-            return rows
-        filters = aligned_bytes(rows.nbytes).view(rows.dtype).reshape(self.filter_shape)
-        filters[...] = rows.reshape(blocks, lanes, copies, entries).transpose(0, 2, 3, 1)
-        return filters
+    def numbers(self, padding_rule: PaddingRule = PaddingRule.EITHER) -> int:
+        """The address of its sizes, which is a kernel's first argument."""
+        return self._packed[padding_rule].address
 
     def unpack(self, filters: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The weight and the bias that `pack` would turn into `filters`."""
+        """The weight and the bias in packed filters."""
         rows = filters.transpose(0, 3, 1, 2).reshape(-1, filters.shape[2])[: self._channels * self._multiplier]
         walked = rows[:, :-1].reshape(len(rows), 1, *self._kernel)
-        return walked.transpose(0, 1, *(2 + self._order.index(at) for at in range(3))), rows[:, -1]
+        return walked.transpose(0, 1, *(2 + self.order.index(at) for at in range(3))), rows[:, -1]

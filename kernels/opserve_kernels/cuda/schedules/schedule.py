@@ -22,6 +22,7 @@ class Schedule:
 
     def __init__(self, problem: Problem, alignments: Mapping[str, int], specialise: bool) -> None:
         self.problem, self.alignments, self._specialise = problem, dict(alignments), specialise
+        self.taps = problem.taps
         self.shortcuts: list[Launch] = []
         self.steps: list[Launch] = []
         self.scratch: dict[str, TensorSpec] = {}

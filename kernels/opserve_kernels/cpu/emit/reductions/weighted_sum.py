@@ -17,11 +17,10 @@ class WeightedSum(Reduction):
     is_weighted = True
 
     def start(self) -> State:
-        depth, height, width = self.walk.sizes.axes
-        return [self.strip.weight(depth.kernel * height.kernel * width.kernel)]
+        return [self.strip.bias()]
 
     def add_tap(self, state: State, tap: Tap) -> State:
-        counts = tap.is_real | ~self.walk.padding_rule_is(PaddingRule.ADDS_NOTHING)
+        counts = tap.is_real | ~self.strip.padding_rule_is(PaddingRule.ADDS_NOTHING)
         return [state[0].plus_product(tap.value, counts.select(self.strip.weight(tap.number), 0))]
 
     def finish(self, state: State, row: Value) -> None:
@@ -29,22 +28,22 @@ class WeightedSum(Reduction):
 
     def tile_applies(self) -> Value:
         if self.variant.skips_padding:
-            return self.walk.padding_rule_is(PaddingRule.EITHER)
-        return ~self.walk.padding_rule_is(PaddingRule.ADDS_NOTHING)
+            return self.strip.padding_rule_is(PaddingRule.EITHER)
+        return ~self.strip.padding_rule_is(PaddingRule.ADDS_NOTHING)
 
     def start_tile(self) -> None:
         """Loads, not multiply-adds, bound a large window, so every register that the sums leave free holds a weight."""
         variant = self.variant
         _, height, _ = variant.tile_window
-        self._taps = math.prod(axis.kernel for axis in variant.tile_window)
+        taps = math.prod(axis.kernel for axis in variant.tile_window)
         unfinished_rows = math.ceil(height.carried_rows / height.stride) + 1
         free_registers = machine().registers - (unfinished_rows + 1) * variant.vectors - 1
-        room = free_registers // variant.vectors if variant.across_channels else free_registers
-        self._held_weights = [self.strip.weight(tap) for tap in range(min(self._taps, room))]
+        room = free_registers // variant.vectors if variant.filter_lanes > 1 else free_registers
+        self._held_weights = [self.strip.weight(tap) for tap in range(min(taps, room))]
 
     def add_row(self, states: dict[int, State | None], row: SourceRow, tap_z: int) -> list[State]:
         _, height, width = self.variant.tile_window
-        bias = self.strip.weight(self._taps)
+        bias = self.strip.bias()
         totals = {tap_y: Variable(state[0] if state else bias) for tap_y, state in states.items()}
         with self._unless_padding(row.real):
             for tap_x, offset in enumerate(width.offsets):
