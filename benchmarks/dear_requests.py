@@ -55,18 +55,34 @@ class Generator(random.Random):
         window = {"kernel_size": kernel, "stride": stride, "padding": padding}
         pooled, filters = [batch, channels, *outs], channels * self.choice([1, 1, 3, 64])
         convolution = {"input": shape, "weight": [filters, 1, *kernel]}
+        picks = {"return_indices": self.random() < 0.5}
+        counts = {"count_include_pad": self.random() < 0.5}
+        dilated = {"dilation": [self._up_to(max(1, size // k)) for size, k in zip(sizes, kernel, strict=True)]}
+        adaptive = {"output_size": [self._up_to(2 * size) for size in sizes]}
+        adapted = {"grad_output": [batch, channels, *adaptive["output_size"]]}
+        mode = {"padding_mode": self.choice(["zeros", "zeros", "reflect", "replicate", "circular"])}
         return self.choice(
             [
-                (f"maxpool{rank}d", {"input": shape}, window | {"return_indices": self.random() < 0.5}),
+                (f"maxpool{rank}d", {"input": shape}, window | picks),
+                (f"minpool{rank}d", {"input": shape}, window | picks | dilated),
+                (f"avgpool{rank}d", {"input": shape}, window | counts),
+                (f"adaptive_maxpool{rank}d", {"input": shape}, adaptive | picks),
+                (f"adaptive_avgpool{rank}d", {"input": shape}, adaptive),
+                (f"avgpool{rank}d_backward", {"grad_output": pooled}, window | counts | {"input_shape": shape}),
+                (f"adaptive_avgpool{rank}d_backward", adapted, {"input_shape": shape}),
                 (f"maxunpool{rank}d", {"input": pooled, "indices": pooled}, {"output_size": sizes}),
-                (f"depthwise_conv{rank}d", convolution, window),
+                (f"depthwise_conv{rank}d", convolution, window | mode),
                 (
                     f"maxpool{rank}d_backward",
                     {"grad_output": pooled, "indices": pooled},
                     window | {"input_shape": shape},
                 ),
                 (f"maxunpool{rank}d_backward", {"grad_output": shape, "indices": pooled}, {}),
-                (f"depthwise_conv{rank}d_backward", convolution | {"grad_output": [batch, filters, *outs]}, window),
+                (
+                    f"depthwise_conv{rank}d_backward",
+                    convolution | {"grad_output": [batch, filters, *outs]},
+                    window | mode,
+                ),
             ]
         )
 

@@ -45,6 +45,9 @@ def pooling_family(x, kernel=3, stride=2, indices_dtype="int64"):
     yield problems.max_unpool(rank, output, indices, output_size=x.shape)
     yield problems.max_unpool_backward(rank, x, indices)
     yield problems.min_pool(rank, x, *window)
+    yield problems.adaptive_max_pool(rank, x, 1, True, indices_dtype=indices_dtype)
+    if x.dtype in AVERAGED_DTYPES:
+        yield problems.adaptive_avg_pool(rank, x, 1)
     if x.dtype in FLOAT_DTYPES:
         yield problems.avg_pool_backward(rank, output, x.shape, *window, count_include_pad=False)
         yield problems.max_pool_backward(rank, output, indices, x.shape, *window)

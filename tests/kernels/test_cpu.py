@@ -159,7 +159,16 @@ def test_indices_count_past_32_bits():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for older x86 processors")
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v2"], ids=["AVX2", "SSE"])
 def test_the_suite_passes_with_narrower_vectors(target):
-    command = [sys.executable, "-m", "pytest", "-q", "tests/kernels/test_properties.py", "-k", "llvm and not general"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/kernels/test_properties.py",
+        "tests/kernels/test_large_windows.py",
+        "-k",
+        "llvm and not general",
+    ]
     settings = {"OPSERVE_CPU_TARGET": target, "HYPOTHESIS_PROFILE": "brief"}
     subprocess.run(command, env=os.environ | settings, check=True)
 

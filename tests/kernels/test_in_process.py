@@ -146,3 +146,22 @@ def test_a_plan_refuses_other_tensors(others):
 def test_importing_loads_no_compiler():
     script = "import sys, opserve_kernels; assert not {'llvmlite', 'cupy', 'torch', 'fastapi'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_repeated_call_sees_a_weight_that_was_changed_in_place(dtype):
+    x, weight, bias = np.ones((1, 8, 30, 30), dtype), np.ones((8, 1, 5, 5), dtype), np.zeros(8, dtype)
+    for value in (1, 2, np.inf, 3):
+        weight[3, 0, 0, 0] = bias[3] = value
+        output = ok.depthwise_conv2d(x, weight, bias, padding=2)
+        assert output[0, 3, 9, 9] == 24 + 2 * value
+        assert np.isnan(output[0, 3, 0, 0]) == (value == np.inf)
+
+
+def test_a_repeated_call_is_still_checked():
+    x = np.ones((1, 4, 4), np.float32)
+    for _ in range(2):
+        ok.max_pool2d(x, 1)
+    for wrong in ({"kernel_size": True}, {"kernel_size": 1, "out": x}, {"kernel_size": 1, "device": "tpu"}):
+        with pytest.raises(ok.ArgumentError):
+            ok.max_pool2d(x, **wrong)

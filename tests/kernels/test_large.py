@@ -94,6 +94,19 @@ def test_convolution_family(backend, shape, kernel, stride, padding, dilation, l
     check_sums(backend, problems.depthwise_conv_backward, rank, tensors, **window)
 
 
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize(
+    ("shape", "kernel"), [((1, 3, 12, 900), 3), ((2, 4, 11, 70), 5), ((1, 3, 14, 40), 9), ((1, 1, 9, 2300), 5)]
+)
+def test_convolving_a_picture(backend, shape, kernel, mode):
+    rng = np.random.default_rng(0)
+    shapes = {"input": shape, "weight": (shape[1], 1, kernel, kernel), "bias": shape[1]}
+    tensors = {name: ordinary_values(rng, size, "float32") for name, size in shapes.items()}
+    tensors["input"] = laid_out(tensors["input"], "channels_last")
+    check_sums(backend, problems.depthwise_conv, 2, tensors, padding="same", padding_mode=mode)
+
+
 @layouts
 @pytest.mark.parametrize("kernel", [5, 7, 9, 31])
 def test_a_weight_that_is_not_finite_still_meets_the_padding(backend, kernel, layout):

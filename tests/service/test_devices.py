@@ -48,7 +48,9 @@ def test_a_missing_gpu_is_never_replaced(server):
 
 def test_auto_takes_a_gpu_only_when_the_copies_pay(server):
     assert call(f"{server.url}/maxpool2d", SMALL)["device"] == "cpu"
-    assert call(f"{server.url}/maxpool2d", HEAVY)["device"] == "cuda:0"
+    assert call(f"{server.url}/maxpool2d", HEAVY)["device"] == "cpu"  # where a large window costs no more than a small
+    large_filter = {"input": sample((1, 200, 200)), "weight": sample((1, 1, 25, 25))}
+    assert call(f"{server.url}/depthwise_conv2d", large_filter)["device"] == "cuda:0"
     few_taps = {"input": sample((1, 1024, 1024)), "kernel_size": 1, "stride": 64}
     assert call(f"{server.url}/maxpool2d", few_taps)["device"] == "cpu"
     one_window = {"input": header((1, 1024, 1024), strides=[0, 0, 0], data=[1]), "kernel_size": 1024}

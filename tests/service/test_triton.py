@@ -108,7 +108,11 @@ def test_large_and_compressed_requests(client, compression):
         ({"parameters": {"padding": 2}}, "422", "maxpool2d: padding 2"),
         ({"parameters": {"strid": 2}}, "422", "did you mean 'stride'"),
         ({"parameters": {"output_layout": "channels_last"}}, "422", "no strides"),
-        ({"parameters": {"kernel_size": 2**30, "padding": 2**29}}, "413", "--max-work"),
+        (
+            {"parameters": {"kernel_size": 2**14, "stride": 1, "padding": "[16383,16383],[16383,16383]"}},
+            "413",
+            "--max-output-bytes",
+        ),
         ({"outputs": [triton.InferRequestedOutput("outptu")]}, "422", "did you mean 'output'"),
         ({"outputs": [triton.InferRequestedOutput("output", class_count=3)]}, "422", "classification"),
         ({"x": X.astype(bytes).astype(object)}, "422", "'BYTES'"),

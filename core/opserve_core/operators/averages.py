@@ -76,7 +76,7 @@ def _adaptive_windows(sizes: Sequence[int], output_size: object, dtype: Dtype) -
 
 @dataclass
 class AverageBackward(Call):
-    results, is_exact = ("grad_input",), False
+    results, is_exact, is_separable = ("grad_input",), False, True
 
     grad_output: fields.GradOutput
     input_shape: fields.InputShape
@@ -134,7 +134,7 @@ class AdaptiveAvgPoolBackward(AverageBackward):
 
 @dataclass
 class Average(Call):
-    is_exact = False
+    is_exact, is_separable = False, True
 
     input: fields.Input
 

@@ -50,6 +50,7 @@ class Call(ABC):
 
     results: ClassVar[tuple[str, ...]] = ("output",)  # all that it can give, in order
     is_exact: ClassVar[bool] = True  # else floating-point results are sums, and right within rounding
+    is_separable: ClassVar[bool] = False  # compiled back ends then take a few taps a cell, whatever the window
     # Its fields are named after this call's arguments and results, and it gives grad_<name> for a tensor.
     gradient: ClassVar["type[Call] | None"] = None
     indices_point_into: ClassVar[str | None] = None  # if it takes indices: the tensor whose planes they number

@@ -101,7 +101,7 @@ class AdaptiveMaxPoolBackward(ExtremeBackward):
 
 @dataclass
 class Extreme(Call):
-    results = ("output", "indices")
+    results, is_separable = ("output", "indices"), True
 
     input: fields.Input
     _: KW_ONLY

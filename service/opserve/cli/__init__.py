@@ -11,7 +11,7 @@ from .devices import devices
 from .serve import serve
 from .usage import Mistake
 
-_ABOUT = """Max pooling, max unpooling and depthwise convolution: a service, and commands for .npy files.
+_ABOUT = """Pooling, unpooling and depthwise convolution: a service, and commands for arrays and images.
 
 \b
 Examples:

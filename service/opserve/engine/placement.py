@@ -6,8 +6,10 @@ import threading
 
 import opserve_kernels
 from opserve_core.devices import device_name
+from opserve_core.problem import Problem
 from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError
 from opserve_kernels.buffers import BufferPool
+from opserve_kernels.cuda.schedules.pyramids import MOST_SCANNED_TAPS
 
 from ..errors import StartupError
 from ..settings import Settings, flag
@@ -17,6 +19,7 @@ from .opening import open_cpu, open_gpus
 
 # Round figures behind "auto".
 CPU_TAPS_PER_SECOND = {"llvm": 4e9, "numpy": 5e7}  # of one thread
+SEPARABLE_TAPS_PER_CELL = 4  # of the input and the results, for a window of any size
 BUS_BYTES_PER_SECOND = 20e9
 GPU_ROUND_TRIP_SECONDS = 3e-4
 GPU_THREAD_TAPS_PER_SECOND = 2e7
@@ -24,9 +27,19 @@ GPU_THREAD_TAPS_PER_SECOND = 2e7
 log = logging.getLogger(__name__)
 
 
+def _compiled_taps(problem: Problem) -> int:
+    cells = sum(spec.size for spec in (*problem.inputs.values(), *problem.outputs.values()))
+    return min(problem.taps, SEPARABLE_TAPS_PER_CELL * cells) if problem.definition.is_separable else problem.taps
+
+
+def _scanned_by_one_thread(problem: Problem) -> int:
+    taps = math.prod(min(axis.most_taps, axis.size) for axis in problem.axes)
+    return min(taps, MOST_SCANNED_TAPS * taps.bit_length()) if problem.definition.is_separable else taps
+
+
 def _gpu_seconds(job: Job) -> float:
-    """Beside its copies a GPU's kernel is nearly free, except that one thread scans a whole window."""
-    scanned = sum(math.prod(min(axis.kernel, axis.size) for axis in problem.axes) for problem in job.problems)
+    """Beside its copies a GPU's kernels are nearly free, except for what one thread does alone."""
+    scanned = sum(map(_scanned_by_one_thread, job.problems))
     return GPU_ROUND_TRIP_SECONDS + job.moved_bytes / BUS_BYTES_PER_SECOND + scanned / GPU_THREAD_TAPS_PER_SECOND
 
 
@@ -56,7 +69,8 @@ class Devices:
             return self.cpu
         gpu = self._named_gpu("cuda")
         fits = job.moved_bytes + job.peak_bytes < gpu.memory_bytes // 2
-        taps = sum(problem.taps for problem in job.problems)
+        is_compiled = self.cpu.backend.kernels is not None
+        taps = sum(_compiled_taps(problem) if is_compiled else problem.taps for problem in job.problems)
         return gpu if fits and _gpu_seconds(job) < taps / self._cpu_taps_per_second else self.cpu
 
     def _named_gpu(self, name: str) -> Gpu:

@@ -66,7 +66,7 @@ class WindowVariant:
     index_spacing: int = 0
     index_dtype: str | None = None
     long_positions: bool = False  # they need 64 bits
-    interleaved: int = 1  # a convolution's few channels, walked as one long row; each lane has its own filter
+    interleaved: int = 1  # so many channels are walked as one long row
     weights_in_place: bool = False  # they are read where they lie, and so is the bias; else they are packed
     is_uneven: bool = False  # as some axis is
     padding_mode: PaddingMode = PaddingMode.ZEROS

@@ -19,7 +19,7 @@ from ..jit.packing import address_of
 from ..threads import run_split
 from .passes import Passes
 from .sweep import plan_sweep
-from .sweep_pass import small_divisor
+from .sweep_pass import constant_divisor
 from .window_pass import WindowPass
 
 _REDUCTIONS: dict[Statistic, type[Reduction]] = {
@@ -40,7 +40,11 @@ def _suits_a_sweep(statistic: Statistic, problem: Problem, window: WindowVariant
     overlaps = [axis.overlap for axis in problem.axes if axis.most_taps > 1]
     if any(axis.dilation > 1 and axis.extent > 4 * axis.size for axis in problem.axes):
         return False
-    if is_channels_last(source):
+    # A tile gives a byte two bytes of its vector, and divides in floating point.
+    divides_faster = constant_divisor(statistic, problem) > 0
+    if window.interleaved > 1 and (source.dtype.itemsize == 1 or divides_faster):
+        return True
+    if window.interleaved == 1 and is_channels_last(source):
         if 2 * source.shape[1] * window.reduction.lane_bytes(window) <= machine().vector_bytes:
             return True  # so few channels would leave most lanes empty
         if not window.window and window.index_dtype:
@@ -49,9 +53,10 @@ def _suits_a_sweep(statistic: Statistic, problem: Problem, window: WindowVariant
         return True
     if window.across_channels or max(axis.dilation for axis in problem.axes) > 1:
         return sum(overlaps) >= LEAST_OVERLAP_TO_SWEEP * 2 / 3  # these tiles share fewer loads
-    wastes_lanes = width.stride > 4 or small_divisor(statistic, problem)
-    has_few_lanes = width.out == 1 or bool(wastes_lanes and width.size >= LONG_ROW_CELLS)
-    return sum(overlaps) >= LEAST_OVERLAP_TO_SWEEP or (has_few_lanes and not window.index_dtype)
+    if sum(overlaps) >= LEAST_OVERLAP_TO_SWEEP:
+        return True
+    is_long_row = width.size >= LONG_ROW_CELLS
+    return not window.index_dtype and (width.out == 1 or (is_long_row and (width.stride > 4 or divides_faster)))
 
 
 def plan_pooling(statistic: Statistic, problem: Problem, specialise: bool) -> Passes:

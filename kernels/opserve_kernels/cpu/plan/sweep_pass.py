@@ -21,16 +21,15 @@ from ..threads import run_split
 from .dimensions import Dimension, arranged
 
 # Up to this overlap, reading each window's rows afresh takes less than sharing them does.
-MOST_REREADS = 4
-MOST_ROWS_AT_ONCE = 4
+MOST_REREADS = 6
+MOST_ROWS_AT_ONCE = 6
 # A shuffle takes every n-th cell of `stride` vectors. Past this, taking them one by one is as good.
 MOST_SHUFFLED_STRIDE = 8
 # A float32 sum is kept as one while no term goes through more additions than this.
 MOST_FLOAT32_ADDITIONS = 24
 # Of states in a row of a unit. Several such rows are to stay in the first-level cache.
 ROW_BYTES = 8 << 10
-# Of a unit's suffixes, which are to stay in the second-level cache.
-SUFFIX_BYTES = 512 << 10
+SUFFIX_BYTES = 4 << 20  # of a unit, unless its windows need more
 # A unit reads again the cells that it shares with its neighbours, so it is this many windows across, or more.
 LEAST_UNIT_WINDOWS = 4
 UNIT_BYTES = 512 << 10  # of the source, unless its windows need more
@@ -74,27 +73,33 @@ def _sum_bits(dtype: Dtype, axes: Sequence[Axis]) -> int:
     return 64 if dtype in FLOAT_DTYPES else next((most for most in limits if bits <= most), 64)
 
 
-def small_divisor(statistic: Statistic, problem: Problem) -> int:
-    """That of a plain mean of bytes whose sums fit in 16 bits, and so in twice the lanes; else 0."""
-    taps = taps_per_window(problem.axes)
+def constant_divisor(statistic: Statistic, problem: Problem) -> int:
+    """That of a plain mean of unsigned integers, if its sums fit in 32 bits; else 0. It is compiled in."""
+    taps, dtype = taps_per_window(problem.axes), problem.inputs["input"].dtype
     is_plain = statistic is Statistic.MEAN and Divisor(*problem.attributes).fixed == taps
-    return taps if is_plain and problem.inputs["input"].dtype == "uint8" and taps <= 256 else 0
+    is_whole_row = problem.axes[2].out == 1  # then each size of input would compile a kernel
+    fits = dtype in ("uint8", "uint16") and taps << 8 * dtype.itemsize <= 2**32
+    return taps if is_plain and fits and not is_whole_row else 0
+
+
+def _sums_fit_16_bits(statistic: Statistic, problem: Problem) -> bool:
+    return 0 < constant_divisor(statistic, problem) << 8 * problem.inputs["input"].dtype.itemsize <= 2**16
 
 
 def wide_state_bytes(statistic: Statistic, problem: Problem, positions: int) -> int:
     dtype = problem.inputs["input"].dtype
     if statistic is Statistic.MEAN:
-        return 2 if small_divisor(statistic, problem) else 4 if _sum_bits(dtype, problem.axes) <= 32 else 8
+        return 2 if _sums_fit_16_bits(statistic, problem) else 4 if _sum_bits(dtype, problem.axes) <= 32 else 8
     return Keys.bytes_for(dtype, positions)
 
 
 def _sums_suit_float32(variant: SweepVariant, axes: Sequence[Axis]) -> bool:
     depth, height, width = axes
-    if variant.dtype not in FLOAT_DTYPES or variant.slides or variant.reads_states or variant.writes_states:
+    if variant.dtype not in FLOAT_DTYPES or variant.reads_states or variant.writes_states:
         return False
     cells_at_once = max(1, machine().vector_bytes // 8 // variant.channels)
     along = 3 * _pass_count(width) if variant.run_taps else width.most_taps // (4 * cells_at_once) + 8
-    down = depth.most_taps * height.most_taps
+    down = 2 if variant.slides else depth.most_taps * height.most_taps  # sliding sums run in float64
     fits = (down + (width.most_taps if cells_at_once == 1 else along)) <= MOST_FLOAT32_ADDITIONS
     return fits and sum_dtype(variant.dtype).itemsize == 4
 
@@ -115,7 +120,8 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> tuple[SweepSizes, i
     rows = _even_piece(height.out, source_rows / _step(height))
 
     buffered_cells = max(columns, 0 if in_place else spanned if variant.run_taps else real_cells)
-    state_bytes = variant.wide_bytes if variant.dtype in FLOAT_DTYPES else variant.state_bytes  # floats may take keys
+    # Floats may fall back on keys, or run in float64.
+    state_bytes = max(8, variant.wide_bytes) if variant.dtype in FLOAT_DTYPES else variant.state_bytes
     lines = math.ceil((buffered_cells * variant.channels * state_bytes + SPARE_BYTES) / CACHE_LINE)
     lines |= 1  # which spreads the buffers over the cache's sets
     return replace(sizes, unit_rows=rows, unit_columns=columns, buffer_bytes=lines * CACHE_LINE), len(Buffer) + suffixes
@@ -181,7 +187,7 @@ class SweepPass:
             index_spacing=spacings[-1],
             is_uneven=is_uneven(problem.axes),
             counts_cells=counts_cells,
-            small_divisor=small_divisor(statistic, problem),
+            constant_divisor=constant_divisor(statistic, problem),
             slides=slides,
             rows_at_once=0 if slides or in_place else _even_piece(height.most_taps, MOST_ROWS_AT_ONCE),
             run_taps=width.kernel if builds_runs else 0,

@@ -42,7 +42,7 @@ def runs_across_channels(source: TensorSpec, width: Axis) -> bool:
 
 
 def interleaves(axes: Sequence[Axis], source: TensorSpec, target: TensorSpec) -> bool:
-    """Whether a convolution's channels are too few to fill the lanes, and lie so that whole rows of them can."""
+    """Whether channels are too few to fill the lanes, and lie so that whole rows of them can."""
     channels, width = source.shape[1], axes[2]
     few = channels == target.shape[1] and 2 * channels * sum_dtype(source.dtype).itemsize <= machine().vector_bytes
     adjoining = all((spec.strides[1], spec.strides[4]) == (1, channels) for spec in (source, target))

@@ -95,12 +95,8 @@ class WindowPass:
     ) -> None:
         """With `bias_stride`, in bytes, the weight is dense and of the sums' type, and so may be read in place."""
         interleaved = 1
-        if (
-            specialise
-            and reduction.is_weighted
-            and not for_weight_gradient
-            and tiling.interleaves(axes, source, target)
-        ):
+        needs_columns = indices or for_weight_gradient or reduction.counts_cells(attributes) or is_uneven(axes)
+        if specialise and not needs_columns and tiling.interleaves(axes, source, target):
             interleaved = source.shape[1]
             axes, source, target = [*axes[:2], _long_row(axes[2], interleaved)], *map(_as_long_rows, (source, target))
         exact_axes = [axis.simplified() for axis in axes]

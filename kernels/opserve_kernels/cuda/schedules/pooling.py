@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from opserve_core.dtypes import FLOAT_DTYPES
 from opserve_core.problem import Problem
 
 from ...average_gradient import gradient_as_pooling
 from ..launches import ABSENT, Grid, Launch, Operand, each_cell, type_macros
+from .pyramids import add_pyramids, needs_pyramids
 from .schedule import Schedule
 from .tiles import POOLING, tile_grid, tile_launch
 
@@ -14,11 +18,12 @@ from .tiles import POOLING, tile_grid, tile_launch
 class Reduction(NamedTuple):
     files: tuple[str, ...]
     macros: Mapping[str, int]
+    is_sum: bool = False
 
 
 MAXIMUM = Reduction(("reductions/extreme.cuh",), {"MINIMUM": 0})
 MINIMUM = Reduction(("reductions/extreme.cuh",), {"MINIMUM": 1})
-MEAN = Reduction(("divisor.cuh", "reductions/mean.cuh"), {})
+MEAN = Reduction(("divisor.cuh", "reductions/mean.cuh"), {}, is_sum=True)
 
 
 def _add_pooling(
@@ -41,6 +46,11 @@ def _add_pooling(
             coarse=[output, indices],
             attributes=attributes,
         )
+    elif needs_pyramids(axes):
+        dtype = input.spec.dtype
+        state_dtype = np.dtype("float64" if dtype in FLOAT_DTYPES else "int64") if reduction.is_sum else dtype
+        add_pyramids(schedule, reduction.files, macros, state_dtype, pooling, [input, output, indices])
+        return
     else:
         threads = Grid(shape, input.is_channels_last)
         launch = Launch(files, macros, [input, output, indices], threads, axes=axes, attributes=attributes)

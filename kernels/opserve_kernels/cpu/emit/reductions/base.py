@@ -44,6 +44,11 @@ class Reduction(ABC):
         """How much of a vector one lane takes."""
         return sum_dtype(variant.dtype).itemsize
 
+    @staticmethod
+    def counts_cells(attributes: Sequence[int]) -> bool:
+        """Whether a result depends on how much of its window is padding."""
+        return False
+
     @abstractmethod
     def start(self) -> State: ...
 

@@ -1,9 +1,10 @@
 """Down the columns: merging the source rows of each output row's window into one row of states."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from ...jit.code import Value, Variable
+from ...jit.code import I64, Value, Variable
 from .unit import RowReader, Unit
 from .variants import Buffer
 
@@ -92,39 +93,50 @@ def merge_sliding(unit: Unit, finish_row: Callable[[Value, Value], None]) -> Non
     step, z = height.dilation, unit.taps_of(depth, unit.depth)[0]
     empty, merged, prefix = map(unit.buffer, (Buffer.EMPTY, Buffer.MERGED, Buffer.PREFIX))
     target = _real_part(unit, merged)
+    running_bytes = fold.state_bytes if fold.running_state == fold.state else 8
+
+    def running(buffer: Value, offset: Value) -> Value:
+        return code.load(buffer + offset * running_bytes, fold.running_state, unit.lanes)
+
+    def grow(onto: Value, y: Value | None, ahead: Value, use: Callable[[Value, Value], None] | None) -> None:
+        """Merge source row `y`, if there is one, into the prefix, and hand each of its vectors to `use`."""
+
+        def body(offset: Value, mask: Value) -> None:
+            states = running(onto, offset)
+            if y is not None:
+                states = fold.merge(states, unit.source_row(z, y, ahead)(offset, mask))
+                code.store(prefix + offset * running_bytes, states)
+            if use:
+                use(offset, states.resized(fold.state))
+
+        code.return_if_stopped()
+        unit.each_vector(unit.elements, body)
+
     with _each_phase(unit) as first_row:
-        top, pivot, next_row = (Variable(code.unify(0)[0]) for _ in range(3))
+        top, pivot, next_row = (Variable(code.constant(I64, 0)) for _ in range(3))
         grown = Variable(empty)
         with code.loop(first_row, unit.rows[1], unit.sizes.phases) as row:
             first, end = unit.taps_of(height, row)
             with code.when(first >= pivot.value, likely=False):
-                count, below = ((end - first).max(0) + step - 1) // step, Variable(empty)
+                count = ((end - first).max(0) + step - 1) // step
                 with code.loop(0, count) as turn:
                     tap = count - 1 - turn
-                    suffix = unit.buffer(tap + len(Buffer))
-                    _accumulate(unit, suffix, below.value, [unit.source_row(z, first + tap * step, 0 - step)])
-                    below.value = suffix
+                    keep = functools.partial(unit.store, unit.buffer(tap + len(Buffer)))
+                    grow(turn.equals(0).select(empty, prefix), first + tap * step, 0 - step, keep)
                 top.value, grown.value = first, empty
                 pivot.value = next_row.value = first + count * step
             with code.loop(next_row.value, end - step, step) as y:
-                _accumulate(unit, prefix, grown.value, [unit.source_row(z, y, step)])
+                grow(grown.value, y, step, None)
                 grown.value, next_row.value = prefix, y + step
             suffix = (first < end).select(unit.buffer((first - top.value) // step + len(Buffer)), empty)
-            onto, last_row = grown.value, unit.source_row(z, next_row.value, step)
 
-            def grow_and_merge(offset: Value, mask: Value) -> None:
-                states = fold.merge(unit.load(onto, offset), last_row(offset, mask))
-                unit.store(prefix, offset, states)
+            def join(offset: Value, states: Value) -> None:
                 unit.store(target, offset, fold.merge(unit.load(suffix, offset), states))
 
-            def merge(offset: Value, mask: Value) -> None:
-                unit.store(target, offset, fold.merge(unit.load(suffix, offset), unit.load(onto, offset)))
-
-            code.return_if_stopped()
             with code.either(next_row.value < end, likely=True) as (growing, complete):
                 with growing:
-                    unit.each_vector(unit.elements, grow_and_merge)
+                    grow(grown.value, next_row.value, step, join)
                     grown.value, next_row.value = prefix, next_row.value + step
                 with complete:
-                    unit.each_vector(unit.elements, merge)
+                    grow(grown.value, None, step, join)
             finish_row(row, merged)

@@ -24,6 +24,11 @@ class Fold(ABC):
     lanes: int
     may_repeat: bool  # whether merging a cell twice is harmless
 
+    @property
+    def running_state(self) -> Any:
+        """The type of a state that many rows are merged into, one after another."""
+        return F64 if self.state == F32 else self.state
+
     @abstractmethod
     def lift(self, cells: Value, positions: Value) -> Value: ...
 
@@ -54,13 +59,13 @@ class Sums(Fold):
         return cells if cells.is_real else self.element.extended(cells, self.state)
 
     def merge(self, first: Value, second: Value) -> Value:
-        scalar = first.scalar if first.scalar == second.scalar else self.state
+        scalar = F64 if F64 in (first.scalar, second.scalar) else first.scalar
         return first.resized(scalar) + second.resized(scalar)
 
     def finish(self, state: Value, outputs: Sequence[Value], live: Value) -> list[Value]:
         variant, sizes = self.variant, self.sizes
-        if variant.small_divisor:
-            return [mean_by_constant(state, variant.small_divisor).resized(self.element.stored)]
+        if variant.constant_divisor:
+            return [mean_by_constant(state, variant.constant_divisor).resized(self.element.stored)]
         counted = list(zip(sizes.counted_axes, outputs, strict=True)) if variant.counts_cells else []
         return [mean_of(self.element, state, sizes.attributes, counted, variant.is_uneven, variant.sum_bits)]
 

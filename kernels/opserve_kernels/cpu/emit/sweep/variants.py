@@ -41,7 +41,7 @@ class SweepVariant:
     index_spacing: int
     is_uneven: bool
     counts_cells: bool  # a mean's divisor is not fixed
-    small_divisor: int  # or it is this, if not 0, and the sums have 16 bits
+    constant_divisor: int  # or it is this, if not 0, and the sums are unsigned
     # Down the columns:
     slides: bool  # windows share their rows' work
     rows_at_once: int  # 0 if a window has one row, which is read where it lies

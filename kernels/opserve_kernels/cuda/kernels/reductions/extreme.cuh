@@ -52,6 +52,24 @@ struct Tile {
   }
 };
 
+#elif defined(PYRAMID)
+
+using State = T;
+struct Run {
+  State state;
+  int64 position;  // negative if it holds no cell
+};
+
+DEVICE Run nothing() { return {padding(), -1}; }
+DEVICE Run merged(const Run& earlier, const Run& later) {
+  return earlier.position < 0 || beats(Wide(later.state), Wide(earlier.state)) ? later : earlier;
+}
+
+DEVICE void finish(const Arguments& args, const Cell& out, const Run& run) {
+  args.output[out] = run.state;
+  if (args.indices.data) args.indices[out] = Index(run.position);
+}
+
 #else
 
 struct Reduction {

@@ -11,6 +11,7 @@ DEVICE T padding() { return T(0.f); }
 
 template <bool FIRST, class A, class B> struct Either { using Type = A; };
 template <class A, class B> struct Either<false, A, B> { using Type = B; };
+using LongSum = Either<IS_INTEGER, int64, float64>::Type;
 
 template <class Sum> DEVICE T mean_of(const Arguments& args, Sum sum, const Cell& out) {
   const int64 divisor = divisor_of(args, out);
@@ -53,12 +54,26 @@ struct Tile {
   }
 };
 
+#elif defined(PYRAMID)
+
+using State = LongSum;
+struct Run {
+  State state;
+  int64 position;  // unused
+};
+
+DEVICE Run nothing() { return {}; }
+DEVICE Run merged(const Run& earlier, const Run& later) { return {earlier.state + later.state}; }
+DEVICE void finish(const Arguments& args, const Cell& out, const Run& run) {
+  args.output[out] = mean_of(args, run.state, out);
+}
+
 #else
 
 struct Reduction {
   const Arguments& args;
   const Cell out;
-  Either<IS_INTEGER, int64, float64>::Type sum = 0;
+  LongSum sum = 0;
 
   DEVICE Reduction(const Arguments& args, const Cell& out, const Cell&) : args(args), out(out) {}
   DEVICE void add(Wide value, const Cell&, const Cell&) { sum += value; }
