@@ -114,6 +114,14 @@ def forward(layer: Layer, dtype: str, channels_last: bool, threads: int, all_pee
     return race(calls, threads) | {"bytes": moved}
 
 
+def call_overhead() -> None:
+    """A call so small that its kernel takes well under a microsecond."""
+    tiny = [Layer("", "pool", (1, 2, 4, 4), 3, 2, 1), Layer("", "conv", (1, 2, 4, 4), 3, 1, 1)]
+    for layer in tiny:
+        call = layer.bound(ok, *map(as_numpy, layer.torch_inputs("float32")))
+        print(f"A tiny {layer.operator}: {min(timeit.repeat(call, number=1000, repeat=30)) * 1e3:.1f} microseconds")
+
+
 def row_major(layers: Sequence[Layer]) -> dict[str, Any]:
     columns = ["layer", "GB/s", "of a copy", "x PyTorch", "x ONNX Runtime", "x the faster, 2 threads"]
     print_header("Row-major float32", columns)
@@ -135,16 +143,28 @@ def row_major(layers: Sequence[Layer]) -> dict[str, Any]:
     return {layer.label: row for layer, row in rows.items()}
 
 
+def gain_from_two_threads(layer: Layer) -> float:
+    call = layer.bound(ok, *map(as_numpy, layer.torch_inputs("float32")))
+
+    def on(threads: int) -> None:
+        ok.set_num_threads(threads)
+        timeit.timeit(call, number=10)
+
+    seconds = interleaved({"one": lambda: on(1), "two": lambda: on(2)})
+    return seconds["one"] / seconds["two"]
+
+
 def beside_both(title: str, layers: Sequence[Layer]) -> None:
-    print_header(title, ["layer", "microseconds", "x PyTorch", "x ONNX Runtime", "2 threads over 1"])
+    print_header(title, ["layer", "microseconds", "x PyTorch", "x ONNX Runtime", "x 1 thread, on 2"])
     ratios = []
     for layer in layers:
-        one, two = (forward(layer, "float32", False, threads, all_peers=threads == 1) for threads in (1, 2))
+        one = forward(layer, "float32", False, threads=1, all_peers=True)
         peers = {name: one[name] / one["ours"] for name in ("PyTorch", "ONNX Runtime") if name in one}
         ratios.append(min(peers.values()))
         cells = [f"{peers[name]:.2f}" if name in peers else "" for name in ("PyTorch", "ONNX Runtime")]
         print(
-            table_row([layer.label, f"{1e6 * one['ours']:.0f}", *cells, f"{one['ours'] / two['ours']:.2f}"]), flush=True
+            table_row([layer.label, f"{1e6 * one['ours']:.0f}", *cells, f"{gain_from_two_threads(layer):.2f}"]),
+            flush=True,
         )
     if ratios:
         print("\nThe faster peer, 1 thread:", summary(ratios))
@@ -246,6 +266,7 @@ def main() -> None:
         beside_both("Average and adaptive pooling, row-major float32", averages)
     if "one-input" in sections:
         beside_both("One input at a time, row-major float32", one_input)
+        call_overhead()
     if "channels-last" in sections:
         channels_last_convolution(layers)
     if "other" in sections:

@@ -108,6 +108,16 @@ def test_means(backend, case, dtype, layouts, into, kind, rng):
 
 
 @backends
+@pytest.mark.parametrize("layouts", [("fortran", None), ("channels_last", "row_major"), ("row_major", "channels_last")])
+def test_a_volumes_two_passes_may_have_different_layouts(backend, layouts):
+    x = laid_out(ordinary_values(np.random.default_rng(0), (1, 3, 12, 12, 10), "int16"), layouts[0])
+    window = {"kernel_size": (9, 8, 5), "stride": 1, "padding": (4, 4, 2), "output_layout": layouts[1]}
+    for rule, options in ((problems.avg_pool, {}), (problems.max_pool, {"return_indices": True})):
+        for got, want in zip(*both(backend, rule, x, (), **window, **options), strict=True):
+            assert_identical(got, want)
+
+
+@backends
 @pytest.mark.parametrize("stride", [1, 3, 21])
 def test_the_gradient_of_a_large_mean(backend, stride):
     window = {

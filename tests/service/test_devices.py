@@ -48,13 +48,22 @@ def test_a_missing_gpu_is_never_replaced(server):
 
 def test_auto_takes_a_gpu_only_when_the_copies_pay(server):
     assert call(f"{server.url}/maxpool2d", SMALL)["device"] == "cpu"
-    assert call(f"{server.url}/maxpool2d", HEAVY)["device"] == "cpu"  # where a large window costs no more than a small
-    large_filter = {"input": sample((1, 200, 200)), "weight": sample((1, 1, 25, 25))}
-    assert call(f"{server.url}/depthwise_conv2d", large_filter)["device"] == "cuda:0"
+    assert call(f"{server.url}/maxpool2d", HEAVY)["device"] == "cuda:0"
     few_taps = {"input": sample((1, 1024, 1024)), "kernel_size": 1, "stride": 64}
     assert call(f"{server.url}/maxpool2d", few_taps)["device"] == "cpu"
-    one_window = {"input": header((1, 1024, 1024), strides=[0, 0, 0], data=[1]), "kernel_size": 1024}
-    assert call(f"{server.url}/maxpool2d", one_window)["device"] == "cpu"
+    ones = header((1, 1, 1024, 1024), strides=[0] * 4, data=[1])
+    assert (
+        call(f"{server.url}/depthwise_conv2d", {"input": ones, "weight": ones})["device"] == "cpu"
+    )  # one thread's work
+    assert call(f"{server.url}/maxpool2d", {"input": ones, "kernel_size": 1024})["device"] == "cuda:0"
+
+
+def test_auto_knows_that_compiled_pooling_costs_the_same_for_any_window(faults):
+    large_window = {"input": sample((1, 300, 300)), "kernel_size": 25, "stride": 1}
+    large_filter = large_window | {"weight": sample((1, 1, 25, 25))}
+    with faults.server("--cpu-backend", "llvm", "--threads", "1") as compiled:
+        assert call(f"{compiled.url}/maxpool2d", large_window)["device"] == "cpu"
+        assert call(f"{compiled.url}/depthwise_conv2d", large_filter)["device"] == "cuda:0"
 
 
 def test_each_gpu_runs_two_at_once_and_cuda_is_the_least_busy(server, faults, background):

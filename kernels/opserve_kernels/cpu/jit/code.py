@@ -3,6 +3,7 @@
 Integers are signed, addresses are integers, and a scalar that meets a vector is spread over its lanes.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -17,6 +18,12 @@ POINTER = ir.PointerType()
 _TURNS_BETWEEN_CHECKS = 1 << 16
 
 Operand: TypeAlias = "Value | int | float"
+
+
+@functools.lru_cache(4096)
+def _shared_constant(scalar: Any, integer: int) -> Any:
+    """A new object for each lane would make the garbage collector, which holds the GIL, take long."""
+    return scalar(integer)
 
 
 def _suffix(kind: Any) -> str:
@@ -167,10 +174,12 @@ class Code:
         return self.emit("call", module.globals.get(name) or ir.Function(module, signature, name), raws)
 
     def constant(self, scalar: Any, number: float, lanes: int = 0) -> Value:
-        return self.vector(scalar, [number] * lanes) if lanes else Value(self, scalar(number))
+        if not lanes:
+            return Value(self, scalar(number))
+        return Value(self, ir.Constant(ir.VectorType(scalar, lanes), [scalar(number)] * lanes))
 
-    def vector(self, scalar: Any, numbers: Iterable[float]) -> Value:
-        entries = list(numbers)
+    def vector(self, scalar: Any, integers: Iterable[int]) -> Value:
+        entries = [_shared_constant(scalar, integer) for integer in integers]
         return Value(self, ir.Constant(ir.VectorType(scalar, len(entries)), entries))
 
     def unify(self, *operands: Operand) -> list[Value]:

@@ -38,7 +38,12 @@ def _emit(write: Callable[..., Value | None]) -> str:
     code = Code(ir.IRBuilder(function.append_basic_block()), stop_flag)
     failed = write(code, *(Value(code, argument) for argument in arguments))
     code.builder.ret(I64(0) if failed is None else failed.cast("zext", I64).raw)
-    return str(module)
+    text = str(module)
+    # Instructions and their blocks refer to each other. Left to the garbage collector, they would stall every thread.
+    for block in function.blocks:
+        block.instructions.clear()
+        block.terminator = None
+    return text
 
 
 def _object_code(text: str) -> bytes:

@@ -75,6 +75,10 @@ class Unit:
     def store(self, buffer: Value, offset: Operand, states: Value) -> None:
         self.code.store(buffer + offset * self.fold.state_bytes, states)
 
+    def _addresses(self, first: Value, spacing: int, pitch: Operand) -> Value:
+        """Of a vector of states: its start if they adjoin, else each lane's."""
+        return first if spacing else self.code.vector(I64, range(self.lanes)) * pitch + first
+
     def _cells_at(self, first_cell: Value, offset: Value) -> Value:
         """The cell of each lane, for elements that start `offset` after those of `first_cell`."""
         channels = self.variant.channels
@@ -92,7 +96,8 @@ class Unit:
             address = start + offset * pitch
             self.code.prefetch(address + strides[3] * ahead)
             if variant.reads_states:
-                return self.code.load_masked(address, mask, self.code.constant(fold.state, 0, self.lanes))
+                addresses = self._addresses(address, variant.source_spacing, pitch)
+                return self.code.load_masked(addresses, mask, self.code.constant(fold.state, 0, self.lanes))
             cells = fold.element.read(address, mask, variant.source_spacing, pitch)
             slices, rows = self.sizes.positions
             positions = self._cells_at(self.left, offset) + (z * slices + y * rows)
@@ -104,8 +109,9 @@ class Unit:
         """Finish the outputs whose elements start `offset` after those of the unit's first column."""
         variant, cell = self.variant, [*self._plane, self.depth, row, self.columns[0]]
         if variant.writes_states:
-            address = address_at(self._target, self.sizes.target, cell) + offset * self.fold.state_bytes
-            self.code.store_masked(address, mask, states)
+            pitch = self.fold.state_bytes if variant.target_spacing else self.sizes.target[4]
+            address = address_at(self._target, self.sizes.target, cell) + offset * pitch
+            self.code.store_masked(self._addresses(address, variant.target_spacing, pitch), mask, states)
             return
         results = self.fold.finish(states, [self.depth, row, self._cells_at(self.columns[0], offset)], mask)
         outputs = [(self.fold.element, self._target, self.sizes.target, variant.target_spacing)]
