@@ -7,17 +7,17 @@ CUDA ?=
 BIN := $(VENV)/bin
 GPU_EXTRA := $(or $(CUDA),cuda13)
 GPU := $(if $(CUDA),$(VENV)/.extra-$(CUDA))
-# A network with nothing but loopback, for Ray. Every process in it ends with the command.
+# A network with nothing but loopback, for Ray and Dask. Every process in it ends with the command.
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
 	sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && "$$@"' -
 
-.PHONY: run test parity lint test-gpu test-browser test-ray test-install bench bench-load bench-gpu bench-ray
+.PHONY: run test parity lint test-gpu test-browser test-cluster test-ray test-install bench bench-load bench-gpu bench-ray
 
 run: $(VENV)/.installed $(GPU)
 	$(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.group-test $(GPU)
-	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not ray and not install" $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not ray and not cluster and not install" $(ARGS)
 
 parity: $(VENV)/.group-test $(VENV)/.group-parity
 	$(BIN)/pytest -m parity tests/parity tests/test_docs.py $(ARGS)
@@ -37,6 +37,9 @@ test-browser: $(VENV)/.group-test $(VENV)/.group-browser
 test-install: $(VENV)/.group-test
 	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
 
+test-cluster: $(VENV)/.group-test
+	$(ISOLATED) $(BIN)/pytest -m cluster tests/splitting $(ARGS)
+
 test-ray: $(RAY_VENV)/.installed-ray
 	$(ISOLATED) $(RAY_VENV)/bin/pytest -m ray tests/ray $(ARGS)
 
@@ -47,6 +50,7 @@ bench: $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.service
+	$(BIN)/python -m benchmarks.volumes
 
 bench-load: $(VENV)/.group-test
 	$(BIN)/python -m benchmarks.stalls

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from opserve_core.operators import Call, Operator
+from opserve_core.problem import Problem
+from opserve_core.splitting.storage import spec_of
 
 from .errors import invalid
 
@@ -58,7 +60,16 @@ def plain_fields(operator: str, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain_options(operator: Operator, call: Call) -> dict[str, Any]:
-    """All of a call but its tensors, as a request's fields."""
-    if call.out is not None or call.indices_target() is not None:
-        raise invalid(f"{operator.name}: only the functions of opserve_kernels write into out= and indices=", "out")
+    """All of a call but its arrays, as a request's fields."""
     return plain_fields(operator.name, call.options() | {"output_layout": call.output_layout, "device": call.device})
+
+
+def refuse_targets(operator: Operator, call: Call, taker: str) -> None:
+    if call.out is not None or call.indices_target() is not None:
+        raise invalid(f"{operator.name}: {taker} takes no out= or indices=", "out")
+
+
+def problem_of(operator: Operator, options: Mapping[str, Any], tensors: Mapping[str, Any]) -> Problem:
+    """What the service would make of this request. A mistake is the core's `ArgumentError`."""
+    layout = {} if "data_format" in options else {"output_layout": "row_major"}
+    return operator.problem(**{name: spec_of(tensor) for name, tensor in tensors.items()}, **(layout | dict(options)))

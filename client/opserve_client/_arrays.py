@@ -36,10 +36,15 @@ def to_torch(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def as_array(value: Any, operator: str, field: str) -> Array:
-    """A view of a tensor argument, with no copy."""
+def is_stored(value: object) -> bool:
+    """Whether it is read only when sliced, as Zarr's and HDF5's arrays are."""
+    return hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype)
+
+
+def as_source(value: Any, operator: str, field: str) -> Any:
+    """A view of a tensor argument, with no copy. A stored array stays unread."""
     try:
-        array = _view_of_torch(value) if is_torch(value) else np.asarray(value)
+        array = _view_of_torch(value) if is_torch(value) else value if is_stored(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise invalid(f"{operator}: {field} is not an array in the CPU's memory: {error}", field) from None
     if array.dtype not in _SENDABLE:
@@ -48,9 +53,13 @@ def as_array(value: Any, operator: str, field: str) -> Array:
     return array
 
 
-def result(tensor: dict[str, Any], as_torch: bool) -> Any:
+def as_target(value: Any, operator: str, field: str) -> Any:
+    if not (isinstance(value, np.ndarray) or is_torch(value) or is_stored(value)):
+        raise invalid(f"{operator}: {field} must be an array, not {type(value).__name__}", field)
+    return as_source(value, operator, field)
+
+
+def result(tensor: dict[str, Any]) -> Array:
     """A reply's tensor, writable and aligned. Only a small one, or another server's, is copied to make it so."""
     array = wire.to_array(tensor)
-    if not array.flags.behaved:
-        array = array.copy(order="K")
-    return to_torch(array) if as_torch else array
+    return array if array.flags.behaved else array.copy(order="K")

@@ -8,8 +8,8 @@ from torch.autograd.function import once_differentiable
 
 from opserve_core.operators import Operator
 
-from ._arrays import as_array, is_torch, to_torch
-from ._layers import Provider
+from ._arrays import as_source, is_torch, to_torch
+from ._providers import Provider
 from ._requests import one_or_tuple
 
 _Function: Any = torch.autograd.Function
@@ -18,7 +18,7 @@ _once: Callable[[Callable[..., Any]], Callable[..., Any]] = once_differentiable
 
 def _run(provider: Provider, operator: Operator, arguments: dict[str, Any]) -> dict[str, Any]:
     """The results by name. The operator is handed arrays, which a client and the in-process functions both take."""
-    arrays = {name: as_array(value, operator.name, name) for name, value in arguments.items() if is_torch(value)}
+    arrays = {name: as_source(value, operator.name, name) for name, value in arguments.items() if is_torch(value)}
     results = provider.function(operator)(**(arguments | arrays))
     results = results if isinstance(results, tuple) else (results,)
     return dict(zip(operator.results, map(to_torch, results), strict=False))

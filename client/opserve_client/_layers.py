@@ -1,9 +1,7 @@
 """What the layers of `nn` and of `torch` share: their arguments, their description and the call they make."""
 
 import contextlib
-import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -15,30 +13,8 @@ from opserve_core.operators import Call, Operator, averages, depthwise_conv, ext
 from opserve_core.operators.fields import Ints, OutputSize, Padding
 from opserve_core.padding_modes import MODE_NAMES
 
-from .client import Client
+from ._providers import Provider
 from .errors import invalid
-
-
-@functools.cache
-def _shared_client(url: str | None, api_key: str | None) -> Client:
-    return Client(url, api_key=api_key)
-
-
-class Provider:
-    """Holds a layer's `ops`. Copies of a layer share it: connections and modules cannot be copied."""
-
-    def __init__(self, ops: Any) -> None:
-        self._ops = ops
-
-    def __deepcopy__(self, memo: object) -> "Provider":
-        return self
-
-    def function(self, operator: Operator) -> Callable[..., Any]:
-        ops = self._ops
-        if ops is None:
-            ops = _shared_client(os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
-        function: Callable[..., Any] = getattr(ops, operator.function_name)
-        return function
 
 
 class OperatorLayer:

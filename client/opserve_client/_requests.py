@@ -12,7 +12,6 @@ from opserve_core.devices import Device
 from opserve_core.operators import Call, Operator
 
 from ._arguments import dtype_name, plain_fields, plain_options
-from ._arrays import as_array, is_torch, result
 from ._http.endpoint import Request
 from .errors import invalid
 
@@ -52,6 +51,7 @@ class Requests:
         if encoding not in _MEDIA_TYPES:
             raise invalid(f'encoding {encoding!r} is unknown; use "msgpack" or "json"', "encoding")
         self._media_type = _MEDIA_TYPES[encoding]
+        self.bytes_per_byte = 4 / 3 if encoding == "json" else 1
         self._defaults = plain_fields("Client", {"device": device})
 
     def post(self, path: str, message: dict[str, Any], read: Callable[[dict[str, Any]], Any]) -> Request:
@@ -60,17 +60,6 @@ class Requests:
         except wire.WireError as error:
             raise invalid(str(error), None) from None
         return Request(path, lambda reply: read(wire.decode(reply.data, self._media_type)), body, self._media_type)
-
-    def run(self, operator: Operator, call: Call) -> Request:
-        message, tensors = plain_options(operator, call), call.tensors()
-        for field, value in tensors.items():
-            message[field] = as_array(value, operator.name, field)
-        as_torch = is_torch(next(iter(tensors.values())))
-
-        def read(reply: dict[str, Any]) -> Any:
-            return one_or_tuple([result(reply[name], as_torch) for name in call.result_names()])
-
-        return self.post(f"/{operator.name}", message, read)
 
     def shape(self, operator: Operator, call: Call) -> Request:
         message = plain_options(operator, call)

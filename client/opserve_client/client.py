@@ -1,19 +1,24 @@
 """The two clients. They differ only in how a request is sent, and so in what a call's type is."""
 
+import functools
 import os
+import pickle
 from collections.abc import Coroutine
-from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 from opserve_core.devices import Device
-from opserve_core.operators import Operators
+from opserve_core.operators import Call, Operator, Operators
 from opserve_core.operators.functions import One, Three, Two
 from opserve_core.tensors import Layout
 
+from ._arguments import refuse_targets
 from ._arrays import Array
+from ._dispatch import Dispatcher
 from ._http.download import Progress
 from ._http.endpoint import Endpoint
 from ._http.sessions import AsyncSession, AsyncTransport, Session, Transport
 from ._requests import Encoding, Requests, TensorInfo, get
+from ._sendable import OperatorCall, Sendable
 from .pipeline import Pipeline
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -25,6 +30,16 @@ _Map = TypeVar("_Map")
 _Several = TypeVar("_Several")
 _TwoInfos: TypeAlias = tuple[TensorInfo, TensorInfo]
 _ThreeInfos: TypeAlias = tuple[TensorInfo, TensorInfo, TensorInfo]
+
+
+class Settings(NamedTuple):
+    """What is pickled of a client."""
+
+    url: str
+    device: Device
+    encoding: Encoding
+    timeout: float | None
+    retries: int
 
 
 class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several, _Map, _Transport]):
@@ -63,8 +78,32 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         self._requests = requests = Requests(encoding, device)
         session: Any = self._session_type(endpoint, cast(Any, transport))
         self._session = session
-        super().__init__(lambda operator, call: session.send(requests.run(operator, call)))
-        self.shape = Operators(lambda operator, call: session.send(requests.shape(operator, call)))
+        self._settings = Settings(self.url, device, encoding, timeout, retries)
+        self._has_own_transport = transport is not None
+        dispatcher = Dispatcher(requests, progress)
+
+        def run(sendable: Sendable) -> Any:
+            return session.converse(dispatcher.run(sendable))
+
+        def ask_shapes(operator: Operator, call: Call) -> Any:
+            refuse_targets(operator, call, "a question about shapes")
+            return session.send(requests.shape(operator, call))
+
+        self._run = run
+        super().__init__(lambda operator, call: run(OperatorCall(requests, operator, call)))
+        self.shape = Operators(ask_shapes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its key, which whoever unpickles it takes from their environment, and without `progress`."""
+        if self._has_own_transport:
+            raise pickle.PicklingError(f"{self!r} has a transport of its own, which cannot be pickled")
+        return functools.partial(type(self), **self._settings._asdict()), ()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -74,7 +113,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
     ) -> Pipeline[One, _Several]:
         """Start a chain of operators that will run as one request."""
         options = {"device": device, "output_layout": output_layout, "data_format": data_format}
-        return Pipeline(self._requests, self._session.send, options)
+        return Pipeline(self._requests, self._run, options)
 
     def devices(self) -> _Map:
         """The service's `/devices` document."""

@@ -14,6 +14,7 @@ from opserve_core.devices import Device
 from opserve_core.operators import Operator
 
 from . import _layers
+from ._providers import Provider
 
 
 class Layer:
@@ -22,7 +23,7 @@ class Layer:
     training = True
     device: Device = None  # where calls run; None leaves that to `ops`
 
-    _provider: _layers.Provider
+    _provider: Provider
     forward: Callable[..., Any]
     extra_repr: Callable[[], str]
 

@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeVar, overload
 
 from opserve_core.operators import Call, Operator, Operators
 
-from ._arguments import plain_fields, plain_options
-from ._arrays import Array, as_array, is_torch, result
-from ._http.endpoint import Request
+from ._arguments import plain_fields, plain_options, refuse_targets
+from ._arrays import as_source, is_torch
 from ._requests import Requests, one_or_tuple
+from ._sendable import PipelineRun, Sendable
 from .errors import invalid
 
 _One = TypeVar("_One")
@@ -27,12 +27,12 @@ class Ref:
 class Pipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[_One, _Several]):
     """Made by a client's `pipeline` method. Each operator call adds a step; nothing is sent until `run`."""
 
-    def __init__(self, requests: Requests, send: Callable[[Request], Any], options: dict[str, Any]) -> None:
+    def __init__(self, requests: Requests, send: Callable[[Sendable], Any], options: dict[str, Any]) -> None:
         super().__init__(self._add_step)
         self._requests, self._send = requests, send
         self._options = plain_fields("pipeline", options)
         self._steps: list[dict[str, Any]] = []
-        self._tensors: dict[str, Array] = {}
+        self._tensors: dict[str, Any] = {}
         # By identity, so that an array that several steps read travels once. Holding it keeps its id from reuse.
         self._given: dict[int, tuple[str, object]] = {}
 
@@ -45,14 +45,9 @@ class Pipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[_O
     def run(self, *outputs: Ref) -> Any:
         """Run the steps on what their arrays hold now, and return the chosen results: one, or a tuple of them."""
         names = [self._name_of(output, "pipeline", "outputs") for output in outputs]
-        message = {"tensors": self._tensors, "steps": self._steps, "outputs": list(dict.fromkeys(names))}
         as_torch = any(is_torch(first) for _, first in list(self._given.values())[:1])
-
-        def read(reply: dict[str, Any]) -> Any:
-            results = {name: result(tensor, as_torch) for name, tensor in reply["outputs"].items()}
-            return one_or_tuple([results[name] for name in names])
-
-        return self._send(self._requests.post("/pipeline", self._options | message, read))
+        options = self._options | {"steps": list(self._steps)}
+        return self._send(PipelineRun(self._requests, options, dict(self._tensors), names, as_torch))
 
     def _name_of(self, ref: object, operator: str, argument: str) -> str:
         if not isinstance(ref, Ref) or ref._pipeline is not self:
@@ -60,6 +55,7 @@ class Pipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[_O
         return ref.name
 
     def _add_step(self, operator: Operator, call: Call) -> Any:
+        refuse_targets(operator, call, "a pipeline's step")
         step = plain_options(operator, call)
         for option in step.keys() & {"device", "output_layout", "data_format"}:
             raise invalid(f"{operator.name}: {option} holds for a whole pipeline; give it to pipeline()", option)
@@ -68,7 +64,7 @@ class Pipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[_O
             if isinstance(value, Ref):
                 step[argument] = self._name_of(value, operator.name, argument)
             else:
-                arrays[argument] = as_array(value, operator.name, argument)
+                arrays[argument] = as_source(value, operator.name, argument)
         # Only now, so that a refused step leaves nothing behind.
         for argument, array in arrays.items():
             value = tensors[argument]

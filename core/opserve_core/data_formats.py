@@ -1,13 +1,15 @@
 """Which of a tensor's axes are the batch, the channels and the spatial ones."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .errors import ArgumentError, shown
 from .tensors import Array, TensorSpec, as_volume
 
 VOLUME_LETTERS = "NCDHW"
 MOST_COLOURS = 4
+
+_Entry = TypeVar("_Entry")
 
 
 class DataFormat(NamedTuple):
@@ -34,7 +36,7 @@ class DataFormat(NamedTuple):
         named = dict(zip(self.letters, per_axis, strict=True))
         return tuple(named.get(letter, absent) for letter in VOLUME_LETTERS)
 
-    def own_order(self, per_volume_axis: Sequence[int]) -> tuple[int, ...]:
+    def own_order(self, per_volume_axis: Sequence[_Entry]) -> tuple[_Entry, ...]:
         """The reverse of `volume_order`."""
         return tuple(per_volume_axis[VOLUME_LETTERS.index(letter)] for letter in self.letters)
 

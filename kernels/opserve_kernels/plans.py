@@ -7,9 +7,10 @@ from typing import Any
 
 from opserve_core.errors import ArgumentError
 from opserve_core.problem import Problem
+from opserve_core.targets import check_target, named_targets
 from opserve_core.tensors import Array, TensorSpec, live_strides
 
-from .arrays import check_is_array, check_output, check_separate, home_of_all
+from .arrays import check_is_array, check_is_at_home, home_of_all
 from .backend import BYTES_PER_PASS, Backend, Program, prepare
 from .devices import backend_for
 
@@ -118,17 +119,9 @@ class Plan:
         )
 
     def _check_outputs(self, out: Array, indices: Array, inputs: Mapping[str, Array], home: str) -> dict[str, Array]:
-        if indices is not None and "indices" not in self.outputs:
-            raise ArgumentError("indices= is for pooling with return_indices=True", "indices")
-        names = [name for name in self.outputs if name != "indices"]
-        outs = out if isinstance(out, tuple) else (out,) * (len(names) if out is None else 1)
-        if len(outs) != len(names):
-            raise ArgumentError(f"out takes one array for each of {', '.join(names)}", "out")
-        given, others = {}, dict(inputs)
-        for name, array in (*zip(names, outs, strict=True), ("indices", indices)):
-            if array is not None:
-                field = "indices" if name == "indices" else "out"
-                check_output(array, self.outputs[name], home, field)
-                check_separate(array, others, field)
-                given[name] = others[name] = array
+        given: dict[str, Array] = {}
+        for name, field, array in named_targets(self.outputs, out, indices):
+            check_is_at_home(array, home, field)
+            check_target(array, self.outputs[name], {**inputs, **given}, field)
+            given[name] = array
         return given

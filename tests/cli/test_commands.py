@@ -219,7 +219,7 @@ def test_shape_shows_each_axis(opserve):
 
 def test_progress_shows_on_a_terminal_only(opserve, server_url):
     np.save("x", np.zeros((1, 512, 512), np.float32))
-    at_once = "import opserve.cli.run; opserve.cli.run.LONG_TRANSFER_SECONDS = 0; opserve.cli.main()"
+    at_once = "import opserve.cli.progress; opserve.cli.progress.LONG_RUN_SECONDS = 0; opserve.cli.main()"
     command = [sys.executable, "-c", at_once, *POOL.split(), "--url", server_url]
     env = environment({"TERM": "xterm"})
     assert subprocess.run(command, env=env, capture_output=True, check=True).stderr == b""

@@ -17,6 +17,7 @@ from opserve_client import (
     TooLargeError,
     TransportError,
     UnauthorizedError,
+    _dispatch,
 )
 from opserve_core.dtypes import ALL_DTYPES
 from tests import oracle
@@ -174,12 +175,13 @@ def guarded_url():
         yield server.url
 
 
-def test_a_refusal_sent_during_the_upload_is_read(connect, guarded_url):
+def test_a_refusal_sent_during_the_upload_is_read(connect, guarded_url, monkeypatch):
+    monkeypatch.setattr(_dispatch, "SMALL_BYTES", 2**40)  # so that it uploads without asking first
     large, ops = np.zeros((32, 512, 512), "float32"), connect(guarded_url, api_key="sesame", retries=0)
     with pytest.raises(UnauthorizedError):
         connect(guarded_url, retries=0).max_pool2d(large, 2)
     with pytest.raises(TooLargeError):
-        ops.max_pool2d(large, 2)
+        ops.adaptive_max_pool2d(large, 1)
     assert_identical(ops.max_pool2d(X, 2), POOLED)
 
 

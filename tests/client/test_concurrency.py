@@ -51,9 +51,12 @@ def test_forked_children_and_their_parent_each_get_their_own_answers(server_url,
 
 @pytest.mark.parametrize(("cells", "most"), [(8, 8), (1 << 19, 4)], ids=["small", "large"])
 def test_gathered_calls_take_turns(cells, most):
-    in_flight, counts = set(), []
+    in_flight, counts, questions = set(), [], []
 
     async def answer(request):
+        if request.url.path == "/limits":
+            questions.append(request)
+            return httpx.Response(200, json=dict.fromkeys(["max_body_bytes", "max_output_bytes", "max_work"], 2**30))
         in_flight.add(request)
         counts.append(len(in_flight))
         await asyncio.sleep(0)
@@ -66,3 +69,4 @@ def test_gathered_calls_take_turns(cells, most):
 
     assert len(asyncio.run(gather())) == len(counts) == 40
     assert max(counts) == most
+    assert len(questions) <= 1

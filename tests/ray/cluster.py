@@ -1,7 +1,6 @@
 """The app under a real `serve run`, on a Ray cluster of its own."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.namespace import require_loopback_only
 from tests.server import START_SECONDS, Server, environment, wait_until
 
 # Without these, and the bootstrap file below, Ray's start looks up the node's address and asks cloud metadata servers.
@@ -22,14 +22,6 @@ OFFLINE = {
     "TPU_WORKER_ID": "0",
 }
 URL = "http://127.0.0.1:8000"  # Ray Serve's default, which is free in a new namespace
-
-
-def require_loopback_only():
-    """Ray listens on every interface, and runs any code that is sent to it."""
-    others = [name for _, name in socket.if_nameindex() if name != "lo"]
-    if others:
-        rule = "Ray is started only in a network namespace that has nothing but loopback, as `make test-ray` makes"
-        raise RuntimeError(f"{rule}; this one has {', '.join(others)}")
 
 
 class Cluster(Server):

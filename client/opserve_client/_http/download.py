@@ -8,7 +8,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Progress: TypeAlias = Callable[[Literal["sent", "received"], int, int | None], object]
+Direction: TypeAlias = Literal["sent", "received"]
+Progress: TypeAlias = Callable[[Direction, int, int | None], object]
 
 _REUSED_BYTES = range(1 << 20, (256 << 20) + 1)
 

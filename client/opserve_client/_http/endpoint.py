@@ -25,6 +25,8 @@ class Request(NamedTuple):
     body: Encoded | None = None
     media_type: str = ""
     retry: bool = True
+    progress: Progress | None = None  # in place of the client's own
+    is_shared: bool = False  # tasks that ask for its path at the same time get one answer
 
 
 class Endpoint:
@@ -70,11 +72,11 @@ class Endpoint:
             return httpx.Request("GET", url, headers=self._headers, extensions=self._extensions)
         media_type, length = request.media_type.encode(), b"%d" % body.nbytes
         headers = [*self._headers, (b"Content-Type", media_type), (b"Content-Length", length)]
-        stream = _Upload(body, self.progress)
+        stream = _Upload(body, request.progress or self.progress)
         return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
 
-    def download(self, response: httpx.Response, spare: SpareBuffer) -> Download:
-        download = Download(response.headers.get("content-length"), spare, self.progress)
+    def download(self, request: Request, response: httpx.Response, spare: SpareBuffer) -> Download:
+        download = Download(response.headers.get("content-length"), spare, request.progress or self.progress)
         if (download.total or 0) > PIECE_BYTES:
             _widen_reads(response.extensions.get("network_stream"))
         return download

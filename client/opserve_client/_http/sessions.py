@@ -10,6 +10,7 @@ import httpx
 
 from ..errors import UnavailableError, invalid
 from .attempts import Attempts
+from .conversations import Conversation, Series, converse, converse_async, send_series, send_series_async
 from .download import SpareBuffer
 from .endpoint import Endpoint, Request
 
@@ -19,6 +20,7 @@ AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
 # An AsyncClient's calls in flight. httpcore's work for each grows with the square of its connections, and the
 # service admits only a few large ones at a time anyway.
 _MOST_CALLS, _MOST_LARGE_CALLS, _LARGE_BYTES = 8, 4, 1 << 20
+_MOST_SERIES = 2  # each holds a few pieces in memory, also while they wait
 
 _Resources = TypeVar("_Resources")
 
@@ -50,13 +52,18 @@ class Session:
 
         self._resources = _PerProcess(connect(), reconnect)
 
-    def send(self, request: Request) -> Any:
+    def converse(self, conversation: Conversation) -> Any:
+        return converse(conversation, self.send)
+
+    def send(self, request: Request | Series) -> Any:
+        if isinstance(request, Series):
+            return send_series(request, self.send)
         attempts, (transport, spare) = Attempts(self._endpoint, request), self._resources.get()
         while True:
             try:
                 response: Any = transport.handle_request(self._endpoint.build(request))
                 try:
-                    download = self._endpoint.download(response, spare)
+                    download = self._endpoint.download(request, response, spare)
                     for chunk in response.stream:
                         download.add(chunk)
                 finally:
@@ -75,6 +82,8 @@ class _AsyncResources:
     def __init__(self, transport: AsyncTransport) -> None:
         self.transport, self.spare = transport, SpareBuffer()
         self.calls, self.large_calls = asyncio.Semaphore(_MOST_CALLS), asyncio.Semaphore(_MOST_LARGE_CALLS)
+        self.series = asyncio.Semaphore(_MOST_SERIES)
+        self.shared: dict[str, asyncio.Task[Any]] = {}
 
 
 class AsyncSession:
@@ -91,8 +100,18 @@ class AsyncSession:
 
         self._resources = _PerProcess(connect(), reconnect)
 
-    async def send(self, request: Request) -> Any:
+    async def converse(self, conversation: Conversation) -> Any:
+        return await converse_async(conversation, self.send)
+
+    async def send(self, request: Request | Series) -> Any:
         resources = self._resources.get()
+        if isinstance(request, Series):
+            async with resources.series:
+                return await send_series_async(request, self.send)
+        if request.is_shared:
+            if (asking := resources.shared.get(request.path)) is None or asking.done():
+                asking = resources.shared[request.path] = asyncio.create_task(self._send(request, resources))
+            return await asyncio.shield(asking)
         if request.body is None:  # a probe does not queue behind calls
             return await self._send(request, resources)
         is_large = request.body.nbytes > _LARGE_BYTES
@@ -106,7 +125,7 @@ class AsyncSession:
             try:
                 response: Any = await resources.transport.handle_async_request(self._endpoint.build(request))
                 try:
-                    download = self._endpoint.download(response, resources.spare)
+                    download = self._endpoint.download(request, response, resources.spare)
                     async for chunk in response.stream:
                         download.add(chunk)
                 finally:

@@ -23,11 +23,12 @@ Examples:
 """
 # Each has a module of its name, whose `command` makes the command for one operator.
 _FOR_EACH_OPERATOR = {
-    "run": """Run an operator on .npy files, and write a .npz.
+    "run": """Run an operator on arrays or images of any size.
 
 \b
 Examples:
   opserve run maxpool2d --input x.npy -k 2 -o pooled.npz
+  opserve run avgpool3d --input volume.zarr -k 2 -o half.zarr
   opserve run maxunpool2d --input pooled.npz:output --indices pooled.npz \\
       -k 2 -o unpooled.npz
   opserve run depthwise_conv2d --input x.npy --weight w.npy -p same \\

@@ -1,116 +1,131 @@
-"""Reading tensors from files, and writing results."""
+"""Reading tensors from files. A `.npy` and a Zarr array are opened, and read only when they are sliced."""
 
 import contextlib
+import io
 import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+import re
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from opserve_core.dtypes import BFLOAT16
 
 from ..settings import flag
 from . import images
+from .extras import library
 from .usage import Mistake
 
-Arrays: TypeAlias = Mapping[str, NDArray[Any]]
-
-FILES_HELP = "A FILE is a .npy, .png or .tif; or a .npz: its only array, the one named like the flag, or FILE.npz:NAME."
-ARCHIVE = ".npz"
-SUFFIXES = (ARCHIVE, ".npy", *images.SUFFIXES)
+FILES_HELP = (
+    "A FILE is a .npy, .zarr, .png or .tif. Of a .npz or a Zarr group, it is the only array, the one named like the "
+    "flag, or FILE:NAME."
+)
+ARCHIVE, ARRAY, ZARR = ".npz", ".npy", ".zarr"
+SUFFIXES = (ARCHIVE, ARRAY, ZARR, *images.SUFFIXES)
+_ARRAY_MAGIC, _ARCHIVE_MAGIC = b"\x93NUMPY", b"PK"
 
 
 class Loaded(NamedTuple):
-    array: NDArray[Any]
+    array: Any
     image_axes: str | None = None  # if the file says what they are
 
 
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Around the use of one file, for which the libraries raise a dozen kinds of error."""
+    try:
+        yield
+    except Exception as error:
+        raise Mistake(f"{culprit}: {_cause(error)}") from None
+
+
+class ZarrArray:
+    """A damaged chunk, or a full disk, shows only in mid-run. This says in which file."""
+
+    def __init__(self, array: Any, culprit: str) -> None:
+        self._array, self._culprit = array, culprit
+        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
+        self.chunks, self.shards = array.chunks, array.shards
+
+    def __getitem__(self, box: Any) -> Any:
+        with blaming(self._culprit):
+            return self._array[box]
+
+    def __setitem__(self, box: Any, values: Any) -> None:
+        with blaming(self._culprit):
+            self._array[box] = values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self[...], dtype)
+
+
 def suffix_of(text: str) -> str:
-    return "." + text.lower().rpartition(".")[2]
+    return "." + text.lower().rstrip("/").rpartition(".")[2]
 
 
-def _member(archive: Any, asked: str | None, field: str) -> NDArray[Any]:
-    name = asked or (archive.files[0] if len(archive.files) == 1 else field)
-    if name not in archive.files:
-        raise ValueError(f"it has no array {name!r}; add :NAME to pick one of {', '.join(archive.files[:20])}")
-    if not isinstance(array := archive[name], np.ndarray):
-        raise ValueError(f"its {name!r} is not an array")
-    return array
+def path_and_member(text: str) -> tuple[str, str | None]:
+    picked = re.fullmatch(r"(.*\.(?:npz|zarr))/?:(.*)", text, re.DOTALL | re.IGNORECASE)
+    return (picked[1], picked[2]) if picked else (text, None)
+
+
+def is_zarr(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+
+
+def _member_name(names: Collection[str], asked: str | None, field: str) -> str:
+    name = asked or (next(iter(names)) if len(names) == 1 else field)
+    if name not in names:
+        raise ValueError(f"it has no array {name!r}; add :NAME to pick one of {', '.join(sorted(names)[:20])}")
+    return name
+
+
+def _open_zarr(path: Path, member: str | None, field: str) -> Any:
+    zarr = library("zarr", extra="zarr")
+    node = zarr.open(path, mode="r")
+    if isinstance(node, zarr.Array) and member is None:
+        return node
+    found = node.members(max_depth=None) if isinstance(node, zarr.Group) else ()
+    arrays = {name: array for name, array in found if isinstance(array, zarr.Array)}
+    return arrays[_member_name(arrays, member, field)]
 
 
 def _read(text: str, field: str) -> Loaded:
-    stem, picked, member = text.rpartition(".npz:")
-    with open(os.path.expanduser(f"{stem}.npz" if picked else text), "rb") as file:
-        if not picked and suffix_of(text) in images.SUFFIXES:
-            return Loaded(*images.read(file, suffix_of(text)))
+    name, member = path_and_member(text)
+    path = Path(os.path.expanduser(name))
+    if is_zarr(path):
+        return Loaded(ZarrArray(_open_zarr(path, member, field), f"{flag(field)} {text}"))
+    with path.open("rb") as opened:
+        file = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
+        if suffix_of(name) in images.SUFFIXES:
+            return Loaded(*images.read(file, suffix_of(name)))
         # NumPy takes any other file for a pickle, and advises loading it as one.
-        if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
-            raise ValueError(
-                "it is not a .npy or .npz file; write it with numpy.save, or as a .png or .tif (pickles are refused)"
-            )
-        loaded = np.load(file, allow_pickle=False)
-        return Loaded(loaded if isinstance(loaded, np.ndarray) else _member(loaded, member if picked else None, field))
+        if not (start := file.peek(6)).startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
+            others = "as a .zarr, .png or .tif (pickles are refused)"
+            raise ValueError(f"it is not a .npy or .npz file; write it with numpy.save, or {others}")
+        if start.startswith(_ARRAY_MAGIC):
+            return Loaded(np.load(path, mmap_mode="r") if file is opened else np.load(file))
+        archive = np.load(file, allow_pickle=False)
+        member = _member_name(archive.files, member, field)
+        if not isinstance(array := archive[member], np.ndarray):
+            raise ValueError(f"its {member!r} is not an array")
+        return Loaded(array)
+
+
+def _cause(error: Exception) -> object:
+    if isinstance(error, OSError):
+        return error.strerror or error
+    if re.search("allow_pickle|Python objects", str(error)):
+        return "it holds pickled objects, which are refused"
+    return "it is cut short" if "greater than file size" in str(error) else error
 
 
 def load(text: str, field: str) -> Loaded:
-    """The array that a flag names, in this machine's byte order."""
-    try:
+    """The array that a flag names."""
+    # NumPy warns of a header that Python 2 wrote.
+    with blaming(f"{flag(field)} {text}"), warnings.catch_warnings(action="ignore", category=UserWarning):
         array, image_axes = _read(text, field)
-    except OSError as error:
-        raise Mistake(f"{flag(field)} {text}: {error.strerror or error}") from None
-    except Exception as error:  # the readers raise a dozen kinds for a damaged file
-        cause = "it holds pickled objects, which are refused" if "allow_pickle" in str(error) else error
-        raise Mistake(f"{flag(field)} {text}: {cause}") from None
-    if array.dtype == "V2":  # the format has no name for bfloat16, so numpy.save writes it as two raw bytes
-        array = array.view(BFLOAT16)
-    return Loaded(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()), image_axes)
-
-
-def _write(file: BinaryIO, suffix: str, arrays: Arrays, image_axes: str) -> None:
-    if suffix == ARCHIVE:
-        np.savez(file, allow_pickle=False, **arrays)
-        return
-    [array] = arrays.values()
-    if suffix in images.SUFFIXES:
-        images.write(file, suffix, array, image_axes)
-    else:
-        np.save(file, array, allow_pickle=False)
-
-
-@contextlib.contextmanager
-def saving(text: str) -> Iterator[Callable[[Arrays, str], None]]:
-    """Yields the function that saves. A bad path fails before the work, and only a whole file replaces an old one."""
-    if suffix_of(text) not in SUFFIXES:
-        raise Mistake(f"--output {text}: end the name with .npz for all results, or with .npy, .png or .tif for one")
-    target = Path(os.path.realpath(os.path.expanduser(text)))
-    draft = target.with_name(f".opserve-{secrets.token_hex(8)}")
-
-    @contextlib.contextmanager
-    def blaming_the_path() -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Mistake(f"--output {text}: {error.strerror or error}") from None
-
-    def save(arrays: Arrays, image_axes: str) -> None:
-        with blaming_the_path():
-            if target.exists():
-                shutil.copymode(target, draft)
-            with draft.open("wb") as file:
-                _write(file, suffix_of(text), arrays, image_axes)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-
-    with blaming_the_path():
-        if target.exists() and not target.is_file():
-            raise OSError("it is not an ordinary file")
-        draft.touch(exist_ok=False)
-    try:
-        yield save
-    finally:
-        draft.unlink(missing_ok=True)
+    if isinstance(array, np.ndarray) and array.dtype == "V2":
+        array = array.view(BFLOAT16)  # the format has no name for it, so numpy.save writes it as two raw bytes
+    return Loaded(array, image_axes)

@@ -1,6 +1,6 @@
 """PNG and TIFF files. Their axes have TIFF's letters: Z, Y and X, S for a pixel's samples, C for channels."""
 
-import importlib
+import functools
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -9,15 +9,13 @@ from numpy.typing import NDArray
 from opserve_core.data_formats import MOST_COLOURS
 from opserve_core.dtypes import BFLOAT16, Dtype
 
+from .extras import library
+
 PNG, TIFFS = ".png", (".tif", ".tiff")
 SUFFIXES = (PNG, *TIFFS)
 
 
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise ValueError('images need the extra "images"; in the checkout, run pip install ".[images]"') from None
+_library = functools.partial(library, extra="images")
 
 
 def read(file: BinaryIO, suffix: str) -> tuple[NDArray[Any], str]:

@@ -1,23 +1,71 @@
 """Running a problem in this process."""
 
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opserve_core.boxes import shape_of
+from opserve_core.operators import Operator
 from opserve_core.problem import Problem
-from opserve_kernels import Plan, TensorSpec
+from opserve_core.splitting import splitter_for
+from opserve_core.splitting.pieces import Arrays, Piece
+from opserve_core.splitting.sizing import choose, halvings
+from opserve_core.splitting.storage import Storage, spec_of
+from opserve_core.splitting.threads import run_in_order
+from opserve_kernels import ArgumentError, Plan, TensorSpec
+from opserve_kernels.backend import Backend
 from opserve_kernels.devices import backend_for, resolve
 from opserve_kernels.reference.backend import NumpyBackend
-
-from .files import Arrays
 
 WORTH_COMPILING = 1 << 26  # NumPy does less work than this before LLVM has loaded and compiled a kernel
 
 
-def specs_of(arrays: Arrays) -> dict[str, TensorSpec]:
-    return {name: TensorSpec(array.shape, array.dtype) for name, array in arrays.items()}
+def specs_of(arrays: Mapping[str, Any]) -> dict[str, TensorSpec]:
+    return {name: spec_of(array) for name, array in arrays.items()}
 
 
-def compute(problem: Problem, arrays: Arrays, device: str = "cpu") -> Arrays:
+def _backend(problem: Problem, device: str) -> Backend:
     name = resolve(device, "cpu")
-    if problem.output_bytes >= 2**63:
-        raise MemoryError(f"the results would take {problem.output_bytes} bytes")
-    backend = NumpyBackend() if name == "cpu" and problem.taps < WORTH_COMPILING else backend_for(name)
+    return NumpyBackend() if name == "cpu" and problem.taps < WORTH_COMPILING else backend_for(name)
+
+
+def _run(problem: Problem, backend: Backend, arrays: Arrays) -> Arrays:
     results = Plan(problem, backend)(*(arrays[field] for field in problem.inputs))
     return dict(zip(problem.outputs, results if isinstance(results, tuple) else [results], strict=True))
+
+
+def compute(problem: Problem, arrays: Arrays) -> Arrays:
+    """For arrays that are in memory, and laid out as the problem says."""
+    return _run(problem, _backend(problem, "cpu"), arrays)
+
+
+def compute_in_pieces(
+    problem: Problem,
+    options: Mapping[str, Any],
+    sources: Mapping[str, Any],
+    targets: Mapping[str, Any],
+    device: str,
+    report: Callable[[int, int], None],
+) -> dict[str, Any]:
+    """`report` is given the results' bytes so far, and their total."""
+    operator, backend = Operator(problem.definition, problem.rank), _backend(problem, device)
+    splitter, storage = splitter_for(problem, options), Storage(sources, problem.outputs, targets)
+    cuts = list(halvings(splitter, next(iter(sources.values())), next(iter(targets.values()), None)))
+    cells_done = 0
+
+    def work(piece: Piece) -> Arrays:
+        arrays = piece.inputs(storage.read)
+        specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
+        try:
+            return _run(operator.problem(**specs, **piece.options), backend, arrays)
+        except ArgumentError as error:
+            raise ArgumentError(piece.locate(str(error), error.field), error.field) from None
+
+    def take(piece: Piece, results: Arrays) -> None:
+        nonlocal cells_done
+        storage.write(piece, results)
+        cells_done += math.prod(shape_of(piece.box))
+        report(problem.output_bytes * cells_done // math.prod(splitter.shape), problem.output_bytes)
+
+    run_in_order(splitter.pieces(cuts[choose(cuts)].lengths, storage.read), work, take)
+    return storage.finish()

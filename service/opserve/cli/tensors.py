@@ -1,20 +1,29 @@
 """The tensors that a command's flags name, and which axis of theirs is which."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import typer
+from numpy.typing import NDArray
 
 from opserve_core.data_formats import MOST_COLOURS, VOLUME_LETTERS, DataFormat, data_format_of, likelier_format
 from opserve_core.operators import Operator
 from opserve_core.problem import is_parameter
+from opserve_core.splitting.storage import spec_of
 
 from ..settings import flag
-from .files import Arrays, load
+from .files import load
 from .usage import Mistake
 
 _IMAGE_LETTERS = str.maketrans("NDHW", "QZYX")
+
+Tensors: TypeAlias = Mapping[str, Any]  # in memory, or still in their files
+
+
+def in_memory(tensor: Any) -> NDArray[Any]:
+    """Row-major, and in this machine's byte order."""
+    return np.asarray(tensor, spec_of(tensor).dtype, order="C")
 
 
 class Arrangement(NamedTuple):
@@ -24,21 +33,23 @@ class Arrangement(NamedTuple):
     order: Sequence[int] = ()  # of the files' axes, where an image's own order is no data format
     image_axes: str | None = None
 
-    def _transposed(self, arrays: Arrays, order: Sequence[int]) -> Arrays:
-        fitting = {name for name, array in arrays.items() if array.ndim == len(order) and not is_parameter(name)}
+    def _applies_to(self, name: str, shape: Sequence[int]) -> bool:
+        return bool(self.order) and len(shape) == len(self.order) and not is_parameter(name)
+
+    def _transposed(self, tensors: Tensors, order: Sequence[int]) -> Tensors:
         return {
-            name: np.asarray(array.transpose(order) if name in fitting else array, order="C")
-            for name, array in arrays.items()
+            name: in_memory(np.transpose(array, order)) if self._applies_to(name, array.shape) else array
+            for name, array in tensors.items()
         }
 
-    def for_operator(self, arrays: Arrays) -> Arrays:
-        return self._transposed(arrays, self.order)
+    def for_operator(self, tensors: Tensors) -> Tensors:
+        return self._transposed(tensors, self.order)
 
-    def for_files(self, arrays: Arrays) -> Arrays:
-        return self._transposed(arrays, np.argsort(self.order).tolist())
+    def for_files(self, tensors: Tensors) -> Tensors:
+        return self._transposed(tensors, np.argsort(self.order).tolist())
 
-    def file_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(shape[at] for at in np.argsort(self.order)) if self.order else shape
+    def file_shape(self, shape: tuple[int, ...], name: str = "output") -> tuple[int, ...]:
+        return tuple(shape[at] for at in np.argsort(self.order)) if self._applies_to(name, shape) else shape
 
     def axes_to_write(self, data_format: DataFormat, shape: tuple[int, ...]) -> str:
         """For an image of a result."""
@@ -76,8 +87,8 @@ def say_if_misread(field: str, shape: tuple[int, ...], rank: int) -> None:
         )
 
 
-def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, Any]) -> tuple[Arrays, Arrangement]:
-    """Row-major arrays for the fields that have a flag. The first image among them says what the axes are."""
+def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, Any]) -> tuple[Tensors, Arrangement]:
+    """The tensors of the fields that have a flag. The first image among them says what the axes are."""
     loaded = {field: load(flags[field], field) for field in fields if flags[field] is not None}
     arrangement = Arrangement(flags["data_format"])
     if arrangement.data_format is None:

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from opserve_core.dtypes import FLOAT_DTYPES, INDEX_DTYPES, sum_dtype
 from opserve_core.operators import Operator
 from opserve_core.problem import Problem
+from opserve_core.splitting.pieces import Arrays
 
 from ..settings import flag
 from .explain import element, explain
-from .files import FILES_HELP, Arrays
+from .files import FILES_HELP
 from .flags import build_command, example_flags, operator_options, option, plan
 from .local import compute, specs_of
-from .tensors import load_tensors
+from .tensors import in_memory, load_tensors
 from .usage import Mistake
 
 SUM_EPSILONS = 16  # by default a sum may be off by this many epsilons of its terms' total magnitude
@@ -70,8 +71,8 @@ def _misfit(problem: Problem, name: str, yours: NDArray[Any]) -> str | None:
 
 def _verify(operator: Operator, flags: dict[str, Any]) -> None:
     given, arrangement = load_tensors(operator, (*operator.tensors, *operator.results), flags)
-    arrays = {name: array for name, array in given.items() if name in operator.tensors}
-    results = {name: array for name, array in given.items() if name in operator.results}
+    arrays = {name: in_memory(array) for name, array in given.items() if name in operator.tensors}
+    results = {name: in_memory(array) for name, array in given.items() if name in operator.results}
     flags = flags | {"data_format": arrangement.data_format}
     if not results:
         raise Mistake(f"give a result to check: {' or '.join(map(flag, operator.results))}")

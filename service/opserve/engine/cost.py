@@ -6,6 +6,7 @@ A task's work alone says whether it runs on the event loop, on a light worker or
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opserve_core.limits import BYTES_PER_WORK
 from opserve_core.problem import Problem
 from opserve_kernels.backend import Program
 from opserve_kernels.kernel_cache import Variant
@@ -13,7 +14,6 @@ from opserve_kernels.kernel_cache import Variant
 MOST_INLINE_WORK = 1 << 17  # a hop to a thread costs about this much
 MOST_LIGHT_WORK = 1 << 23
 
-BYTES_PER_WORK = 8  # read or written by a kernel
 WORK_TO_RUN_A_PASS = 1 << 15  # the Python around one call of a kernel
 WORK_TO_PLAN_A_PASS = 1 << 16
 WORK_TO_CHECK_A_STEP = 1 << 17

@@ -5,6 +5,8 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from opserve_core.limits import Limits
+
 from ..engine.engine import Engine
 from ..errors import Refusal
 from .metrics import Metrics
@@ -49,6 +51,11 @@ def add_routes(app: FastAPI, engine: Engine, metrics: Metrics) -> None:
         found = engine.devices
         listed = [found.cpu] if found.lost.is_set() else found.all
         return {"devices": [d.describe() for d in listed], "default": found.default, "problems": found.faults}
+
+    @app.get("/limits", operation_id="limits", tags=["Server"])
+    async def limits() -> dict[str, int]:
+        """The limits on one request, so that a client can cut a larger call into pieces."""
+        return engine.settings.model_dump(include=set(Limits._fields))
 
     @app.get("/operators", operation_id="operators", tags=["Server"])
     async def operators() -> Response:

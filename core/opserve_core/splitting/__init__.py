@@ -1,0 +1,19 @@
+"""Cutting a call into smaller calls of the same operator, whose results together are the whole call's.
+
+A `Splitter` knows the geometry, `sizing` chooses how large the pieces are, and `storage` reads and writes them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..problem import Problem
+from .planes import PlaneSplitter
+from .unpooling import UnpoolSplitter
+from .windows import WindowSplitter
+
+
+def splitter_for(problem: Problem, options: Mapping[str, Any]) -> PlaneSplitter:
+    """`options` are the call's fields that are not tensors."""
+    if problem.definition.gradient is None:
+        return PlaneSplitter(problem, options)
+    return WindowSplitter(problem, options) if problem.has_window else UnpoolSplitter(problem, options)

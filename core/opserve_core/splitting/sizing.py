@@ -1,0 +1,74 @@
+"""How long a piece is along each axis.
+
+Pieces are halved again and again, each time along the axis where a cut wastes least. That is the batch and the
+channels first, unless they lie innermost, and then the outer spatial axes for as long as the overlap is small.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .pieces import Size, Splitter
+
+PIECE_BYTES = 48 << 20  # of inputs and results together: large enough to repay a request, and small enough to stream
+BYTES_PER_CALL = 256 << 10  # a call's own cost is that of moving about this many
+BYTES_PER_RUN = 2 << 10  # and so is that of starting a run of neighbours, in a file
+MOST_CHOSEN_WASTE = 0.5  # only a limit forces a cut that wastes more
+
+
+class Cut(NamedTuple):
+    lengths: tuple[int, ...]
+    size: Size  # of its largest piece
+    waste: float  # the share by which the last halving lengthened the work
+
+
+def chunk_shape(array: Any) -> tuple[int, ...] | None:
+    """Of an array that is read and written in equal chunks, as Zarr's and HDF5's are."""
+    chunks = getattr(array, "shards", None) or getattr(array, "chunks", None)
+    return chunks if isinstance(chunks, tuple) and all(isinstance(length, int) for length in chunks) else None
+
+
+def _cells_lost_at_a_cut(source: Any) -> Sequence[float]:
+    """Along each axis: what is read in vain, or in effect, because storage comes in chunks or pages."""
+    if chunks := chunk_shape(source):
+        return chunks
+    strides = getattr(source, "strides", None) or [math.inf] * len(source.shape)
+    return [BYTES_PER_RUN / (abs(stride) or math.inf) for stride in strides]
+
+
+def _halved(length: int, required_step: int, wanted_step: int) -> int:
+    step = math.lcm(required_step, wanted_step)
+    step = step if step < length else required_step
+    return math.ceil(math.ceil(length / step) / 2) * step if step < length else 1
+
+
+def halvings(splitter: Splitter, source: Any, target: Any = None) -> Iterator[Cut]:
+    """The whole call, and then ever smaller pieces. `source` is its main input, and `target` its first result."""
+    lost, wanted_steps = _cells_lost_at_a_cut(source), chunk_shape(target) or [1] * len(splitter.shape)
+
+    def halved_along(axis: int, cut: Cut) -> tuple[float, Cut]:
+        length = _halved(cut.lengths[axis], splitter.cut_step(axis), wanted_steps[axis])
+        lengths = (*cut.lengths[:axis], length, *cut.lengths[axis + 1 :])
+        size, cells = splitter.size(lengths), splitter.cells_read(axis, length)
+        cells_before = splitter.cells_read(axis, cut.lengths[axis])
+        overlap = max(0, cells / length / (cells_before / cut.lengths[axis]) - 1)
+        of_calls = BYTES_PER_CALL / max(size.nbytes, BYTES_PER_CALL)
+        # Any halving doubles the calls, so they tell axes apart only where the one cut left is into single outputs.
+        is_shredded = 1 == length < splitter.cut_step(axis)
+        score = overlap + lost[axis] / (2 * cells) + (of_calls if is_shredded else 0)
+        return score, Cut(lengths, size, overlap + of_calls)
+
+    cut = Cut(splitter.shape, splitter.size(splitter.shape), 0)
+    yield cut
+    while 0 not in cut.lengths and (axes := splitter.cuttable_axes(cut.lengths)):
+        _, cut = min((halved_along(axis, cut) for axis in axes), key=lambda scored: scored[0])
+        yield cut
+
+
+def choose(cuts: Sequence[Cut], fits: Callable[[Size], bool] = lambda size: True) -> int:
+    """The place of the largest cut that fits and is worth no further halving, else of the last."""
+    for at, (cut, smaller) in enumerate(itertools.pairwise(cuts)):
+        if fits(cut.size) and (cut.size.nbytes <= PIECE_BYTES or smaller.waste > MOST_CHOSEN_WASTE):
+            return at
+    return len(cuts) - 1

@@ -1,0 +1,134 @@
+"""`opserve run` on arrays that it reads and writes piece by piece."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+import opserve_kernels
+from opserve_client import _dispatch
+from opserve_core.splitting import sizing
+from tests.compare import assert_identical
+from tests.server import environment
+
+VOLUME = np.random.default_rng(0).integers(0, 99, (30, 40, 50)).astype("uint16")
+PEAKS, INDICES = opserve_kernels.max_pool3d(VOLUME, 3, 1, 1, return_indices=True)
+FILTER = "run maxpool3d -k 3 -s 1 -p 1"
+
+
+@pytest.fixture(params=["here", "service"])
+def where(request, monkeypatch, server_url):
+    for module in (sizing, _dispatch):
+        monkeypatch.setattr(module, "PIECE_BYTES", 60_000)
+    monkeypatch.setattr(sizing, "BYTES_PER_CALL", 1)
+    return f"--url {server_url}" if request.param == "service" else ""
+
+
+def save_zarr(name, array=VOLUME, **options):
+    zarr.create_array(name, data=array, chunks=(8, 16, 16), **options)
+
+
+def snapshot():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.mark.parametrize("source", ["x.npy", "fortran.npy", "x.zarr/", "old.zarr", "group.zarr:a/0", "group.zarr/a/0"])
+def test_any_source_streams_into_one_array(opserve, where, source):
+    np.save("x", VOLUME)
+    np.save("fortran", np.asfortranarray(VOLUME.astype(">u2")))
+    save_zarr("x.zarr")
+    save_zarr("old.zarr", zarr_format=2)
+    zarr.create_group("group.zarr").create_array("a/0", data=VOLUME)
+    assert opserve(f"{FILTER} --input {source} -o y.npy {where}") == (0, "y.npy  uint16  [30, 40, 50]\n", "")
+    assert_identical(np.load("y.npy"), PEAKS)
+
+
+def test_a_zarr_output_is_an_array_for_one_result_and_a_group_for_several(opserve, where):
+    save_zarr("x.zarr")
+    assert opserve(f"{FILTER} --input x.zarr -o y.zarr {where}").out.split()[::5] == ["y.zarr:output", "y.zarr:indices"]
+    group = zarr.open_group("y.zarr")
+    assert_identical(group["output"][...], PEAKS)
+    assert_identical(group["indices"][...], INDICES)
+    unpool = "run maxunpool3d --input y.zarr:output --indices y.zarr --output-size 30x40x50 -o y.zarr"
+    assert opserve(f"{unpool} {where}").out.startswith("y.zarr  uint16")
+    array = zarr.open_array("y.zarr")
+    assert_identical(array[...], opserve_kernels.max_unpool3d(PEAKS, INDICES, output_size=VOLUME.shape))
+    assert array.chunks == (8, 16, 16)
+    assert sorted(os.listdir()) == ["x.zarr", "y.zarr"]
+    assert opserve("verify maxpool3d --input x.zarr -k 1 --output x.zarr").status == 0
+    assert "[15, 20, 25]" in opserve("shape avgpool3d --input x.zarr -k 2").out
+
+
+def test_an_output_may_replace_its_own_input(opserve, where):
+    np.save("x", VOLUME)
+    assert opserve(f"{FILTER} --input x.npy -o x.npy {where}").status == 0
+    assert_identical(np.load("x.npy"), PEAKS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--input damaged.zarr -o y.zarr", "--input damaged.zarr: "),
+        ("--input y.zarr:absent -o y.zarr", "no array 'absent'"),
+        ("--input notes.zarr -o y.zarr", "--input notes.zarr: "),
+        ("--input y.zarr -o notes.zarr", "folder of other files"),
+    ],
+)
+def test_a_failed_run_changes_no_file(opserve, where, flags, cause):
+    save_zarr("y.zarr")
+    save_zarr("damaged.zarr")
+    Path("damaged.zarr/c/3/2/3").write_bytes(b"not a chunk")
+    Path("notes.zarr").mkdir()
+    Path("notes.zarr/thesis.txt").write_text("years of work")
+    before = snapshot()
+    status, _, err = opserve(f"{FILTER} {flags} {where}")
+    assert (status, err.count("\n")) == (2, 1)
+    assert cause in err
+    assert snapshot() == before
+
+
+HALT_IN_MID_RUN = """
+import time
+from opserve.cli import main
+from opserve_core.splitting.storage import Storage
+
+def write_and_halt(*arguments, write=Storage.write):
+    write(*arguments)
+    print("under way", flush=True)
+    time.sleep(600)
+
+Storage.write = write_and_halt
+main()
+"""
+
+
+@pytest.mark.parametrize(("output", "number"), [("y.npy", "SIGTERM"), ("y.zarr", "SIGINT"), ("y.zarr", "SIGKILL")])
+def test_an_interrupted_run_leaves_the_old_output(opserve, output, number):
+    np.save("x", VOLUME)
+    assert opserve(f"run avgpool3d --input x.npy -k 2 -o {output}").status == 0
+    before = snapshot()
+    command = [sys.executable, "-c", HALT_IN_MID_RUN, *FILTER.split(), "--input", "x.npy", "-o", output]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"under way\n"
+        process.send_signal(signal.Signals[number])
+    assert process.returncode != 0
+    drafts = list(Path().glob(".opserve-*"))
+    assert len(drafts) == (number == "SIGKILL")
+    assert {path: data for path, data in snapshot().items() if Path(path.parts[0]) not in drafts} == before
+
+
+def test_a_pipe_and_a_file_from_python_2_are_read(opserve):
+    np.save("x", VOLUME)
+    saved = Path("x.npy").read_bytes()
+    Path("old.npy").write_bytes(saved.replace(b"(30, 40, 50), }   ", b"(30L, 40L, 50L), }"))
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_bytes, args=[saved], daemon=True).start()
+    for source in ("pipe", "old.npy"):
+        assert opserve(f"{FILTER} --input {source} -o y.npy")[::2] == (0, "")
+        assert_identical(np.load("y.npy"), PEAKS)
