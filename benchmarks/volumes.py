@@ -59,7 +59,7 @@ def commands(source, target, url):
         "`opserve run`": [*run, "--url", ""],
         "the SDK on memory maps": script(WITH_THE_SDK),
         "`lazy`, in process": script(WITH_LAZY),
-        "a copy of the file": ["dd", f"if={source}", f"of={target}", "bs=8M", "conv=fsync", "status=none"],
+        "`dd`, copying the file": ["dd", f"if={source}", f"of={target}", "bs=8M", "conv=fsync", "status=none"],
     }
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..boxes import Box, slices_of
 from ..problem import is_parameter
 from ..tensors import TensorSpec
-from .maps import copy_and_release, map_under
+from .maps import read_box, write_box
 from .pieces import Arrays, Piece
 from .sizing import PIECE_BYTES
 
@@ -36,13 +36,8 @@ class Storage:
 
     def read(self, name: str, box: Box) -> NDArray[Any]:
         source = self._sources[name]
-        part, dtype = source[slices_of(box)], spec_of(source).dtype
         # What could not be cut small may not fit in memory either, so it is read where it lies.
-        if (file := map_under(source)) is None or part.nbytes > 2 * PIECE_BYTES:
-            return np.asarray(part, dtype)
-        copy = np.empty_like(part, dtype, subok=False)
-        copy_and_release(copy, part, file, in_file=part)
-        return copy
+        return read_box(source, slices_of(box), spec_of(source).dtype, most_copied_bytes=2 * PIECE_BYTES)
 
     def write(self, piece: Piece, results: Arrays) -> None:
         results = piece.rebased(results)
@@ -50,11 +45,8 @@ class Storage:
             if name in self._sums:
                 with np.errstate(invalid="ignore"):
                     self._sums[name][slices_of(box)] += results[name].astype(np.float64)
-            elif (file := map_under(self._results[name])) is not None:
-                part = self._results[name][slices_of(box)]
-                copy_and_release(part, results[name], file, in_file=part)
             else:
-                self._results[name][slices_of(box)] = results[name]
+                write_box(self._results[name], slices_of(box), results[name])
 
     def finish(self) -> dict[str, Any]:
         for name, total in self._sums.items():

@@ -16,6 +16,7 @@ from opserve_core.dtypes import BFLOAT16
 from ..settings import flag
 from . import images
 from .extras import library
+from .stored_arrays import ZarrArray
 from .usage import Mistake
 
 FILES_HELP = (
@@ -39,26 +40,6 @@ def blaming(culprit: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise Mistake(f"{culprit}: {_cause(error)}") from None
-
-
-class ZarrArray:
-    """A damaged chunk, or a full disk, shows only in mid-run. This says in which file."""
-
-    def __init__(self, array: Any, culprit: str) -> None:
-        self._array, self._culprit = array, culprit
-        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
-        self.chunks, self.shards = array.chunks, array.shards
-
-    def __getitem__(self, box: Any) -> Any:
-        with blaming(self._culprit):
-            return self._array[box]
-
-    def __setitem__(self, box: Any, values: Any) -> None:
-        with blaming(self._culprit):
-            self._array[box] = values
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.asarray(self[...], dtype)
 
 
 def suffix_of(text: str) -> str:
@@ -95,7 +76,7 @@ def _read(text: str, field: str) -> Loaded:
     name, member = path_and_member(text)
     path = Path(os.path.expanduser(name))
     if is_zarr(path):
-        return Loaded(ZarrArray(_open_zarr(path, member, field), f"{flag(field)} {text}"))
+        return Loaded(ZarrArray(_open_zarr(path, member, field), lambda: blaming(f"{flag(field)} {text}")))
     with path.open("rb") as opened:
         file = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
         if suffix_of(name) in images.SUFFIXES:

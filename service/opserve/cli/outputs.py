@@ -17,7 +17,8 @@ from opserve_core.tensors import TensorSpec
 
 from . import images
 from .extras import library
-from .files import ARCHIVE, ARRAY, SUFFIXES, ZARR, ZarrArray, blaming, is_zarr, suffix_of
+from .files import ARCHIVE, ARRAY, SUFFIXES, ZARR, blaming, is_zarr, suffix_of
+from .stored_arrays import NewNpyArray, ZarrArray
 from .usage import Mistake
 
 
@@ -75,16 +76,7 @@ class Output:
         with self.blamed():
             if self.suffix == ZARR:
                 return self._open_zarr(specs, input)
-            return {name: self._open_array(spec) for name, spec in specs.items() if self.suffix == ARRAY}
-
-    def _open_array(self, spec: TensorSpec) -> Any:
-        if spec.nbytes > (free_bytes := shutil.disk_usage(self._draft).free):
-            raise OSError(f"the result takes {spec.nbytes} bytes, and the disk has {free_bytes} free")
-        array = np.lib.format.open_memmap(self._draft, "w+", spec.dtype, spec.shape)
-        if hasattr(os, "posix_fallocate"):  # a disk that fills up under a map would kill the process
-            with self._draft.open("r+b") as file:
-                os.posix_fallocate(file.fileno(), 0, self._draft.stat().st_size)
-        return array
+            return {name: NewNpyArray(self._draft, spec) for name, spec in specs.items() if self.suffix == ARRAY}
 
     def _open_zarr(self, specs: Mapping[str, TensorSpec], input: Any) -> dict[str, Any]:
         zarr = library("zarr", extra="zarr")
@@ -103,7 +95,7 @@ class Output:
                 dtype=spec.dtype,
                 chunks=tuple(map(min, chunks, np.maximum(spec.shape, 1).tolist())) if chunks else "auto",
             )
-            arrays[name] = ZarrArray(array, f"--output {self.text}")
+            arrays[name] = ZarrArray(array, self.blamed)
         return arrays
 
     def finish(self, results: Mapping[str, Any], image_axes: str) -> None:

@@ -79,7 +79,7 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         if arrangement.order:  # an image is in memory anyway
             results = arrangement.for_files(compute(problem, sources, {}, flags))
             for name, target in targets.items():
-                target[...] = results[name]
+                target[()] = results[name]
         else:
             results = compute(problem, sources, targets, flags)
         output.finish(results, image_axes)

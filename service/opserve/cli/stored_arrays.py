@@ -1,0 +1,60 @@
+"""Arrays in files, which are read or written a box at a time."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opserve_core.splitting.maps import write_box
+from opserve_core.tensors import TensorSpec
+
+
+class ZarrArray:
+    """A damaged chunk, or a full disk, shows only in mid-run. `blamed` then says in which file."""
+
+    def __init__(self, array: Any, blamed: Callable[[], AbstractContextManager[None]]) -> None:
+        self._array, self._blamed = array, blamed
+        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
+        self.chunks, self.shards = array.chunks, array.shards
+
+    def __getitem__(self, box: tuple[slice, ...]) -> Any:
+        with self._blamed():
+            return self._array[box]
+
+    def __setitem__(self, box: tuple[slice, ...], values: Any) -> None:
+        with self._blamed():
+            self._array[box] = values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self[()], dtype)
+
+
+class NewNpyArray:
+    """A `.npy` to be filled in row-major order of boxes. What is finished goes to the disk while the work goes on."""
+
+    chunks = None
+
+    def __init__(self, path: Path, spec: TensorSpec) -> None:
+        if spec.nbytes > (free_bytes := shutil.disk_usage(path).free):
+            raise OSError(f"the result takes {spec.nbytes} bytes, and the disk has {free_bytes} free")
+        self._path, self.shape, self.dtype = path, spec.shape, spec.dtype
+        self._map = np.lib.format.open_memmap(path, "w+", spec.dtype, spec.shape)
+        if hasattr(os, "posix_fallocate"):  # a disk that fills up under a map would kill the process
+            with path.open("r+b") as file:
+                os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+
+    def __setitem__(self, box: tuple[slice, ...], values: Any) -> None:
+        write_box(self._map, box, values)
+        finished_bytes = 0
+        for along, stride in zip(box, self._map.strides, strict=False):
+            finished_bytes += along.start * stride
+            if along.stop - along.start > 1:
+                break
+        if finished_bytes and hasattr(os, "posix_fadvise"):
+            # This starts the writing, and frees the pages that are written, which are quicker to reuse than new ones.
+            with self._path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, finished_bytes, os.POSIX_FADV_DONTNEED)
