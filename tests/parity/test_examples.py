@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from PIL import ExifTags, Image
 from skimage import data
 
@@ -52,3 +53,12 @@ def test_resnet_stem(run):
     result = run("resnet_stem.py")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("equal to PyTorch's") == 3
+
+
+@pytest.mark.parametrize("on_a_service", [False, True])
+def test_peaks_and_pyramid(run, server_url, tmp_path, on_a_service):
+    result = run("peaks_and_pyramid.py", *(["--url", server_url] if on_a_service else []))
+    assert result.returncode == 0, result.stderr
+    assert "equals SciPy's" in result.stdout
+    means = data.hubble_deep_field().reshape(436, 2, 500, 2, 3).mean(axis=(1, 3))
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "out/pyramid.zarr/1")[:], np.rint(means))
