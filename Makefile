@@ -49,6 +49,7 @@ bench-ray: $(RAY_VENV)/.installed-ray
 bench: $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.volumes
 

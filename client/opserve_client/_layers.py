@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,13 +17,24 @@ from ._providers import Provider
 from .errors import invalid
 
 
+def check_channels(operator: Operator, in_channels: int, arguments: Mapping[str, Any]) -> None:
+    """A convolution would accept any divisor of its filters' number, and read them as another layer's."""
+    shape, name = getattr(arguments["input"], "shape", ()), arguments.get("data_format")
+    if name is None and len(shape) > operator.rank and shape[-operator.rank - 1] == in_channels:
+        return
+    with contextlib.suppress(ArgumentError):  # the operator refuses those itself
+        if data_format_of(shape, "input", operator.rank, name).channels(shape) != in_channels:
+            rule = f"a shape with the layer's {in_channels} channels"
+            raise invalid(f"DepthwiseConv{operator.rank}d: input {list(shape)} must be {rule}", "input")
+
+
 class OperatorLayer:
     """One operator's layer, for every rank. A framework's base class fills in `_run` and `_new_parameter`."""
 
     _definition: ClassVar[type[Call]]
     _rank: ClassVar[int]
     _shown: ClassVar[tuple[str, ...]]  # attributes that the operator takes under the same names
-    _run: Callable[[Operator, dict[str, Any]], Any]
+    _run: Callable[[dict[str, Any]], Any]  # takes the operator's arguments, and a convolution's `in_channels`
     _new_parameter: Callable[[tuple[int, ...], float, Any, Any], Any]
 
     data_format: str | None = None
@@ -31,6 +42,10 @@ class OperatorLayer:
     def __init__(self, ops: Any, data_format: str | None) -> None:
         super().__init__()
         self._provider, self.data_format = Provider(ops), data_format
+
+    @classmethod
+    def _operator(cls) -> Operator:
+        return Operator(cls._definition, cls._rank)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._window().items())
@@ -40,7 +55,7 @@ class OperatorLayer:
         return window if self.data_format is None else window | {"data_format": self.data_format}
 
     def _call(self, **arguments: Any) -> Any:
-        return self._run(Operator(self._definition, self._rank), self._window() | arguments)
+        return self._run(self._window() | arguments)
 
 
 class MaxPool(OperatorLayer):
@@ -91,6 +106,8 @@ class AdaptiveMaxPool(OperatorLayer):
 class AvgPool(OperatorLayer):
     _definition = averages.AvgPool
     _shown = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
+
+    divisor_override: int | None = None  # PyTorch's 1d layer has none
 
     def __init__(
         self,
@@ -202,13 +219,6 @@ class DepthwiseConv(OperatorLayer):
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{unbiased}{mode}"
 
     def forward(self, input: Any) -> Any:
-        # The operator would accept any divisor of out_channels, and read the filters as another layer's.
-        shape = getattr(input, "shape", ())
-        with contextlib.suppress(ArgumentError):  # the operator refuses those itself
-            channels = data_format_of(shape, "input", self._rank, self.data_format).channels(shape)
-            rule = f"a shape with the layer's {self.in_channels} channels"
-            self._require(channels == self.in_channels, "input", list(shape), rule)
         # The weight says how large the kernel is, since a caller may have replaced it.
-        return self._call(
-            input=input, weight=self.weight, bias=self.bias, kernel_size=None, padding_mode=self.padding_mode
-        )
+        tensors = {"input": input, "weight": self.weight, "bias": self.bias}
+        return self._call(**tensors, kernel_size=None, padding_mode=self.padding_mode, in_channels=self.in_channels)

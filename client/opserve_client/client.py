@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import uuid
 from collections.abc import Coroutine
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
@@ -80,6 +81,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         self._session = session
         self._settings = Settings(self.url, device, encoding, timeout, retries)
         self._has_own_transport = transport is not None
+        self._token = uuid.uuid4().hex  # tells it from other clients with the same settings
         dispatcher = Dispatcher(requests, progress)
 
         def run(sendable: Sendable) -> Any:

@@ -24,6 +24,7 @@ class Layer:
     device: Device = None  # where calls run; None leaves that to `ops`
 
     _provider: Provider
+    _operator: Callable[[], Operator]
     forward: Callable[..., Any]
     extra_repr: Callable[[], str]
 
@@ -55,7 +56,10 @@ class Layer:
         self.device = device
         return self
 
-    def _run(self, operator: Operator, arguments: dict[str, Any]) -> Any:
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        operator = self._operator()
+        if channels := arguments.pop("in_channels", None):
+            _layers.check_channels(operator, channels, arguments)
         input = arguments["input"]
         if hasattr(input, "__cuda_array_interface__"):  # in process, a call's tensors must all live in one place
             arguments |= {name: np.asarray(parameter, like=input) for name, parameter in self.named_parameters()}

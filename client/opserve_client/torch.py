@@ -1,24 +1,52 @@
-"""The layers as `torch.nn.Module`s whose forward and backward both run on the service. Needs PyTorch.
+"""The layers as `torch.nn.Module`s, and `convert`, which puts them into a model. Needs PyTorch.
 
 `ops=` is what they call: a `Client` (by default one for `OPSERVE_URL`), or the `opserve_kernels` module.
 `data_format=` names their tensors' axes, as it does for the functions.
 """
 
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from opserve_core.operators import Operator
-
 from . import _layers
-from ._autograd import run_with_gradients
+from ._providers import Provider
+from ._torch.calls import call
+from ._torch.conversion import convert_layers
+from ._torch.operators import TORCH_OPERATORS, TorchOperator
+from .client import AsyncClient
+from .errors import invalid
 
 _Module: Any = torch.nn.Module
+_Model = TypeVar("_Model")
+_REPLACEMENTS: dict[type, type] = {}  # for PyTorch's layers
+
+
+def convert(model: _Model, ops: Any = None) -> _Model:
+    """Make each layer that opserve can run call `ops`, in place, and return the model.
+
+    Parameters, `state_dict` keys and hooks stay. The logger "opserve_client.torch" says, at the level INFO, which
+    layers were replaced, and why any other was left.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise invalid(f"convert takes a torch.nn.Module, not {type(model).__name__}", "model")
+    if isinstance(ops, AsyncClient) or not (ops is None or hasattr(ops, "max_pool2d")):
+        raise invalid(f"convert: ops is a Client or the opserve_kernels module, not {type(ops).__name__}", "ops")
+    convert_layers(model, Provider(ops), _REPLACEMENTS)
+    return model
 
 
 class _Layer(_Module):  # type: ignore[misc]
-    def _run(self, operator: Operator, arguments: dict[str, Any]) -> Any:
-        return run_with_gradients(self._provider, operator, arguments)
+    _target: ClassVar[TorchOperator]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__module__ == __name__:
+            cls._target = TORCH_OPERATORS[cls._operator().name]
+            if original := getattr(torch.nn, cls.__name__.removeprefix("Depthwise"), None):
+                _REPLACEMENTS[original] = cls
+
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        return call(self._provider, self._target, arguments)
 
     def _new_parameter(self, shape: tuple[int, ...], bound: float, device: Any, dtype: Any) -> Any:
         return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype).uniform_(-bound, bound))

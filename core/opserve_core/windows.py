@@ -101,7 +101,7 @@ def _named_padding(name: str, axis: Axis) -> tuple[int, int]:
         return 0, 0
     if name.lower() != "same":
         raise ArgumentError(f'padding {shown(name)} is unknown; the names are "valid" and "same"', "padding")
-    total = max(0, (-(-axis.size // axis.stride) - 1) * axis.stride + axis.extent - axis.size)
+    total = max(0, (count_same_windows(axis.size, axis) - 1) * axis.stride + axis.extent - axis.size)
     return total // 2, total - total // 2
 
 
@@ -148,11 +148,22 @@ def _check_pool_padding(axis: Axis, name: str, plain: bool) -> None:
         raise ArgumentError(f"padding {widest} on the {name} axis {rule}; use at most {most}", "padding")
 
 
-def _count_windows(axis: Axis, name: str, ceil_mode: bool) -> int:
+def count_windows(size: Any, axis: Axis, ceil_mode: bool) -> Any:
+    """Along an input of this length. It only adds and divides, so the length may be a compiler's symbol."""
+    room = axis.after - axis.extent
+    if ceil_mode:
+        room = min(room + axis.stride - 1, -1)  # a window may hang over the end, but not start past it
+    return (size + axis.before + room) // axis.stride + 1
+
+
+def count_same_windows(size: Any, axis: Axis) -> Any:
+    """With the padding "same"."""
+    return (size + axis.stride - 1) // axis.stride
+
+
+def _checked_count(axis: Axis, name: str, ceil_mode: bool) -> int:
     padded = axis.size + axis.before + axis.after
-    out = (padded - axis.extent + (axis.stride - 1 if ceil_mode else 0)) // axis.stride + 1
-    if ceil_mode and (out - 1) * axis.stride >= axis.size + axis.before:
-        out -= 1
+    out: int = count_windows(axis.size, axis, ceil_mode)
     if out < 1:
         raise ArgumentError(
             f"kernel_size {axis.kernel} with dilation {axis.dilation} spans {axis.extent} cells, but the input's "
@@ -188,7 +199,7 @@ def window_axes(
         axis = replace(axis, before=before, after=after)
         if pooling:
             _check_pool_padding(axis, name, plain)
-        axis = replace(axis, out=_count_windows(axis, name, ceil_mode))
+        axis = replace(axis, out=_checked_count(axis, name, ceil_mode))
         if pooling and _has_empty_window(axis):
             raise ArgumentError(
                 f"dilation {axis.dilation} steps over the input's whole {name} of {axis.size}, so a window holds "

@@ -10,6 +10,7 @@ from opserve_core.operators import extremes as _extremes
 from opserve_core.operators import max_unpool as _unpool
 from opserve_core.tensors import TensorSpec
 
+from . import guest as _guest  # noqa: F401
 from .cpu.threads import get_num_threads, set_num_threads
 from .errors import DeviceLostError, NoSuchDeviceError
 from .functions import at_each_rank as _at_each_rank

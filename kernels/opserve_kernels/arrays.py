@@ -1,5 +1,6 @@
 """Checks on the caller's own arrays."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,23 +10,53 @@ from opserve_core.errors import ArgumentError
 from opserve_core.targets import steps_by_elements
 from opserve_core.tensors import Array
 
+from . import dlpack
 from .cuda.library import as_cupy_array
 from .devices import home_of
+from .errors import NoSuchDeviceError
 
 
 def check_is_array(value: object, field: str) -> None:
     if not isinstance(value, np.ndarray) and not (hasattr(value, "strides") and home_of(value) != "cpu"):
-        raise ArgumentError(f"{field} must be a NumPy or CuPy array, not {type(value).__name__}", field)
+        raise ArgumentError(f"{field} must be a NumPy, CuPy or DLPack array, not {type(value).__name__}", field)
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it is an array of another library than NumPy or CuPy, which can be viewed where it lies."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return False
+    return not isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _view_of(value: Any) -> Array:
+    if is_foreign(value):
+        try:
+            return dlpack.view_of(value)
+        except (BufferError, TypeError, RuntimeError):
+            if dlpack.is_on_gpu(value) or not hasattr(value, "__array__"):
+                raise
+            # What cannot be viewed, such as a sharded array, may still know how to copy itself.
+    return as_cupy_array(value) if hasattr(value, "__cuda_array_interface__") else np.asarray(value)
+
+
+def as_view(value: Any, field: str) -> Any:
+    """Another library's array as NumPy's or CuPy's, never copied. Anything else stays as it is."""
+    try:
+        return dlpack.view_of(value) if is_foreign(value) else value
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"{field} cannot be used where it lies: {error}", field) from None
 
 
 def as_array(value: Any, field: str) -> Array:
-    """A CuPy array as it is; anything else as a NumPy array that kernels can address."""
-    if hasattr(value, "__cuda_array_interface__"):
-        return as_cupy_array(value)
+    """A GPU's array as a CuPy array; anything else as a NumPy array that kernels can address."""
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = _view_of(value)
+    except NoSuchDeviceError:
+        raise
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"{field} is not an array: {error}", field) from None
+    if not isinstance(array, np.ndarray):
+        return array
     if array.dtype.kind in "OSU":
         raise ArgumentError(f"{field} must be an array of numbers, not {type(value).__name__}", field)
     if array.dtype.isnative and steps_by_elements(array):

@@ -13,7 +13,7 @@ from opserve_core.operators import Call, Operator
 from opserve_core.operators.functions import RANKS, Arguments, AtEachRank, Function, definition_of
 from opserve_core.tensors import Array, TensorSpec
 
-from .arrays import as_array
+from .arrays import as_array, is_foreign
 from .caches import SizedCache
 from .devices import backend_for, home_of, resolve
 from .plans import Plan
@@ -74,6 +74,7 @@ class InProcessFunction(Function[Arguments, Any]):
             raise ArgumentError(f"{self._operator.name}: give out= and indices= when you call the plan", "out")
         specs, home = {}, "cpu"
         for name, example in call.tensors().items():
+            example = as_array(example, name) if is_foreign(example) else example
             if hasattr(example, "strides") and not isinstance(example, TensorSpec):
                 specs[name], home = TensorSpec.of(example), home_of(example)
         return self._plan(call, specs, home)

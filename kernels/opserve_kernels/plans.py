@@ -10,7 +10,7 @@ from opserve_core.problem import Problem
 from opserve_core.targets import check_target, named_targets
 from opserve_core.tensors import Array, TensorSpec, live_strides
 
-from .arrays import check_is_array, check_is_at_home, home_of_all
+from .arrays import as_view, check_is_array, check_is_at_home, home_of_all
 from .backend import BYTES_PER_PASS, Backend, Program, prepare
 from .devices import backend_for
 
@@ -98,7 +98,7 @@ class Plan:
     def _check_inputs(self, arrays: list[Array]) -> dict[str, Array]:
         if len(arrays) != len(self.inputs):
             raise ArgumentError(f"this plan takes {', '.join(self.inputs)}, but got {len(arrays)} arrays")
-        tensors = dict(zip(self.inputs, arrays, strict=True))
+        tensors = {name: as_view(array, name) for name, array in zip(self.inputs, arrays, strict=True)}
         for (name, array), expected in zip(tensors.items(), self._expected, strict=True):
             check_is_array(array, name)
             if (array.shape, array.dtype, array.strides) != expected:
@@ -120,7 +120,8 @@ class Plan:
 
     def _check_outputs(self, out: Array, indices: Array, inputs: Mapping[str, Array], home: str) -> dict[str, Array]:
         given: dict[str, Array] = {}
-        for name, field, array in named_targets(self.outputs, out, indices):
+        for name, field, target in named_targets(self.outputs, out, indices):
+            array = as_view(target, field)
             check_is_at_home(array, home, field)
             check_target(array, self.outputs[name], {**inputs, **given}, field)
             given[name] = array

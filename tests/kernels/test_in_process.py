@@ -73,7 +73,7 @@ def test_backward_writes_into_a_tuple():
     [
         (np.zeros((2, 3, 4, 4), np.float32), "shape"),
         (np.zeros(OUTPUT.shape), "dtype"),
-        (OUTPUT.tolist(), "must be a NumPy or CuPy array"),
+        (OUTPUT.tolist(), "must be a NumPy, CuPy or DLPack array"),
         (unaligned(OUTPUT), "read-only"),
         (np.lib.stride_tricks.as_strided(np.zeros(200, np.float32), OUTPUT.shape, (0, 80, 20, 4)), "overlap"),
         (as_field(OUTPUT), "split elements"),

@@ -1,6 +1,7 @@
 """The examples, run as programs."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,10 +50,14 @@ def test_a_missing_photograph_is_one_line(run):
     assert "absent.png" in result.stderr
 
 
-def test_resnet_stem(run):
-    result = run("resnet_stem.py")
+@pytest.mark.parametrize("on_a_service", [False, True])
+def test_a_converted_resnet_sees_the_same_cat(run, server_url, tmp_path, on_a_service):
+    Image.fromarray(data.chelsea()).save(tmp_path / "cat.png")
+    result = run("convert_resnet.py", "cat.png", *(["--url", server_url] if on_a_service else []))
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("equal to PyTorch's") == 3
+    theirs, ours = re.findall(r"class (\d+) .* ms", result.stdout)
+    assert theirs == ours
+    assert 281 <= int(ours) <= 285  # ImageNet's house cats
 
 
 @pytest.mark.parametrize("on_a_service", [False, True])

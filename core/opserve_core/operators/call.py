@@ -88,6 +88,12 @@ class Call(ABC):
 
     @classmethod
     @functools.cache
+    def listed_tensor_names(cls) -> tuple[str, ...]:
+        """In the order that /operators and /v2 list them."""
+        return tuple(sorted(cls.tensor_names(), key=lambda name: name not in ("input", "weight")))
+
+    @classmethod
+    @functools.cache
     def option_names(cls) -> tuple[str, ...]:
         return tuple(name for name, field in cls.fields().items() if field.forms)
 
@@ -178,8 +184,7 @@ class Operator(NamedTuple):
 
     @property
     def tensors(self) -> tuple[str, ...]:
-        """In the order that /operators and /v2 list them."""
-        return tuple(sorted(self.definition.tensor_names(), key=lambda name: name not in ("input", "weight")))
+        return self.definition.listed_tensor_names()
 
     @property
     def results(self) -> tuple[str, ...]:

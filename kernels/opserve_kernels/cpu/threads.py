@@ -6,6 +6,8 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import Protocol, TypeAlias
 
 from opserve_core.errors import ArgumentError, shown
 
@@ -17,6 +19,18 @@ MAX_THREADS = 1024
 MIN_BYTES_PER_THREAD = 3 << 20
 # Several pieces a thread, so that one which starts late or is preempted holds nobody up.
 PIECES_PER_THREAD = 4
+
+# Does the units from `start` to `stop`. A `partial` is a compiled kernel with its other arguments, and cannot fail.
+Task: TypeAlias = Callable[[int, int], object]
+
+
+class Team(Protocol):
+    """Somebody else's threads."""
+
+    def run(self, task: Task, units: int, cost_bytes: int, most_threads: int) -> None: ...
+
+
+borrowed_team: ContextVar[Team | None] = ContextVar("borrowed_team", default=None)
 
 
 class _Helpers:
@@ -75,22 +89,35 @@ def set_num_threads(count: int) -> None:
     _threads = int(count)
 
 
-def run_split(task: Callable[[int, int], object], units: int, cost_bytes: int) -> None:
-    """Call `task(start, stop)` over the units, on as many threads as the cost repays, the caller among them."""
+def piece_length(units: int, threads: int) -> int:
+    return -(-units // (threads * PIECES_PER_THREAD))
+
+
+def taking_pieces(task: Task, units: int, threads: int) -> Callable[[], None]:
+    """What each of the threads runs."""
+    length = piece_length(units, threads)
+    starts = iter(range(0, units, length))
+
+    def take_pieces() -> None:
+        for start in starts:
+            task(start, min(start + length, units))
+
+    return take_pieces
+
+
+def run_split(task: Task, units: int, cost_bytes: int) -> None:
+    """Run the task over the units, on as many threads as the cost repays, the caller among them."""
+    if team := borrowed_team.get():
+        team.run(task, units, cost_bytes, _threads)
+        return
     threads = min(_threads, units, cost_bytes // MIN_BYTES_PER_THREAD)
     if threads < 2:
         task(0, units)
         return
-    step = -(-units // (threads * PIECES_PER_THREAD))
-    starts = iter(range(0, units, step))
-
-    def drain() -> None:
-        for start in starts:
-            task(start, min(start + step, units))
-
-    helpers = _helpers.ask(drain, threads - 1)
+    take_pieces = taking_pieces(task, units, threads)
+    helpers = _helpers.ask(take_pieces, threads - 1)
     try:
-        drain()
+        take_pieces()
     finally:
         # Kernels hold raw addresses, so none may outlive the call.
         errors = [helper.exception() for helper in helpers if not helper.cancel()]

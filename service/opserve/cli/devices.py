@@ -5,7 +5,9 @@ from typing import Any
 
 import typer
 
-from .usage import ApiKey, Mistake, Url, size_text, table
+from opserve_core.tables import table
+
+from .usage import ApiKey, Mistake, Url, size_text
 
 
 def _found_here() -> dict[str, Any]:

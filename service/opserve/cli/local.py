@@ -12,31 +12,12 @@ from opserve_core.splitting.pieces import Arrays, Piece
 from opserve_core.splitting.sizing import choose, halvings
 from opserve_core.splitting.storage import Storage, spec_of
 from opserve_core.splitting.threads import run_in_order
-from opserve_kernels import ArgumentError, Plan, TensorSpec
-from opserve_kernels.backend import Backend
-from opserve_kernels.devices import backend_for, resolve
-from opserve_kernels.reference.backend import NumpyBackend
-
-WORTH_COMPILING = 1 << 26  # NumPy does less work than this before LLVM has loaded and compiled a kernel
+from opserve_kernels import ArgumentError, TensorSpec
+from opserve_kernels.one_off import compute, quickest_backend
 
 
 def specs_of(arrays: Mapping[str, Any]) -> dict[str, TensorSpec]:
     return {name: spec_of(array) for name, array in arrays.items()}
-
-
-def _backend(problem: Problem, device: str) -> Backend:
-    name = resolve(device, "cpu")
-    return NumpyBackend() if name == "cpu" and problem.taps < WORTH_COMPILING else backend_for(name)
-
-
-def _run(problem: Problem, backend: Backend, arrays: Arrays) -> Arrays:
-    results = Plan(problem, backend)(*(arrays[field] for field in problem.inputs))
-    return dict(zip(problem.outputs, results if isinstance(results, tuple) else [results], strict=True))
-
-
-def compute(problem: Problem, arrays: Arrays) -> Arrays:
-    """For arrays that are in memory, and laid out as the problem says."""
-    return _run(problem, _backend(problem, "cpu"), arrays)
 
 
 def compute_in_pieces(
@@ -48,7 +29,7 @@ def compute_in_pieces(
     report: Callable[[int, int], None],
 ) -> dict[str, Any]:
     """`report` is given the results' bytes so far, and their total."""
-    operator, backend = Operator(problem.definition, problem.rank), _backend(problem, device)
+    operator, backend = Operator(problem.definition, problem.rank), quickest_backend(problem, device)
     splitter, storage = splitter_for(problem, options), Storage(sources, problem.outputs, targets)
     cuts = list(halvings(splitter, next(iter(sources.values())), next(iter(targets.values()), None)))
     cells_done = 0
@@ -57,7 +38,7 @@ def compute_in_pieces(
         arrays = piece.inputs(storage.read)
         specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
         try:
-            return _run(operator.problem(**specs, **piece.options), backend, arrays)
+            return compute(operator.problem(**specs, **piece.options), arrays, backend)
         except ArgumentError as error:
             raise ArgumentError(piece.locate(str(error), error.field), error.field) from None
 

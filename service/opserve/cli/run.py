@@ -9,6 +9,7 @@ import typer
 from opserve_client import Client, OpserveError
 from opserve_core.operators import Operator
 from opserve_core.problem import Problem
+from opserve_core.tables import table
 from opserve_core.tensors import TensorSpec
 
 from . import images
@@ -18,7 +19,7 @@ from .local import compute_in_pieces, specs_of
 from .outputs import Output
 from .progress import progress_bars
 from .tensors import Arrangement, Tensors, load_tensors
-from .usage import ApiKey, Mistake, Url, table
+from .usage import ApiKey, Mistake, Url
 
 
 def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:

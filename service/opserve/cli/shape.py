@@ -8,6 +8,7 @@ import typer
 from opserve_core.dtypes import DTYPES
 from opserve_core.operators import Operator
 from opserve_core.problem import Problem
+from opserve_core.tables import table
 from opserve_core.windows import AXIS_NAMES, Axis
 from opserve_kernels import TensorSpec
 
@@ -17,7 +18,7 @@ from .files import SUFFIXES, path_and_member, suffix_of
 from .flags import build_command, example_flags, operator_options, option, parse_value, plan
 from .local import specs_of
 from .tensors import load_tensors, say_if_misread
-from .usage import Mistake, size_text, table
+from .usage import Mistake, size_text
 
 _COLUMNS = "axis", "input", "padding", "kernel", "dilation", "span", "stride", "output"
 

@@ -1,6 +1,5 @@
 """What all commands share: mistakes, the flags that name a service, and tables."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -23,10 +22,3 @@ def size_text(nbytes: int) -> str:
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
     return f"{nbytes} bytes"
-
-
-def table(rows: Sequence[Sequence[object]], align: str = "<") -> list[str]:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell!s:{align}{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    ]

@@ -15,6 +15,7 @@ from .machine import machine
 # A kernel takes addresses and counts: its stop flag, its sizes and strides, four tensors, its first and its end unit.
 # Only integers cross into it, so alignment and flags never recompile it.
 _ARGUMENTS = 8
+KERNEL_TYPE = ir.FunctionType(I64, [I64] * _ARGUMENTS)
 _Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * _ARGUMENTS)  # a call releases the GIL
 
 # A kernel that has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
@@ -29,15 +30,12 @@ def _target_machine() -> Any:
     return target.create_target_machine(machine().name, machine().features, reloc="pic", codemodel="small", jit=True)
 
 
-def _emit(write: Callable[..., Value | None]) -> str:
+def _emit(write: Callable[..., None], argument_count: int) -> str:
     module = ir.Module()
     module.triple, module.data_layout = llvm.get_process_triple(), str(_target_machine().target_data)
-    function = ir.Function(module, ir.FunctionType(I64, [I64] * _ARGUMENTS), "run")
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * argument_count), "run")
     function.attributes.add("nounwind")
-    stop_flag, *arguments = function.args
-    code = Code(ir.IRBuilder(function.append_basic_block()), stop_flag)
-    failed = write(code, *(Value(code, argument) for argument in arguments))
-    code.builder.ret(I64(0) if failed is None else failed.cast("zext", I64).raw)
+    write(ir.IRBuilder(function.append_basic_block()), *function.args)
     text = str(module)
     # Instructions and their blocks refer to each other. Left to the garbage collector, they would stall every thread.
     for block in function.blocks:
@@ -60,9 +58,10 @@ def _object_code(text: str) -> bytes:
         return bytes(target_machine.emit_object(module))
 
 
-def compile_kernel(write: Callable[..., Value | None]) -> Kernel:
-    """Compile `write(code, sizes, *tensors, start, stop)`, which may return whether it met a bad value."""
-    library = llvm.JITLibraryBuilder().add_object_img(_object_code(_emit(write))).add_current_process()
+def compile_function(write: Callable[..., None], argument_count: int) -> tuple[int, Callable[[], None]]:
+    """Compile `write(builder, *integers)`. Gives its address, and what frees it."""
+    object_code = _object_code(_emit(write, argument_count))
+    library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     linker = llvm.create_lljit_compiler(use_jit_link=True)  # its own, as a linker never forgets a library's name
     linked = library.export_symbol("run").link(linker, "kernel")
 
@@ -70,4 +69,16 @@ def compile_kernel(write: Callable[..., Value | None]) -> Kernel:
         linked.close()
         linker.close()
 
-    return Kernel(_Function(linked["run"]), free)
+    return linked["run"], free
+
+
+def compile_kernel(write: Callable[..., Value | None]) -> Kernel:
+    """Compile `write(code, sizes, *tensors, start, stop)`, which may return whether it met a bad value."""
+
+    def write_function(builder: Any, stop_flag: Any, *arguments: Any) -> None:
+        code = Code(builder, stop_flag)
+        failed = write(code, *(Value(code, argument) for argument in arguments))
+        builder.ret(I64(0) if failed is None else failed.cast("zext", I64).raw)
+
+    address, free = compile_function(write_function, _ARGUMENTS)
+    return Kernel(_Function(address), free)

@@ -12,10 +12,10 @@ from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
 from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem, is_parameter
 from opserve_core.splitting.pieces import Arrays
+from opserve_core.tables import table
 from opserve_core.windows import AXIS_NAMES, Axis
-from opserve_kernels.reference.pooling import divisors_at
 
-from .usage import table
+from ..reference.pooling import divisors_at
 
 Place: TypeAlias = tuple[int, ...]
 

@@ -1,0 +1,65 @@
+"""Whole networks after `convert`, in process, beside the same networks before it.
+
+python -m benchmarks.networks [--only TEXT] [--seconds 4]
+"""
+
+import argparse
+import copy
+import functools
+import statistics
+
+import torch
+
+import opserve_kernels
+from benchmarks.models import MODELS
+from benchmarks.timing import print_header, processor, summary, table_row, wall_seconds
+from opserve_client.torch import convert
+
+USES = {"batch 1": (1, False), "batch 8": (8, False), "training, batch 4": (4, True)}
+THREADS = (1, 2)
+LEAST_ROUNDS = 7
+
+
+def step(model, batch):
+    with torch.set_grad_enabled(model.training):
+        output = model(batch)
+    if model.training:
+        model.zero_grad()
+        output.square().mean().backward()
+    return output
+
+
+def gain(original, converted, batch, seconds):
+    """The median of the rounds' ratios, since a machine's speed drifts less within a round than between them."""
+    theirs, ours = (functools.partial(step, model, batch) for model in (original, converted))
+    torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-3)
+    rounds = max(LEAST_ROUNDS, int(seconds / (wall_seconds(ours) + wall_seconds(theirs))))
+    return statistics.median(wall_seconds(theirs) / wall_seconds(ours) for _ in range(rounds))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", default="", help="networks whose name holds this text")
+    parser.add_argument("--seconds", type=float, default=4, help="for each figure")
+    options = parser.parse_args()
+    print(f"{processor()}; PyTorch {torch.__version__}")
+    print_header("Speed after convert, on one thread and on two", ["network", *USES])
+    ratios = []
+    for name, (build, shape) in MODELS.items():
+        if options.only not in name:
+            continue
+        torch.manual_seed(0)
+        original = build()
+        converted, cells = convert(copy.deepcopy(original), ops=opserve_kernels), []
+        for batch_size, trains in USES.values():
+            batch = torch.randn(batch_size, *shape)
+            for threads in THREADS:
+                torch.set_num_threads(threads)
+                ratios.append(gain(original.train(trains), converted.train(trains), batch, options.seconds))
+            cells.append(", ".join(f"{ratio:.2f}" for ratio in ratios[-len(THREADS) :]))
+        print(table_row([name, *cells]), flush=True)
+    print(f"\n{summary(ratios)}")
+
+
+if __name__ == "__main__":
+    main()

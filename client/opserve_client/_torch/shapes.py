@@ -1,0 +1,95 @@
+"""What a call on PyTorch's tensors gives, by the core's rules, for sizes that may be a compiler's symbols."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opserve_core.arguments import per_axis
+from opserve_core.data_formats import channels_first
+from opserve_core.dtypes import DTYPES
+from opserve_core.errors import ArgumentError
+from opserve_core.operators import Operator
+from opserve_core.operators.max_unpool import MaxUnpool
+from opserve_core.problem import Problem, is_parameter
+from opserve_core.tensors import Layout, TensorSpec, is_channels_last
+from opserve_core.windows import count_same_windows, count_windows, stride_or_kernel
+
+from .._arguments import dtype_name
+
+_EXAMPLE_OF_AN_UNKNOWN_SIZE = 1024
+
+
+def _example(size: Any) -> Any:
+    """The value that a symbol has in the call that is being traced. Unlike `int`, it does not pin the symbol to it."""
+    if isinstance(size, list | tuple):
+        return [_example(entry) for entry in size]
+    if isinstance(size, torch.SymInt):
+        return _EXAMPLE_OF_AN_UNKNOWN_SIZE if size.node.hint is None else size.node.hint
+    return size
+
+
+def _spec_of(tensor: Any, field: str) -> TensorSpec:
+    if (name := dtype_name(tensor.dtype)) not in DTYPES:
+        raise ArgumentError(f"{field} has dtype {name}; convert it to one of {', '.join(DTYPES)}", field)
+    return TensorSpec(_example(tensor.shape), DTYPES[name], _example(tensor.stride()))
+
+
+def layout_for(operator: Operator, arguments: Mapping[str, Any]) -> Layout | None:
+    """Of the results. Models count on PyTorch's habit: it keeps channels-last only in batches of planes and volumes."""
+    if arguments.get("data_format") is not None:
+        return None
+    model = arguments[operator.tensors[0]]
+    if operator.rank == 1 or model.ndim != operator.rank + 2:
+        return "row_major"
+    spec = TensorSpec(_example(model.shape), strides=_example(model.stride()))
+    return "channels_last" if is_channels_last(channels_first(operator.rank).volume(spec)) else "row_major"
+
+
+def _problem_of(operator: Operator, arguments: Mapping[str, Any]) -> Problem:
+    examples = {
+        name: _spec_of(value, name) if isinstance(value, torch.Tensor) else _example(value)
+        for name, value in arguments.items()
+    }
+    return operator.problem(**examples, output_layout=layout_for(operator, arguments))
+
+
+def _output_sizes(problem: Problem, arguments: Mapping[str, Any]) -> Sequence[Any]:
+    """Along the spatial axes, of a forward operator."""
+    spatial, asked = problem.data_format.spatial, arguments.get("output_size")
+    sizes, examples = arguments["input"].shape[spatial], problem.outputs["output"].shape[spatial]
+    if problem.definition is MaxUnpool:
+        if asked is not None:
+            return list(asked if len(asked) == problem.rank else asked[spatial])
+        steps = stride_or_kernel(arguments.get("stride"), per_axis(arguments["kernel_size"], "kernel_size", len(sizes)))
+        return [out + (size - _example(size)) * step for size, out, step in zip(sizes, examples, steps, strict=True)]
+    if asked is not None:
+        entries = asked if isinstance(asked, list | tuple) and len(asked) == len(sizes) else examples
+        return [size if entry is None else out for size, out, entry in zip(sizes, examples, entries, strict=True)]
+    along = zip(sizes, problem.axes[-problem.rank :], strict=True)
+    if str(arguments.get("padding")).lower() == "same":
+        return [count_same_windows(size, axis) for size, axis in along]
+    return [count_windows(size, axis, bool(arguments.get("ceil_mode"))) for size, axis in along]
+
+
+def _shape_of(name: str, problem: Problem, arguments: Mapping[str, Any]) -> Sequence[Any]:
+    weight = arguments.get("weight")
+    if is_parameter(name):
+        return tuple(arguments["weight"].shape[: len(problem.outputs[name].shape)])
+    if "input_shape" in arguments:
+        return tuple(arguments["input_shape"])
+    if name == "grad_input":
+        return tuple(arguments["input" if "input" in arguments else "indices"].shape)
+    channels = None if weight is None else weight.shape[0]
+    return problem.data_format.resized(arguments["input"].shape, _output_sizes(problem, arguments), channels)
+
+
+def empty_results(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, on the first tensor's device. A mistake is the core's `ArgumentError`."""
+    problem, device = _problem_of(operator, arguments), arguments[operator.tensors[0]].device
+    results = {}
+    for name, spec in problem.outputs.items():
+        slowest_first = sorted(range(len(spec.shape)), key=lambda axis: (-spec.strides[axis], spec.shape[axis] == 1))
+        shape, dtype = _shape_of(name, problem, arguments), getattr(torch, spec.dtype.name)
+        results[name] = torch.empty_permuted(shape, slowest_first, dtype=dtype, device=device)
+    return results

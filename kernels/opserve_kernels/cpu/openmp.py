@@ -1,0 +1,54 @@
+"""Running kernels on another library's OpenMP threads.
+
+Between that library's own calls its threads spin, on the very cores that ours would need. So they are given the work,
+which also spares the wait for a sleeping thread.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+from .jit.compiler import compile_function
+from .jit.pieces import Order, write_piece_taker
+from .threads import Task, piece_length, taking_pieces
+
+LEAST_BYTES_FOR_A_KERNEL = 32 << 10  # for each thread
+LEAST_BYTES_FOR_PYTHON = 512 << 10  # each thread must first get the GIL
+
+_Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# The work, its argument, the number of threads, and flags. Every OpenMP runtime on Unix has it under GCC's name.
+_Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+
+
+class OpenMpTeam:
+    def __init__(self, library_path: str, count_threads: Callable[[], int]) -> None:
+        """Of a library that is already loaded. Raises `AttributeError` if it has no OpenMP."""
+        self._parallel = _Parallel(("GOMP_parallel", ctypes.CDLL(library_path)))
+        self._count_threads = count_threads
+        self._piece_taker, self._keeps_it_in_memory = compile_function(write_piece_taker, argument_count=1)
+
+    def run(self, task: Task, units: int, cost_bytes: int, most_threads: int) -> None:
+        is_kernel = isinstance(task, functools.partial)
+        least_bytes = LEAST_BYTES_FOR_A_KERNEL if is_kernel else LEAST_BYTES_FOR_PYTHON
+        threads = min(self._count_threads(), most_threads, units, cost_bytes // least_bytes)
+        if threads < 2:
+            task(0, units)
+        elif isinstance(task, functools.partial):
+            kernel = ctypes.c_void_p.from_buffer(task.func).value  # type: ignore[arg-type]
+            order = Order(0, piece_length(units, threads), units, kernel, task.args)
+            self._parallel(self._piece_taker, ctypes.addressof(order), threads, 0)
+        else:
+            self._run_python(taking_pieces(task, units, threads), threads)
+
+    def _run_python(self, take_pieces: Callable[[], None], threads: int) -> None:
+        errors: list[BaseException] = []
+
+        def work(_: int) -> None:
+            try:
+                take_pieces()
+            except BaseException as error:  # none can pass through OpenMP
+                errors.append(error)
+
+        self._parallel(_Work(work), None, threads, 0)
+        for error in errors:
+            raise error

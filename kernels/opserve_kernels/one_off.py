@@ -1,0 +1,22 @@
+"""Running a problem once, as a command or a check does."""
+
+from opserve_core.problem import Problem
+from opserve_core.splitting.pieces import Arrays
+
+from .backend import Backend
+from .devices import backend_for, resolve
+from .plans import Plan
+from .reference.backend import NumpyBackend
+
+WORTH_COMPILING = 1 << 26  # NumPy does less work than this before LLVM has loaded and compiled a kernel
+
+
+def quickest_backend(problem: Problem, device: str = "cpu") -> Backend:
+    name = resolve(device, "cpu")
+    return NumpyBackend() if name == "cpu" and problem.taps < WORTH_COMPILING else backend_for(name)
+
+
+def compute(problem: Problem, arrays: Arrays, backend: Backend | None = None) -> Arrays:
+    """For arrays that are in memory, and laid out as the problem says."""
+    results = Plan(problem, backend or quickest_backend(problem))(*(arrays[field] for field in problem.inputs))
+    return dict(zip(problem.outputs, results if isinstance(results, tuple) else [results], strict=True))

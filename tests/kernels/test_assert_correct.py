@@ -1,0 +1,110 @@
+"""The oracle for kernel authors, and arrays that come through DLPack."""
+
+import re
+
+import numpy as np
+import pytest
+
+import opserve_kernels as ok
+from opserve_kernels.testing import assert_correct
+
+RNG = np.random.default_rng(0)
+TIED = RNG.integers(-3, 0, (2, 3, 4, 4)).astype(np.float32)
+X, WEIGHT = RNG.standard_normal((2, 3, 6, 6), np.float32), RNG.standard_normal((3, 1, 3, 3), np.float32)
+PLANE_STARTS = 16 * np.arange(6).reshape(2, 3, 1, 1)
+
+
+def complaint(*call, **arguments):
+    with pytest.raises(AssertionError) as failure:
+        assert_correct(*call, **arguments)
+    return str(failure.value)
+
+
+@pytest.mark.parametrize("name", ["max_pool2d", "min_pool2d"])
+def test_other_indices_are_recognised(name):
+    pool, call = getattr(ok, name), {"input": TIED, "kernel_size": 2}
+    output, first = pool(TIED, 2, return_indices=True)
+    last = 15 - pool(TIED[..., ::-1, ::-1], 2, return_indices=True)[1][..., ::-1, ::-1]
+    assert_correct(name, {"output": output, "indices": first}, **call)
+    for indices, says_last, says_onnx in (
+        (last, True, False),
+        (first + PLANE_STARTS, False, True),
+        (last + PLANE_STARTS, True, True),
+        (first + 1, False, False),
+    ):
+        text = complaint(name, {"indices": indices}, **call)
+        assert ("the last cell" in text, "ONNX" in text) == (says_last, says_onnx)
+
+
+def test_zero_padding_is_recognised():
+    mine = ok.max_pool2d(np.pad(TIED, [(0, 0), (0, 0), (1, 1), (1, 1)]), 3, 1)
+    call = {"kernel_size": 3, "stride": 1, "padding": 1}
+    assert "padding that holds zeros" in complaint("maxpool2d", {"output": mine}, input=TIED, **call)
+    last = {"input": TIED.transpose(0, 2, 3, 1), "data_format": "NHWC"}
+    assert "padding that holds zeros" in complaint("maxpool2d", {"output": mine.transpose(0, 2, 3, 1)}, **last, **call)
+    mine = ok.avg_pool2d(X, **call)
+    assert "counted as zeros" in complaint("avgpool2d", {"output": mine}, input=X, count_include_pad=False, **call)
+    mine, call = ok.depthwise_conv2d(X, WEIGHT, padding=1), {"padding": 1, "padding_mode": "reflect"}
+    assert "holds zeros" in complaint("depthwise_conv2d", {"output": mine}, input=X, weight=WEIGHT, **call)
+
+
+def test_a_flipped_kernel_is_recognised():
+    flipped, call = WEIGHT[..., ::-1, ::-1], {"input": X, "weight": WEIGHT}
+    mine = ok.depthwise_conv2d(X, flipped)
+    assert "flipped" in complaint("depthwise_conv2d", {"output": mine}, **call)
+    grad_input, grad_weight, _ = ok.depthwise_conv2d_backward(mine, X, flipped)
+    results = {"grad_input": grad_input, "grad_weight": grad_weight[..., ::-1, ::-1]}
+    assert complaint("depthwise_conv2d_backward", results, grad_output=mine, **call).count("a flipped kernel") == 2
+
+
+def test_the_tolerance_that_is_offered_is_just_enough():
+    mine, call = ok.depthwise_conv2d(X, WEIGHT), {"input": X, "weight": WEIGHT}
+    mine[0, 0, 0, 0] += 0.01
+    mine[1, 2, 3, 0] += 0.25
+    text = complaint("depthwise_conv2d", {"output": mine}, **call)
+    assert "The worst error is 0.25, at output[1, 2, 3, 0]" in text
+    offered = float(re.search(r"A tolerance of (\S+) would pass", text)[1])
+    assert_correct("depthwise_conv2d", {"output": mine}, tolerance=offered, **call)
+    complaint("depthwise_conv2d", {"output": mine}, tolerance=offered * 0.85, **call)
+    mine[0, 0, 0, 0] = np.nan
+    assert "No tolerance would pass" in complaint("depthwise_conv2d", {"output": mine}, **call)
+
+
+@pytest.mark.parametrize("draw", ["random", "standard_normal"])
+def test_a_long_sum_passes_one_term_at_a_time_but_not_without_a_term(draw):
+    gradient = getattr(np.random.default_rng(0), draw)((8, 16, 56, 56), np.float32)
+    gradient[0, 5, 0, 0] = 0.25
+    call = {"grad_output": gradient, "input": gradient, "weight": np.ones((16, 1, 1, 1), np.float32)}
+    sums = gradient.transpose(1, 0, 2, 3).reshape(16, -1).cumsum(1)[:, -1]
+    assert_correct("depthwise_conv2d_backward", {"grad_bias": sums}, **call)
+    sums[5] -= 0.25
+    assert "grad_bias[5]" in complaint("depthwise_conv2d_backward", {"grad_bias": sums}, **call)
+
+
+@pytest.mark.parametrize(
+    ("name", "results", "arguments", "cause"),
+    [
+        ("maxpol2d", {"output": X}, {"kernel_size": 1}, "such as maxpool2d"),
+        ("maxpool2d", {}, {"kernel_size": 1}, "any of output, indices"),
+        ("maxpool2d", X, {"kernel_size": 1}, "results is a dict"),
+        ("maxpool2d", {"output": X}, {"kernel": 1}, "no field 'kernel'"),
+        ("maxpool2d", {"output": X}, {}, "kernel_size is required"),
+        ("maxpool2d", {"output": X}, {"kernel_size": 1, "tolerance": 0.1}, "bit for bit"),
+        ("avgpool2d", {"output": X}, {"kernel_size": 1, "tolerance": -1}, "not negative"),
+    ],
+)
+def test_a_mistake_in_the_call_is_no_verdict(name, results, arguments, cause):
+    with pytest.raises(ok.ArgumentError, match=cause):
+        assert_correct(name, results, input=X, **arguments)
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_any_dlpack_array_is_read_and_written_where_it_lies():
+    x, out = OnlyDlpack(X[:, :, ::-1]), np.zeros((2, 3, 4, 4), np.float32)
+    ok.depthwise_conv2d(x, OnlyDlpack(WEIGHT), out=OnlyDlpack(out))
+    assert_correct("depthwise_conv2d", {"output": OnlyDlpack(out)}, input=X[:, :, ::-1], weight=WEIGHT)
+    assert_correct("maxpool2d", {"output": ok.max_pool2d.plan(x, 2)(x)}, input=x, kernel_size=2)

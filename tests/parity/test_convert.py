@@ -1,0 +1,120 @@
+"""`convert` changes who computes, and nothing else."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import opserve_client.torch as ours
+import opserve_kernels
+from benchmarks.models import MODELS
+from opserve_client import AsyncClient, InvalidArgumentError
+from opserve_client.torch import convert
+
+pytestmark = pytest.mark.parity
+
+
+def depthwise(kind=nn.Conv2d, **options):
+    return kind(4, 4, 3, groups=4, **options)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_networks_keep_their_state_and_answers(name):
+    torch.manual_seed(0)
+    build, (channels, *sides) = MODELS[name]
+    model = build().double()
+    original, parameters = copy.deepcopy(model), list(model.parameters())
+    assert convert(model, ops=opserve_kernels) is model
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert list(model.state_dict()) == list(original.state_dict())
+    assert not any("pooling" in layer.__module__ for layer in model.modules())
+    x = torch.randn(3, channels, *(64 if len(sides) == 2 else 16 for _ in sides), dtype=torch.float64)
+    got, want = (torch.autograd.grad(each(x).square().sum(), [*each.parameters()]) for each in (model, original))
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
+
+
+def test_hooks_go_on_working_and_can_be_removed(ops):
+    layer, seen = depthwise(), []
+    model = nn.Sequential(layer, layer).eval()
+    handles = [
+        layer.register_forward_pre_hook(lambda module, _: seen.append(("before", module))),
+        layer.register_forward_hook(lambda module, *_: seen.append(("after", module))),
+        layer.register_full_backward_hook(lambda module, *_: seen.append(("back", module))),
+    ]
+    convert(model, ops=ops)
+    x = torch.randn(1, 4, 9, 9, requires_grad=True)
+    model(x).sum().backward()
+    assert seen == [(when, model[0]) for when in ("before", "after", "before", "after", "back", "back")]
+    assert isinstance(model[1], ours.DepthwiseConv2d) and not model[1].training
+    for handle in handles:
+        handle.remove()
+    model(x)
+    assert len(seen) == 6
+
+
+def test_a_pruned_layer_stays_pruned():
+    layer, x = prune.random_unstructured(depthwise(), "weight", 0.5), torch.randn(1, 4, 9, 9)
+    want = layer(x)
+    torch.testing.assert_close(convert(layer, ops=opserve_kernels)(x), want)
+    assert isinstance(layer, ours.DepthwiseConv2d)
+
+
+class Doubling(nn.MaxPool2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Standardised(nn.Conv2d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight - weight.mean(), bias)
+
+
+class Halving(nn.AvgPool2d):
+    """It only chooses the arguments."""
+
+    def __init__(self):
+        super().__init__(2)
+
+
+def patched():
+    layer = nn.MaxPool2d(2)
+    layer.forward = torch.relu
+    return layer
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: Doubling(2), "its own forward"),
+        (patched, "its own forward"),
+        (lambda: depthwise(Standardised), "its own _conv_forward"),
+        (lambda: parametrizations.weight_norm(depthwise()), "parametrizations"),
+        (lambda: nn.Conv2d(4, 4, 3, groups=2), "not depthwise"),
+        (lambda: depthwise(dtype=torch.complex64), "complex64"),
+        (lambda: nn.LazyConv2d(4, 3), "its own"),
+        (lambda: nn.AdaptiveAvgPool2d((0, None)), "empty"),
+        (lambda: torch.jit.script(nn.AvgPool2d(2)), "TorchScript"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_left_and_logged(caplog, build, reason):
+    model = nn.Sequential(layer := build(), Halving())
+    kind = type(layer)
+    with caplog.at_level(logging.INFO, "opserve_client.torch"):
+        convert(model, ops=opserve_kernels)
+    assert (type(model[0]), type(model[1])) == (kind, ours.AvgPool2d)
+    assert caplog.messages[0].startswith("left 0 ") and reason in caplog.messages[0]
+    assert caplog.messages[1:] == ["replaced 1 (Halving)"]
+
+
+@pytest.mark.parametrize(
+    ("model", "ops", "field"),
+    [(len, None, "model"), (nn.ReLU(), "a URL", "ops"), (nn.ReLU(), AsyncClient(), "ops")],
+)
+def test_a_wrong_argument_is_named(model, ops, field):
+    with pytest.raises(InvalidArgumentError) as refusal:
+        convert(model, ops)
+    assert refusal.value.field == field
