@@ -17,15 +17,17 @@ from ._providers import Provider
 from .errors import invalid
 
 
-def check_channels(operator: Operator, in_channels: int, arguments: Mapping[str, Any]) -> None:
-    """A convolution would accept any divisor of its filters' number, and read them as another layer's."""
-    shape, name = getattr(arguments["input"], "shape", ()), arguments.get("data_format")
-    if name is None and len(shape) > operator.rank and shape[-operator.rank - 1] == in_channels:
-        return
-    with contextlib.suppress(ArgumentError):  # the operator refuses those itself
-        if data_format_of(shape, "input", operator.rank, name).channels(shape) != in_channels:
-            rule = f"a shape with the layer's {in_channels} channels"
-            raise invalid(f"DepthwiseConv{operator.rank}d: input {list(shape)} must be {rule}", "input")
+def checked_arguments(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Less a convolution's `in_channels`. The operator would take any divisor of its number of filters for that."""
+    others = dict(arguments)
+    if in_channels := others.pop("in_channels", None):
+        shape = getattr(arguments["input"], "shape", ())
+        with contextlib.suppress(ArgumentError):  # the operator refuses those itself
+            data_format = data_format_of(shape, "input", operator.rank, arguments.get("data_format"))
+            if data_format.channels(shape) != in_channels:
+                rule = f"a shape with the layer's {in_channels} channels"
+                raise invalid(f"DepthwiseConv{operator.rank}d: input {list(shape)} must be {rule}", "input")
+    return others
 
 
 class OperatorLayer:

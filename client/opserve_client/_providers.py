@@ -6,7 +6,6 @@ import json
 import os
 import uuid
 import weakref
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -58,11 +57,12 @@ class Provider:
     """Holds an `ops`. Copies share it, and a pickle holds what another process needs to make its own."""
 
     name = ""  # text that stands for it in a graph. This one is the default client's
+    guest: Any = None  # the in-process kernels' way to run inside a framework
 
     def __init__(self, ops: Any) -> None:
         self._ops = ops
         if isinstance(ops, ModuleType):
-            self.name = ops.__name__
+            self.name, self.guest = ops.__name__, getattr(ops, "_guest", None)
         elif isinstance(ops, Client):
             settings = plain_fields("Client", ops._settings._asdict()) if _has_settings(ops) else {}
             self.name = json.dumps(settings | {"token": ops._token})
@@ -70,10 +70,6 @@ class Provider:
         elif ops is not None:
             self.name = json.dumps({"token": uuid.uuid4().hex})
             _named[self.name] = self
-
-    @property
-    def ops(self) -> Any:
-        return _client_for(None) if self._ops is None else self._ops
 
     def __deepcopy__(self, memo: object) -> "Provider":
         return self
@@ -85,6 +81,6 @@ class Provider:
             return _of_settings, (self._ops._settings,)
         return Provider, (self._ops,)
 
-    def function(self, operator: Operator) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(self.ops, operator.function_name)
-        return function
+    def function(self, operator: Operator) -> Any:
+        ops = _client_for(None) if self._ops is None else self._ops
+        return getattr(ops, operator.function_name)

@@ -58,8 +58,7 @@ class Layer:
 
     def _run(self, arguments: dict[str, Any]) -> Any:
         operator = self._operator()
-        if channels := arguments.pop("in_channels", None):
-            _layers.check_channels(operator, channels, arguments)
+        arguments = _layers.checked_arguments(operator, arguments)
         input = arguments["input"]
         if hasattr(input, "__cuda_array_interface__"):  # in process, a call's tensors must all live in one place
             arguments |= {name: np.asarray(parameter, like=input) for name, parameter in self.named_parameters()}

@@ -10,7 +10,6 @@ import torch
 
 from . import _layers
 from ._providers import Provider
-from ._torch.calls import call
 from ._torch.conversion import convert_layers
 from ._torch.operators import TORCH_OPERATORS, TorchOperator
 from .client import AsyncClient
@@ -46,7 +45,7 @@ class _Layer(_Module):  # type: ignore[misc]
                 _REPLACEMENTS[original] = cls
 
     def _run(self, arguments: dict[str, Any]) -> Any:
-        return call(self._provider, self._target, arguments)
+        return self._target.call(self._provider, arguments)
 
     def _new_parameter(self, shape: tuple[int, ...], bound: float, device: Any, dtype: Any) -> Any:
         return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype).uniform_(-bound, bound))

@@ -14,13 +14,8 @@ from opserve_core.operators.functions import RANKS, Arguments, AtEachRank, Funct
 from opserve_core.tensors import Array, TensorSpec
 
 from .arrays import as_array, is_foreign
-from .caches import SizedCache
 from .devices import backend_for, home_of, resolve
-from .plans import Plan
-
-CACHED_PLANS_BYTES = 16 << 20
-
-_plans: SizedCache[Plan] = SizedCache(CACHED_PLANS_BYTES)
+from .plans import Plan, cached_plans
 
 
 class InProcessFunction(Function[Arguments, Any]):
@@ -39,7 +34,7 @@ class InProcessFunction(Function[Arguments, Any]):
                 key += name, array.shape, array.dtype, array.strides, "cpu"
             elif array is not None:
                 return self._check_and_run(self._operator, call)
-        plan = _plans.get(key)
+        plan = cached_plans.get(key)
         if plan is None or not plan._is_on_host or call.out is not None or call.indices_target() is not None:
             return self._check_and_run(self._operator, call)
         return plan._run_on_host(arrays)
@@ -53,10 +48,10 @@ class InProcessFunction(Function[Arguments, Any]):
         key = self._key(call)
         for name, array in arrays.items():
             key += name, array.shape, array.dtype, array.strides, home_of(array)
-        if (plan := _plans.get(key)) is None:
+        if (plan := cached_plans.get(key)) is None:
             specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
             plan = self._plan(call, specs, home_of(next(iter(arrays.values()))))
-            _plans.put(key, plan, sys.getsizeof(key[1]) + plan._cached_bytes)
+            cached_plans.put(key, plan, sys.getsizeof(key[1]) + plan._cached_bytes)
         return plan(*arrays.values(), out=call.out, indices=call.indices_target())
 
     def _plan(self, call: Call, specs: dict[str, Any], home: str) -> Plan:

@@ -2,15 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
+
+from opserve_core.tensors import Array
 
 from .cpu.threads import Team, borrowed_team
 from .cuda.library import cupy_for
 from .forks import compiling
+from .plans import Plan, cached_plans
 
-_IMPORTING_PROCESS = os.getpid()
+_is_forked = False  # OpenMP would then wait for ever for the parent's threads
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def openmp_team(library_path: str, count_threads: Callable[[], int]) -> Team | None:
@@ -22,11 +35,19 @@ def openmp_team(library_path: str, count_threads: Callable[[], int]) -> Team | N
     return None
 
 
-def call_on_team(team: Team | None, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    is_forked = os.getpid() != _IMPORTING_PROCESS  # OpenMP would wait for ever for its parent's threads
-    token = borrowed_team.set(None if is_forked else team)
+remembered = cached_plans.get
+
+
+def remember(key: tuple[Any, ...], plan: Plan) -> None:
+    """The key starts with its only large part."""
+    cached_plans.put(key, plan, sys.getsizeof(key[0]) + plan._cached_bytes)
+
+
+def run_on_team(team: Team | None, plan: Plan, arrays: dict[str, Array]) -> Any:
+    """For NumPy arrays that are known to fit the plan."""
+    token = borrowed_team.set(None if _is_forked else team)
     try:
-        return function(**arguments)
+        return plan._run_on_host(arrays)
     finally:
         borrowed_team.reset(token)
 

@@ -12,9 +12,13 @@ from opserve_core.tensors import Array, TensorSpec, live_strides
 
 from .arrays import as_view, check_is_array, check_is_at_home, home_of_all
 from .backend import BYTES_PER_PASS, Backend, Program, prepare
+from .caches import SizedCache
 from .devices import backend_for
 
 KEPT_OUTPUT_LAYOUTS = 4
+CACHED_PLANS_BYTES = 16 << 20
+
+cached_plans: "SizedCache[Plan]" = SizedCache(CACHED_PLANS_BYTES)
 
 
 class Plan:

@@ -7,6 +7,7 @@ import pytest
 
 import opserve_kernels as ok
 from opserve_kernels import devices
+from opserve_kernels.plans import cached_plans
 from tests import problems
 from tests.compare import assert_identical
 from tests.cuda.requirements import real_cupy, real_gpu
@@ -17,8 +18,7 @@ WEIGHT = np.arange(36, dtype=np.float32).reshape(4, 1, 3, 3)
 
 def forget_back_ends():
     devices.backend_for.cache_clear()
-    for operator in vars(ok).values():
-        getattr(operator, "_plans", {}).clear()
+    cached_plans.clear()
 
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])

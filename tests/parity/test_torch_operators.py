@@ -242,8 +242,9 @@ def test_the_plain_functions_read_and_write_tensors_and_give_arrays(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_cuda_tensors_stay_on_their_gpu_and_stream(build, dtype):
     real_gpu()
-    on_cpu = convert(build(2).to(dtype), ops=opserve_kernels)
-    on_gpu, x = copy.deepcopy(on_cpu).cuda(), sample(2, side=40).to(dtype)
+    on_cpu, on_gpu = pair(build(2).to(dtype), opserve_kernels)
+    on_cpu, on_gpu = on_cpu.double(), on_gpu.cuda()
+    x = sample(2, side=12).to(dtype)
     source = x.detach().cuda()
     output_and_gradients(on_gpu, source.clone().requires_grad_())  # compiles the kernels
     late = torch.zeros_like(source)
@@ -252,4 +253,5 @@ def test_cuda_tensors_stay_on_their_gpu_and_stream(build, dtype):
         torch.cuda._sleep(50_000_000)  # work on any other stream would find zeros
         got = output_and_gradients(on_gpu, late.copy_(source).requires_grad_())
         assert all(tensor.is_cuda for tensor in got)
-        torch.testing.assert_close(got, output_and_gradients(on_cpu, x), check_device=False, rtol=0.02, atol=0.02)
+        for tensor, want in zip(got, output_and_gradients(on_cpu, x.double()), strict=True):
+            assert (tensor.cpu() - want).abs().max() <= 4 * torch.finfo(dtype).eps * want.abs().max()

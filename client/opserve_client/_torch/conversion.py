@@ -27,7 +27,7 @@ def _why_not_convolution(layer: Any, provider: Provider) -> str | None:
         return f"its weight is a {type(weight).__name__}"
     if dtype_name(weight.dtype) not in (dtype.name for dtype in FLOAT_DTYPES):
         return f"its weight is {dtype_name(weight.dtype)}"
-    devices = ("cpu", "meta", "cuda") if hasattr(provider.ops, "_guest") else ("cpu", "meta")
+    devices = ("cpu", "meta", "cuda") if provider.guest else ("cpu", "meta")
     return None if weight.device.type in devices else f"its weight is on {weight.device}, out of this ops' reach"
 
 

@@ -14,9 +14,11 @@ import torch
 from opserve_core.operators import OPERATORS, Operator, averages, depthwise_conv, extremes, max_unpool
 
 from .._arguments import plain_fields
-from .._layers import check_channels
-from .._providers import provider_named
+from .._layers import checked_arguments
+from .._providers import Provider, provider_named
 from .._requests import one_or_tuple
+from ..errors import invalid
+from .eager import can_skip_dispatcher, needs_gradients
 from .running import run
 from .shapes import empty_results
 
@@ -39,8 +41,8 @@ class TorchOperator:
         self.operator = operator
         definition, name = operator.definition, operator.function_name
         self.tensor_names, self.gives_indices = operator.tensors, "indices" in operator.results
-        self.sizes_field = "output_size" if definition is max_unpool.MaxUnpool else "input_shape"
-        self._name = name
+        self._sizes_field = "output_size" if definition is max_unpool.MaxUnpool else "input_shape"
+        self._name, self._has_gradient = name, definition.gradient is not None
         tensors = [
             f"Tensor{'' if definition.fields()[field].is_required else '?'} {field}" for field in self.tensor_names
         ]
@@ -51,28 +53,47 @@ class TorchOperator:
         _library.impl(name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, self._describe, lib=_library)
         if definition.gradient:
-            torch.library.register_autograd(self._overload, self._backward, setup_context=self._save, lib=_library)
+            torch.library.register_autograd(
+                self._overload, self._backward, setup_context=self._set_up_context, lib=_library
+            )
         else:
             torch.library.register_autograd(self._overload, self._refuse_second_derivative, lib=_library)
         for device_type, key in _AUTOCAST_KEYS.items():
             _library.impl(name, functools.partial(self._autocast, device_type), key)
 
-    def dispatch(self, provider_name: str, arguments: Mapping[str, Any]) -> Any:
-        """A call through PyTorch's dispatcher. Compilers trace this."""
+    def call(self, provider: Provider, arguments: dict[str, Any]) -> Any:
+        """Gives the results that were asked for. Compilers trace this."""
         tensors = [arguments.get(name) for name in self.tensor_names]
-        apart = (*self.tensor_names, self.sizes_field)
+        is_recorded = needs_gradients(tensors)
+        hides_indices = self.gives_indices and not arguments["return_indices"]
+        if hides_indices and is_recorded:
+            # Indices that only the gradient reads are kept, and may travel twice, so they go in the narrow type.
+            narrowest = "int32" if arguments["input"].numel() < 2**31 else "int64"
+            arguments = arguments | {"return_indices": True, "indices_dtype": narrowest}
+        if not can_skip_dispatcher(tensors) or (is_recorded and not self._has_gradient):
+            results = self._dispatch(provider.name, arguments)
+            return results[0] if hides_indices else results
+        if is_recorded:
+            results = _Recorded.apply(self, provider, arguments, *tensors)
+        else:
+            results = run(provider, self.operator, arguments)
+        return results[0] if hides_indices or len(results) == 1 else tuple(results)
+
+    def _dispatch(self, provider_name: str, arguments: Mapping[str, Any]) -> Any:
+        if torch.jit.is_tracing() and arguments.get(self._sizes_field) is not None:
+            raise invalid(f"torch.jit.trace would freeze {self._sizes_field}; use torch.export", self._sizes_field)
+        tensors = [arguments.get(name) for name in self.tensor_names]
+        apart = (*self.tensor_names, self._sizes_field)
         fields = plain_fields(self._name, {name: value for name, value in arguments.items() if name not in apart})
-        return self._overload(*tensors, arguments.get(self.sizes_field), repr(fields), provider_name)
+        return self._overload(*tensors, arguments.get(self._sizes_field), repr(fields), provider_name)
 
     def _arguments_of(self, inputs: Sequence[Any]) -> dict[str, Any]:
         *tensors, sizes, fields, _ = inputs
-        given = dict(zip((*self.tensor_names, self.sizes_field), (*tensors, sizes), strict=True))
+        given = dict(zip((*self.tensor_names, self._sizes_field), (*tensors, sizes), strict=True))
         arguments = {name: value for name, value in given.items() if value is not None}
         arguments.update(_fields_in(fields))
         if self.gives_indices:
             arguments.setdefault("return_indices", False)
-        if channels := arguments.pop("in_channels", None):
-            check_channels(self.operator, channels, arguments)
         return arguments
 
     def _returned(self, results: list[Any]) -> Any:
@@ -84,7 +105,8 @@ class TorchOperator:
         return self._returned(run(provider_named(inputs[-1]), self.operator, self._arguments_of(inputs)))
 
     def _describe(self, *inputs: Any) -> Any:
-        return self._returned(list(empty_results(self.operator, self._arguments_of(inputs)).values()))
+        arguments = checked_arguments(self.operator, self._arguments_of(inputs))
+        return self._returned(list(empty_results(self.operator, arguments).values()))
 
     def _autocast(self, device_type: str, *inputs: Any) -> Any:
         dtype = _autocast_dtype(self.operator, device_type)
@@ -101,26 +123,52 @@ class TorchOperator:
         assert self.operator.definition.gradient
         return TORCH_OPERATORS[Operator(self.operator.definition.gradient, self.operator.rank).name]
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        known, ctx.provider_name = self._arguments_of(inputs), inputs[-1]
+    def save_for_gradients(self, ctx: Any, provider: Provider, arguments: Mapping[str, Any], results: Any) -> None:
+        known = {**arguments, "input_shape": list(arguments["input"].shape)}
         if self.gives_indices:
-            if not known["return_indices"]:  # in a graph that was traced without gradients
-                output = self.dispatch(ctx.provider_name, known | {"input": inputs[0].detach(), "return_indices": True})
-            known["indices"] = output[1]
-        known["input_shape"] = list(known["input"].shape)
+            known["indices"] = results[1]
+        ctx.provider = provider
         ctx.fields = {name: known[name] for name in self._gradient.operator.definition.fields() if name in known}
         ctx.save_for_backward(*(ctx.fields.pop(name, None) for name in self._gradient.tensor_names))
 
-    def _backward(self, ctx: Any, grad_output: Any, *_: Any) -> tuple[Any, ...]:
+    def gradients(self, ctx: Any, grad_output: Any, are_wanted: Sequence[bool]) -> list[Any]:
+        """One for each tensor."""
+        if grad_output is None:
+            return [None] * len(self.tensor_names)
         saved = dict(zip(self._gradient.tensor_names, ctx.saved_tensors, strict=True))
-        results = self._gradient.dispatch(ctx.provider_name, ctx.fields | saved | {"grad_output": grad_output})
+        results = self._gradient.call(ctx.provider, ctx.fields | saved | {"grad_output": grad_output})
         results = results if isinstance(results, tuple) else (results,)
-        gradients = dict(zip(self._gradient.operator.results, results, strict=True))
-        wanted = zip(self.tensor_names, ctx.needs_input_grad, strict=False)
-        return *(gradients[f"grad_{name}"] if is_wanted else None for name, is_wanted in wanted), None, None, None
+        found = dict(zip(self._gradient.operator.results, results, strict=True))
+        wanted = zip(self.tensor_names, are_wanted, strict=False)
+        return [found[f"grad_{name}"] if is_wanted else None for name, is_wanted in wanted]
+
+    def _set_up_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        arguments, provider = self._arguments_of(inputs), provider_named(inputs[-1])
+        if self.gives_indices and not arguments["return_indices"]:  # in a graph that was traced without gradients
+            output = self.call(provider, arguments | {"input": inputs[0].detach(), "return_indices": True})
+        self.save_for_gradients(ctx, provider, arguments, output)
+
+    def _backward(self, ctx: Any, grad_output: Any, *_: Any) -> tuple[Any, ...]:
+        return *self.gradients(ctx, grad_output, ctx.needs_input_grad), None, None, None
 
     def _refuse_second_derivative(self, ctx: Any, *gradients: Any) -> None:
         raise RuntimeError(f"{self._name} has no gradient of its own, so you cannot differentiate twice through it")
+
+
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+    """The same gradient, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, target: TorchOperator, provider: Provider, arguments: dict[str, Any], *_: Any) -> Any:
+        """It is also given the tensors, since autograd does not look inside a map."""
+        results, ctx.target = run(provider, target.operator, arguments), target
+        target.save_for_gradients(ctx, provider, arguments, results)
+        ctx.set_materialize_grads(False)  # or the indices would be given a gradient of zeros
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Any, *_: Any) -> Any:
+        return None, None, None, *ctx.target.gradients(ctx, grad_output, ctx.needs_input_grad[3:])
 
 
 TORCH_OPERATORS = {name: TorchOperator(operator) for name, operator in OPERATORS.items()}  # by route

@@ -9,6 +9,7 @@ import torch
 from opserve_core.operators import Operator
 
 from .._arrays import as_source, to_torch
+from .._layers import checked_arguments
 from .._providers import Provider
 from .shapes import empty_results, layout_for
 
@@ -24,24 +25,49 @@ def _run_on_gpu(guest: Any, function: Any, operator: Operator, arguments: Mappin
     targets = {"out": tuple(tensor for name, tensor in results.items() if name != "indices")}
     if "indices" in results:
         targets["indices"] = results["indices"]
-    tensors = {name: value.detach().resolve_neg() for name, value in arguments.items() if torch.is_tensor(value)}
+    tensors = {
+        name: value.detach().resolve_neg() for name, value in arguments.items() if isinstance(value, torch.Tensor)
+    }
     device = arguments[operator.tensors[0]].device
     with guest.on_cuda_stream(device.index, torch.cuda.current_stream(device).cuda_stream):
         function(**{**arguments, **tensors, **targets})
     return list(results.values())
 
 
+def _as_arrays(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With the layout that the results are to have."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    arrays = {name: as_source(tensors[name], operator.name, name) for name in operator.tensors if name in tensors}
+    layout = {"output_layout": layout_for(operator, arguments)} if operator.tensors[0] in tensors else {}
+    return {**arguments, **arrays, **layout}
+
+
+def _run_on_cpu(guest: Any, provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> Any:
+    """Between a network's other layers the caches are cold, and each line here costs microseconds."""
+    arrays = {}
+    key: list[Any] = [operator]
+    options: list[Any] = []
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            try:
+                arrays[name] = array = value.numpy()
+            except (TypeError, RuntimeError):
+                arrays[name] = array = as_source(value, operator.name, name)
+            key += name, array.shape, array.strides, array.dtype
+        else:
+            options += name, value
+    if (plan := guest.remembered(whole_key := (repr(options), *key))) is None:
+        plan = provider.function(operator).plan(**_as_arrays(operator, checked_arguments(operator, arguments)))
+        guest.remember(whole_key, plan)
+    return guest.run_on_team(_pytorchs_threads(guest), plan, arrays)
+
+
 def run(provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """The results that the call asks for."""
-    function, guest = provider.function(operator), getattr(provider.ops, "_guest", None)
-    first = arguments[operator.tensors[0]]
-    if guest and getattr(first, "is_cuda", False):
-        return _run_on_gpu(guest, function, operator, arguments)
-    on_arrays = dict(arguments)
-    for name in operator.tensors:
-        if isinstance(tensor := arguments.get(name), torch.Tensor):
-            on_arrays[name] = as_source(tensor, operator.name, name)
-    if isinstance(first, torch.Tensor) and not first.is_contiguous():
-        on_arrays["output_layout"] = layout_for(operator, arguments)
-    results = guest.call_on_team(_pytorchs_threads(guest), function, on_arrays) if guest else function(**on_arrays)
+    if (guest := provider.guest) is None:
+        results = provider.function(operator)(**_as_arrays(operator, checked_arguments(operator, arguments)))
+    elif arguments["input" if "input" in arguments else "grad_output"].is_cuda:
+        return _run_on_gpu(guest, provider.function(operator), operator, checked_arguments(operator, arguments))
+    else:
+        results = _run_on_cpu(guest, provider, operator, arguments)
     return list(map(to_torch, results)) if isinstance(results, tuple) else [to_torch(results)]

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from .jit.compiler import compile_function
 from .jit.pieces import Order, write_piece_taker
-from .threads import Task, piece_length, taking_pieces
+from .threads import Task, taking_pieces
 
-LEAST_BYTES_FOR_A_KERNEL = 32 << 10  # for each thread
+LEAST_BYTES_FOR_A_KERNEL = 128 << 10  # for each thread
 LEAST_BYTES_FOR_PYTHON = 512 << 10  # each thread must first get the GIL
 
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -35,7 +35,8 @@ class OpenMpTeam:
             task(0, units)
         elif isinstance(task, functools.partial):
             kernel = ctypes.c_void_p.from_buffer(task.func).value  # type: ignore[arg-type]
-            order = Order(0, piece_length(units, threads), units, kernel, task.args)
+            # Equal shares, as the library's own calls have, so that a thread finds its input in its own cache.
+            order = Order(0, -(-units // threads), units, kernel, task.args)
             self._parallel(self._piece_taker, ctypes.addressof(order), threads, 0)
         else:
             self._run_python(taking_pieces(task, units, threads), threads)

@@ -89,13 +89,9 @@ def set_num_threads(count: int) -> None:
     _threads = int(count)
 
 
-def piece_length(units: int, threads: int) -> int:
-    return -(-units // (threads * PIECES_PER_THREAD))
-
-
 def taking_pieces(task: Task, units: int, threads: int) -> Callable[[], None]:
     """What each of the threads runs."""
-    length = piece_length(units, threads)
+    length = -(-units // (threads * PIECES_PER_THREAD))
     starts = iter(range(0, units, length))
 
     def take_pieces() -> None:
