@@ -69,6 +69,23 @@ def round_trips() -> None:
             print(table_row([size, "base64" if encoding == "json" else encoding, *cells]), flush=True)
 
 
+def shared_memory() -> None:
+    import torch
+
+    print_header("In shared memory", ["input", "ms", "x msgpack", "x PyTorch in process"])
+    with running_server("--allow-shared-memory") as server:
+        for size in ("3 MB", "51 MB"):
+            x = tensor(SHAPES[size])
+            calls = {
+                "shared": functools.partial(pool, Client(server.url, device="cpu", shared_memory=True), x),
+                "msgpack": functools.partial(pool, Client(server.url, device="cpu"), x),
+                "PyTorch": functools.partial(pool, torch.nn.functional, torch.from_numpy(x)),
+            }
+            assert_equal(calls["shared"](), calls["PyTorch"]())
+            shared, *others = interleaved(calls, rounds=max(11, (200 << 20) // x.nbytes)).values()
+            print(table_row([size, f"{shared * 1e3:.3g}", *(f"{other / shared:.1f}" for other in others)]), flush=True)
+
+
 def requests_per_second(url: str, script: Path) -> float:
     command = ["wrk", "--threads", "1", "--connections", "16", "--duration", "3s", "--script", str(script), url]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -187,6 +204,7 @@ def gathering() -> None:
 
 SECTIONS = {
     "round-trip": round_trips,
+    "shared-memory": shared_memory,
     "small": small_requests,
     "memory": start_and_memory,
     "pipeline": pipeline,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core import wire
-from opserve_core.dtypes import BFLOAT16, DTYPES
+from opserve_core.dtypes import BFLOAT16, COMPLEX_ADVICE, DTYPES
 
 from .errors import invalid
 
@@ -49,7 +49,8 @@ def as_source(value: Any, operator: str, field: str) -> Any:
         raise invalid(f"{operator}: {field} is not an array in the CPU's memory: {error}", field) from None
     if array.dtype not in _SENDABLE:
         found = f"is a {type(value).__name__}" if array.dtype.kind in "OSU" else f"has dtype {array.dtype}"
-        raise invalid(f"{operator}: {field} {found}; convert it to an array of {', '.join(DTYPES)}", field)
+        advice = COMPLEX_ADVICE if array.dtype.kind == "c" else f"convert it to an array of {', '.join(DTYPES)}"
+        raise invalid(f"{operator}: {field} {found}; {advice}", field)
     return array
 
 

@@ -19,7 +19,7 @@ from ._arrays import is_stored
 from ._http.conversations import Conversation, Series
 from ._http.download import Direction, Progress
 from ._http.endpoint import Request
-from ._progress import SharedProgress
+from ._progress import SharedProgress, ignore_progress
 from ._requests import Requests, get
 from ._sendable import Sendable
 from .errors import OpserveError, TooLargeError, invalid
@@ -39,10 +39,6 @@ def _pieces_may_help(refusal: TooLargeError) -> bool:
 
 def _input_bytes(sendable: Sendable) -> int:
     return sum(source.size * source.dtype.itemsize for source in sendable.sources.values())
-
-
-def _ignore_progress(direction: Direction, done: int, total: int | None) -> None:
-    pass
 
 
 class Dispatcher:
@@ -109,7 +105,7 @@ class Dispatcher:
             return Limits(*(int(found[limit]) for limit in Limits._fields))
 
         try:
-            self._limits = yield get("/limits")._replace(read=read, progress=_ignore_progress, is_shared=True)
+            self._limits = yield get("/limits")._replace(read=read, progress=ignore_progress, is_shared=True)
         except OpserveError as error:
             if error.code not in ("not_found", "unexpected_reply"):
                 raise
@@ -147,7 +143,7 @@ class Dispatcher:
     def _series(self, sendable: Sendable, splitter: Splitter, storage: Storage, cut: Cut) -> Series:
         result_bytes = sum(spec.nbytes for spec in splitter.outputs.values())
         totals: dict[Direction, int] = {"sent": _input_bytes(sendable), "received": result_bytes}
-        progress = SharedProgress(self._progress or _ignore_progress, totals, math.prod(splitter.shape))
+        progress = SharedProgress(self._progress or ignore_progress, totals, math.prod(splitter.shape))
 
         def pieces() -> Iterator[Piece]:
             try:

@@ -5,6 +5,10 @@ import threading
 from ._http.download import Direction, Progress
 
 
+def ignore_progress(direction: Direction, done: int, total: int | None) -> None:
+    pass
+
+
 class SharedProgress:
     """It counts the whole call's tensors, of which each piece has its share. A retry does not set it back."""
 

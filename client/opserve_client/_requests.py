@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,6 +14,9 @@ from opserve_core.operators import Call, Operator
 from ._arguments import dtype_name, plain_fields, plain_options
 from ._http.endpoint import Request
 from .errors import invalid
+
+if TYPE_CHECKING:
+    from ._shared_memory.calls import SharedMemory
 
 Encoding: TypeAlias = Literal["msgpack", "json"]
 _MEDIA_TYPES = {"msgpack": wire.MSGPACK, "json": wire.JSON}
@@ -47,12 +50,18 @@ def get(path: str, *, retry: bool = True) -> Request:
 class Requests:
     """One client's choices of encoding and device, applied to each call."""
 
+    shared_memory: "SharedMemory | None" = None
+
     def __init__(self, encoding: Encoding, device: Device) -> None:
         if encoding not in _MEDIA_TYPES:
             raise invalid(f'encoding {encoding!r} is unknown; use "msgpack" or "json"', "encoding")
         self._media_type = _MEDIA_TYPES[encoding]
         self.bytes_per_byte = 4 / 3 if encoding == "json" else 1
         self._defaults = plain_fields("Client", {"device": device})
+
+    def close(self) -> None:
+        if self.shared_memory:
+            self.shared_memory.close()
 
     def post(self, path: str, message: dict[str, Any], read: Callable[[dict[str, Any]], Any]) -> Request:
         try:

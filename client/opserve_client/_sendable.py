@@ -1,6 +1,8 @@
 """A call or a pipeline, as something that can be sent whole or in pieces."""
 
+import contextlib
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,13 +33,28 @@ class Sendable(ABC):
         self._requests, self._result_names, self._as_torch = requests, result_names, as_torch
         self._own_results: dict[str, Any] = {}  # the caller's, as they were given
 
-    @abstractmethod
     def request(self, options: Mapping[str, Any], arrays: Arrays) -> Request:
         """Its result is the reply's arrays, by name."""
+        path, message_with = f"/{self.name}", functools.partial(self._message, options)
+        if shared_memory := self._requests.shared_memory:
+            with contextlib.suppress(ArgumentError):  # a mistake goes the usual way, for the service to name
+                return shared_memory.request(path, arrays, self._splitter(options, arrays).outputs, message_with)
 
-    @abstractmethod
+        def read(reply: dict[str, Any]) -> Arrays:
+            tensors = reply.get("outputs", reply)  # a pipeline's are one level down
+            return {name: result(tensors[name]) for name in dict.fromkeys(self._result_names)}
+
+        return self._requests.post(path, message_with(arrays), read)
+
     def splitter(self) -> Splitter:
         """Raises the core's `ArgumentError` for a mistake."""
+        return self._splitter(self.options, self.sources)
+
+    @abstractmethod
+    def _message(self, options: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _splitter(self, options: Mapping[str, Any], sources: Mapping[str, Any]) -> Splitter: ...
 
     @abstractmethod
     def confirm(self, mistake: ArgumentError) -> Request:
@@ -65,14 +82,11 @@ class OperatorCall(Sendable):
         self.sources = {field: as_source(value, self.name, field) for field, value in tensors.items()}
         self.has_targets = call.out is not None or call.indices_target() is not None
 
-    def request(self, options: Mapping[str, Any], arrays: Arrays) -> Request:
-        def read(reply: dict[str, Any]) -> Arrays:
-            return {name: result(reply[name]) for name in self._result_names}
+    def _message(self, options: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {**options, **tensors}
 
-        return self._requests.post(f"/{self.name}", {**options, **arrays}, read)
-
-    def splitter(self) -> Splitter:
-        return splitter_for(problem_of(self._operator, self.options, self.sources), self.options)
+    def _splitter(self, options: Mapping[str, Any], sources: Mapping[str, Any]) -> Splitter:
+        return splitter_for(problem_of(self._operator, options, sources), options)
 
     def confirm(self, mistake: ArgumentError) -> Request:
         if self.has_targets:  # they cannot be checked, even if the service finds no mistake
@@ -105,14 +119,11 @@ class PipelineRun(Sendable):
         super().__init__(requests, result_names, as_torch)
         self.options, self.sources = {**options, "outputs": list(dict.fromkeys(result_names))}, sources
 
-    def request(self, options: Mapping[str, Any], arrays: Arrays) -> Request:
-        def read(reply: dict[str, Any]) -> Arrays:
-            return {name: result(reply["outputs"][name]) for name in self.options["outputs"]}
+    def _message(self, options: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {**options, "tensors": tensors}
 
-        return self._requests.post("/pipeline", {**options, "tensors": arrays}, read)
-
-    def splitter(self) -> Splitter:
-        return PipelineSplitter(self.options, {name: spec_of(source) for name, source in self.sources.items()})
+    def _splitter(self, options: Mapping[str, Any], sources: Mapping[str, Any]) -> Splitter:
+        return PipelineSplitter(options, {name: spec_of(source) for name, source in sources.items()})
 
     def confirm(self, mistake: ArgumentError) -> Request:
         raise InvalidArgumentError(str(mistake), "invalid_argument", mistake.field, status=422)

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import sys
 import uuid
 from collections.abc import Coroutine
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
@@ -20,6 +21,7 @@ from ._http.endpoint import Endpoint
 from ._http.sessions import AsyncSession, AsyncTransport, Session, Transport
 from ._requests import Encoding, Requests, TensorInfo, get
 from ._sendable import OperatorCall, Sendable
+from .errors import invalid
 from .pipeline import Pipeline
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -41,6 +43,7 @@ class Settings(NamedTuple):
     encoding: Encoding
     timeout: float | None
     retries: int
+    shared_memory: bool
 
 
 class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several, _Map, _Transport]):
@@ -58,6 +61,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         retries: int = 5,
         progress: Progress | None = None,
         transport: _Transport | None = None,
+        shared_memory: bool = False,
     ) -> None:
         """
         Args:
@@ -69,6 +73,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
             retries: How many more tries a call gets after a 429, a 503, a proxy's 500 or 502, or a lost connection.
             progress: Called with "sent" or "received", the bytes so far, and their total if it is known.
             transport: An httpx transport to use in place of the default one. Closing the client closes it.
+            shared_memory: Pass tensors in shared memory, to a service on this machine that allows it. Needs Linux.
         """
         url = (url or os.environ.get("OPSERVE_URL", "")).strip() or DEFAULT_URL
         if api_key is None:
@@ -77,9 +82,15 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         endpoint = Endpoint(url, api_key.strip(), timeout, retries, progress)
         self.url = endpoint.url
         self._requests = requests = Requests(encoding, device)
+        if shared_memory:
+            if sys.platform != "linux":
+                raise invalid("shared_memory needs Linux", "shared_memory")
+            from ._shared_memory.calls import SharedMemory
+
+            requests.shared_memory = SharedMemory(requests)
         session: Any = self._session_type(endpoint, cast(Any, transport))
         self._session = session
-        self._settings = Settings(self.url, device, encoding, timeout, retries)
+        self._settings = Settings(self.url, device, encoding, timeout, retries, shared_memory)
         self._has_own_transport = transport is not None
         self._token = uuid.uuid4().hex  # tells it from other clients with the same settings
         dispatcher = Dispatcher(requests, progress)
@@ -140,6 +151,7 @@ class Client(
     shape: Operators[TensorInfo, _TwoInfos, _ThreeInfos]
 
     def close(self) -> None:
+        self._requests.close()
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -165,6 +177,7 @@ class AsyncClient(
     shape: Operators[_Later[TensorInfo], _Later[_TwoInfos], _Later[_ThreeInfos]]
 
     async def aclose(self) -> None:
+        self._requests.close()
         await self._session.close()
 
     async def __aenter__(self) -> Self:

@@ -18,6 +18,12 @@ INDEX_DTYPES = (np.dtype("int64"), np.dtype("int32"))
 DTYPES = {dtype.name: dtype for dtype in ALL_DTYPES}
 
 
+COMPLEX_ADVICE = (
+    "send its real and imaginary parts as separate float tensors. With a complex weight too, the result is "
+    "(re * re - im * im) + i (re * im + im * re), of four real convolutions"
+)
+
+
 def sum_dtype(dtype: Dtype) -> Dtype:
     """The type in which floating-point sums of `dtype` are kept."""
     return np.dtype("float64" if dtype.itemsize == 8 else "float32")

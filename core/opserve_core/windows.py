@@ -100,7 +100,8 @@ def _named_padding(name: str, axis: Axis) -> tuple[int, int]:
     if name.lower() == "valid":
         return 0, 0
     if name.lower() != "same":
-        raise ArgumentError(f'padding {shown(name)} is unknown; the names are "valid" and "same"', "padding")
+        causal = f". For a causal window, give the pair [[{axis.extent - 1}, 0]]" if name.lower() == "causal" else ""
+        raise ArgumentError(f'padding {shown(name)} is unknown; the names are "valid" and "same"{causal}', "padding")
     total = max(0, (count_same_windows(axis.size, axis) - 1) * axis.stride + axis.extent - axis.size)
     return total // 2, total - total // 2
 
@@ -145,7 +146,9 @@ def _check_pool_padding(axis: Axis, name: str, plain: bool) -> None:
     most = axis.kernel // 2 if plain else axis.extent - 1
     if widest > most:
         rule = f"is more than half of kernel_size {axis.kernel}" if plain else "would hold a whole window"
-        raise ArgumentError(f"padding {widest} on the {name} axis {rule}; use at most {most}", "padding")
+        fits_as_pair = plain and axis.dilation > 1 and widest < axis.extent
+        other = f", or give a pair for each axis, such as [{widest}, {widest}]" if fits_as_pair else ""
+        raise ArgumentError(f"padding {widest} on the {name} axis {rule}; use at most {most}{other}", "padding")
 
 
 def count_windows(size: Any, axis: Axis, ceil_mode: bool) -> Any:

@@ -42,4 +42,4 @@ def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
 def refuse_indices(problem: Problem, indices: NDArray[Any]) -> NoReturn:
     """For when a kernel has seen a bad index."""
     check_indices(problem, indices)
-    raise RuntimeError(f"{problem.name}: indices changed while the kernel was reading them")
+    raise ArgumentError(f"{problem.name}: indices changed while the kernel was reading them", "indices")

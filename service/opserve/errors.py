@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 Code: TypeAlias = Literal[
     "malformed_body",
     "unauthorized",
+    "forbidden",
     "not_found",
     "method_not_allowed",
     "timeout",
@@ -12,6 +13,7 @@ Code: TypeAlias = Literal[
     "unsupported_media_type",
     "invalid_argument",
     "no_such_device",
+    "no_such_region",
     "overloaded",
     "internal",
     "unavailable",

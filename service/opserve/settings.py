@@ -1,6 +1,7 @@
 """Every setting, declared once. Each is a flag of `opserve serve` and an OPSERVE_* variable."""
 
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -16,6 +17,25 @@ def _lower(value: object) -> object:
 
 def _backend_name(value: object) -> object:
     return "llvm" if _lower(value) == "numba" else _lower(value)
+
+
+def _entries(value: object) -> list[str] | None:
+    """Of text with commas, or of a list of such texts. None for anything else."""
+    given = [value] if isinstance(value, str) else value
+    if not given or not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
+        return None
+    return [entry.strip() for text in given for entry in text.split(",") if entry.strip()]
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it, from any URL of the page."""
+    if text == "*":
+        return text
+    url = urlsplit(text.lower())
+    if not (url.scheme and url.hostname) or "*" in url.netloc or url.username:
+        raise ValueError("give a scheme and a host, such as https://app.example.com, or * for every origin")
+    default_port = {"http": ":80", "https": ":443"}.get(url.scheme, "")
+    return f"{url.scheme}://{url.netloc.removesuffix(default_port)}"
 
 
 Size = Annotated[ByteSize, Field(gt=0, validate_default=True)]
@@ -35,6 +55,14 @@ class Settings(BaseSettings):
     tls_cert: FilePath | None = Field(default=None, description="Serve HTTPS with this PEM certificate chain.")
     tls_key: FilePath | None = Field(
         default=None, description="The certificate's private key, unless its file holds it."
+    )
+
+    cors_origin: Annotated[tuple[str, ...], NoDecode] = Field(
+        default=(),
+        description="An origin whose pages may call, such as https://app.example.com. Repeat it for several.",
+    )
+    allow_shared_memory: bool = Field(
+        default=False, description="Clients on this machine may pass tensors in shared memory."
     )
 
     default_device: str = Field(
@@ -59,9 +87,11 @@ class Settings(BaseSettings):
     max_steps: Count = Field(default=64, description="The most steps in a pipeline.")
     max_nesting: Count = Field(default=16, le=256, description="The deepest nesting of lists and maps in a body.")
     max_list_bytes: Size = Field(
-        default=ByteSize(2 << 20), description="The most of a body that is not base64 or binary data."
+        default=ByteSize(12 << 20), description="The most of a body that is not base64 or binary data."
     )
-    max_list_items: Count = Field(default=1 << 17, description="The most list entries in a request, or in a reply.")
+    max_list_items: Count = Field(default=1 << 19, description="The most list entries in a request, or in a reply.")
+    max_shared_regions: Count = Field(default=128, le=4096, description="The most regions of shared memory.")
+    max_shared_bytes: Size = Field(default=ByteSize(4 << 30), description="The most bytes in all those regions.")
 
     max_inflight_bytes: Size = Field(
         default=ByteSize(768 << 20), description="Memory that large requests may hold together."
@@ -84,13 +114,14 @@ class Settings(BaseSettings):
     @field_validator("api_key", mode="before")
     @classmethod
     def _split_keys(cls, value: object) -> object:
-        given = [value] if isinstance(value, str) else value
-        if not given or not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
-            return value
-        keys = [key.strip() for text in given for key in text.split(",") if key.strip()]
-        if not keys:
+        if (keys := _entries(value)) == []:
             raise ValueError("the key is empty")  # most likely an unset shell variable, which must not open the door
-        return keys
+        return keys or value
+
+    @field_validator("cors_origin", mode="before")
+    @classmethod
+    def _split_origins(cls, value: object) -> object:
+        return value if (entries := _entries(value)) is None else list(map(_origin, entries))
 
     @model_validator(mode="after")
     def _key_needs_certificate(self) -> Self:

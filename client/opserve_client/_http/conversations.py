@@ -22,7 +22,14 @@ class Series(NamedTuple):
     take: Callable[[Any, Any], None]  # is given each item and its result, or its refusal, in the items' order
 
 
-Conversation: TypeAlias = Generator[Request | Series, Any, Any]
+class Blocking(NamedTuple):
+    """Work that must not run on an event loop."""
+
+    work: Callable[[], Any]
+
+
+Step: TypeAlias = Request | Series | Blocking
+Conversation: TypeAlias = Generator[Step, Any, Any]
 
 
 def send_series(series: Series, send: Callable[[Request], Any]) -> None:
@@ -35,7 +42,7 @@ def send_series(series: Series, send: Callable[[Request], Any]) -> None:
     run_in_order(series.items, send_one, series.take)
 
 
-def converse(conversation: Conversation, send: Callable[[Request | Series], Any]) -> Any:
+def converse(conversation: Conversation, send: Callable[[Step], Any]) -> Any:
     try:
         asked = next(conversation)
         while True:
@@ -47,6 +54,8 @@ def converse(conversation: Conversation, send: Callable[[Request | Series], Any]
                 asked = conversation.send(result)
     except StopIteration as end:
         return end.value
+    finally:
+        conversation.close()
 
 
 async def send_series_async(series: Series, send: Callable[[Request], Awaitable[Any]]) -> None:
@@ -75,7 +84,7 @@ async def send_series_async(series: Series, send: Callable[[Request], Awaitable[
         await asyncio.gather(*(task for _, task in running), return_exceptions=True)
 
 
-async def converse_async(conversation: Conversation, send: Callable[[Request | Series], Awaitable[Any]]) -> Any:
+async def converse_async(conversation: Conversation, send: Callable[[Step], Awaitable[Any]]) -> Any:
     try:
         asked = next(conversation)
         while True:
@@ -87,3 +96,5 @@ async def converse_async(conversation: Conversation, send: Callable[[Request | S
                 asked = conversation.send(result)
     except StopIteration as end:
         return end.value
+    finally:
+        conversation.close()

@@ -1,5 +1,6 @@
 """Where the service is, and a call as httpx's request to it."""
 
+import functools
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple, cast
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     retry: bool = True
     progress: Progress | None = None  # in place of the client's own
     is_shared: bool = False  # tasks that ask for its path at the same time get one answer
+    conversation: Callable[["Request"], Any] | None = None  # makes the requests that take its place
 
 
 class Endpoint:
@@ -49,7 +51,7 @@ class Endpoint:
             raise invalid(f"retries {retries!r} must not be negative", "retries")
         self.url, self.retries, self.progress = str(base).rstrip("/"), retries, progress
         self._base = base
-        self._urls: dict[str, httpx.URL] = {}
+        self._url_of = functools.lru_cache(256)(lambda path, root=self.url: httpx.URL(root + path))
         self._headers = [(b"Host", base.netloc)]
         if api_key:
             self._headers.append((b"Authorization", f"Bearer {api_key}".encode()))
@@ -67,7 +69,7 @@ class Endpoint:
 
     def build(self, request: Request) -> httpx.Request:
         # Requests go straight to a transport: httpx.Client's cookies, redirects and URL merging would only add time.
-        url = self._urls.get(request.path) or self._urls.setdefault(request.path, httpx.URL(self.url + request.path))
+        url = self._url_of(request.path)
         if (body := request.body) is None:
             return httpx.Request("GET", url, headers=self._headers, extensions=self._extensions)
         media_type, length = request.media_type.encode(), b"%d" % body.nbytes

@@ -1,18 +1,26 @@
 """Sending a request, with and without asyncio."""
 
 import asyncio
-import os
 import time
-from collections.abc import Callable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import httpx
 
 from ..errors import UnavailableError, invalid
 from .attempts import Attempts
-from .conversations import Conversation, Series, converse, converse_async, send_series, send_series_async
+from .conversations import (
+    Blocking,
+    Conversation,
+    Series,
+    Step,
+    converse,
+    converse_async,
+    send_series,
+    send_series_async,
+)
 from .download import SpareBuffer
 from .endpoint import Endpoint, Request
+from .processes import PerProcess
 
 Transport: TypeAlias = httpx.BaseTransport
 AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
@@ -21,21 +29,6 @@ AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
 # service admits only a few large ones at a time anyway.
 _MOST_CALLS, _MOST_LARGE_CALLS, _LARGE_BYTES = 8, 4, 1 << 20
 _MOST_SERIES = 2  # each holds a few pieces in memory, also while they wait
-
-_Resources = TypeVar("_Resources")
-
-
-class _PerProcess(Generic[_Resources]):
-    """What a forked child must make anew, or it would read replies that are meant for its parent."""
-
-    def __init__(self, first: _Resources, make_for_child: Callable[[], _Resources]) -> None:
-        # A parent's are kept, since closing an event loop's sockets in the child would unregister them in the parent.
-        self._by_process = {os.getpid(): first}
-        self._make_for_child = make_for_child
-
-    def get(self) -> _Resources:
-        process = os.getpid()
-        return self._by_process.get(process) or self._by_process.setdefault(process, self._make_for_child())
 
 
 class Session:
@@ -50,14 +43,18 @@ class Session:
                 transport.close()  # only the child's copies of its sockets; it then opens others
             return connect()
 
-        self._resources = _PerProcess(connect(), reconnect)
+        self._resources = PerProcess(connect(), reconnect)
 
     def converse(self, conversation: Conversation) -> Any:
         return converse(conversation, self.send)
 
-    def send(self, request: Request | Series) -> Any:
+    def send(self, request: Step) -> Any:
         if isinstance(request, Series):
             return send_series(request, self.send)
+        if isinstance(request, Blocking):
+            return request.work()
+        if request.conversation:
+            return self.converse(request.conversation(request))
         attempts, (transport, spare) = Attempts(self._endpoint, request), self._resources.get()
         while True:
             try:
@@ -98,16 +95,21 @@ class AsyncSession:
                 raise invalid("this transport belongs to the parent process; make an AsyncClient here", "transport")
             return connect()
 
-        self._resources = _PerProcess(connect(), reconnect)
+        self._resources = PerProcess(connect(), reconnect)
 
     async def converse(self, conversation: Conversation) -> Any:
         return await converse_async(conversation, self.send)
 
-    async def send(self, request: Request | Series) -> Any:
+    async def send(self, request: Step) -> Any:
         resources = self._resources.get()
         if isinstance(request, Series):
             async with resources.series:
                 return await send_series_async(request, self.send)
+        if isinstance(request, Blocking):
+            return await asyncio.to_thread(request.work)
+        if request.conversation:
+            async with resources.large_calls:  # its own requests are small
+                return await self.converse(request.conversation(request))
         if request.is_shared:
             if (asking := resources.shared.get(request.path)) is None or asking.done():
                 asking = resources.shared[request.path] = asyncio.create_task(self._send(request, resources))

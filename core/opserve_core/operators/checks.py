@@ -6,7 +6,7 @@ import numpy as np
 
 from ..arguments import as_list, lengths
 from ..data_formats import DataFormat, data_format_of
-from ..dtypes import Dtype
+from ..dtypes import COMPLEX_ADVICE, Dtype
 from ..errors import ArgumentError, shown
 from ..tensors import TensorSpec
 
@@ -24,6 +24,7 @@ def check_dtype(spec: TensorSpec, field: str, allowed: Sequence[Dtype]) -> None:
         best = _best_replacement(spec.dtype, allowed)
         others = ", ".join(dtype.name for dtype in allowed if dtype != best)
         advice = f"convert it to {best}{others and f' (or {others})'}"
+        advice = COMPLEX_ADVICE if spec.dtype.kind == "c" else advice
         raise ArgumentError(f"{field} has dtype {spec.dtype}; {advice}", field)
 
 

@@ -7,8 +7,8 @@ maps, and `to_array` turns one of those into an array. None of them copies a lar
 from .arrays import storage, to_array
 from .base64_text import Base64Text
 from .decoding import Limits, decode
-from .encoding import Encoded, encode
-from .formats import JSON, MSGPACK, LimitError, WireError
+from .encoding import Encoded, described, encode
+from .formats import JSON, MSGPACK, LimitError, WireError, kind_of
 from .lists import count_values, to_list
 
 __all__ = [
@@ -21,7 +21,9 @@ __all__ = [
     "WireError",
     "count_values",
     "decode",
+    "described",
     "encode",
+    "kind_of",
     "storage",
     "to_array",
     "to_list",

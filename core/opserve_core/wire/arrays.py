@@ -9,11 +9,17 @@ from numpy.typing import NDArray
 
 from ..dtypes import DTYPES
 from .base64_text import Base64Text, from_string
-from .formats import WireError
+from .formats import WireError, kind_of
 from .lists import from_list
 
 # `dtype.name` is computed anew, in Python, at each use.
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_FILE_KINDS = {b"\x93NUMPY": ".npy", b"\x89PNG": "PNG", b"\xff\xd8\xff": "JPEG", b"PK\x03\x04": ".npz or .pt"}
+
+
+def _if_a_file(data: Any) -> str:
+    kinds = (kind for start, kind in _FILE_KINDS.items() if bytes(data[:8]).startswith(start))
+    return "".join(f"; it is a {kind} file, so send only the elements' bytes" for kind in kinds)
 
 
 def to_array(tensor: Mapping[str, Any]) -> NDArray[Any]:
@@ -32,12 +38,15 @@ def to_array(tensor: Mapping[str, Any]) -> NDArray[Any]:
         elif isinstance(data, Base64Text):
             data = data.decode()
         elif not isinstance(data, memoryview | bytes):
-            raise WireError("data must be base64 in JSON, a bin in msgpack, or a list of numbers")
+            hint = "; JSON.stringify makes a map of a typed array or a Buffer" if isinstance(data, dict) else ""
+            found = "missing" if data is None else kind_of(data)
+            raise WireError(f"data is {found}; it must be base64 in JSON, a bin in msgpack, or a list of numbers{hint}")
         have, unit, scale = len(data), "bytes", dtype.itemsize
     size = math.prod(shape)
     if not strides:
         if have != size * scale:
-            raise WireError(f"data has {have} {unit}, but {dtype} of shape {list(shape)} needs {size * scale}")
+            need = f"{dtype} of shape {list(shape)} needs {size * scale}"
+            raise WireError(f"data has {have} {unit}, but {need}{_if_a_file(data)}")
         return np.ndarray(shape, dtype, data)
     steps = [stride if size and length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
     needed = scale * (1 + sum((length - 1) * step for length, step in zip(shape, steps, strict=True))) if size else 0

@@ -10,7 +10,16 @@ from .formats import PIECE_BYTES, WireError
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _LONGEST_ESCAPE = len(r"\u002b")
-_NOT_BASE64 = "data is not valid base64"
+_MISTAKES = {
+    "data:": "a data: URL; send only the base64 of the elements",
+    "b'": "Python's repr of bytes; use b64encode(...).decode()",
+    "[": "a list inside a string; send the list itself",
+}
+
+
+def _not_base64(start: str) -> WireError:
+    found = "".join(f", but {words}" for prefix, words in _MISTAKES.items() if start.startswith(prefix))
+    return WireError(f"data is not valid base64{found}")
 
 
 def _bare(text: str) -> bytes:
@@ -29,7 +38,7 @@ def from_string(text: str) -> bytes:
         except ValueError:
             return _decode_rest(_bare(text))
     except ValueError:
-        raise WireError(_NOT_BASE64) from None
+        raise _not_base64(text) from None
 
 
 def _decode_spelled(text: memoryview) -> Iterator[bytes]:
@@ -76,12 +85,12 @@ class Base64Text:
         """Overwrite the text with its bytes, which are fewer and so never overtake it."""
         if self._decoded is None:
             room = memoryview(bytearray(len(self.text))) if self.room.readonly else self.room
-            filled = 0
+            filled, start = 0, bytes(self.text[:8]).decode("latin-1")
             try:
                 for piece in _decode_pieces(self.text):
                     room[filled : filled + len(piece)] = piece
                     filled += len(piece)
             except ValueError:
-                raise WireError(_NOT_BASE64) from None
+                raise _not_base64(start) from None
             self._decoded = room[:filled]
         return self._decoded

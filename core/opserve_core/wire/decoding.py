@@ -13,8 +13,9 @@ from typing import Any
 
 import msgspec
 
+from ..errors import shown
 from .base64_text import Base64Text
-from .formats import ALIGNMENT, JSON, PIECE_BYTES, LimitError, WireError
+from .formats import ALIGNMENT, JSON, PIECE_BYTES, LimitError, WireError, kind_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Limits:
     list_bytes: int = sys.maxsize  # all of a body but its binary and base64 data
     list_items: int = sys.maxsize  # the entries of all its lists and maps
     nesting: int = 64
+
+    @property
+    def containers(self) -> int:
+        """Lists, maps or keys. Each costs a parser several times what a number does, all with the GIL held."""
+        return min(self.list_items, max(1 << 17, self.list_items // 4))
 
 
 _NO_LIMITS = Limits()
@@ -32,12 +38,12 @@ _JSON_HINTS = dict.fromkeys("/#", "; JSON has no comments") | dict.fromkeys("]}"
 _parse_json = json.JSONDecoder(strict=False).decode  # not strict: `base64` breaks its lines, and shells paste them
 
 
-def _too_much_text(advice: str = "send large tensors as base64 or msgpack bin data") -> LimitError:
-    return LimitError(f"the body has too many bytes of lists and fields; {advice}", "list_bytes")
+def _too_much_text(cause: str = "") -> LimitError:
+    return LimitError(f"the body has too many bytes of lists and fields{cause}", "list_bytes")
 
 
 def _too_many_items() -> LimitError:
-    return LimitError("the body has too many list entries; send large tensors as base64 or msgpack bin", "list_items")
+    return LimitError("the body has too many list entries", "list_items")
 
 
 def _too_deep() -> LimitError:
@@ -65,19 +71,28 @@ def _lift_strings(body: memoryview, room: int) -> tuple[bytes, list[Base64Text]]
         room, at = room - (start - at) - len(_LIFTED), end + 1
     if len(body) - at > room:
         encoding = json.detect_encoding(bytes(body[:4]))
-        raise _too_much_text() if "utf-8" in encoding else _too_much_text(f"it is {encoding}, so save it as UTF-8")
+        raise _too_much_text() if "utf-8" in encoding else _too_much_text(f"; it is {encoding}, so save it as UTF-8")
     return b"".join([*text, body[at:]]), lifted
 
 
 def _decode_json(body: memoryview, limits: Limits) -> object:
     small = len(body) <= min(_PARSED_WHOLE_BYTES, limits.list_bytes)
     text, lifted = (bytes(body), []) if small else _lift_strings(body, limits.list_bytes)
-    if len(text) > limits.list_items and max(text.count(b","), text.count(b"[")) > limits.list_items:
+    if len(text) > limits.containers and (
+        text.count(b",") > limits.list_items or max(map(text.count, (b"[", b"{", b":"))) > limits.containers
+    ):
         raise _too_many_items()
     try:
-        if not lifted:
+        if small:
             return _parse_json(text.decode(json.detect_encoding(text)))
-        return json.loads(text, strict=False, object_hook=lambda map: lifted[map[_LIFTED]] if _LIFTED in map else map)
+        return json.loads(
+            text,
+            strict=False,
+            object_hook=lambda map: lifted[map[_LIFTED]] if _LIFTED in map else map,
+            # Other threads get their turn only while Python code runs, so each number passes through some.
+            parse_float=lambda digits: float(digits),
+            parse_int=lambda digits: int(digits),
+        )
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}{', not counting tensor data' if lifted else ''}"
         hint = _JSON_HINTS.get(error.doc[error.pos : error.pos + 1], "")
@@ -96,14 +111,22 @@ _FIXED |= {0xA0 + length: 1 + length for length in range(32)}
 _SIZED = {0x80 + length: ("map", 0) for length in range(16)} | {0x90 + length: ("list", 0) for length in range(16)}
 _SIZED |= {0xC4: ("bin", 1), 0xC5: ("bin", 2), 0xC6: ("bin", 4), 0xD9: ("str", 1), 0xDA: ("str", 2), 0xDB: ("str", 4)}
 _SIZED |= {0xDC: ("list", 2), 0xDD: ("list", 4), 0xDE: ("map", 2), 0xDF: ("map", 4)}
+_SIZED |= {0xC7: ("extension", 1), 0xC8: ("extension", 2), 0xC9: ("extension", 4)}
+_FIXED_EXTENSIONS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}  # with their lengths
+_SIZED |= dict.fromkeys(_FIXED_EXTENSIONS, ("extension", 0))
+_LONGEST_KEY = 32
 _STAND_IN = b"\xd6\0"  # an extension with four bytes, which number a bin
 
 
-def _lift_bins(body: memoryview, limits: Limits) -> tuple[bytes, list[memoryview]]:
+class _Extension:
+    """Stands for a msgpack extension until it is known in which field that lies."""
+
+
+def _lift_bins(body: memoryview, limits: Limits) -> tuple[bytes, list[object]]:
     """The msgpack with a numbered stand-in for each bin, and those bins."""
     text: list[bytes | memoryview] = []
-    lifted: list[memoryview] = []
-    at = copied = items = lifted_bytes = 0
+    lifted: list[object] = []
+    at = copied = items = containers = lifted_bytes = 0
     pending, end = 1, len(body)
     while pending and at + pending <= end:
         pending -= 1
@@ -112,21 +135,27 @@ def _lift_bins(body: memoryview, limits: Limits) -> tuple[bytes, list[memoryview
             at += _FIXED[first]
             continue
         if first not in _SIZED:
-            raise WireError(f"the body has a msgpack extension or reserved type at byte {at}; tensor data is a bin")
+            raise WireError(f"the body has msgpack's reserved type at byte {at}")
         kind, width = _SIZED[first]
         start, at = at, at + 1 + width
         length = int.from_bytes(body[start + 1 : at]) if width else first & 15
         if kind == "str":
             at += length
-        elif kind == "bin":
+        elif kind in ("bin", "extension"):
             text += body[copied:start], _STAND_IN + len(lifted).to_bytes(4)
-            lifted.append(body[at : at + length])
+            if kind == "extension":
+                length = 1 + _FIXED_EXTENSIONS.get(first, length)  # its type comes first
+                lifted.append(_Extension())
+            else:
+                data = body[at : at + length]
+                lifted.append(bytes(data) if length <= _LONGEST_KEY else data)  # a view cannot be a key
             copied = at = at + length
             lifted_bytes += length
         else:
             pending += 2 * length if kind == "map" else length
             items += length
-            if items > limits.list_items and at + pending <= end:
+            containers += max(1, length) if kind == "map" else 1
+            if (items > limits.list_items or containers > limits.containers + 1) and at + pending <= end:
                 raise _too_many_items()
     if pending or at != end:
         cause = "it is cut short" if pending or at > end else f"its first value ends at byte {at} of {end}"
@@ -145,25 +174,39 @@ def _decode_msgpack(body: memoryview, limits: Limits) -> object:
         raise WireError("the body is not valid msgpack: keys must be strings, and strings UTF-8") from None
 
 
-_KEY_TYPES, _CONTAINERS = {str}, {list, dict}
+_KEY_TYPES, _CHECKED_TYPES = {str}, {list, dict, _Extension}
+_TENSOR_FORM = "a tensor is a map of dtype, shape and data, with a bin as its data"
 
 
-def _check_nesting(message: dict[str, Any], most: int) -> None:
-    level: list[Any] = [message]
-    for _ in range(most):
+def _stranger_in(value: object, most_levels: int) -> str | None:
+    """What the wire format lacks, in words."""
+    level: list[Any] = [value]
+    for _ in range(most_levels):
         inner = []
         for parent in level:
+            if type(parent) is _Extension:
+                return f"a msgpack extension; {_TENSOR_FORM}"
             if type(parent) is dict:
+                if b"nd" in parent:
+                    return f"an array as msgpack-numpy writes it; {_TENSOR_FORM}"
                 if not _KEY_TYPES.issuperset(map(type, parent)):
-                    raise WireError("the body has a map whose keys are not all strings")
+                    return "a map whose keys are not all strings"
                 parent = parent.values()
             for child in parent:
-                if type(child) in _CONTAINERS:
+                if type(child) in _CHECKED_TYPES:
                     inner.append(child)
         if not inner:
-            return
+            return None
         level = inner
     raise _too_deep()
+
+
+def _check_contents(message: dict[str, Any], most_levels: int) -> None:
+    if not _KEY_TYPES.issuperset(map(type, message)):
+        raise WireError("the body has a map whose keys are not all strings")
+    for field, value in message.items():
+        if type(value) in _CHECKED_TYPES and (stranger := _stranger_in(value, most_levels - 1)):
+            raise WireError(f"{shown(field)[1:-1]} holds {stranger}", field)
 
 
 def decode(body: bytes | bytearray | memoryview, media_type: str, limits: Limits = _NO_LIMITS) -> dict[str, Any]:
@@ -175,6 +218,6 @@ def decode(body: bytes | bytearray | memoryview, media_type: str, limits: Limits
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(message, dict):
-        raise WireError("the body must be one map of fields")
-    _check_nesting(message, limits.nesting)
+        raise WireError(f"the body must be one map of fields, not {kind_of(message)}")
+    _check_contents(message, limits.nesting)
     return message

@@ -70,7 +70,8 @@ class Encoded:
         return b"".join(self)
 
 
-def _tensor(array: NDArray[Any], always_strides: bool) -> tuple[dict[str, Any], NDArray[Any]]:
+def described(array: NDArray[Any], always_strides: bool) -> tuple[dict[str, Any], NDArray[Any]]:
+    """A tensor's map without its data, and its elements as they are to be sent."""
     flat, row_major = storage(array)
     header: dict[str, Any] = {"dtype": NAMES[flat.dtype], "shape": array.shape}
     if always_strides or not row_major:
@@ -81,14 +82,14 @@ def _tensor(array: NDArray[Any], always_strides: bool) -> tuple[dict[str, Any], 
 
 def _with_lists(value: object, strides: bool) -> object:
     if isinstance(value, np.ndarray):
-        header, flat = _tensor(value, strides)
+        header, flat = described(value, strides)
         return header | {"data": to_list(flat)}
     return {key: _with_lists(item, strides) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _write_json(body: Encoded, value: object, strides: bool) -> None:
     if isinstance(value, np.ndarray):
-        header, flat = _tensor(value, strides)
+        header, flat = described(value, strides)
         body.add_text(_to_json(header)[:-1] + b',"data":"')
         body.add_data(flat)
         body.add_text(b'"}')
@@ -103,7 +104,7 @@ def _write_json(body: Encoded, value: object, strides: bool) -> None:
 
 def _write_msgpack(body: Encoded, value: object, strides: bool) -> None:
     if isinstance(value, np.ndarray):
-        header, flat = _tensor(value, strides)
+        header, flat = described(value, strides)
         start = b"\x84\xa7strides" + _to_msgpack(header["strides"]) if "strides" in header else b"\x83"
         values = _to_msgpack(header["dtype"]), _to_msgpack(header["shape"]), b"\xc6" + flat.nbytes.to_bytes(4)
         keys = _PADDED_KEYS[-(body.nbytes + len(start) + sum(map(len, values + _PADDED_KEYS[0]))) % ALIGNMENT]

@@ -11,6 +11,10 @@ ALIGNMENT = 8
 class WireError(ValueError):
     """A body or a tensor is not in the wire format. The sentence never holds tensor data."""
 
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
 
 class LimitError(WireError):
     """A body is past the field of `Limits` that `limit` names."""
@@ -18,3 +22,11 @@ class LimitError(WireError):
     def __init__(self, message: str, limit: str) -> None:
         super().__init__(message)
         self.limit = limit
+
+
+_KINDS = {list: "a list", dict: "a map", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
+
+
+def kind_of(value: object) -> str:
+    """Of a decoded value, in words."""
+    return "null" if value is None else _KINDS.get(type(value), "binary data")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import FLOAT_DTYPES, limits
-from .formats import WireError
+from .formats import WireError, kind_of
 
 _NAMED = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}
 
@@ -38,12 +38,17 @@ def _flatten(data: list[Any], shape: Sequence[int] | None) -> list[Any]:
     return data
 
 
+def _refusal(value: object, at: int, rule: str) -> WireError:
+    advice = "; JSON.stringify writes null for NaN and the infinities" if value is None else ""
+    return WireError(f"data has {kind_of(value)} at position {at}, where it needs {rule}{advice}")
+
+
 def _integers(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     least, most = limits(dtype)
     types = (int, float, bool) if dtype.kind == "b" else (int, float)
     for at, value in enumerate(values):
         if type(value) not in types or not least <= value <= most or value % 1:
-            raise WireError(f"data has a value at position {at} that is not a whole number from {least} to {most}")
+            raise _refusal(value, at, f"a whole number from {least} to {most}")
     return np.array([int(value) for value in values], dtype)
 
 
@@ -53,8 +58,8 @@ def _floats(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         for value in values:
             numbers.append(float(value) if type(value) in (int, float) else _NAMED[str.lower(value)])
     except (KeyError, TypeError, OverflowError):
-        rule = f'is not a number that {dtype} can hold, "NaN", "Infinity" or "-Infinity"'
-        raise WireError(f"data has a value at position {len(numbers)} that {rule}") from None
+        rule = f'a number that {dtype} can hold, "NaN", "Infinity" or "-Infinity"'
+        raise _refusal(values[len(numbers)], len(numbers), rule) from None
     wide = np.array(numbers, np.float64)
     with np.errstate(all="ignore"):
         array = wide.astype(dtype)

@@ -14,7 +14,7 @@ from opserve_core.problem import Problem
 from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 
 from ..settings import flag
-from .usage import Mistake
+from .usage import Mistake, parameter
 
 _SHORT = {"kernel_size": ["-k"], "stride": ["-s"], "padding": ["-p"], "dilation": ["-d"]}
 _VALUES = "A window flag takes 3, or one value per axis: 3,5 or 3x5 or '[3, 5]'."
@@ -33,10 +33,6 @@ def parse_value(text: str) -> Any:
         return text.strip()
     lone_pair = re.fullmatch(r"\d+:\d+", text.strip())
     return entries[0] if len(entries) == 1 and not lone_pair else entries
-
-
-def parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def option(

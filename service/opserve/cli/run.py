@@ -14,12 +14,12 @@ from opserve_core.tensors import TensorSpec
 
 from . import images
 from .files import FILES_HELP, ZARR
-from .flags import build_command, example_flags, operator_options, option, parameter, plan, window_fields
+from .flags import build_command, example_flags, operator_options, option, plan, window_fields
 from .local import compute_in_pieces, specs_of
 from .outputs import Output
 from .progress import progress_bars
 from .tensors import Arrangement, Tensors, load_tensors
-from .usage import ApiKey, Mistake, Url
+from .usage import ApiKey, Mistake, Url, parameter
 
 
 def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:

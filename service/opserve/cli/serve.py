@@ -8,6 +8,7 @@ from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
 from ..settings import Settings, flag
+from .usage import parameter
 
 
 def _variable(setting: str) -> str:
@@ -17,6 +18,8 @@ def _variable(setting: str) -> str:
 def _option(setting: str, field: FieldInfo) -> inspect.Parameter:
     """Flags are taken as text, so that a flag and a variable are read by the same rules."""
     default = field.default
+    if isinstance(default, bool):
+        return parameter(setting, Annotated[bool | None, typer.Option(flag(setting), help=field.description)])
     kinds: dict[object, str] = {ByteSize: "SIZE", int: "N", float: "SECONDS"}
     option = typer.Option(
         flag(setting),
@@ -26,9 +29,7 @@ def _option(setting: str, field: FieldInfo) -> inspect.Parameter:
         and (default.human_readable() if isinstance(default, ByteSize) else str(default)),
     )
     kind: Any = list[str] if default == () else str
-    return inspect.Parameter(
-        setting, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-    )
+    return parameter(setting, Annotated[kind | None, option])
 
 
 def _fail(sentence: str, status: int) -> NoReturn:

@@ -1,6 +1,7 @@
 """What all commands share: mistakes, the flags that name a service, and tables."""
 
-from typing import Annotated
+import inspect
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +16,10 @@ ApiKey = Annotated[
 
 class Mistake(Exception):
     """Ends the command with its sentence, as one line, and status 2."""
+
+
+def parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def size_text(nbytes: int) -> str:

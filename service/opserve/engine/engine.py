@@ -20,6 +20,7 @@ from .devices import Device, PlannedJob
 from .jobs import Arrays, Job
 from .limits import check_cost, check_job
 from .placement import Devices
+from .regions import Regions
 from .workers import WorkerPool
 
 Result = TypeVar("Result")
@@ -45,6 +46,7 @@ class Engine:
         # The only pool: inputs, results, scratch and pinned memory all come from it.
         self.buffers = BufferPool(settings.max_inflight_bytes)
         self.admission = Admission(settings, self.buffers)
+        self.regions = Regions(settings)
         self.started = self.draining = False
 
     @contextlib.asynccontextmanager
@@ -63,6 +65,7 @@ class Engine:
     async def start(self) -> None:
         if not self.started:
             self.devices = await asyncio.to_thread(Devices, self.settings, self.buffers)
+            await asyncio.to_thread(self.regions.start)
             self.compiler = WorkerPool(1, "compiler")
             self.started = True
 
@@ -71,6 +74,7 @@ class Engine:
             await asyncio.sleep(HOUSEKEEPING_SECONDS)
             try:
                 await asyncio.to_thread(self.buffers.trim)
+                await asyncio.to_thread(self.regions.drop_abandoned)
                 await asyncio.to_thread(self.devices.tend_gpus)
             except Exception:
                 log.exception("housekeeping failed")
@@ -109,8 +113,8 @@ class Engine:
         check_job(job, self.settings)
         return device
 
-    async def run(self, job: Job, device: Device, inputs: Arrays, ticket: Ticket, further_bytes: int = 0) -> Outcome:
-        """`further_bytes` is what the caller needs beside the results, to send them on."""
+    async def run(self, job: Job, device: Device, given: Arrays, ticket: Ticket, further_bytes: int = 0) -> Outcome:
+        """`given` is as for `Job.run`. `further_bytes` is what the caller needs beside the results, to send them on."""
         is_cpu = device is self.devices.cpu
         if not is_cpu and self.devices.lost.is_set():
             raise DeviceLostError
@@ -119,7 +123,7 @@ class Engine:
         check_cost(job, cost, self.settings)
         kernels = await self._kernels(device, cost, ticket)
         await ticket.add_results(job.peak_bytes + further_bytes, cost.scratch_bytes, light=cost.work <= MOST_LIGHT_WORK)
-        compute = functools.partial(self._compute, job, device, planned, inputs, kernels)
+        compute = functools.partial(self._compute, job, device, planned, given, kernels)
         if is_cpu and cost.work <= MOST_INLINE_WORK:
             return compute()
         device.active_jobs += 1
@@ -146,10 +150,10 @@ class Engine:
             ticket.waited_seconds = waited_seconds  # it is making progress, so each kernel may wait afresh
         return kernels
 
-    def _compute(self, job: Job, device: Device, planned: PlannedJob, inputs: Arrays, _: list[Kernel]) -> Outcome:
+    def _compute(self, job: Job, device: Device, planned: PlannedJob, given: Arrays, _: list[Kernel]) -> Outcome:
         """It takes the kernels only to hold them, so that none is freed and compiled again on a worker."""
         began, scratch_bytes = time.perf_counter(), planned.cost.scratch_bytes
         # Not all scratch comes from the pool, whose idle buffers must make way for it all the same.
         with self.buffers.room_for(scratch_bytes) if scratch_bytes >= POOLED_BYTES else contextlib.nullcontext():
-            results = job.run(device.backend, planned.programs, inputs)
+            results = job.run(device.backend, planned.programs, given)
         return Outcome(results, time.perf_counter() - began)

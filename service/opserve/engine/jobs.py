@@ -55,20 +55,27 @@ class Job:
         """What a cache holds by keeping it."""
         return BYTES_PER_TENSOR * (len(self.tensors) + 2 * len(self.steps))
 
-    def run(self, backend: Backend, programs: Sequence[Program], inputs: Arrays) -> Arrays:
-        """Host arrays in and out. Everything between stays on the device, until its last use."""
+    def run(self, backend: Backend, programs: Sequence[Program], given: Arrays) -> Arrays:
+        """Host arrays in and out. Everything between stays on the device, until its last use.
+
+        `given` has the inputs, and an array for any output that is to be written in place.
+        """
+        writes_in_place = backend.device == "cpu"
         with backend.activate():
             live: dict[str, Array] = {}
             for step, program, freed in zip(self.steps, programs, self._freed, strict=True):
                 current_stop_flag().check()
                 for name in step.names.values():
                     if name not in live:
-                        given = inputs.get(name)
-                        live[name] = backend.empty(self.tensors[name]) if given is None else backend.upload(given)
+                        is_given = name in self.inputs or (writes_in_place and name in given)
+                        live[name] = backend.upload(given[name]) if is_given else backend.empty(self.tensors[name])
                 try:
                     program.run({role: live[name] for role, name in step.names.items()})
                 except ArgumentError as error:
                     raise blame(step.label, error) from None
                 for name in freed:
                     del live[name]
-            return {name: backend.download(live[name]) for name in self.outputs}
+            results = {name: backend.download(live[name]) for name in self.outputs}
+        for name in () if writes_in_place else results.keys() & given.keys():
+            given[name][...] = results[name]
+        return results

@@ -3,7 +3,8 @@
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
 
 _PAGES = {"explorer.html": "/", "docs.html": "/docs"}
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -15,10 +16,12 @@ _HEADERS = {
 }
 
 
-def _sender(file: Path) -> Callable[[], Awaitable[Response]]:
+def _sender(file: Path, path: str) -> Callable[[Request], Awaitable[Response]]:
     content = file.read_bytes()
 
-    async def send() -> Response:
+    async def send(request: Request) -> Response:
+        if path == "/docs" and request.scope.get("raw_path", b"").endswith(b"/"):
+            return RedirectResponse("../docs")  # its links are relative. So is this, to keep a proxy's prefix
         return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 
     return send
@@ -28,4 +31,4 @@ def add_pages(app: FastAPI) -> None:
     for file in Path(__file__).with_name("assets").iterdir():
         if file.suffix in _MEDIA_TYPES:
             path = _PAGES.get(file.name, f"/assets/{file.name}")
-            app.add_api_route(path, _sender(file), methods=["GET", "HEAD"], include_in_schema=False)
+            app.add_api_route(path, _sender(file, path), include_in_schema=False)

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from opserve_core.errors import shown
 
@@ -14,8 +15,9 @@ from ..engine.engine import Engine
 from ..errors import Refusal
 from ..requests.planning import Planner
 from ..requests.validation import suggestion
-from ..settings import Settings
-from . import native, openapi, status, triton
+from ..settings import Settings, flag
+from . import native, openapi, shared_memory, status, triton
+from .exchange import SCOPE_KEY
 from .gateway import Gateway
 from .metrics import Metrics
 from .refusals import RefusalWithHeader
@@ -25,8 +27,11 @@ async def _refuse_route(request: Request, error: Exception) -> NoReturn:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
     if error.status_code == 405:
-        allowed = (error.headers or {}).get("Allow", "GET, HEAD")
-        sentence = f"{shown(path)} takes {allowed}, not {request.method}"
+        allowed = (error.headers or {}).get("Allow", "GET")
+        allowed = "GET, HEAD" if "GET" in allowed else allowed
+        sentence = f"{shown(path)} takes {allowed}, not {request.scope[SCOPE_KEY].scope['method']}"
+        if request.method == "OPTIONS" and "origin" in request.headers:
+            sentence += f"; a page on another origin needs the server's {flag('cors_origin')}"
         raise RefusalWithHeader("method_not_allowed", sentence, b"allow", allowed.encode())
     hint = suggestion(path, request.app.openapi()["paths"])
     raise Refusal("not_found", f"there is no route {shown(path)}; {hint if '?' in hint else '/docs lists them'}")
@@ -42,6 +47,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         summary="Pooling, unpooling and depthwise convolution on POSTed tensors.",
         docs_url=None,
         redoc_url=None,
+        redirect_slashes=False,  # its redirects would lose a proxy's prefix; the gateway drops the slash
         telemetry={"tracing": False, "metrics": False, "logs": False},  # it would look for providers at each request
         lifespan=lambda _: engine.running(),
         exception_handlers={HTTPException: _refuse_route},
@@ -50,9 +56,18 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
     status.add_routes(app, engine, metrics)
     triton.add_routes(app, engine, planner)
+    shared_memory.add_routes(app, engine, planner)
     explorer.add_pages(app)
     endpoints = native.endpoints(engine, planner)
     for path, endpoint in endpoints.items():
         endpoint.add_to(app, path)
     app.add_middleware(Gateway, engine=engine, metrics=metrics, shortcuts=endpoints)
+    if origins := engine.settings.cors_origin:  # outside the gateway, so that refusals have its headers too
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Inference-Header-Content-Length", "Retry-After", "Server-Timing", "X-Request-Id"],
+        )
     return app

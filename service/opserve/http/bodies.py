@@ -19,7 +19,8 @@ from ..settings import Settings
 from .exchange import Disconnected, Exchange
 
 WORK_PER_INFLATED_BYTE = 4
-INFLATED_PIECE_BYTES = 1 << 18
+WORK_PER_PIECE = 1 << 12
+PACKED_PIECE_BYTES, INFLATED_PIECE_BYTES = 1 << 15, 1 << 18
 
 
 def _too_large(size: str, settings: Settings) -> Refusal:
@@ -96,31 +97,33 @@ class _Upload:
 
 
 def _inflated(packed: memoryview) -> Iterator[bytes]:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # a gzip or a zlib header
+    """A piece may be empty."""
+    at = 0
     try:
-        for at in range(0, len(packed), INFLATED_PIECE_BYTES):
-            rest: bytes | memoryview = packed[at : at + INFLATED_PIECE_BYTES]
-            while piece := inflater.decompress(rest, INFLATED_PIECE_BYTES):
+        while not at or at < len(packed):  # gzip may have several members
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # a gzip or a zlib header
+            while not inflater.eof:
                 current_stop_flag().check()
+                given = packed[at : at + PACKED_PIECE_BYTES]
+                piece = inflater.decompress(given, INFLATED_PIECE_BYTES)
+                if not (given or piece or inflater.eof):
+                    raise zlib.error("it is cut short")
+                at += len(given) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
                 yield piece
-                rest = inflater.unconsumed_tail
-            if inflater.unused_data:
-                raise zlib.error("more follows its end")
-        if not inflater.eof:
-            raise zlib.error("it is cut short")
     except zlib.error as error:
         raise Refusal("malformed_body", f"the body does not inflate as its Content-Encoding says: {error}") from None
 
 
-def _inflated_size(packed: memoryview, settings: Settings, allowance: Allowance) -> int:
+def _measure(packed: memoryview, settings: Settings, allowance: Allowance) -> tuple[int, int]:
+    """Its size once inflated, and the work of inflating it."""
     allowance.require(len(packed) * WORK_PER_INFLATED_BYTE)
-    size = 0
+    size = work = 0
     for piece in _inflated(packed):
-        size += len(piece)
+        size, work = size + len(piece), work + max(WORK_PER_PIECE, len(piece) * WORK_PER_INFLATED_BYTE)
         if size > settings.max_body_bytes:
             raise _too_large(f"over {size - 1} bytes once inflated", settings)
-        allowance.require(size * WORK_PER_INFLATED_BYTE)
-    return size
+        allowance.require(work)
+    return size, work
 
 
 def _inflate_into(buffer: memoryview, packed: memoryview) -> memoryview:
@@ -133,9 +136,9 @@ def _inflate_into(buffer: memoryview, packed: memoryview) -> memoryview:
 
 async def _inflate(packed: memoryview, ticket: Ticket, engine: Engine) -> memoryview:
     # Twice, first only to measure it, so that a bomb is refused with nothing allocated.
-    size = await engine.perform_unmeasured(functools.partial(_inflated_size, packed, engine.settings), ticket)
+    size, work = await engine.perform_unmeasured(functools.partial(_measure, packed, engine.settings), ticket)
     buffer = await engine.input_buffer(size, ticket)
-    work = max(size, len(packed)) * WORK_PER_INFLATED_BYTE
+    work = max(work, len(packed) * WORK_PER_INFLATED_BYTE)
     return await engine.perform(functools.partial(_inflate_into, buffer.data, packed), work, ticket)
 
 

@@ -4,8 +4,10 @@ import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 from fastapi import FastAPI
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -17,7 +19,8 @@ from ..engine.cost import WORK_PER_LIST_ITEM, Allowance
 from ..engine.engine import Engine
 from ..engine.jobs import Arrays, Job
 from ..engine.limits import past_limit
-from ..requests.decoding import input_arrays, work_to_read_arrays
+from ..engine.regions import Loan
+from ..requests.decoding import ADVICE_ON_LISTS, input_arrays, listed_inputs, work_to_read_arrays
 from ..requests.planning import Planner
 from .bodies import read_body
 from .exchange import SCOPE_KEY, Exchange, Reply
@@ -34,6 +37,8 @@ class ParsedRequest(NamedTuple):
     write_reply: Callable[[Arrays, str], Reply]  # from the results and the device's name
     listed_values: int = 0  # how many of the results' values the reply has in lists
     field: str | None = None  # the field that holds all the tensors, if one does
+    loan: Loan | None = None  # if it uses shared memory
+    targets: Mapping[str, memoryview] = MappingProxyType({})  # for the results that go there
 
 
 # Decodes and plans a body. If it gives a reply, there is nothing to run.
@@ -61,6 +66,8 @@ class _Stages:
 class Endpoint(ABC):
     """A bare ASGI app: FastAPI's own parsing would copy the body, and echo it in a refusal."""
 
+    advice_on_lists = ADVICE_ON_LISTS
+
     def __init__(self, engine: Engine, planner: Planner) -> None:
         self.engine, self.planner = engine, planner
 
@@ -75,6 +82,7 @@ class Endpoint(ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["route"] = self._route  # as FastAPI's own routes do
         exchange: Exchange = scope[SCOPE_KEY]
+        exchange.path_params = scope.get("path_params", {})
         parse = self.parser(exchange)
         with Ticket(self.engine.admission) as ticket:
             try:
@@ -97,12 +105,20 @@ class Endpoint(ABC):
         engine, job, listed = self.engine, parsed.job, parsed.listed_values
         device = engine.place(job)
         if listed > engine.settings.max_list_items:
-            claim = f"the reply would list {listed} values; use base64 or binary data"
+            claim = f"the reply would list {listed} values; {self.advice_on_lists}"
             raise past_limit(engine.settings, "max_list_items", claim)
+        if values := listed_inputs(job, parsed.tensors):
+            await ticket.add_input(BYTES_PER_LIST_ITEM * values, pooled=False)
         reading = functools.partial(stages.timed, "decode", input_arrays, job, parsed.tensors, parsed.field)
-        inputs = await engine.perform(reading, work_to_read_arrays(job, parsed.tensors), ticket)
+        work = work_to_read_arrays(job, parsed.tensors) + WORK_PER_LIST_ITEM * values
+        given = await engine.perform(reading, work, ticket)
+        for name, target in parsed.targets.items():
+            spec = job.outputs[name]
+            given[name] = np.ndarray(spec.shape, spec.dtype, target, strides=spec.byte_strides)
         exchange.device = device.name
-        results, stages.seconds["compute"] = await engine.run(job, device, inputs, ticket, BYTES_PER_LIST_ITEM * listed)
+        results, stages.seconds["compute"] = await engine.run(job, device, given, ticket, BYTES_PER_LIST_ITEM * listed)
+        if parsed.loan:
+            parsed.loan.check_whole()
         writing = functools.partial(stages.timed, "encode", parsed.write_reply, results, device.name)
         reply = await engine.perform(writing, WORK_PER_LIST_ITEM * listed, ticket)
         stages.end("queue")

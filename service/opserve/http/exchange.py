@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from starlette.types import Message, Receive, Scope, Send
@@ -93,6 +93,7 @@ class Exchange:
         self.id = shared.request_id(self.headers.get(b"x-request-id"))
         self.length = declared_length(self.headers, scope.get("http_version", "1.1"))
         self.unread = self.length != 0
+        self.path_params: Mapping[str, str] = {}  # once the router has found them
         self.subject: str | None = None  # the operator, once a route knows it
         self.stages: dict[str, float] = {}  # seconds
         self.status = self.received_bytes = self.sent_bytes = 0

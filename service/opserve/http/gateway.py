@@ -30,6 +30,12 @@ def _release_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
+def _for_router(scope: Scope, path: str) -> Scope:
+    """With no slash at the end, and HEAD as GET. The server, which has the original, then leaves out the body."""
+    method = "GET" if scope["method"] == "HEAD" else scope["method"]
+    return {**scope, "path": scope.get("root_path", "").rstrip("/") + path, "method": method}
+
+
 class Gateway:
     """`shortcuts` are POST routes that are called directly: the router would cost more than a small request does."""
 
@@ -45,12 +51,14 @@ class Gateway:
         exchange = scope[SCOPE_KEY] = Exchange(scope, receive, send, self._shared)
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")).rstrip("/") or "/"
         shortcut = self._shortcuts.get(path) if scope["method"] == "POST" else None
-        refusal = None
+        refusal, routed = None, scope
         try:
             self._keys.check(path, exchange.headers.get(b"authorization", b""))
             if not self._engine.started:
                 raise Refusal("unavailable", "the server is starting")
-            await (shortcut or self._app)(scope, exchange.receive, exchange.send)
+            if shortcut is None:
+                routed = _for_router(scope, path)
+            await (shortcut or self._app)(routed, exchange.receive, exchange.send)
         except Disconnected as error:
             exchange.status = CLIENT_GONE
             _release_frames(error)
@@ -65,7 +73,8 @@ class Gateway:
             _release_frames(error)
         finally:
             del scope[SCOPE_KEY]
-        route = getattr(scope.get("route"), "path", "other")
+            routed.pop(SCOPE_KEY, None)
+        route = getattr(routed.get("route"), "path", "other")
         if refusal and not exchange.status:
             body = envelope(refusal, exchange.subject)
             # Counted first: sending may wait for the rest of a body.

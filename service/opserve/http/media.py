@@ -32,9 +32,15 @@ def _negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
             "unsupported_media_type", f"Content-Type {shown(given)} is not supported; use {JSON} or {MSGPACK}"
         )
     request = _NAMED.get(given, JSON)
-    liking = {request: 0.0}  # first, so that it wins a tie
+    qualities = {}
     for entry in accept.decode("latin-1").lower().split(","):
-        if _bare(entry) in _NAMED:
-            quality = _QUALITY.search(entry)
-            liking[_NAMED[_bare(entry)]] = float(quality[1]) if quality else 1.0
-    return request, max(liking, key=liking.__getitem__)
+        quality = _QUALITY.search(entry)
+        qualities[_NAMED.get(_bare(entry), _bare(entry))] = float(quality[1]) if quality else 1.0
+    of_any = qualities.get("application/*", qualities.get("*/*", 0.0))
+
+    def liking(media_type: str) -> tuple[float, bool, bool]:
+        """In a tie, a type that is named beats a wildcard, and then the request's own wins."""
+        quality = qualities.get(media_type, of_any)
+        return quality, quality > 0 and media_type in qualities, media_type == request
+
+    return request, max((JSON, MSGPACK), key=liking)

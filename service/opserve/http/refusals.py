@@ -13,6 +13,7 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 STATUS: dict[Code, int] = {
     "malformed_body": 400,
     "unauthorized": 401,
+    "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
     "timeout": 408,
@@ -20,6 +21,7 @@ STATUS: dict[Code, int] = {
     "unsupported_media_type": 415,
     "invalid_argument": 422,
     "no_such_device": 422,
+    "no_such_region": 422,
     "overloaded": 429,
     "internal": 500,
     "unavailable": 503,

@@ -43,7 +43,6 @@ def add_routes(app: FastAPI, engine: Engine, metrics: Metrics) -> None:
         ("/health/live", "live", live),
     ):
         app.add_api_route(path, probe, name=name, operation_id=name, tags=["Server"])
-        app.add_api_route(path, probe, methods=["HEAD"], include_in_schema=False)
 
     @app.get("/devices", operation_id="devices", tags=["Server"])
     async def devices() -> dict[str, Any]:

@@ -16,9 +16,12 @@ from ..settings import Settings
 Message: TypeAlias = dict[str, Any]
 
 WORK_TO_VIEW_A_TENSOR = 1 << 12
+ADVICE_ON_LISTS = "send large tensors as base64 or msgpack bin data"
 
 
-def decode(body: memoryview, media_type: str, settings: Settings, allowance: Allowance) -> Message:
+def decode(
+    body: memoryview, media_type: str, settings: Settings, allowance: Allowance, advice: str = ADVICE_ON_LISTS
+) -> Message:
     if media_type == wire.JSON:
         allowance.require(len(body))  # to find where its base64 ends
     limits = wire.Limits(
@@ -32,18 +35,22 @@ def decode(body: memoryview, media_type: str, settings: Settings, allowance: All
         setting = f"max_{error.limit}"
         if getattr(limits, error.limit) < getattr(settings, setting):
             raise TooDear(allowance.most_work + 1) from None
-        raise past_limit(settings, setting, str(error)) from None
+        claim = str(error) if error.limit == "nesting" or ";" in str(error) else f"{error}; {advice}"
+        raise past_limit(settings, setting, claim) from None
     except wire.WireError as error:
-        raise Refusal("malformed_body", str(error)) from None
+        raise Refusal("malformed_body", str(error), error.field) from None
+
+
+def listed_inputs(job: Job, tensors: Mapping[str, Any]) -> int:
+    """How many of the inputs' values came in lists."""
+    return sum(wire.count_values(data) for name in job.inputs if isinstance(data := tensors[name].get("data"), list))
 
 
 def work_to_read_arrays(job: Job, tensors: Mapping[str, Any]) -> int:
+    """Beside that of their lists."""
     work = WORK_TO_VIEW_A_TENSOR * len(job.inputs)
     for name in job.inputs:
-        data = tensors[name].get("data")
-        if isinstance(data, list):
-            work += WORK_PER_LIST_ITEM * wire.count_values(data)
-        elif isinstance(data, str | wire.Base64Text):
+        if isinstance(data := tensors[name].get("data"), str | wire.Base64Text):
             work += len(data)
     return work
 

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from opserve_core.operators import Operator
 from opserve_kernels.caches import SizedCache
 
-from ..engine.cost import Allowance
+from ..engine.cost import MOST_INLINE_WORK, Allowance
 from ..engine.jobs import Job
 from ..settings import Settings
 from .calls import plan_call
@@ -14,11 +15,26 @@ from .decoding import Message
 from .pipelines import plan_pipeline
 
 CACHED_JOBS_BYTES = 16 << 20
-MOST_CACHED_ENTRIES = 1024  # fields or tensors; writing the key for many more would hold the GIL for long
+MOST_KEY_BYTES = 1 << 18
+MOST_CACHED_TENSORS = 1024
 
 
 def _without_data(message: Message, names: Iterable[str]) -> Message:
     return message | {name: message[name] | {"data": None} for name in names if type(message.get(name)) is dict}
+
+
+def _is_short(headers: Message) -> bool:
+    """Whether its text would be, roughly. Finding out never holds the GIL for long, as writing it might."""
+    room = MOST_KEY_BYTES
+    pending: list[Any] = [headers]
+    while pending and len(pending) < room:
+        value = pending.pop()
+        room -= sys.getsizeof(value)
+        if type(value) is dict:
+            pending += *value, *value.values()
+        elif type(value) is list:
+            pending += value
+    return not pending and room > 0
 
 
 class Planner:
@@ -30,17 +46,19 @@ class Planner:
 
     def call(self, operator: Operator, message: Message, allowance: Allowance) -> Job:
         headers = _without_data(message, operator.definition.tensor_names())
-        return self._cached(operator.name, headers, lambda: plan_call(operator, headers, allowance, self._settings))
+        return self._cached(
+            operator.name, headers, allowance, lambda: plan_call(operator, headers, allowance, self._settings)
+        )
 
     def pipeline(self, message: Message, allowance: Allowance) -> Job:
         if type(tensors := message.get("tensors")) is dict:
-            if len(tensors) > MOST_CACHED_ENTRIES:
+            if len(tensors) > MOST_CACHED_TENSORS:
                 return plan_pipeline(message, allowance, self._settings)
             message = message | {"tensors": _without_data(tensors, tensors)}
-        return self._cached("pipeline", message, lambda: plan_pipeline(message, allowance, self._settings))
+        return self._cached("pipeline", message, allowance, lambda: plan_pipeline(message, allowance, self._settings))
 
-    def _cached(self, route: str, headers: Message, plan: Callable[[], Job]) -> Job:
-        if len(headers) > MOST_CACHED_ENTRIES:
+    def _cached(self, route: str, headers: Message, allowance: Allowance, plan: Callable[[], Job]) -> Job:
+        if allowance.most_work > MOST_INLINE_WORK and not _is_short(headers):
             return plan()
         text = repr(headers)  # unlike ==, repr tells true from 1
         if (job := self._jobs.get((route, text))) is None:

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from opserve_core.dtypes import COMPLEX_ADVICE
 from opserve_core.errors import shown
+from opserve_core.wire import kind_of
 from opserve_kernels import ArgumentError
 
 from .schemas import TensorHeader
 
 Model = TypeVar("Model", bound=BaseModel)
-
-_KINDS = {list: "a list", dict: "a map", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
@@ -38,10 +38,12 @@ def _sentence(model: type[BaseModel], finding: Mapping[str, Any]) -> str:
         return f"{_place(path)} is not a field; {suggestion(str(path[-1]), known)}"
     if finding["type"] == "missing":
         return f"{_place(path)} is required"
-    kind = "null" if value is None else _KINDS.get(type(value), "binary data")
+    kind = kind_of(value)
     if finding["type"] == "model_type" and finding["ctx"]["class_name"] == TensorHeader.__name__:
         return f"{_place(path)} must be a tensor, a map of dtype, shape and data, not {kind}"
     received = shown(value) if isinstance(value, str | int | float) or value == [] else kind
+    if path[-1] == "dtype" and isinstance(value, str) and value.startswith("complex"):
+        return f"{_place(path)} is {received}; {COMPLEX_ADVICE}"
     rule = re.sub(" (after validation|or instance of).*", "", finding["msg"])
     rule = rule.replace("Input should", "it must").replace("valid dictionary", "map")
     return f"{_place(path)} is {received}; {rule[0].lower()}{rule[1:]}"

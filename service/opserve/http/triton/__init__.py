@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request
 from opserve_core.operators import OPERATORS
 
 from ...engine.engine import Engine
+from ...errors import Refusal
 from ...requests.planning import Planner
 from ..status import check_live, check_ready
 from .infer import Infer
@@ -15,7 +16,10 @@ from .models import VERSION, config, metadata, operator_at
 
 def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
     async def server() -> dict[str, Any]:
-        return {"name": app.title, "version": app.version, "extensions": ["binary_tensor_data", "model_configuration"]}
+        extensions = ["binary_tensor_data", "model_configuration"]
+        if engine.settings.allow_shared_memory:
+            extensions.append("system_shared_memory")
+        return {"name": app.title, "version": app.version, "extensions": extensions}
 
     async def live() -> dict[str, bool]:
         check_live(engine)
@@ -29,13 +33,16 @@ def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
         return [{"name": name, "version": VERSION, "state": "READY"} for name in OPERATORS]
 
     async def model_metadata(request: Request) -> dict[str, Any]:
-        return metadata(operator_at(request.scope))
+        return metadata(operator_at(request.path_params))
 
     async def model_config(request: Request) -> dict[str, Any]:
-        return config(operator_at(request.scope))
+        return config(operator_at(request.path_params))
 
     async def model_ready(request: Request) -> dict[str, Any]:
-        return {"name": operator_at(request.scope).name} | await ready()
+        return {"name": operator_at(request.path_params).name} | await ready()
+
+    async def statistics() -> None:
+        raise Refusal("not_found", "the statistics extension is not supported; /metrics has counts and times by route")
 
     def add(path: str, endpoint: Any, method: str = "GET") -> None:
         # The protocol has its own specification, so the OpenAPI document leaves it out.
@@ -45,8 +52,10 @@ def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
     add("/v2/health/live", live)
     add("/v2/health/ready", ready)
     add("/v2/repository/index", index, "POST")
+    add("/v2/models/stats", statistics)
     for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
         add(model, model_metadata)
         add(f"{model}/config", model_config)
         add(f"{model}/ready", model_ready)
+        add(f"{model}/stats", statistics)
         Infer(engine, planner).add_to(app, f"{model}/infer")

@@ -12,19 +12,22 @@ from opserve_core.operators import Operator
 from opserve_kernels import ArgumentError
 
 from ...engine.cost import Allowance
-from ...engine.jobs import Arrays
+from ...engine.jobs import Arrays, Job
+from ...engine.regions import Loan
 from ...errors import Refusal
 from ...requests.decoding import Message, decode
 from ...requests.schemas import Length, Name
 from ...requests.validation import suggestion, validate
 from ..endpoint import Endpoint, ParsedRequest, Parser
 from ..exchange import Exchange, Reply
+from ..shared_memory import loan_for
 from .models import DATATYPES, VERSION, operator_at
 
 HEADER_LENGTH = b"inference-header-content-length"
 _DTYPES = {datatype: name for name, datatype in DATATYPES.items()}
-_RESERVED = ("priority", "timeout", "headers", "binary_data_output")
+_RESERVED = ("priority", "timeout", "headers", "binary_data_output", "content_type")
 _RESERVED_PREFIXES = ("sequence_", "triton_")
+_PLACE_PARAMETERS = ("shared_memory_region", "shared_memory_offset")
 _LONGEST_LIST = 256
 _MOST_ENTRIES = 256  # far more than any operator has; each costs time with the GIL held
 _BRACKETS = str.maketrans("()", "[]")
@@ -34,7 +37,9 @@ class _TensorParameters(BaseModel):
     binary_data_size: Length | None = None
     binary_data: bool | None = None
     classification: Any = None
-    shared_memory_region: Any = None
+    shared_memory_region: Name | None = None
+    shared_memory_offset: Length = 0
+    shared_memory_byte_size: Length | None = None
 
 
 class _Output(BaseModel):
@@ -75,13 +80,32 @@ def _fields(request: _Request) -> Message:
     if fields.get("output_layout") not in (None, "row_major"):
         raise ArgumentError("this protocol has no strides, so output_layout can only be row_major", "output_layout")
     for tensor in (*request.inputs, *(request.outputs or ())):
-        for extension in ("classification", "shared_memory_region"):
-            if tensor.parameter(extension):
-                raise ArgumentError(f"{shown(tensor.name)} asks for {extension}, which is not supported", tensor.name)
+        if tensor.parameter("classification"):
+            raise ArgumentError(f"{shown(tensor.name)} asks for classification, which is not supported", tensor.name)
     return fields
 
 
-def _tensors(operator: Operator, request: _Request, binary: memoryview) -> Message:
+def _borrowed(tensor: _Output, loan: Loan | None, *, to_write: bool = False) -> memoryview | None:
+    """Its range of shared memory, if it names one."""
+    if not (loan and (region := tensor.parameter("shared_memory_region"))):
+        return None
+    if (nbytes := tensor.parameter("shared_memory_byte_size")) is None:
+        raise ArgumentError(f"{tensor.name} names a region, so it needs shared_memory_byte_size", tensor.name)
+    return loan.borrow(region, tensor.parameter("shared_memory_offset"), nbytes, tensor.name, to_write=to_write)
+
+
+def _targets(request: _Request, job: Job, loan: Loan | None) -> dict[str, memoryview]:
+    targets = {}
+    for output in request.outputs or ():
+        if (room := _borrowed(output, loan, to_write=True)) is not None:
+            if len(room) < (needed := job.outputs[output.name].nbytes):
+                sentence = f"{output.name} needs {needed} bytes, but its shared_memory_byte_size is {len(room)}"
+                raise ArgumentError(sentence, output.name)
+            targets[output.name] = room
+    return targets
+
+
+def _tensors(operator: Operator, request: _Request, binary: memoryview, loan: Loan | None) -> Message:
     tensors: Message = {}
     at = 0
     for given in request.inputs:
@@ -94,6 +118,10 @@ def _tensors(operator: Operator, request: _Request, binary: memoryview) -> Messa
             raise ArgumentError(f"{name} has datatype {shown(given.datatype)}; use {', '.join(_DTYPES)}", name)
         if (size := given.parameter("binary_data_size")) is not None:
             data, at = binary[at : at + size], at + size
+        if (shared := _borrowed(given, loan)) is not None:
+            if data is not None:
+                raise ArgumentError(f"{name} has both data and a shared_memory_region", name)
+            data = shared
         tensors[name] = {"dtype": _DTYPES[given.datatype], "shape": given.shape, "data": data}
     if at != len(binary):
         sentence = f"{len(binary)} bytes follow the JSON header, but the inputs' binary_data_size add up to {at}"
@@ -103,10 +131,14 @@ def _tensors(operator: Operator, request: _Request, binary: memoryview) -> Messa
 
 def _reply(operator: Operator, request: _Request, binary: dict[str, bool], results: Arrays, device: str) -> Reply:
     outputs, flats = [], []
+    shared = {output.name: output for output in request.outputs or () if output.parameter("shared_memory_region")}
     for name, as_binary in binary.items():
         array = results[name]
         output: Message = {"name": name, "datatype": DATATYPES[array.dtype.name], "shape": array.shape}
-        if as_binary:
+        if name in shared:
+            output["parameters"] = {key: shared[name].parameter(key) for key in _PLACE_PARAMETERS}
+            output["parameters"]["shared_memory_byte_size"] = array.nbytes
+        elif as_binary:
             output["parameters"] = {"binary_data_size": array.nbytes}
             flats.append(array.ravel())
         else:
@@ -125,21 +157,30 @@ def _reply(operator: Operator, request: _Request, binary: dict[str, bool], resul
 
 
 class Infer(Endpoint):
-    def parser(self, exchange: Exchange) -> Parser:
-        operator = operator_at(exchange.scope)
-        exchange.subject = operator.name
-        return functools.partial(self._parse, operator, exchange.headers.get(HEADER_LENGTH))
+    advice_on_lists = "use the binary tensor extension: binary_data_size for an input, and binary_data for an output"
 
-    def _parse(
-        self, operator: Operator, declared: bytes | None, body: memoryview, allowance: Allowance
-    ) -> ParsedRequest:
+    def parser(self, exchange: Exchange) -> Parser:
+        operator = operator_at(exchange.path_params)
+        exchange.subject = operator.name
+        return functools.partial(self._parse, operator, exchange)
+
+    def _loan(self, exchange: Exchange, request: _Request) -> Loan | None:
+        for tensor in (*request.inputs, *(request.outputs or ())):
+            if tensor.parameter("shared_memory_region"):
+                return loan_for(exchange, self.engine, tensor.name)
+        return None
+
+    def _parse(self, operator: Operator, exchange: Exchange, body: memoryview, allowance: Allowance) -> ParsedRequest:
+        declared = exchange.headers.get(HEADER_LENGTH)
         header_length = b"%d" % len(body) if declared is None else declared
         if not (header_length.isdigit() and len(header_length) < 20 and int(header_length) <= len(body)):
             claim = f"Inference-Header-Content-Length is {shown(header_length.decode('latin-1'))}"
             raise Refusal("malformed_body", f"{claim}; it must be a number of bytes within the body's {len(body)}")
         split = int(header_length)
-        request = validate(_Request, decode(body[:split], wire.JSON, self.engine.settings, allowance))
-        message = _fields(request) | _tensors(operator, request, body[split:])
+        header = decode(body[:split], wire.JSON, self.engine.settings, allowance, self.advice_on_lists)
+        request = validate(_Request, header)
+        loan = self._loan(exchange, request)
+        message = _fields(request) | _tensors(operator, request, body[split:], loan)
         asked = {output.name: output.parameter("binary_data") for output in request.outputs or ()}
         if asked and "indices" in operator.results:
             message.setdefault("return_indices", "indices" in asked)
@@ -148,5 +189,7 @@ class Infer(Endpoint):
             raise ArgumentError(f"there is no output {shown(name)}; {suggestion(name, job.outputs)}", "outputs")
         by_default = _field_value((request.parameters or {}).get("binary_data_output")) is True
         binary = {name: by_default if asked.get(name) is None else asked[name] for name in asked or job.outputs}
-        listed = sum(job.outputs[name].size for name in binary if not binary[name])
-        return ParsedRequest(job, message, functools.partial(_reply, operator, request, binary), listed)
+        targets = _targets(request, job, loan)
+        listed = sum(job.outputs[name].size for name in binary if not binary[name] and name not in targets)
+        write_reply = functools.partial(_reply, operator, request, binary)
+        return ParsedRequest(job, message, write_reply, listed, loan=loan, targets=targets)

@@ -1,8 +1,7 @@
 """Operators described as models."""
 
+from collections.abc import Mapping
 from typing import Any
-
-from starlette.types import Scope
 
 from opserve_core.dtypes import DTYPES
 from opserve_core.errors import shown
@@ -16,8 +15,8 @@ PLATFORM = "opserve"
 DATATYPES = {name: name.replace("bfloat", "bf").replace("float", "fp").upper() for name in DTYPES}
 
 
-def operator_at(scope: Scope) -> Operator:
-    name, version = scope["path_params"]["model"], scope["path_params"].get("version", VERSION)
+def operator_at(path_params: Mapping[str, str]) -> Operator:
+    name, version = path_params["model"], path_params.get("version", VERSION)
     if name not in OPERATORS:
         raise Refusal("not_found", f"there is no model {shown(name)}; {suggestion(name, OPERATORS)}")
     if version != VERSION:

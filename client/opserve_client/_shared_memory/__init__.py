@@ -1,0 +1,1 @@
+"""Passing tensors to a service on this machine in shared memory."""

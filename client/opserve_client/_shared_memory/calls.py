@@ -1,0 +1,97 @@
+"""A request whose tensors travel in shared memory."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve_core import wire
+from opserve_core.dtypes import DTYPES
+from opserve_core.shared_files import offsets_of
+from opserve_core.splitting.pieces import Arrays
+from opserve_core.tensors import TensorSpec
+
+from .._http.conversations import Blocking, Conversation
+from .._http.endpoint import Request
+from .._http.processes import PerProcess
+from .._progress import ignore_progress
+from .._requests import Requests
+from ..errors import OpserveError, TooLargeError
+from .regions import Region, RegionPool, remove_leftovers
+
+
+def _copy_in(arrays: Arrays, region: Region, offsets: list[int]) -> dict[str, Any]:
+    """Gives the tensors' maps. An array with no gaps keeps its layout."""
+    tensors = {}
+    for (name, array), offset in zip(arrays.items(), offsets, strict=False):
+        header, flat = wire.described(array, always_strides=False)
+        np.ndarray(flat.shape, flat.dtype, region.mapping, offset)[...] = flat
+        tensors[name] = header | {"data": {"region": region.name, "offset": offset, "nbytes": flat.nbytes}}
+    return tensors
+
+
+def _result(tensor: Mapping[str, Any], memory: Any) -> Any:
+    dtype, strides = DTYPES[tensor["dtype"]], tensor.get("strides")
+    byte_strides = strides and [stride * dtype.itemsize for stride in strides]
+    return np.ndarray(tensor["shape"], dtype, memory, tensor["data"]["offset"], byte_strides)
+
+
+class SharedMemory:
+    def __init__(self, requests: Requests) -> None:
+        remove_leftovers()
+        self._requests, self._pools = requests, PerProcess(RegionPool(), RegionPool)
+
+    def close(self) -> None:
+        self._pools.get().clear()
+
+    def request(
+        self,
+        path: str,
+        arrays: Arrays,
+        outputs: Mapping[str, TensorSpec],
+        message_with: Callable[[Mapping[str, Any]], dict[str, Any]],
+    ) -> Request:
+        """`message_with` puts the tensors into the request's map. The result is the `outputs`' arrays, by name."""
+
+        def converse(request: Request) -> Conversation:
+            try:
+                return (yield from self._call(request, arrays, outputs, message_with))
+            except OpserveError as error:
+                lacks_room = isinstance(error, TooLargeError) and "--max-shared" in error.message
+                if not lacks_room and error.code not in ("no_such_region", "out_of_memory"):
+                    raise
+            self._pools.get().clear()  # the service has restarted, or our idle regions are in the way
+            return (yield from self._call(request, arrays, outputs, message_with))
+
+        return Request(path, read=bytes, conversation=converse)
+
+    def _region(self, nbytes: int) -> Conversation:
+        if region := self._pools.get().take(nbytes):
+            return region
+        region = yield Blocking(functools.partial(Region, nbytes))
+        body = wire.encode({"key": region.name, "byte_size": region.nbytes}, wire.JSON)
+        path = f"/v2/systemsharedmemory/region/{region.name}/register"
+        with region.named():
+            yield Request(path, lambda reply: json.loads(reply.tobytes()), body, wire.JSON, progress=ignore_progress)
+        return region
+
+    def _call(
+        self,
+        request: Request,
+        arrays: Arrays,
+        outputs: Mapping[str, TensorSpec],
+        message_with: Callable[[Mapping[str, Any]], dict[str, Any]],
+    ) -> Conversation:
+        pool, offsets = self._pools.get(), offsets_of(array.nbytes for array in arrays.values())
+        result_bytes = offsets_of(spec.nbytes for spec in outputs.values())[-1]
+        for_inputs = yield from self._region(offsets[-1])
+        for_results = yield from self._region(result_bytes)
+        tensors = yield Blocking(functools.partial(_copy_in, arrays, for_inputs, offsets))
+        message = message_with(tensors) | {"results_in": {"region": for_results.name, "nbytes": result_bytes}}
+        call = self._requests.post(request.path, message, lambda reply: reply.get("outputs", reply))
+        reply = yield call._replace(progress=request.progress)
+        pool.put_back(for_inputs)
+        memory = pool.lend(for_results, result_bytes)
+        return {name: _result(reply[name], memory) for name in outputs}

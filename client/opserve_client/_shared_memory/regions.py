@@ -1,0 +1,132 @@
+"""A client's regions. Each is a locked file, which has a name only until the service has opened it."""
+
+import collections
+import contextlib
+import fcntl
+import mmap
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve_core.shared_files import FOLDER, is_locked
+
+from ..errors import OpserveError
+
+_PREFIX = "opserve-"
+_LEAST_BYTES = 1 << 20
+_MOST_IDLE, _MOST_IDLE_BYTES = 6, 512 << 20
+_MOST_LENT = 16  # further results are copied, so that keeping many cannot use up the service's regions
+
+_forks = 0
+
+
+def _note_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_note_fork)
+
+
+def remove_leftovers() -> None:
+    """Of clients that were killed in the moment when a region had a name."""
+    for path in FOLDER.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                if not is_locked(file):
+                    path.unlink()
+            finally:
+                os.close(file)
+
+
+class Region:
+    def __init__(self, nbytes: int) -> None:
+        step = max(_LEAST_BYTES, 1 << max(0, nbytes.bit_length() - 4))  # so that similar calls share regions
+        self.nbytes, self.name = max(1, -(-nbytes // step)) * step, _PREFIX + secrets.token_hex(16)
+        try:
+            self._file = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR)
+            weakref.finalize(self, os.close, self._file)
+            os.fchmod(self._file, 0o660)  # a sidecar's user may differ, but must share the group
+            fcntl.flock(self._file, fcntl.LOCK_SH)
+            os.posix_fallocate(self._file, 0, self.nbytes)  # writing past a full folder would kill this process
+            self.mapping = mmap.mmap(self._file, self.nbytes)
+        except OSError as error:
+            sentence = f"{FOLDER} cannot hold {self.nbytes} more bytes ({error.strerror})"
+            advice = "make it larger, as with Docker's --shm-size, or leave out shared_memory"
+            raise OpserveError(f"{sentence}; {advice}", "out_of_memory") from None
+
+    @contextlib.contextmanager
+    def named(self) -> Iterator[None]:
+        path = FOLDER / self.name
+        # Any `src_dir_fd` makes Python follow the link in /proc, and an absolute path then ignores it.
+        os.link(f"/proc/self/fd/{self._file}", path, src_dir_fd=self._file)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+    def give_up(self) -> None:
+        """The service then forgets it. Its views stay as they are."""
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+
+
+class RegionPool:
+    """Of one process. A region that a failed call has had never comes back, since the service may still write to it."""
+
+    def __init__(self) -> None:
+        self._lock, self._process = threading.Lock(), os.getpid()
+        self._idle: list[Region] = []  # all registered, oldest first
+        self._lent: set[Region] = set()
+        # The garbage collector gives a region back in the middle of anything, so that only joins a queue.
+        self._returned: collections.deque[Region] = collections.deque()
+
+    def take(self, nbytes: int) -> Region | None:
+        with self._lock:
+            self._collect()
+            fitting = [region for region in self._idle if nbytes <= region.nbytes <= max(_LEAST_BYTES, 2 * nbytes)]
+            if fitting:
+                self._idle.remove(fitting[-1])
+            return fitting[-1] if fitting else None
+
+    def put_back(self, region: Region) -> None:
+        self._returned.append(region)
+        with self._lock:
+            self._collect()
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+        while len(self._idle) > _MOST_IDLE or sum(region.nbytes for region in self._idle) > _MOST_IDLE_BYTES:
+            self._idle.pop(0).give_up()
+
+    def lend(self, region: Region, nbytes: int) -> NDArray[np.uint8]:
+        """Its first bytes, for results that stay valid while anything views them."""
+        lease = np.frombuffer(region.mapping, np.uint8, nbytes)
+        if nbytes < _LEAST_BYTES or len(self._lent) >= _MOST_LENT:
+            lease = lease.copy()
+            self.put_back(region)
+        else:
+            self._lent.add(region)
+            weakref.finalize(lease, self._end_loan, region, _forks).atexit = False
+        return lease
+
+    def _end_loan(self, region: Region, forks_before: int) -> None:
+        is_ours = region in self._lent and os.getpid() == self._process
+        self._lent.discard(region)
+        if is_ours and forks_before == _forks:
+            self._returned.append(region)
+        elif is_ours:  # a child may still hold the results
+            region.give_up()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._collect()
+            regions, self._idle, self._lent = [*self._idle, *self._lent.copy()], [], set()
+        for region in regions:
+            region.give_up()
