@@ -1,6 +1,7 @@
 """A call or a pipeline, as something that can be sent whole or in pieces."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
@@ -22,6 +23,9 @@ from ._http.endpoint import Request
 from ._requests import Requests, one_or_tuple
 from .errors import InvalidArgumentError, invalid
 
+_MOST_CACHED_SPLITTERS = 64
+_splitters: dict[object, Splitter] = {}  # making one takes as long as a kernel does on a few megabytes
+
 
 class Sendable(ABC):
     name: str
@@ -38,7 +42,7 @@ class Sendable(ABC):
         path, message_with = f"/{self.name}", functools.partial(self._message, options)
         if shared_memory := self._requests.shared_memory:
             with contextlib.suppress(ArgumentError):  # a mistake goes the usual way, for the service to name
-                return shared_memory.request(path, arrays, self._splitter(options, arrays).outputs, message_with)
+                return shared_memory.request(path, arrays, self._cached_splitter(options, arrays).outputs, message_with)
 
         def read(reply: dict[str, Any]) -> Arrays:
             tensors = reply.get("outputs", reply)  # a pipeline's are one level down
@@ -48,7 +52,17 @@ class Sendable(ABC):
 
     def splitter(self) -> Splitter:
         """Raises the core's `ArgumentError` for a mistake."""
-        return self._splitter(self.options, self.sources)
+        return self._cached_splitter(self.options, self.sources)
+
+    def _cached_splitter(self, options: Mapping[str, Any], sources: Mapping[str, Any]) -> Splitter:
+        key = self.name, repr(options), *((name, source.shape, source.dtype) for name, source in sources.items())
+        if (splitter := _splitters.get(key)) is None:
+            if len(_splitters) >= _MOST_CACHED_SPLITTERS:
+                _splitters.clear()
+            splitter = self._splitter(options, sources)
+            _ = splitter.whole_size  # so that the copies have it
+            _splitters[key] = splitter
+        return copy.copy(splitter)  # one that has been used may remember its call's indices
 
     @abstractmethod
     def _message(self, options: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]: ...

@@ -89,13 +89,19 @@ class KernelGroup:
         self._cache, self._variants = cache, variants
         self._remembered: list[Callable[[], Kernel | None]] = [lambda: None]
 
-    def get(self) -> list[Kernel]:
+    def find(self) -> list[Kernel] | None:
+        """Those that it last had, if all are still in memory."""
         kernels = []
         for remembered in self._remembered:
             if (kernel := remembered()) is None:
-                kernels = list(map(self._cache.get, self._variants))
-                self._remembered = list(map(weakref.ref, kernels))
-                break
+                return None
             kernel.last_used = next(_uses)
             kernels.append(kernel)
         return kernels
+
+    def remember(self, kernels: list[Kernel]) -> list[Kernel]:
+        self._remembered = list(map(weakref.ref, kernels))
+        return kernels
+
+    def get(self) -> list[Kernel]:
+        return self.find() or self.remember(list(map(self._cache.get, self._variants)))

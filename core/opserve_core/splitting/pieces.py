@@ -1,5 +1,6 @@
 """What a piece is, and what any work that can be cut must say of itself."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,10 @@ class Splitter(ABC):
 
     @abstractmethod
     def piece(self, box: Box) -> Piece: ...
+
+    @functools.cached_property
+    def whole_size(self) -> Size:
+        return self.size(self.shape)
 
     @abstractmethod
     def size(self, lengths: Sequence[int]) -> Size:

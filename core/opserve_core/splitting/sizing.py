@@ -59,7 +59,7 @@ def halvings(splitter: Splitter, source: Any, target: Any = None) -> Iterator[Cu
         score = overlap + lost[axis] / (2 * cells) + (of_calls if is_shredded else 0)
         return score, Cut(lengths, size, overlap + of_calls)
 
-    cut = Cut(splitter.shape, splitter.size(splitter.shape), 0)
+    cut = Cut(splitter.shape, splitter.whole_size, 0)
     yield cut
     while 0 not in cut.lengths and (axes := splitter.cuttable_axes(cut.lengths)):
         _, cut = min((halved_along(axis, cut) for axis in axes), key=lambda scored: scored[0])

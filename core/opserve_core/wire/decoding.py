@@ -33,6 +33,7 @@ class Limits:
 _NO_LIMITS = Limits()
 _PARSED_WHOLE_BYTES = 1 << 15
 _DATA_STRING = re.compile(rb'"data"\s{0,64}:\s{0,64}"')
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b",[{:"))
 _LIFTED = secrets.token_hex(8)  # a key that no sender can know
 _JSON_HINTS = dict.fromkeys("/#", "; JSON has no comments") | dict.fromkeys("]}", "; is there a trailing comma?")
 _parse_json = json.JSONDecoder(strict=False).decode  # not strict: `base64` breaks its lines, and shells paste them
@@ -78,10 +79,10 @@ def _lift_strings(body: memoryview, room: int) -> tuple[bytes, list[Base64Text]]
 def _decode_json(body: memoryview, limits: Limits) -> object:
     small = len(body) <= min(_PARSED_WHOLE_BYTES, limits.list_bytes)
     text, lifted = (bytes(body), []) if small else _lift_strings(body, limits.list_bytes)
-    if len(text) > limits.containers and (
-        text.count(b",") > limits.list_items or max(map(text.count, (b"[", b"{", b":"))) > limits.containers
-    ):
-        raise _too_many_items()
+    if len(text) > limits.containers:
+        marks = text.translate(None, _ALL_BUT_MARKS)
+        if marks.count(b",") > limits.list_items or max(map(marks.count, b"[{:")) > limits.containers:
+            raise _too_many_items()
     try:
         if small:
             return _parse_json(text.decode(json.detect_encoding(text)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opserve_kernels.backend import BYTES_PER_PASS, Backend, Program, prepare
 from opserve_kernels.buffers import IDLE_SECONDS
 from opserve_kernels.caches import SizedCache
+from opserve_kernels.kernel_cache import KernelGroup
 
 from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, WORK_TO_PLAN_A_PASS, Allowance, Cost, cost_of
 from .jobs import Job
@@ -21,6 +22,7 @@ PLANNED_JOBS_BYTES = 16 << 20
 class PlannedJob(NamedTuple):
     programs: Sequence[Program]  # one for each step
     cost: Cost
+    kernels: KernelGroup | None  # with a back end that compiles
 
 
 class Device:
@@ -41,7 +43,8 @@ class Device:
             allowance.require(MOST_INLINE_WORK + (passes + 1) * WORK_TO_PLAN_A_PASS)
             programs.append(prepare(problem, self.backend))
             passes += programs[-1].passes
-        planned = PlannedJob(programs, cost_of(job.problems, programs))
+        cost, cache = cost_of(job.problems, programs), self.backend.kernels
+        planned = PlannedJob(programs, cost, None if cache is None else KernelGroup(cache, cost.variants))
         self.planned.put(job, planned, job.cached_bytes + passes * BYTES_PER_PASS)
         return planned
 

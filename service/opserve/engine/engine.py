@@ -15,7 +15,7 @@ from opserve_kernels.kernel_cache import Kernel
 
 from ..settings import Settings
 from .admission import Admission, Ticket
-from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, Cost, TooDear
+from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, TooDear
 from .devices import Device, PlannedJob
 from .jobs import Arrays, Job
 from .limits import check_cost, check_job
@@ -121,7 +121,7 @@ class Engine:
         planned = device.planned.get(job) or await self.perform_unmeasured(functools.partial(device.plan, job), ticket)
         cost = planned.cost
         check_cost(job, cost, self.settings)
-        kernels = await self._kernels(device, cost, ticket)
+        kernels = await self._kernels(device, planned, ticket)
         await ticket.add_results(job.peak_bytes + further_bytes, cost.scratch_bytes, light=cost.work <= MOST_LIGHT_WORK)
         compute = functools.partial(self._compute, job, device, planned, given, kernels)
         if is_cpu and cost.work <= MOST_INLINE_WORK:
@@ -135,12 +135,14 @@ class Engine:
             device.active_work -= cost.work
             device.last_used = time.monotonic()
 
-    async def _kernels(self, device: Device, cost: Cost, ticket: Ticket) -> list[Kernel]:
+    async def _kernels(self, device: Device, planned: PlannedJob, ticket: Ticket) -> list[Kernel]:
         """A job queues for the compiler with one kernel at a time, behind jobs that need fewer, and holds no worker."""
-        cache = device.backend.kernels
-        if cache is None:
+        cache, group = device.backend.kernels, planned.kernels
+        if cache is None or group is None:
             return []
-        found = {variant: cache.find(variant) for variant in cost.variants}
+        if kernels := group.find():
+            return kernels
+        found = {variant: cache.find(variant) for variant in planned.cost.variants}
         missing = [variant for variant, kernel in found.items() if kernel is None]
         kernels = [kernel for kernel in found.values() if kernel is not None]
         waited_seconds = ticket.waited_seconds
@@ -148,7 +150,7 @@ class Engine:
             compile = functools.partial(cache.get, variant)
             kernels.append(await self.compiler.run(compile, len(missing) * WORK_TO_COMPILE, ticket))
             ticket.waited_seconds = waited_seconds  # it is making progress, so each kernel may wait afresh
-        return kernels
+        return group.remember(kernels)
 
     def _compute(self, job: Job, device: Device, planned: PlannedJob, given: Arrays, _: list[Kernel]) -> Outcome:
         """It takes the kernels only to hold them, so that none is freed and compiled again on a worker."""
