@@ -11,13 +11,13 @@ GPU := $(if $(CUDA),$(VENV)/.extra-$(CUDA))
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
 	sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && "$$@"' -
 
-.PHONY: run test parity lint test-gpu test-browser test-cluster test-ray test-install bench bench-load bench-gpu bench-ray
+.PHONY: run test parity lint test-gpu test-browser test-cluster test-image test-ray test-install bench bench-load bench-gpu bench-ray
 
 run: $(VENV)/.installed $(GPU)
 	$(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.group-test $(GPU)
-	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not ray and not cluster and not install" $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not ray and not cluster and not install and not image" $(ARGS)
 
 parity: $(VENV)/.group-test $(VENV)/.group-parity
 	$(BIN)/pytest -m parity tests/parity tests/test_docs.py $(ARGS)
@@ -36,6 +36,9 @@ test-browser: $(VENV)/.group-test $(VENV)/.group-browser
 
 test-install: $(VENV)/.group-test
 	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
+
+test-image: $(VENV)/.group-test
+	$(BIN)/pytest -m image tests/deploy/test_image.py $(ARGS)
 
 test-cluster: $(VENV)/.group-test
 	$(ISOLATED) $(BIN)/pytest -m cluster tests/splitting $(ARGS)

@@ -2,6 +2,9 @@ import shutil
 
 import pytest
 
+from opserve_client import Client
+from tests.explorer.pages import settle
+
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 
@@ -35,3 +38,14 @@ def visit(browser):
     for context in contexts:
         context.close()
     assert not faults
+
+
+@pytest.fixture
+def page(visit, server_url):
+    return settle(visit(server_url))
+
+
+@pytest.fixture
+def ops(server_url):
+    with Client(server_url) as client:
+        yield client

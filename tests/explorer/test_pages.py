@@ -1,16 +1,12 @@
-import base64
 import io
-import json
-import subprocess
-import sys
 
 import httpx
 import numpy as np
 import pytest
 
-from opserve_client import Client
 from opserve_core.operators import OPERATORS
-from tests.server import environment, running_server
+from tests.explorer.pages import choose, drop, grid, last_picture, marked, run_copied, settle, values
+from tests.server import running_server
 
 pytestmark = pytest.mark.browser
 
@@ -24,53 +20,6 @@ FAMILIES = {
     "maxunpool": "Unpool",
     "depthwise_conv": "Convolve",
 }
-
-
-def settle(page):
-    page.locator(".results[aria-busy=false]").wait_for()
-    return page
-
-
-@pytest.fixture
-def page(visit, server_url):
-    return settle(visit(server_url))
-
-
-@pytest.fixture
-def ops(server_url):
-    with Client(server_url) as client:
-        yield client
-
-
-def choose(page, *labels, **fields):
-    for label in labels:
-        page.get_by_label(label, exact=True).check()
-    for name, text in fields.items():
-        page.fill(f"#{name}", text)
-    settle(page)
-
-
-def grid(page, name):
-    return page.locator("#grids figure").filter(has=page.locator(f"figcaption:text-matches('^{name} ')"))
-
-
-def values(page, name):
-    return [float(text) for text in grid(page, name).locator("td").all_text_contents() if text]
-
-
-def marked(page, name, kind):
-    return grid(page, name).locator(f".{kind}").evaluate_all("nodes => nodes.map(node => node.dataset.cell)")
-
-
-def run_copied(page, language, env=None):
-    page.get_by_label(language, exact=True).check()
-    page.get_by_role("button", name="Copy").click()
-    page.get_by_text("Copied.").wait_for()
-    code = page.evaluate("navigator.clipboard.readText()")
-    command = ["sh", "-c", code] if language == "curl" else [sys.executable, "-c", f"{code}\nprint(*output.flat)"]
-    printed = subprocess.run(command, env=environment(env), capture_output=True, text=True, check=True).stdout
-    numbers = json.loads(printed)["output"]["data"] if language == "curl" else printed.splitlines()[-1].split()
-    return code, [float(number) for number in numbers]
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -91,9 +40,7 @@ def test_the_grids_and_the_copied_code_give_the_services_answer(page, ops, famil
         if family == "maxunpool":
             want = getattr(ops, f"max_unpool{rank}d")(want, indices, 3, 2, 1)
     shown = values(page, "unpooled" if family == "maxunpool" else "output")
-    np.testing.assert_allclose(
-        shown, want.ravel(), rtol=5e-3 if family.endswith("avgpool") else 0
-    )  # a cell has 3 digits
+    np.testing.assert_allclose(shown, want.ravel(), rtol=1e-5 if family.endswith("avgpool") else 0)  # 6 digits
     for language in ("curl", "Python"):
         assert np.float32(run_copied(page, language)[1]).tolist() == want.ravel().tolist()
 
@@ -184,9 +131,9 @@ def test_a_refusal_shows_as_text_beside_its_field(page, field, text, cause):
     assert cause in note.text_content()
     assert 0 <= note.bounding_box()["y"] - box.bounding_box()["y"] - box.bounding_box()["height"] < 20
     assert box.get_attribute("aria-invalid") == "true"
-    assert page.locator(".stale").count() == 1
+    assert page.locator("#grids td").count() == 0
     choose(page, **{field: good})
-    assert page.locator(".stale, [aria-invalid], .error:not(:empty)").count() == 0
+    assert page.locator("[inert], [aria-invalid], .error:not(:empty)").count() == 0
 
 
 def test_a_slow_reply_is_not_drawn_over_a_newer_one(page):
@@ -197,25 +144,6 @@ def test_a_slow_reply_is_not_drawn_over_a_newer_one(page):
     with page.expect_event("requestfailed"):
         choose(page, stride="3")
     assert len(values(page, "output")) == 4
-
-
-def drop(page, name, content):
-    transfer = page.evaluate_handle(
-        """([name, text]) => {
-            const transfer = new DataTransfer();
-            transfer.items.add(new File([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))], name));
-            return transfer;
-        }""",
-        [name, base64.b64encode(content).decode()],
-    )
-    page.dispatch_event("#picture", "drop", {"dataTransfer": transfer})
-
-
-def last_picture(page):
-    from PIL import Image
-
-    png = base64.b64decode(page.locator("canvas").last.evaluate("canvas => canvas.toDataURL()").split(",")[1])
-    return np.asarray(Image.open(io.BytesIO(png)).convert("RGB")).transpose(2, 0, 1)
 
 
 def test_a_dropped_picture_is_pooled_unpooled_and_filtered(page, ops):
@@ -242,7 +170,7 @@ def test_a_dropped_picture_is_pooled_unpooled_and_filtered(page, ops):
 def test_both_pages_with_an_api_key(visit):
     with running_server("--api-key", "sesame", "--cpu-backend", "numpy") as server:
         page = settle(visit(server.url))
-        assert "send an API key" in page.text_content("#key-error")
+        assert "type it into this box" in page.text_content("#key-error")
         for key, cause in (("wrong", "wrong"), ("s\u0113same", "ASCII"), (" sesame ", "")):
             choose(page, key=key)
             assert cause in page.text_content("#key-error")
@@ -275,7 +203,7 @@ def test_the_reference_has_every_route_and_each_example_runs(visit, server_url):
     routes = {f"{method.upper()} {path}" for path, operations in paths.items() for method in operations}
     assert routes <= set(page.locator("summary code").all_text_contents())
     page.locator("details button").evaluate_all("buttons => buttons.forEach(button => button.click())")
-    page.locator("details pre:empty").first.wait_for(state="detached")
+    page.locator("details pre", has_text="Waiting…").first.wait_for(state="detached")
     assert [reply[:3] for reply in page.locator("details pre").all_text_contents()] == ["200"] * len(routes)
 
 

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import io
+import itertools
 import json
 
 import msgpack
@@ -11,6 +12,7 @@ import pytest
 
 import opserve_kernels as ok
 from opserve_client import Client
+from tests.proxy import behind_nginx
 from tests.server import running_server
 from tests.service.calls import JSON, MSGPACK, header, http_client
 
@@ -148,3 +150,20 @@ def test_pages_on_another_origin(server_url):
         assert "Retry-After" in replies[-1].headers["access-control-expose-headers"]
         stranger = http_client.post(url, json=SMALL, headers=keyed | {"Origin": "https://other.example.com"})
         assert "access-control-allow-origin" not in stranger.headers
+
+
+def test_every_route_behind_a_proxy_with_or_without_a_last_slash(server_url, tmp_path):
+    with behind_nginx(server_url, tmp_path) as url:
+        calls = {
+            ("GET", path): None for path in ("/docs", "/openapi.json", "/assets/api.js", "/v2", "/v2/health/ready")
+        }
+        for path, operations in http_client.get(f"{url}/openapi.json").json()["paths"].items():
+            for method, operation in operations.items():
+                calls[method, path] = operation.get("requestBody", {}).get("content", {}).get(JSON, {}).get("example")
+        tensor = {"name": "input", "datatype": "FP32", "shape": [1], "data": [1]}
+        calls["POST", "/v2/models/maxpool1d/infer"] = {"inputs": [tensor], "parameters": {"kernel_size": 1}}
+        for ((method, path), body), slash in itertools.product(calls.items(), ("", "/")):
+            reply = http_client.request(method, url + path + slash, json=body, follow_redirects=True)
+            assert (reply.status_code, str(reply.url).removesuffix("/")) == (200, url + path)
+            assert all("://" not in earlier.headers["location"] for earlier in reply.history)
+        np.testing.assert_array_equal(Client(url).max_pool2d(IMAGE, 2), ok.max_pool2d(IMAGE, 2))

@@ -92,6 +92,14 @@ def test_every_operator_goes_in_pieces(server_url, family, data):
             assert family.endswith("backward") or run_is_one_window(call)
 
 
+def test_a_second_unpooling_in_pieces_follows_its_own_indices(server_url):
+    limits = dict.fromkeys(LIMITS, 10**9) | {"max_output_bytes": 1 << 19}
+    ops, _ = watched(server_url, lambda request: httpx.Response(200, json=limits) if request.method == "GET" else None)
+    x = np.arange(1 << 18, dtype=np.float32)
+    for indices in (np.arange(x.size), np.arange(x.size)[::-1]):
+        np.testing.assert_array_equal(ops.max_unpool1d(x, indices, 1), x[indices])
+
+
 def run_is_one_window(call):
     return call.on(opserve_kernels)["output"].size <= 2  # one for each of a channel's filters
 

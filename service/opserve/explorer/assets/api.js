@@ -1,6 +1,7 @@
 // Calls to the service that sent this page, with the API key.
 
 import { element } from "./dom.js";
+import { recall, remember } from "./memory.js";
 
 /** The service's root, which a proxy may have put under a prefix. */
 export const base = new URL("..", import.meta.url).href.replace(/\/$/, "");
@@ -21,8 +22,13 @@ const keyInput = element("input", {
 
 export const apiKey = () => keyInput.value.trim();
 
-/** The key lives only in this box: it is never stored, and never put in copied code. */
+export const keyRefusal = () =>
+  new Refusal(apiKey() ? "this key is wrong" : "this service needs a key: type it into this box", "key");
+
+/** The key lasts as long as the tab, and is never put in copied code. */
 export function addKeyField(onInput) {
+  keyInput.value = recall("key") ?? "";
+  keyInput.addEventListener("input", () => remember("key", keyInput.value));
   keyInput.addEventListener("input", onInput);
   const error = element("p", { id: "key-error", class: "error", role: "alert" });
   document.querySelector("header").append(element("div", {}, element("label", {}, "API key ", keyInput), error));
@@ -42,7 +48,8 @@ export async function send(method, path, body, signal) {
 export async function call(route, request, signal) {
   const response = await send("POST", `/${route}`, JSON.stringify(request), signal);
   if (response.ok) return response.json();
+  if (response.status === 401) throw keyRefusal();
   const envelope = await response.json().catch(() => ({})); // a proxy's refusal has none
   const sentence = envelope.error ?? `${route}: the reply has status ${response.status}`;
-  throw new Refusal(sentence, response.status === 401 ? "key" : envelope.field);
+  throw new Refusal(sentence, envelope.field);
 }

@@ -3,6 +3,7 @@
 import { Refusal } from "./api.js";
 import { byId, element } from "./dom.js";
 import { count, range } from "./geometry.js";
+import { recall, remember } from "./memory.js";
 
 const MOST_INPUT_CELLS = 1728;
 const SLIDERS = {
@@ -29,6 +30,7 @@ const SPECIAL = { nan: "NaN", inf: "Infinity", infinity: "Infinity", "-inf": "-I
 const form = byId("controls");
 const chosen = (name) => form.elements[name].value;
 let seed = 1;
+let hasTypedValues = false; // those are never replaced, but by Shuffle
 
 function addSlider(name, { label = name, min, max, value }) {
   const slider = element("input", { type: "range", min, max, value, "aria-label": `${label} slider` });
@@ -87,37 +89,62 @@ function readValues() {
   });
 }
 
-let filledFor = "";
-
-export function readControls() {
-  const fields = FIELDS_OF[chosen("family")];
-  const shown = ["size", ...fields, ...(chosen("family") === "depthwise_conv" ? ["filter"] : [])];
-  for (const row of form.querySelectorAll("[data-field]")) row.hidden = !shown.includes(row.dataset.field);
-  const sizes = readSizes();
-  if (filledFor !== `${seed} ${sizes}`) fillValues(sizes);
-  filledFor = `${seed} ${sizes}`;
-  const options = fields.map((name) => [name, readOption(name)]);
+/** The operator and its window, which the grid and the picture share. */
+export function readOperator() {
+  const options = FIELDS_OF[chosen("family")].map((name) => [name, readOption(name)]);
   const window = Object.fromEntries(options.filter(([name, value]) => value !== DEFAULTS[name]));
-  return {
-    family: chosen("family"),
-    rank: sizes.length,
-    filter: chosen("filter"),
-    sizes,
-    window,
-    values: readValues(),
-  };
+  return { family: chosen("family"), rank: Number(chosen("rank")), filter: chosen("filter"), window };
+}
+
+export function readInput() {
+  const sizes = readSizes();
+  if (!hasTypedValues) fillValues(sizes);
+  const data = readValues();
+  if (data.length !== count(sizes)) {
+    const need = `an input of ${sizes.join(" × ")} needs ${count(sizes)}`;
+    throw new Refusal(`there are ${data.length} values, but ${need}; change either, or press Shuffle`, "input");
+  }
+  return { dtype: "float32", shape: [1, 1, ...sizes], data };
 }
 
 export function chooseRank(rank) {
   form.elements.rank.value = rank;
 }
 
+function showOwnFields() {
+  const shown = ["size", ...FIELDS_OF[chosen("family")], ...(chosen("family") === "depthwise_conv" ? ["filter"] : [])];
+  for (const row of form.querySelectorAll("[data-field]")) row.hidden = !shown.includes(row.dataset.field);
+}
+
+const controls = () => [...form.querySelectorAll("input, select, textarea")];
+const stateName = (control) => (["radio", "checkbox"].includes(control.type) ? "checked" : "value");
+
+function rememberForm() {
+  remember("form", { seed, hasTypedValues, states: controls().map((control) => control[stateName(control)]) });
+}
+
+function recallForm() {
+  const kept = recall("form");
+  if (kept?.states.length !== controls().length) return;
+  ({ seed, hasTypedValues } = kept);
+  controls().forEach((control, at) => (control[stateName(control)] = kept.states[at]));
+}
+
 export function setUpControls(onChange) {
   for (const [name, slider] of Object.entries(SLIDERS)) addSlider(name, slider);
-  form.addEventListener("input", onChange);
+  recallForm();
+  showOwnFields();
+  const changed = () => {
+    showOwnFields();
+    rememberForm();
+    onChange();
+  };
+  byId("input").addEventListener("input", () => (hasTypedValues = true));
+  form.addEventListener("input", changed);
   form.addEventListener("submit", (event) => event.preventDefault());
   byId("shuffle").addEventListener("click", () => {
     seed += 1;
-    onChange();
+    hasTypedValues = false;
+    changed();
   });
 }

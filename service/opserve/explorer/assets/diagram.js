@@ -2,11 +2,12 @@
 
 import { Refusal } from "./api.js";
 import { byId } from "./dom.js";
-import { clamp, copiedCell, count, flatten, inside, nearestWindow, tapsOf, unflatten, windowAxes } from "./geometry.js";
+import { cells, clamp, count, inside, tapsOf, windowAxes, windowHolding } from "./geometry.js";
 import { Grid, numberText } from "./grid.js";
+import { isOverhang, named, needsCeilMode, outputText, paddedValue } from "./readout.js";
+import { planeOf, readout, valueAt, winnerOf } from "./readout.js";
 
 const MOST_DRAWN_CELLS = 4096;
-const MOST_TERMS = 27;
 // Each key's axis, counted from the last, and its step.
 const KEYS = {
   ArrowLeft: [1, -1],
@@ -19,25 +20,15 @@ const KEYS = {
   End: [1, Infinity],
 };
 
-const planeOf = (tensor) => tensor.shape.slice(2);
-const valueAt = (tensor, cell) => tensor.data[flatten(cell, planeOf(tensor))];
-const named = (name, cell) => `${name}[${cell.join(", ")}]`;
 const titled = (name, tensor) => `${name} ${planeOf(tensor).join(" × ")}`;
 
-function tensorGrid(name, tensor, onPoint) {
+function tensorGrid(name, tensor, onPoint, overrides = () => ({})) {
   const describe = (cell) => ({
     text: numberText(valueAt(tensor, cell)),
     kind: valueAt(tensor, cell) === 0 ? "zero" : "",
+    ...overrides(cell),
   });
   return new Grid({ title: titled(name, tensor), sizes: planeOf(tensor), describe, onPoint });
-}
-
-const isOverhang = (cell, axes) => axes.some(({ size, after }, axis) => cell[axis] >= size + after);
-
-/** Undefined over padding that holds no copy. */
-function paddedValue({ input, padding_mode }, cell) {
-  const copied = copiedCell(cell, planeOf(input), padding_mode);
-  return inside(copied, planeOf(input)) ? valueAt(input, copied) : undefined;
 }
 
 function paddedGrid(request, axes, onPoint) {
@@ -51,71 +42,128 @@ function paddedGrid(request, axes, onPoint) {
   return new Grid({ title: titled("input", input), sizes, starts, describe, onPoint });
 }
 
-const sumText = (terms) => [...terms.slice(0, MOST_TERMS), ...(terms.length > MOST_TERMS ? ["…"] : [])].join(" + ");
-
-const productsText = (request, taps) =>
-  sumText(taps.map((tap, at) => `${numberText(paddedValue(request, tap) ?? 0)} × ${numberText(request.weight.data[at])}`));
-
-function meanText({ input, count_include_pad = true }, taps, axes) {
-  const real = taps.filter((tap) => inside(tap, planeOf(input)));
-  const counted = count_include_pad ? taps.filter((tap) => !isOverhang(tap, axes)) : real;
-  return `(${sumText(real.map((tap) => numberText(valueAt(input, tap))))}) / ${counted.length}`;
-}
-
-let selected = [];
-
-/** `steps` are the calls that `runOperator` made. */
-export function drawDiagram([{ request, reply }, unpooling]) {
-  const { input, weight } = request;
-  const { output, indices } = reply;
-  const axes = windowAxes(request, planeOf(input), planeOf(output));
+function checkSize(output, axes) {
   if (count(planeOf(output)) > MOST_DRAWN_CELLS) {
     throw new Refusal(`the output has over ${MOST_DRAWN_CELLS} cells, too many to draw`);
   }
   if (count(axes.map(({ drawn }) => drawn)) > MOST_DRAWN_CELLS) {
     throw new Refusal(`with its padding the input has over ${MOST_DRAWN_CELLS} cells, too many to draw`);
   }
-  const selectNear = (cell) => select(nearestWindow(cell, axes));
-  const outputName = unpooling ? "pooled" : "output";
-  const grids = {
-    input: paddedGrid(request, axes, selectNear),
-    weight: weight && tensorGrid("weight", weight),
-    output: tensorGrid(outputName, output, select),
-    indices: indices && tensorGrid("indices", indices, select),
-    unpooled: unpooling && tensorGrid("unpooled", unpooling.reply.output, selectNear),
-  };
+}
 
-  let shown = null;
-  function select(cell) {
-    if (shown === cell.join()) return;
-    [selected, shown] = [cell, cell.join()];
-    const taps = tapsOf(cell, axes);
-    grids.input.mark("tap", taps);
-    grids.output.mark("winner", [cell]);
-    grids.output.moveTabStop(cell);
-    let text = `${named(outputName, cell)} = ${numberText(valueAt(output, cell))}`;
-    if (weight) {
-      text += ` = ${productsText(request, taps)}`;
-    } else if (!indices) {
-      text += ` = ${meanText(request, taps, axes)}`;
-    } else {
-      const winner = unflatten(valueAt(indices, cell), planeOf(input));
-      grids.indices.mark("winner", [cell]);
-      for (const grid of [grids.input, grids.unpooled]) grid?.mark("winner", [winner]);
-      text += `, from ${named("input", winner)}, whose index is ${valueAt(indices, cell)}`;
-      if (unpooling) text += `; it goes back to ${named("unpooled", winner)}`;
-    }
-    byId("readout").textContent = text;
+let selected = []; // it outlasts a diagram, so that a slider does not move the window
+
+class Diagram {
+  #steps;
+  #axes;
+  #grids;
+  #outputName;
+  #marked = null;
+
+  constructor(steps) {
+    const [{ request, reply }, unpooling] = steps;
+    const axes = windowAxes(request, planeOf(request.input), planeOf(reply.output));
+    checkSize(reply.output, axes);
+    [this.#steps, this.#axes, this.#outputName] = [steps, axes, unpooling ? "pooled" : "output"];
+    const pointAt = (name) => (cell, isTap) => this.#point(name, cell, isTap);
+    const ceilMark = (cell) => (needsCeilMode(cell, axes) ? { kind: "overhang" } : {});
+    const outputCell = (cell) => ({ text: outputText(reply, cell), ...ceilMark(cell) });
+    this.#grids = {
+      input: paddedGrid(request, axes, pointAt("input")),
+      weight: request.weight && tensorGrid("weight", request.weight),
+      output: tensorGrid(this.#outputName, reply.output, pointAt("output"), outputCell),
+      indices: reply.indices && tensorGrid("indices", reply.indices, pointAt("indices"), ceilMark),
+      unpooled: unpooling && tensorGrid("unpooled", unpooling.reply.output, pointAt("unpooled")),
+    };
   }
 
-  const within = (cell) => axes.map(({ out }, axis) => clamp(cell[axis] ?? 1, 0, out - 1));
-  for (const table of grids.output.node.querySelectorAll("table")) table.setAttribute("role", "grid");
-  grids.output.node.addEventListener("keydown", (event) => {
+  show() {
+    const { output } = this.#grids;
+    for (const table of output.node.querySelectorAll("table")) table.setAttribute("role", "grid");
+    output.node.addEventListener("keydown", (event) => this.#press(event));
+    byId("grids").replaceChildren(...Object.values(this.#grids).flatMap((grid) => grid?.node ?? []));
+    byId("grids").classList.toggle("volumes", this.#isVolume);
+    byId("ceil-hint").hidden = !this.#axes.some(({ out, fitting }) => out > fitting);
+    byId("depth-row").hidden = !this.#isVolume;
+    byId("depth").max = this.#axes[0].out - 1;
+    byId("depth").oninput = ({ target }) => this.#select([target.valueAsNumber, ...selected.slice(1)]);
+    this.#select(selected);
+  }
+
+  get #isVolume() {
+    return this.#axes.length === 3;
+  }
+
+  #press(event) {
     if (!KEYS[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
     const [fromLast, step] = KEYS[event.key];
-    select(within(selected.map((at, axis) => (axis === axes.length - fromLast ? at + step : at))));
-  });
-  byId("grids").replaceChildren(...Object.values(grids).flatMap((grid) => grid?.node ?? []));
-  select(within(selected));
+    this.#select(selected.map((at, axis) => (axis === this.#axes.length - fromLast ? at + step : at)));
+  }
+
+  #outputFor(gridName, cell) {
+    if (gridName === "output" || gridName === "indices") return cell;
+    const [pooling] = this.#steps;
+    // In 3d the depth stays, or the slices would change under the pointer.
+    const atThisDepth = (output) => (this.#isVolume && output ? [selected[0], ...output.slice(1)] : output);
+    const wins = (output) => winnerOf(pooling, atThisDepth(output)).join() === cell.join();
+    const source = gridName === "unpooled" && cells(planeOf(pooling.reply.output)).findLast(wins);
+    return atThisDepth(source || windowHolding(cell, this.#axes));
+  }
+
+  #point(gridName, cell, isTap) {
+    const output = this.#outputFor(gridName, cell);
+    if (!output) {
+      this.#mark([], [], []);
+      this.#marked = null;
+      byId("readout").textContent = `${named(gridName, cell)} is in no window`;
+      return;
+    }
+    this.#select(output, this.#grids[gridName]);
+    if (isTap && gridName !== "input") {
+      const marks = this.#grids.input.node;
+      (marks.querySelector(".winner") ?? marks.querySelector(".tap")).scrollIntoView({ block: "nearest" });
+    }
+  }
+
+  #mark(outputs, taps, winners) {
+    const { input, output, indices, unpooled } = this.#grids;
+    for (const grid of [output, indices]) grid?.mark("winner", outputs);
+    for (const grid of [input, unpooled]) {
+      grid?.mark("tap", taps);
+      grid?.mark("winner", winners);
+    }
+  }
+
+  /** `pointedGrid` stays where it is. */
+  #select(wanted, pointedGrid = null) {
+    const cell = this.#axes.map(({ out }, axis) => clamp(wanted[axis] ?? 1, 0, out - 1));
+    if (this.#marked === cell.join()) return;
+    [selected, this.#marked] = [cell, cell.join()];
+    const { input, output, indices, unpooled } = this.#grids;
+    const hadFocus = output.node.contains(document.activeElement);
+    const taps = tapsOf(cell, this.#axes);
+    this.#mark([cell], taps, indices ? [winnerOf(this.#steps[0], cell)] : []);
+    if (this.#isVolume) {
+      for (const grid of [input, unpooled]) grid?.showSlicesOf(taps);
+      for (const grid of [output, indices]) grid?.showSlicesOf([cell]);
+      byId("depth").value = cell[0];
+    }
+    output.moveTabStop(cell, hadFocus);
+    for (const grid of [input, output, indices, unpooled]) if (grid !== pointedGrid) grid?.scrollToMarks();
+    byId("readout").textContent = readout(this.#steps, this.#outputName, cell, this.#axes);
+  }
+}
+
+/** `steps` are the calls that `runOperator` made. */
+export function drawDiagram(steps) {
+  const diagram = new Diagram(steps);
+  byId("diagram").hidden = false;
+  diagram.show();
+}
+
+export function clearDiagram() {
+  byId("diagram").hidden = true;
+  byId("grids").replaceChildren();
+  byId("readout").textContent = "";
 }

@@ -1,6 +1,6 @@
 // The OpenAPI document as a page, with a way to try each route.
 
-import { addKeyField, base, send } from "./api.js";
+import { addKeyField, base, keyRefusal, send } from "./api.js";
 import { clearRefusals, element, showRefusal } from "./dom.js";
 
 const JSON_TYPE = "application/json";
@@ -47,29 +47,48 @@ function fieldList(schema) {
   );
 }
 
-/** One line for each top-level field, so that a tensor's numbers do not run down the page. */
-function compact(value) {
-  const lines = Object.entries(value).map(([name, field]) => `  ${JSON.stringify(name)}: ${JSON.stringify(field)}`);
-  return `{\n${lines.join(",\n")}\n}`;
+/** One line for each top-level field. It works on the text, since JavaScript's numbers would alter some values. */
+function compact(json) {
+  let depth = 0;
+  return json.replace(/"(?:[^"\\]|\\.)*"|[[\]{},]/g, (token) => {
+    if ("[{".includes(token)) return ++depth === 1 ? `${token}\n  ` : token;
+    if ("]}".includes(token)) return --depth === 0 ? `\n${token}` : token;
+    return token === "," && depth === 1 ? ",\n  " : token;
+  });
 }
 
 function trial(method, path, example) {
-  const body =
-    example && element("textarea", { rows: 7, spellcheck: false, "aria-label": `Body for ${path}` }, compact(example));
+  const attributes = { rows: 7, spellcheck: false, "aria-label": `Body for ${path}` };
+  const body = example && element("textarea", attributes, compact(JSON.stringify(example)));
   const button = element("button", { type: "button" }, "Send");
   const reply = element("pre", { role: "status" });
-  button.addEventListener("click", async () => {
+  let latest = null;
+
+  function forgetReply() {
+    latest?.abort();
+    reply.textContent = "";
+  }
+
+  async function sendBody() {
+    forgetReply();
     clearRefusals();
+    latest = new AbortController();
+    const { signal } = latest;
+    reply.textContent = "Waiting…";
     try {
-      const response = await send(method, path, body?.value);
+      const response = await send(method, path, body?.value, signal);
       const text = await response.text();
       const isJson = response.headers.get("Content-Type") === JSON_TYPE;
-      reply.textContent = `${response.status}\n${isJson ? compact(JSON.parse(text)) : text}`;
-      if (response.status === 401) showRefusal({ message: "this service needs a valid key", field: "key" });
+      if (response.status === 401) showRefusal(keyRefusal());
+      const shown = response.status === 401 ? "Give the API key in the box at the top of this page." : text;
+      reply.textContent = `${response.status}\n${isJson ? compact(shown) : shown}`;
     } catch (error) {
-      reply.textContent = error.message;
+      if (!signal.aborted) reply.textContent = error.message;
     }
-  });
+  }
+
+  body?.addEventListener("input", forgetReply);
+  button.addEventListener("click", sendBody);
   return [element("h3", {}, "Try it"), ...(body ? [body] : []), button, reply];
 }
 

@@ -17,6 +17,6 @@ export function showRefusal({ message, field }) {
 }
 
 export function clearRefusals() {
-  for (const note of document.querySelectorAll(".error")) note.textContent = "";
+  for (const note of document.querySelectorAll(".error:not(#picture-error)")) note.textContent = "";
   for (const input of document.querySelectorAll("[aria-invalid]")) input.removeAttribute("aria-invalid");
 }

@@ -1,49 +1,90 @@
-import { addKeyField } from "./api.js";
-import { chooseRank, readControls, setUpControls } from "./controls.js";
-import { drawDiagram } from "./diagram.js";
+import { addKeyField, apiKey } from "./api.js";
+import { chooseRank, readInput, readOperator, setUpControls } from "./controls.js";
+import { clearDiagram, drawDiagram } from "./diagram.js";
 import { byId, clearRefusals, showRefusal } from "./dom.js";
 import { runOperator } from "./operators.js";
-import { drawPicture, setUpPicture } from "./picture.js";
+import { currentPicture, drawPicture, setUpPicture } from "./picture.js";
 import { setUpSnippets, showSnippet } from "./snippets.js";
 
 const results = document.querySelector(".results");
-let latest = null;
 
-/** After a refusal the last good results stay, dimmed, so that the page does not jump under the pointer. */
-function markStale(stale) {
-  results.classList.toggle("stale", stale);
-  byId("copy").disabled = stale;
+/** Part of the page that shows one reply. While it waits for a newer one, the old one is dimmed and out of reach. */
+class Outcome {
+  static #waiting = new Set();
+  #latest = null;
+
+  constructor(...ids) {
+    this.nodes = ids.map(byId);
+  }
+
+  async update(draw, fail) {
+    this.#latest?.abort(); // or a slow reply could be drawn over a newer one
+    this.#latest = new AbortController();
+    const { signal } = this.#latest;
+    this.#markWaiting(true);
+    try {
+      await draw(signal);
+    } catch (error) {
+      if (!signal.aborted) fail(error);
+    }
+    if (!signal.aborted) this.#markWaiting(false);
+  }
+
+  #markWaiting(isWaiting) {
+    for (const node of this.nodes) node.inert = isWaiting;
+    Outcome.#waiting[isWaiting ? "add" : "delete"](this);
+    results.ariaBusy = Outcome.#waiting.size > 0;
+  }
 }
 
-async function refresh() {
-  latest?.abort(); // or a slow reply could be drawn over a newer one
-  latest = new AbortController();
-  const { signal } = latest;
-  results.ariaBusy = true;
-  try {
-    const choice = readControls();
-    const input = { dtype: "float32", shape: [1, 1, ...choice.sizes], data: choice.values };
-    const steps = await runOperator(choice, input, signal);
-    const last = steps.at(-1);
+const grids = new Outcome("diagram", "code");
+const pictures = new Outcome("pictures");
+
+function showHeading(title, facts = "") {
+  byId("route").textContent = title;
+  byId("facts").textContent = facts;
+}
+
+function refreshGrids(operator) {
+  showHeading("Waiting…");
+  byId("copy").disabled = true;
+  const draw = async (signal) => {
+    const steps = await runOperator(operator, readInput(), signal);
     drawDiagram(steps);
-    showSnippet(last);
-    byId("route").textContent = `POST /${last.route}`;
-    byId("facts").textContent = `ran on ${last.reply.device}`;
+    showSnippet(steps);
+    showHeading(`POST /${steps.at(-1).route}`, `ran on ${steps.at(-1).reply.device}`);
     clearRefusals();
-    markStale(false);
-    await drawPicture(choice, signal).catch((error) => {
-      if (signal.aborted) return;
-      byId("pictures").replaceChildren();
-      showRefusal({ message: error.message, field: "picture" });
-    });
-  } catch (error) {
-    if (signal.aborted) return;
+  };
+  grids.update(draw, (error) => {
+    clearDiagram();
+    showSnippet([]);
+    showHeading("No result");
     clearRefusals();
     showRefusal(error);
-    markStale(true);
-  } finally {
-    if (!signal.aborted) results.ariaBusy = false;
-  }
+  });
+}
+
+let pictureRequest = null; // what is shown or awaited, so that a change to the grid alone sends no picture
+
+function refreshPictures(operator) {
+  const request = JSON.stringify([operator, apiKey(), currentPicture().number]);
+  if (request === pictureRequest) return;
+  pictureRequest = request;
+  byId("picture-error").textContent = "";
+  pictures.update(
+    (signal) => drawPicture(operator, signal),
+    (error) => {
+      if (!error.field) pictureRequest = null; // the service may be back by the next change
+      byId("pictures").replaceChildren();
+      byId("picture-error").textContent = error.field === "key" ? "" : error.message;
+    },
+  );
+}
+
+function refresh() {
+  const operator = readOperator();
+  refreshGrids(operator);
+  refreshPictures(operator);
 }
 
 addKeyField(refresh);

@@ -19,7 +19,7 @@ function paddingPair(padding, size, stride, span) {
   return Array.isArray(padding) ? padding : Array(2).fill(padding === "valid" ? 0 : padding);
 }
 
-/** An axis has `positionsOf(output)`, its window's cells, and `nearest(position)`, an output. */
+/** `positionsOf(output)` gives a window's cells. Without ceil_mode, an axis would have `fitting` outputs. */
 function fixedAxis(window, axis, size, out) {
   const [kernel, stride, padding, dilation] = ["kernel_size", "stride", "padding", "dilation"].map((field) =>
     onAxis(window[field] ?? 1, axis),
@@ -28,8 +28,8 @@ function fixedAxis(window, axis, size, out) {
   const [before, after] = paddingPair(padding, size, stride, span);
   const drawn = Math.max(before + size + after, (out - 1) * stride + span); // ceil_mode may reach past the padding
   const positionsOf = (output) => range(kernel).map((tap) => output * stride - before + tap * dilation);
-  const nearest = (position) => Math.round((position + before - (span - 1) / 2) / stride);
-  return { size, before, after, out, drawn, positionsOf, nearest };
+  const fitting = Math.floor((before + size + after - span) / stride) + 1;
+  return { size, before, after, out, fitting, drawn, positionsOf };
 }
 
 function adaptiveAxis(size, out) {
@@ -37,8 +37,7 @@ function adaptiveAxis(size, out) {
     const start = Math.floor((output * size) / out);
     return range(Math.ceil(((output + 1) * size) / out) - start, start);
   };
-  const nearest = (position) => Math.floor(((position + 0.5) * out) / size);
-  return { size, before: 0, after: 0, out, drawn: size, positionsOf, nearest };
+  return { size, before: 0, after: 0, out, fitting: out, drawn: size, positionsOf };
 }
 
 /** Each axis of a window that the service has accepted, and that gave `outputSizes`. */
@@ -53,8 +52,17 @@ export function tapsOf(output, axes) {
   return cells(along.map(({ length }) => length)).map((tap) => tap.map((at, axis) => along[axis][at]));
 }
 
-/** The output whose window is centred nearest to an input cell. */
-export const nearestWindow = (cell, axes) => axes.map(({ nearest, out }, axis) => clamp(nearest(cell[axis]), 0, out - 1));
+function outputHolding(position, { out, positionsOf }) {
+  const offCentre = (output) => Math.abs(positionsOf(output)[0] + positionsOf(output).at(-1) - 2 * position);
+  const holding = range(out).filter((output) => positionsOf(output).includes(position));
+  return holding.sort((first, second) => offCentre(first) - offCentre(second))[0];
+}
+
+/** Of the outputs whose windows hold an input cell, the one that is centred nearest to it. Null if there is none. */
+export function windowHolding(cell, axes) {
+  const output = axes.map((axis, at) => outputHolding(cell[at], axis));
+  return output.includes(undefined) ? null : output;
+}
 
 const COPIED = {
   reflect: (at, size) => size - 1 - Math.abs(size - 1 - Math.abs(at)),

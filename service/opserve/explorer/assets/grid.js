@@ -5,15 +5,18 @@ import { range } from "./geometry.js";
 
 const SHORT = { Infinity: "inf", "-Infinity": "-inf" };
 
-export const numberText = (value) =>
-  typeof value === "string"
-    ? (SHORT[value] ?? value)
-    : String(Number(value.toPrecision(Math.abs(value) < 100 ? 3 : 7)));
+/** With the fewest digits that mean this float32, so that a typed value reads as it was typed. */
+export function numberText(value, mostDigits = 9) {
+  if (typeof value === "string") return SHORT[value] ?? value;
+  if (Number.isSafeInteger(value)) return String(value);
+  const roundings = range(mostDigits, 1).map((digits) => Number(value.toPrecision(digits)));
+  return String(roundings.find((rounded) => Math.fround(rounded) === Math.fround(value)) ?? roundings.at(-1));
+}
 
 export class Grid {
   #nodes = new Map();
 
-  /** `describe(cell)` gives a cell's `{text, kind}`. `onPoint(cell)` hears of the pointer. */
+  /** `describe(cell)` gives a cell's `{text, kind}`. `onPoint(cell, isTap)` hears of the pointer. */
   constructor({ title, sizes, starts = sizes.map(() => 0), describe, onPoint = () => {} }) {
     const positions = sizes.map((size, axis) => range(size, starts[axis]));
     const [depths, rows, columns] = [[null], [null], ...positions].slice(-3);
@@ -21,7 +24,9 @@ export class Grid {
       const cell = place.filter((at) => at !== null);
       const { text, kind = "" } = describe(cell);
       const node = element("td", { class: kind, "data-cell": cell.join() }, text);
-      for (const event of ["pointermove", "pointerdown", "focus"]) node.addEventListener(event, () => onPoint(cell));
+      // A finger that moves is scrolling, so it points only by a tap.
+      node.addEventListener("pointermove", ({ pointerType }) => pointerType === "mouse" && onPoint(cell, false));
+      node.addEventListener("pointerup", ({ pointerType }) => onPoint(cell, pointerType !== "mouse"));
       this.#nodes.set(cell.join(), node);
       return node;
     };
@@ -29,7 +34,7 @@ export class Grid {
     const slice = (depth) =>
       element(
         "table",
-        { "aria-label": depth === null ? title : `${title}, depth ${depth}` },
+        { "aria-label": depth === null ? title : `${title}, depth ${depth}`, "data-depth": depth },
         depth === null ? [] : element("caption", {}, `depth ${depth}`),
         element(
           "tr",
@@ -56,16 +61,32 @@ export class Grid {
   /** Gives `cells`, and no others, the class `kind`. */
   mark(kind, cells) {
     for (const node of this.node.querySelectorAll(`.${kind}`)) node.classList.remove(kind);
-    for (const cell of cells) this.at(cell).classList.add(kind);
+    for (const cell of cells) this.at(cell)?.classList.add(kind);
+  }
+
+  /** Of a 3d grid, shows only the slices that hold these cells. */
+  showSlicesOf(cells) {
+    const depths = cells.map(([depth]) => String(depth));
+    for (const table of this.node.querySelectorAll("table")) table.hidden = !depths.includes(table.dataset.depth);
+  }
+
+  /** Scrolls the grid sideways, but not the page, until the marked cells are in view. The winner comes first. */
+  scrollToMarks() {
+    const scroller = this.node.querySelector(".slices");
+    const taps = [...scroller.querySelectorAll(".tap")];
+    for (const node of [taps.at(-1), taps[0], scroller.querySelector(".winner")].filter(Boolean)) {
+      const [box, view] = [node.getBoundingClientRect(), scroller.getBoundingClientRect()];
+      scroller.scrollLeft += Math.min(0, box.left - view.left) + Math.max(0, box.right - view.right);
+    }
   }
 
   /** Makes `cell` the grid's one stop for the Tab key. */
-  moveTabStop(cell) {
+  moveTabStop(cell, hadFocus) {
     const previous = this.node.querySelector("[tabindex]");
     const node = this.at(cell);
     if (node === previous) return;
     node.tabIndex = 0;
-    if (previous === document.activeElement) node.focus();
+    if (hadFocus) node.focus();
     previous?.removeAttribute("tabindex");
   }
 }

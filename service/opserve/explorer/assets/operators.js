@@ -14,6 +14,10 @@ const FILTERS = {
   slope: ({ side }) => side,
 };
 
+/** Whether the results' sign says only which way the brightness changes. */
+export const givesDifferences = ({ family, filter }) =>
+  family === "depthwise_conv" && ["edges", "slope"].includes(filter);
+
 function weightFor({ filter, window, rank }, channels) {
   const kernel = lengths(window.kernel_size, rank) ?? Array(rank).fill(1); // the service will say what is wrong
   const taps = count(kernel);
@@ -33,7 +37,9 @@ export async function runOperator(choice, input, signal) {
   const { family, rank, window } = choice;
   const step = async (name, request) => {
     const route = `${name}${rank}d`;
-    return { route, request, reply: await call(route, request, signal) };
+    const reply = await call(route, request, signal);
+    signal.throwIfAborted();
+    return { route, request, reply };
   };
   if (family === "depthwise_conv") {
     return [await step(family, { ...window, input, weight: weightFor(choice, input.shape[1]) })];

@@ -1,7 +1,7 @@
 // A picture as a (1, 3, H, W) tensor, through the chosen operator and back onto a canvas.
 
 import { byId, element, figure } from "./dom.js";
-import { runOperator } from "./operators.js";
+import { givesDifferences, runOperator } from "./operators.js";
 
 const LONGEST_SIDE = 1024;
 const ARRAYS = { uint8: Uint8Array, float32: Float32Array };
@@ -49,14 +49,14 @@ function toTensor({ width, height, data }, dtype) {
   return { dtype, shape: [1, 3, height, width], data: btoa(text) };
 }
 
-/** Values past 255 are clipped, and a negative one shows as its magnitude. */
-function toPixels({ dtype, shape: [, , height, width], data }) {
+/** Values are clipped to between 0 and 255, once `brightness` has had them. */
+function toPixels({ dtype, shape: [, , height, width], data }, brightness) {
   const text = atob(data);
   const values = new ARRAYS[dtype](new Uint8Array(text.length).map((_, at) => text.charCodeAt(at)).buffer);
   const plane = width * height;
   const pixels = new ImageData(width, height);
   pixels.data.fill(255);
-  values.forEach((value, at) => (pixels.data[4 * (at % plane) + Math.floor(at / plane)] = Math.abs(value)));
+  values.forEach((value, at) => (pixels.data[4 * (at % plane) + Math.floor(at / plane)] = brightness(value)));
   return pixels;
 }
 
@@ -66,7 +66,9 @@ function framed(name, pixels) {
   return figure(`${name} ${pixels.height} × ${pixels.width}`, canvas);
 }
 
-let picture = sample();
+let picture = { ...sample(), number: 0 };
+
+export const currentPicture = () => picture;
 
 export async function drawPicture(choice, signal) {
   if (choice.rank !== 2) {
@@ -76,7 +78,8 @@ export async function drawPicture(choice, signal) {
   const { name, pixels } = picture;
   const input = toTensor(pixels, choice.family === "depthwise_conv" ? "float32" : "uint8");
   const steps = await runOperator(choice, input, signal);
-  const results = steps.map(({ route, reply }) => framed(route, toPixels(reply.output)));
+  const brightness = givesDifferences(choice) ? Math.abs : (value) => value;
+  const results = steps.map(({ route, reply }) => framed(route, toPixels(reply.output, brightness)));
   byId("pictures").replaceChildren(framed(name, pixels), ...results);
 }
 
@@ -84,7 +87,7 @@ export function setUpPicture(onChange) {
   const take = async (file) => {
     if (!file) return;
     try {
-      picture = await read(file);
+      picture = { ...(await read(file)), number: picture.number + 1 };
       onChange();
     } catch {
       byId("picture-error").textContent = `${file.name} is not a picture that this browser can read`;

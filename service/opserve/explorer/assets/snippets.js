@@ -1,4 +1,4 @@
-// A request that has succeeded, as code to paste elsewhere.
+// Requests that have succeeded, as code to paste elsewhere.
 
 import { apiKey, base } from "./api.js";
 import { byId } from "./dom.js";
@@ -7,15 +7,17 @@ const PYTHON_WORDS = { true: "True", false: "False", NaN: "np.nan", Infinity: "n
 
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-function curl({ route, request }) {
+function curlCommand({ route, request }) {
   const fields = Object.entries(request).map(([name, value]) => `"${name}": ${JSON.stringify(value)}`);
   return [
-    `curl ${shellQuoted(`${base}/${route}`)}`,
+    `curl -w '\\n' ${shellQuoted(`${base}/${route}`)}`,
     ...(apiKey() ? ['-H "Authorization: Bearer $OPSERVE_API_KEY"'] : []),
     "-H 'Content-Type: application/json'",
     `-d ${shellQuoted(`{${fields.join(",\n       ")}}`)}`,
   ].join(" \\\n  ");
 }
+
+const curl = (steps) => steps.map(curlCommand).join("\n\n");
 
 function pythonValue(value) {
   return Array.isArray(value)
@@ -23,12 +25,19 @@ function pythonValue(value) {
     : (PYTHON_WORDS[value] ?? JSON.stringify(value));
 }
 
-function python({ route, request, reply }) {
-  const fields = Object.entries(request);
-  const tensors = fields.filter(([, value]) => value.dtype);
-  const options = fields.filter(([, value]) => !value.dtype).map(([name, value]) => `${name}=${pythonValue(value)}`);
-  const parameters = [...tensors.map(([name]) => name), ...options, ...(reply.indices ? ["return_indices=True"] : [])];
+const tensorsOf = (request) => Object.entries(request).filter(([, value]) => value.dtype);
+
+function pythonCall({ route, request, reply }, tensorNames) {
+  const fields = Object.entries(request).filter(([, value]) => !value.dtype);
+  const options = fields.map(([name, value]) => `${name}=${pythonValue(value)}`);
+  const parameters = [...tensorNames, ...options, ...(reply.indices ? ["return_indices=True"] : [])];
   const results = reply.indices ? "output, indices" : "output";
+  return `    ${results} = ops.${route.replace(/max|min|avg/, "$&_")}(${parameters.join(", ")})`;
+}
+
+function python([first, unpooling]) {
+  const tensors = tensorsOf(first.request);
+  const names = tensors.map(([name]) => name);
   return [
     "import numpy as np",
     "from opserve_client import Client",
@@ -38,22 +47,28 @@ function python({ route, request, reply }) {
         `${name} = np.array(${pythonValue(data)}, np.${dtype}).reshape(${shape.join(", ")})`,
     ),
     `with Client(${JSON.stringify(base)}) as ops:${apiKey() ? "  # the key comes from OPSERVE_API_KEY" : ""}`,
-    `    ${results} = ops.${route.replace(/max|min|avg/, "$&_")}(${parameters.join(", ")})`,
+    pythonCall(first, names),
+    ...(unpooling ? [pythonCall(unpooling, ["output", "indices"])] : []),
     "print(output)",
   ].join("\n");
 }
 
-let step = null;
+let shownSteps = [];
 
-export function showSnippet(latest = step) {
-  step = latest;
+function writeCode() {
   const write = { curl, python }[byId("languages").querySelector(":checked").value];
-  byId("code").textContent = step ? write(step) : "";
+  byId("code").textContent = shownSteps.length ? write(shownSteps) : "";
   byId("copied").textContent = "";
 }
 
+export function showSnippet(steps) {
+  shownSteps = steps;
+  byId("copy").disabled = !steps.length;
+  writeCode();
+}
+
 export function setUpSnippets() {
-  byId("languages").addEventListener("input", () => showSnippet());
+  byId("languages").addEventListener("input", writeCode);
   byId("copy").addEventListener("click", async () => {
     try {
       await navigator.clipboard.writeText(byId("code").textContent);
