@@ -1,4 +1,4 @@
-"""What Ray Serve adds to an SDK round trip, beside the plain server. Run it with `make bench-ray`."""
+"""What Ray Serve adds to an SDK round trip, beside `opserve serve`. Run it with `make bench-ray`."""
 
 import argparse
 import functools
@@ -22,23 +22,23 @@ def main() -> None:
     with (
         running_cluster("replicas=1", "cpus=1") as cluster,
         running_server("--threads", 1) as server,
-        Client(server.url) as plain,
+        Client(server.url) as direct,
         Client(cluster.url) as on_ray,
     ):
-        columns = ["input", "plain server, ms", "Ray Serve, ms", "ratio"]
+        columns = ["input", "opserve serve, ms", "Ray Serve, ms", "ratio"]
         print_header(f"maxpool2d, k3 s2 p1, with indices, one thread, on {processor()}", columns)
         for label, (shape, usual_rounds) in CASES.items():
             arguments = np.random.default_rng(0).standard_normal(shape, np.float32), 3, 2, 1
             right = opserve_kernels.max_pool2d(*arguments, return_indices=True)
             calls = {
                 name: functools.partial(client.max_pool2d, *arguments, return_indices=True)
-                for name, client in (("plain", plain), ("ray", on_ray))
+                for name, client in (("direct", direct), ("ray", on_ray))
             }
             for call in calls.values():
                 np.testing.assert_equal(call(), right)
             seconds = interleaved(calls, rounds or usual_rounds)
             times = [f"{1e3 * seconds[name]:.2f}" for name in calls]
-            print(table_row([label, *times, f"{seconds['ray'] / seconds['plain']:.1f}x"]), flush=True)
+            print(table_row([label, *times, f"{seconds['ray'] / seconds['direct']:.1f}x"]), flush=True)
 
 
 if __name__ == "__main__":
