@@ -13,11 +13,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opserve.cli import files, local
+from opserve.cli import files
 from opserve.cli.flags import parse_value
 from opserve.cli.usage import Mistake
 from opserve_client import Client
 from opserve_core.operators import OPERATORS
+from opserve_kernels import one_off
 from tests.compare import assert_identical
 from tests.server import OPSERVE, environment, running_server
 
@@ -96,8 +97,8 @@ def test_any_byte_order_and_memory_order(opserve, server_url, dtype, remote):
 
 
 def test_large_work_goes_to_the_compiled_kernels(opserve, monkeypatch):
-    monkeypatch.setattr(local, "WORTH_COMPILING", 1)
-    monkeypatch.delattr(local, "NumpyBackend")
+    monkeypatch.setattr(one_off, "WORTH_COMPILING", 1)
+    monkeypatch.delattr(one_off, "NumpyBackend")
     np.save("x", X)
     assert opserve(POOL).status == 0
     assert np.load("out.npz")["output"].tolist() == POOLED

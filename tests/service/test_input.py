@@ -75,8 +75,8 @@ def test_files_as_windows_saves_them(url, encoding, padding):
 
 
 def test_a_large_file_with_a_bom_works_and_in_utf16_is_explained(url):
-    text = pack(SMALL | {"input": sample((1, 1, 1024, 1024))}, "base64").decode()
-    assert results(send(url, text.encode("utf-8-sig")))["output"].shape == (1, 1, 512, 512)
+    text = pack(SMALL | {"input": sample((1, 2, 1024, 1024))}, "base64").decode()
+    assert results(send(url, text.encode("utf-8-sig")))["output"].shape == (1, 2, 512, 512)
     assert_refused(send(url, text.encode("utf-16")), 413, "too_large", "utf-16", "save it as UTF-8")
 
 
@@ -170,7 +170,8 @@ def test_a_request_sent_close_behind_a_large_one(server_url):
     ids=lambda value: str(value)[:24],
 )
 def test_unreadable_bodies(url, body, content_type, words):
-    assert_refused(send(url, body, content_type), 400, "malformed_body", "maxpool2d: ", words, field=None)
+    field = "a" if words == "extension" else None
+    assert_refused(send(url, body, content_type), 400, "malformed_body", "maxpool2d: ", words, field=field)
 
 
 @pytest.mark.parametrize("text", ["\ud800", "x" * 100_000, "\0\r\n<b>"], ids=["surrogate", "long", "control"])
