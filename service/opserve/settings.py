@@ -87,7 +87,7 @@ class Settings(BaseSettings):
     max_steps: Count = Field(default=64, description="The most steps in a pipeline.")
     max_nesting: Count = Field(default=16, le=256, description="The deepest nesting of lists and maps in a body.")
     max_list_bytes: Size = Field(
-        default=ByteSize(12 << 20), description="The most of a body that is not base64 or binary data."
+        default=ByteSize(8 << 20), description="The most of a body that is not base64 or binary data."
     )
     max_list_items: Count = Field(default=1 << 19, description="The most list entries in a request, or in a reply.")
     max_shared_regions: Count = Field(default=128, le=4096, description="The most regions of shared memory.")

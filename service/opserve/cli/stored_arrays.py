@@ -1,5 +1,6 @@
 """Arrays in files, which are read or written a box at a time."""
 
+import math
 import os
 import shutil
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import numpy as np
 
 from opserve_core.splitting.maps import write_box
 from opserve_core.tensors import TensorSpec
+
+LEAST_WRITTEN_BYTES = 32 << 10
 
 
 class ZarrArray:
@@ -47,8 +50,23 @@ class NewNpyArray:
             with path.open("r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
 
+    def _write(self, box: tuple[slice, ...], values: Any) -> None:
+        """Long runs of neighbours are written to the file, which takes half as long as a fault for each page."""
+        place = self._map[box]
+        outer_axes = 0
+        while not place[(0,) * outer_axes].flags.c_contiguous:
+            outer_axes += 1
+        if place.nbytes <= LEAST_WRITTEN_BYTES * math.prod(place.shape[:outer_axes]):
+            write_box(self._map, box, values)
+            return
+        origin = self._map.ctypes.data - self._map.offset
+        with self._path.open("r+b") as file:
+            for run in np.ndindex(place.shape[:outer_axes]):
+                file.seek(place[run].ctypes.data - origin)
+                file.write(np.ascontiguousarray(values[run]).reshape(-1).view(np.uint8).data)
+
     def __setitem__(self, box: tuple[slice, ...], values: Any) -> None:
-        write_box(self._map, box, values)
+        self._write(box, values)
         finished_bytes = 0
         for along, stride in zip(box, self._map.strides, strict=False):
             finished_bytes += along.start * stride
