@@ -3,12 +3,21 @@
 A region is a file. Its owner holds a lock on it, which the system lifts when the owner dies.
 """
 
+import contextlib
+import os
+import secrets
 from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path
 
 FOLDER = Path("/dev/shm")
 _ALIGNMENT = 64
+_SDK_PREFIX, _RANDOM_DIGITS = "opserve-sdk-", 32
+
+
+def new_name() -> str:
+    """For one of the SDK's regions."""
+    return _SDK_PREFIX + secrets.token_hex(_RANDOM_DIGITS // 2)
 
 
 def offsets_of(sizes: Iterable[int]) -> list[int]:
@@ -26,3 +35,15 @@ def is_locked(file: int) -> bool:
         return True
     fcntl.flock(file, fcntl.LOCK_UN)
     return False
+
+
+def remove_leftovers() -> None:
+    """Of an SDK that was killed in the moment when its region had a name."""
+    for path in FOLDER.glob(_SDK_PREFIX + "[0-9a-f]" * _RANDOM_DIGITS):
+        with contextlib.suppress(OSError):
+            file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                if not is_locked(file):
+                    path.unlink()
+            finally:
+                os.close(file)

@@ -43,6 +43,8 @@ def is_on_gpu(array: Any) -> bool:
 
 def view_of(array: Any) -> Array:
     """A NumPy array, or a CuPy one that is ready for work on CuPy's current stream."""
+    if hasattr(array, "is_neg") and array.is_neg():  # PyTorch would export the values without their sign
+        raise BufferError("it is lazily negated; call resolve_neg()")
     exporter = _BfloatAsBits(array)
     if is_on_gpu(array):
         cupy = import_cupy()

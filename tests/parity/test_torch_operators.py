@@ -222,6 +222,16 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     assert child.exitcode == 0
 
 
+def test_a_layer_follows_its_arguments_from_call_to_call():
+    x, indices, unpool = torch.ones(1, 1, 2), torch.tensor([[[0, 3]]]), ours.MaxUnpool1d(2, ops=opserve_kernels)
+    assert [unpool(x, indices, np.array([size])).shape[-1] for size in (4, 5)] == [4, 5]
+    conv = ours.DepthwiseConv1d(1, 1, 1, bias=False, ops=opserve_kernels).requires_grad_(False)
+    for value, padding in ((2, 0), (3, 0), (3, 1)):
+        conv.padding = padding
+        conv.weight.fill_(value)
+        assert conv(x).tolist() == [[[0] * padding + [value] * 2 + [0] * padding]]
+
+
 def test_a_bad_index_is_refused_on_pytorchs_threads():
     x, indices = torch.ones(8, 16, 64, 64), torch.zeros(8, 16, 64, 64, dtype=torch.int64)
     indices[-1, -1, -1, -1] = 1 << 20
@@ -235,6 +245,11 @@ def test_the_plain_functions_read_and_write_tensors_and_give_arrays(dtype):
     result = opserve_kernels.max_pool2d(x, 2, out=out)
     assert (type(result), result.ctypes.data) == (np.ndarray, out.data_ptr())
     assert torch.equal(out.float(), nn.MaxPool2d(2)(x.float()))
+
+
+def test_a_lazily_negated_tensor_is_not_read_without_its_sign():
+    with pytest.raises(ValueError, match="resolve_neg"):
+        opserve_kernels.max_pool1d(torch.tensor([1j, 2j]).conj().imag, 2)
 
 
 @pytest.mark.gpu

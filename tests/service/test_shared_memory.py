@@ -208,6 +208,17 @@ print(flush=True), input()"""
     assert set(FOLDER.glob("opserve-*")) <= before
 
 
+def test_a_client_that_is_killed_while_it_registers_leaves_nothing(url):
+    script = """import httpx, numpy as np, opserve_client, os
+def die(request):
+    print(request.url.path.split("/")[-2], flush=True)
+    os.kill(os.getpid(), 9)
+opserve_client.Client(shared_memory=True, transport=httpx.MockTransport(die)).max_pool1d(np.ones(4), 1)"""
+    name = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip()
+    assert name.startswith("opserve-sdk-")
+    wait_until(lambda: not (FOLDER / name).exists())
+
+
 def test_a_server_that_has_lost_the_regions_is_noticed(url, ops):
     held = ops.max_pool2d(X, 1)
     http_client.post(f"{url}{ROOT}/unregister")  # as after a restart

@@ -19,7 +19,7 @@ from .._http.processes import PerProcess
 from .._progress import ignore_progress
 from .._requests import Requests
 from ..errors import OpserveError, TooLargeError
-from .regions import Region, RegionPool, remove_leftovers
+from .regions import Region, RegionPool
 
 
 def _copy_in(arrays: Arrays, region: Region, offsets: list[int]) -> dict[str, Any]:
@@ -40,7 +40,6 @@ def _result(tensor: Mapping[str, Any], memory: Any) -> Any:
 
 class SharedMemory:
     def __init__(self, requests: Requests) -> None:
-        remove_leftovers()
         self._requests, self._pools = requests, PerProcess(RegionPool(), RegionPool)
 
     def close(self) -> None:

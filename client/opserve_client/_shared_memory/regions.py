@@ -3,9 +3,9 @@
 import collections
 import contextlib
 import fcntl
+import math
 import mmap
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Iterator
@@ -13,11 +13,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.shared_files import FOLDER, is_locked
+from opserve_core.shared_files import FOLDER, new_name
 
 from ..errors import OpserveError
 
-_PREFIX = "opserve-"
 _LEAST_BYTES = 1 << 20
 _MOST_IDLE, _MOST_IDLE_BYTES = 6, 512 << 20
 _MOST_LENT = 16  # further results are copied, so that keeping many cannot use up the service's regions
@@ -33,22 +32,10 @@ def _note_fork() -> None:
 os.register_at_fork(before=_note_fork)
 
 
-def remove_leftovers() -> None:
-    """Of clients that were killed in the moment when a region had a name."""
-    for path in FOLDER.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            try:
-                if not is_locked(file):
-                    path.unlink()
-            finally:
-                os.close(file)
-
-
 class Region:
     def __init__(self, nbytes: int) -> None:
         step = max(_LEAST_BYTES, 1 << max(0, nbytes.bit_length() - 4))  # so that similar calls share regions
-        self.nbytes, self.name = max(1, -(-nbytes // step)) * step, _PREFIX + secrets.token_hex(16)
+        self.nbytes, self.name = max(1, math.ceil(nbytes / step)) * step, new_name()
         try:
             self._file = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR)
             weakref.finalize(self, os.close, self._file)

@@ -43,9 +43,8 @@ class TorchOperator:
         self.tensor_names, self.gives_indices = operator.tensors, "indices" in operator.results
         self._sizes_field = "output_size" if definition is max_unpool.MaxUnpool else "input_shape"
         self._name, self._has_gradient = name, definition.gradient is not None
-        tensors = [
-            f"Tensor{'' if definition.fields()[field].is_required else '?'} {field}" for field in self.tensor_names
-        ]
+        fields = definition.fields()
+        tensors = [f"Tensor {field}" if fields[field].is_required else f"Tensor? {field}" for field in operator.tensors]
         results = ", ".join(["Tensor"] * len(operator.results))
         schema = f"{name}({', '.join(tensors)}, SymInt[]? sizes, str fields, str ops) -> ({results})"
         _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])

@@ -19,15 +19,17 @@ def _pytorchs_threads(guest: Any) -> Any:
     return guest.openmp_team(torch._C.__file__, torch.get_num_threads)
 
 
+def _tensors_in(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in operator.tensors if arguments.get(name) is not None}
+
+
 def _run_on_gpu(guest: Any, function: Any, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """The results come from PyTorch's allocator, so that no second pool competes for the GPU's memory."""
     results = empty_results(operator, arguments)
     targets = {"out": tuple(tensor for name, tensor in results.items() if name != "indices")}
     if "indices" in results:
         targets["indices"] = results["indices"]
-    tensors = {
-        name: value.detach().resolve_neg() for name, value in arguments.items() if isinstance(value, torch.Tensor)
-    }
+    tensors = {name: tensor.detach().resolve_neg() for name, tensor in _tensors_in(operator, arguments).items()}
     device = arguments[operator.tensors[0]].device
     with guest.on_cuda_stream(device.index, torch.cuda.current_stream(device).cuda_stream):
         function(**{**arguments, **tensors, **targets})
@@ -36,10 +38,8 @@ def _run_on_gpu(guest: Any, function: Any, operator: Operator, arguments: Mappin
 
 def _as_arrays(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """With the layout that the results are to have."""
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    arrays = {name: as_source(tensors[name], operator.name, name) for name in operator.tensors if name in tensors}
-    layout = {"output_layout": layout_for(operator, arguments)} if operator.tensors[0] in tensors else {}
-    return {**arguments, **arrays, **layout}
+    arrays = {name: as_source(tensor, operator.name, name) for name, tensor in _tensors_in(operator, arguments).items()}
+    return {**arguments, **arrays, "output_layout": layout_for(operator, arguments)}
 
 
 def _run_on_cpu(guest: Any, provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> Any:
@@ -47,8 +47,9 @@ def _run_on_cpu(guest: Any, provider: Provider, operator: Operator, arguments: M
     arrays = {}
     key: list[Any] = [operator]
     options: list[Any] = []
+    tensor_names = operator.tensors
     for name, value in arguments.items():
-        if isinstance(value, torch.Tensor):
+        if name in tensor_names and value is not None:
             try:
                 arrays[name] = array = value.numpy()
             except (TypeError, RuntimeError):

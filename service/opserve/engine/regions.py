@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve_core.errors import ArgumentError, shown
-from opserve_core.shared_files import FOLDER, is_locked
+from opserve_core.shared_files import FOLDER, is_locked, remove_leftovers
 
 from ..errors import Refusal, StartupError
 from ..settings import Settings, flag
@@ -119,6 +119,8 @@ class Regions:
             self._by_name = {other: region for other, region in self._by_name.items() if name not in (None, other)}
 
     def drop_abandoned(self) -> None:
+        if self._settings.allow_shared_memory:
+            remove_leftovers()
         with self._lock:
             self._by_name = {name: region for name, region in self._by_name.items() if not region.is_abandoned}
 

@@ -20,7 +20,7 @@ def _sender(file: Path, path: str) -> Callable[[Request], Awaitable[Response]]:
     content = file.read_bytes()
 
     async def send(request: Request) -> Response:
-        if path == "/docs" and request.scope.get("raw_path", b"").endswith(b"/"):
+        if path == "/docs" and (request.scope.get("raw_path") or b"").endswith(b"/"):
             return RedirectResponse("../docs")  # its links are relative. So is this, to keep a proxy's prefix
         return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from opserve_core import wire
-from opserve_core.errors import ArgumentError
 from opserve_core.operators import OPERATORS, Operator
-from opserve_core.shared_files import offsets_of
 from opserve_core.tensors import TensorSpec
 
 from ..engine.cost import WORK_TO_CHECK_A_TENSOR, Allowance
@@ -17,14 +15,11 @@ from ..engine.regions import Loan
 from ..errors import Refusal
 from ..requests.decoding import Message, decode
 from ..requests.planning import Planner
-from ..requests.schemas import Fields, Length, Name
-from ..requests.validation import validate
+from ..requests.ranges import RESULTS_IN, borrow_input, borrow_results, shared_inputs
 from .endpoint import Endpoint, ParsedRequest, Parser
 from .exchange import Exchange, Reply
 from .media import negotiate
 from .shared_memory import loan_for
-
-RESULTS_IN = "results_in"
 
 
 def _reply(message: Message, media_type: str, lists: bool = False, strides: bool = False) -> Reply:
@@ -33,25 +28,6 @@ def _reply(message: Message, media_type: str, lists: bool = False, strides: bool
     except wire.WireError:  # only where --max-output-bytes has been raised
         raise Refusal("too_large", "a result is past the 4 GiB that a msgpack bin holds; ask for JSON") from None
     return Reply(body, body.nbytes, media_type)
-
-
-class _Range(Fields):
-    """Of a registered region of shared memory."""
-
-    region: Name
-    offset: Length = 0
-    nbytes: Length
-
-
-def _range(value: object, field: str) -> _Range:
-    try:
-        return validate(_Range, value if isinstance(value, dict) else {})
-    except ArgumentError as error:
-        raise ArgumentError(f"{field}, as a range of shared memory: {error}", field) from None
-
-
-def _is_range(data: object) -> bool:
-    return type(data) is dict and "region" in data
 
 
 class _Call(NamedTuple):
@@ -76,22 +52,10 @@ class _Call(NamedTuple):
 
     def parsed_with_loan(self, media_type: str, results_in: object, loan: Loan) -> ParsedRequest:
         job, tensors = self.job, dict(self.tensors)
-        for name in job.inputs:
-            if _is_range(data := tensors[name].get("data")):
-                field = "tensors" if self.is_pipeline else name
-                found = _range(data, field)
-                tensors[name] = tensors[name] | {"data": loan.borrow(found.region, found.offset, found.nbytes, field)}
-        targets, places = {}, {}
-        if results_in is not None:
-            found = _range(results_in, RESULTS_IN)
-            *offsets, needed = offsets_of(spec.nbytes for spec in job.outputs.values())
-            if needed > found.nbytes:
-                raise ArgumentError(f"{RESULTS_IN} has {found.nbytes} bytes, and the results need {needed}", RESULTS_IN)
-            room = loan.borrow(found.region, found.offset, found.nbytes, RESULTS_IN, to_write=True)
-            for (name, spec), offset in zip(job.outputs.items(), offsets, strict=True):
-                targets[name] = room[offset : offset + spec.nbytes]
-                data = {"region": found.region, "offset": found.offset + offset, "nbytes": spec.nbytes}
-                places[name] = _header(spec, job.with_strides) | {"data": data}
+        for name in shared_inputs(job, tensors):
+            tensors[name] = borrow_input(tensors[name], "tensors" if self.is_pipeline else name, loan)
+        targets, ranges = ({}, {}) if results_in is None else borrow_results(job, results_in, loan)
+        places = {name: _header(job.outputs[name], job.with_strides) | {"data": at} for name, at in ranges.items()}
         return self._replace(tensors=tensors).parsed(media_type, places)._replace(loan=loan, targets=targets)
 
 
@@ -114,7 +78,7 @@ class _Native(Endpoint):
             results_in = message.pop(RESULTS_IN, None)
             if isinstance(call := self.plan(message, reply_type, allowance), Reply):
                 return call
-            shared = [name for name in call.job.inputs if _is_range(call.tensors[name].get("data"))]
+            shared = shared_inputs(call.job, call.tensors)
             if not shared and results_in is None:
                 return call.parsed(reply_type)
             allowance.require(WORK_TO_CHECK_A_TENSOR * len(shared))
