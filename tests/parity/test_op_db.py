@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from opserve_client._autograd import run_with_gradients
-from opserve_client._layers import Provider
+from opserve_client._providers import Provider
+from opserve_client._torch.operators import TORCH_OPERATORS
 from opserve_core.operators import OPERATORS
 
 our_profile = settings.get_current_profile_name()
@@ -67,7 +67,7 @@ def test_samples(ops, operator, dtype):
     for sample in samples[:: 1 if in_process else 1 + len(samples) // MOST_SAMPLES]:
         arguments = arguments_of(operator, sample)
         want = with_gradients(by_pytorch(operator, getattr(torch.nn.functional, name), arguments), arguments)
-        got = with_gradients(run_with_gradients(Provider(ops), operator, arguments), arguments)
+        got = with_gradients(TORCH_OPERATORS[operator.name].call(Provider(ops), arguments), arguments)
         tolerance = 1e-4 if dtype == torch.float32 else 1e-12
         torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
         if operator.definition.is_exact:
