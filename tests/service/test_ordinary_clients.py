@@ -89,6 +89,7 @@ def as_npy(array):
         (header((1, 4), data={"0": 1, "1": 2}), "a typed array"),
         (header((1, 4), data={"type": "Buffer", "data": [0] * 16}), "Buffer"),
         (header((1, 4)), "data is missing"),
+        (header((1, 4), "bfloat16", data=[1]), "1 values"),
         (header((1, 4), data="data:application/octet-stream;base64,AAAA"), "a data: URL"),
         (header((1, 4), data=str(base64.b64encode(bytes(40_000)))), "repr of bytes"),
         (header((1, 4), data="[1, 2, 3, 4]"), "a list inside a string"),

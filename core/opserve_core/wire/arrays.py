@@ -18,6 +18,8 @@ _FILE_KINDS = {b"\x93NUMPY": ".npy", b"\x89PNG": "PNG", b"\xff\xd8\xff": "JPEG",
 
 
 def _if_a_file(data: Any) -> str:
+    if isinstance(data, np.ndarray):  # it came as a list
+        return ""
     kinds = (kind for start, kind in _FILE_KINDS.items() if bytes(data[:8]).startswith(start))
     return "".join(f"; it is a {kind} file, so send only the elements' bytes" for kind in kinds)
 
