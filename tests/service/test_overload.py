@@ -135,6 +135,15 @@ def test_work_stops_when_its_client_leaves(patient, faults, then):
         wait_until(lambda: held(patient) == 0)
 
 
+def test_leaving_as_a_large_reply_starts_logs_no_error(default_server):
+    url, earlier = default_server.url, len(default_server.log_entries())
+    for _ in range(60):
+        with connection(url, head("/maxpool2d", len(LARGE)) + LARGE) as peer:
+            peer.recv(1)
+    wait_until(lambda: held(url) == 0)
+    assert [entry for entry in default_server.log_entries()[earlier:] if entry["level"] == "error"] == []
+
+
 def test_waiting_for_a_worker_ends(hasty, faults, background):
     workers = min(max(2, http_client.get(f"{hasty}/devices").json()["devices"][0]["threads"] // 2), 16)
     request = {"input": sample((1, 80, 80)), "kernel_size": 41, "stride": 1, "padding": 20, "return_indices": False}

@@ -143,7 +143,7 @@ class Exchange:
             async with ticket.transfer(), asyncio.timeout(self.settings.body_timeout):
                 await self._send_head(reply)
                 await self._send_pieces(reply.pieces, ticket)
-        except (TimeoutError, Refusal):  # too slow, and too late to say so
+        except (TimeoutError, Refusal, Disconnected):  # too late to say so; the host may not know yet either
             if self.connection:
                 self.connection.abort()
             raise Disconnected from None
