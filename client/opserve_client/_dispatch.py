@@ -1,6 +1,5 @@
 """Whether a call goes whole or in pieces. The service's limits are asked for only when they may matter."""
 
-import json
 import math
 import sys
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ import numpy as np
 
 from opserve_core.boxes import shape_of
 from opserve_core.errors import ArgumentError
-from opserve_core.limits import Limits
+from opserve_core.limits import Limits, flag
 from opserve_core.splitting.pieces import Piece, Size, Splitter
 from opserve_core.splitting.sizing import PIECE_BYTES, Cut, choose, halvings
 from opserve_core.splitting.storage import Storage
@@ -20,7 +19,7 @@ from ._http.conversations import Conversation, Series
 from ._http.download import Direction, Progress
 from ._http.endpoint import Request
 from ._progress import SharedProgress, ignore_progress
-from ._requests import Requests, get
+from ._requests import Requests, get, read_json
 from ._sendable import Sendable
 from .errors import OpserveError, TooLargeError, invalid
 
@@ -29,12 +28,8 @@ BYTES_PER_HEADER = 128  # of a tensor in a body, at the most
 _UNKNOWN = Limits(sys.maxsize, sys.maxsize, sys.maxsize)
 
 
-def _flag(limit: str) -> str:
-    return "--" + limit.replace("_", "-")
-
-
 def _pieces_may_help(refusal: TooLargeError) -> bool:
-    return any(_flag(limit) in refusal.message for limit in Limits._fields)
+    return any(flag(limit) in refusal.message for limit in Limits._fields)
 
 
 def _input_bytes(sendable: Sendable) -> int:
@@ -101,7 +96,7 @@ class Dispatcher:
 
     def _ask_limits(self) -> Conversation:
         def read(body: Any) -> Limits:
-            found = json.loads(body.tobytes())
+            found = read_json(body)
             return Limits(*(int(found[limit]) for limit in Limits._fields))
 
         try:
@@ -121,7 +116,7 @@ class Dispatcher:
         needs = Limits(body_bytes, size.output_bytes, size.least_work if surely else size.work)
         for limit, needed, most in zip(Limits._fields, needs, self._limits, strict=True):
             if needed > most:
-                return f"needs {needed}, and the service's {_flag(limit)} is {most}"
+                return f"needs {needed}, and the service's {flag(limit)} is {most}"
         return None
 
     def _choose(

@@ -39,12 +39,12 @@ def _described(value: Any, operator: str, field: str) -> dict[str, Any]:
     return {"dtype": dtype_name(value.dtype), "shape": plain_fields(operator, {field: value.shape}).get(field)}
 
 
-def _read_json(body: NDArray[np.uint8]) -> Any:
+def read_json(body: NDArray[np.uint8]) -> Any:
     return json.loads(body.tobytes())
 
 
 def get(path: str, *, retry: bool = True) -> Request:
-    return Request(path, _read_json, retry=retry)
+    return Request(path, read_json, retry=retry)
 
 
 class Requests:

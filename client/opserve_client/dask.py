@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from opserve_core.boxes import Box, shape_of, slices_of
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import Call, Operator, Operators
+from opserve_core.operators.functions import as_tuple
 from opserve_core.splitting import splitter_for
 from opserve_core.splitting.pieces import Piece
 from opserve_core.splitting.planes import PlaneSplitter
@@ -83,7 +84,7 @@ class _ChunkTask(NamedTuple):
         }
         arrays = self.piece.inputs(lambda name, box: boxes[name, box])
         results = self.provider.function(self.operator)(**arrays, **self.piece.options)
-        named = zip(self.piece.writes, results if isinstance(results, tuple) else [results], strict=True)
+        named = zip(self.piece.writes, as_tuple(results), strict=True)
         return self.piece.rebased(dict(named))
 
 

@@ -5,6 +5,11 @@ from typing import NamedTuple
 BYTES_PER_WORK = 8  # that a kernel reads or writes in the time of one tap
 
 
+def flag(name: str) -> str:
+    """As a command spells a setting or a field, and so as a refusal cites a limit."""
+    return "--" + name.replace("_", "-")
+
+
 class Limits(NamedTuple):
     """As `GET /limits` gives them, under the names of their settings."""
 

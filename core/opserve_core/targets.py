@@ -26,6 +26,12 @@ def named_targets(outputs: Mapping[str, TensorSpec], out: Any, indices: Any) -> 
             yield name, "indices" if name == "indices" else "out", array
 
 
+def target_arguments(targets: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `named_targets`: `out=` and `indices=`, from an array for every result or for none."""
+    arguments = {"out": tuple(array for name, array in targets.items() if name != "indices")} if targets else {}
+    return arguments | ({"indices": targets["indices"]} if "indices" in targets else {})
+
+
 def steps_by_elements(array: Array) -> bool:
     return not any(stride % array.itemsize for stride in array.strides)
 

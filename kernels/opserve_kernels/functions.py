@@ -1,7 +1,6 @@
 """The operators as in-process calls."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -15,7 +14,7 @@ from opserve_core.tensors import Array, TensorSpec
 
 from .arrays import as_array, is_foreign
 from .devices import backend_for, home_of, resolve
-from .plans import Plan, cached_plans
+from .plans import Plan, cached_plans, remember
 
 
 class InProcessFunction(Function[Arguments, Any]):
@@ -41,7 +40,7 @@ class InProcessFunction(Function[Arguments, Any]):
 
     def _key(self, call: Call) -> tuple[Any, ...]:
         """Its start, to which each tensor's layout is added. Lists cannot be hashed, and True must not pass for 1."""
-        return self, repr(self._options_of(call))
+        return repr(self._options_of(call)), self
 
     def _check_and_run(self, operator: Operator, call: Call) -> Any:
         arrays: dict[str, Array] = {name: as_array(value, name) for name, value in call.tensors().items()}
@@ -51,7 +50,7 @@ class InProcessFunction(Function[Arguments, Any]):
         if (plan := cached_plans.get(key)) is None:
             specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
             plan = self._plan(call, specs, home_of(next(iter(arrays.values()))))
-            cached_plans.put(key, plan, sys.getsizeof(key[1]) + plan._cached_bytes)
+            remember(key, plan)
         return plan(*arrays.values(), out=call.out, indices=call.indices_target())
 
     def _plan(self, call: Call, specs: dict[str, Any], home: str) -> Plan:

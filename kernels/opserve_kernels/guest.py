@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +12,7 @@ from .cpu.threads import Team, borrowed_team
 from .cuda.library import cupy_for
 from .forks import compiling
 from .plans import Plan, cached_plans
+from .plans import remember as remember
 
 _is_forked = False  # OpenMP would then wait for ever for the parent's threads
 
@@ -36,11 +36,6 @@ def openmp_team(library_path: str, count_threads: Callable[[], int]) -> Team | N
 
 
 remembered = cached_plans.get
-
-
-def remember(key: tuple[Any, ...], plan: Plan) -> None:
-    """The key starts with its only large part."""
-    cached_plans.put(key, plan, sys.getsizeof(key[0]) + plan._cached_bytes)
 
 
 def run_on_team(team: Team | None, plan: Plan, arrays: dict[str, Array]) -> Any:

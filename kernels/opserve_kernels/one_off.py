@@ -1,5 +1,6 @@
 """Running a problem once, as a command or a check does."""
 
+from opserve_core.operators.functions import as_tuple
 from opserve_core.problem import Problem
 from opserve_core.splitting.pieces import Arrays
 
@@ -19,4 +20,4 @@ def quickest_backend(problem: Problem, device: str = "cpu") -> Backend:
 def compute(problem: Problem, arrays: Arrays, backend: Backend | None = None) -> Arrays:
     """For arrays that are in memory, and laid out as the problem says."""
     results = Plan(problem, backend or quickest_backend(problem))(*(arrays[field] for field in problem.inputs))
-    return dict(zip(problem.outputs, results if isinstance(results, tuple) else [results], strict=True))
+    return dict(zip(problem.outputs, as_tuple(results), strict=True))

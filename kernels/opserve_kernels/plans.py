@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -130,3 +131,8 @@ class Plan:
             check_target(array, self.outputs[name], {**inputs, **given}, field)
             given[name] = array
         return given
+
+
+def remember(key: tuple[Any, ...], plan: Plan) -> None:
+    """Keep it in `cached_plans`. The key starts with its only large part."""
+    cached_plans.put(key, plan, sys.getsizeof(key[0]) + plan._cached_bytes)

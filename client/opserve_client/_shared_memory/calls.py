@@ -1,7 +1,6 @@
 """A request whose tensors travel in shared memory."""
 
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from .._http.conversations import Blocking, Conversation
 from .._http.endpoint import Request
 from .._http.processes import PerProcess
 from .._progress import ignore_progress
-from .._requests import Requests
+from .._requests import Requests, read_json
 from ..errors import OpserveError, TooLargeError
 from .regions import Region, RegionPool
 
@@ -73,7 +72,7 @@ class SharedMemory:
         body = wire.encode({"key": region.name, "byte_size": region.nbytes}, wire.JSON)
         path = f"/v2/systemsharedmemory/region/{region.name}/register"
         with region.named():
-            yield Request(path, lambda reply: json.loads(reply.tobytes()), body, wire.JSON, progress=ignore_progress)
+            yield Request(path, read_json, body, wire.JSON, progress=ignore_progress)
         return region
 
     def _call(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from opserve_core.operators import OPERATORS, Operator, averages, depthwise_conv, extremes, max_unpool
+from opserve_core.operators.functions import as_tuple
 
 from .._arguments import plain_fields
 from .._layers import checked_arguments
@@ -136,8 +137,7 @@ class TorchOperator:
             return [None] * len(self.tensor_names)
         saved = dict(zip(self._gradient.tensor_names, ctx.saved_tensors, strict=True))
         results = self._gradient.call(ctx.provider, ctx.fields | saved | {"grad_output": grad_output})
-        results = results if isinstance(results, tuple) else (results,)
-        found = dict(zip(self._gradient.operator.results, results, strict=True))
+        found = dict(zip(self._gradient.operator.results, as_tuple(results), strict=True))
         wanted = zip(self.tensor_names, are_wanted, strict=False)
         return [found[f"grad_{name}"] if is_wanted else None for name, is_wanted in wanted]
 

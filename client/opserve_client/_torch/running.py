@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from opserve_core.operators import Operator
+from opserve_core.operators.functions import as_tuple
+from opserve_core.targets import target_arguments
 
 from .._arrays import as_source, to_torch
 from .._layers import checked_arguments
@@ -26,13 +28,10 @@ def _tensors_in(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, A
 def _run_on_gpu(guest: Any, function: Any, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """The results come from PyTorch's allocator, so that no second pool competes for the GPU's memory."""
     results = empty_results(operator, arguments)
-    targets = {"out": tuple(tensor for name, tensor in results.items() if name != "indices")}
-    if "indices" in results:
-        targets["indices"] = results["indices"]
     tensors = {name: tensor.detach().resolve_neg() for name, tensor in _tensors_in(operator, arguments).items()}
     device = arguments[operator.tensors[0]].device
     with guest.on_cuda_stream(device.index, torch.cuda.current_stream(device).cuda_stream):
-        function(**{**arguments, **tensors, **targets})
+        function(**{**arguments, **tensors, **target_arguments(results)})
     return list(results.values())
 
 
@@ -71,4 +70,4 @@ def run(provider: Provider, operator: Operator, arguments: Mapping[str, Any]) ->
         return _run_on_gpu(guest, provider.function(operator), operator, checked_arguments(operator, arguments))
     else:
         results = _run_on_cpu(guest, provider, operator, arguments)
-    return list(map(to_torch, results)) if isinstance(results, tuple) else [to_torch(results)]
+    return list(map(to_torch, as_tuple(results)))

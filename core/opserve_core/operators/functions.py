@@ -26,6 +26,11 @@ Submit: TypeAlias = Callable[[Operator, Call], Any]
 AtEachRank: TypeAlias = tuple[_Function, _Function, _Function]
 
 
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """What a function gave, which is a tuple only if it has several results."""
+    return results if isinstance(results, tuple) else (results,)
+
+
 def definition_of(constructor: Callable[..., Call]) -> type[Call]:
     """The class behind a name like `MaxPool[bool]`."""
     return cast(type[Call], get_origin(constructor) or constructor)

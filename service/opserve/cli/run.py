@@ -8,8 +8,10 @@ import typer
 
 from opserve_client import Client, OpserveError
 from opserve_core.operators import Operator
+from opserve_core.operators.functions import as_tuple
 from opserve_core.problem import Problem
 from opserve_core.tables import table
+from opserve_core.targets import target_arguments
 from opserve_core.tensors import TensorSpec
 
 from . import images
@@ -25,19 +27,15 @@ from .usage import ApiKey, Mistake, Url, parameter
 def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
     operator = Operator(problem.definition, problem.rank)
     arguments = {**sources, **window_fields(operator, flags), "device": flags["device"]}
-    if targets:
-        arguments["out"] = tuple(target for name, target in targets.items() if name != "indices")
-    if "indices" in targets:
-        arguments["indices"] = targets["indices"]
     try:
         with (
             progress_bars("sent", "received") as report,
             Client(flags["url"], api_key=flags["api_key"], progress=report) as client,
         ):
-            results = getattr(client, operator.function_name)(**arguments)
+            results = getattr(client, operator.function_name)(**arguments, **target_arguments(targets))
     except OpserveError as error:
         raise Mistake(str(error)) from None
-    return dict(zip(problem.outputs, results if isinstance(results, tuple) else [results], strict=True))
+    return dict(zip(problem.outputs, as_tuple(results), strict=True))
 
 
 def _compute_here(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
