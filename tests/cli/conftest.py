@@ -1,5 +1,6 @@
 import shlex
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -27,3 +28,8 @@ def opserve(monkeypatch, capsys, tmp_path):
         return Outcome(exit.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+def snapshot():
+    """Everything in the current folder."""
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}

@@ -14,6 +14,7 @@ import zarr
 import opserve_kernels
 from opserve_client import _dispatch
 from opserve_core.splitting import sizing
+from tests.cli.conftest import snapshot
 from tests.compare import assert_identical
 from tests.server import environment
 
@@ -32,10 +33,6 @@ def where(request, monkeypatch, server_url):
 
 def save_zarr(name, array=VOLUME, **options):
     zarr.create_array(name, data=array, chunks=(8, 16, 16), **options)
-
-
-def snapshot():
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
 @pytest.mark.parametrize("source", ["x.npy", "fortran.npy", "x.zarr/", "old.zarr", "group.zarr:a/0", "group.zarr/a/0"])

@@ -51,6 +51,10 @@ def path_and_member(text: str) -> tuple[str, str | None]:
     return (picked[1], picked[2]) if picked else (text, None)
 
 
+def real_path(text: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
 def is_zarr(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
 

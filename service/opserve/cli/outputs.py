@@ -6,7 +6,7 @@ import secrets
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from opserve_core.tensors import TensorSpec
 
 from . import images
 from .extras import library
-from .files import ARCHIVE, ARRAY, SUFFIXES, ZARR, blaming, is_zarr, suffix_of
+from .files import ARCHIVE, ARRAY, SUFFIXES, ZARR, blaming, is_zarr, path_and_member, real_path, suffix_of
+from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_archive, lost_from_zarr
 from .stored_arrays import NewNpyArray, ZarrArray
 from .usage import Mistake
+from .zarr_groups import groups_around, open_group, refresh_listings
 
 
 def _remove(path: Path) -> None:
@@ -35,29 +37,67 @@ def _flush(path: Path) -> None:
             os.fsync(opened.fileno())
 
 
+def _format_of(text: str) -> str:
+    if suffix_of(text) in SUFFIXES:
+        return suffix_of(text)
+    if any(suffix_of(folder.name) == ZARR for folder in Path(text).parents):
+        return ZARR
+    rule = "end the name with .npz, .zarr or .zarr/NAME for all results, or with .npy, .png or .tif for one"
+    raise Mistake(f"--output {text}: {rule}")
+
+
 class Output:
-    def __init__(self, text: str) -> None:
-        if suffix_of(text) not in SUFFIXES:
-            rule = "end the name with .npz or .zarr for all results, or with .npy, .png or .tif for one"
-            raise Mistake(f"--output {text}: {rule}")
-        self.text, self.suffix = text, suffix_of(text)
+    def __init__(self, text: str, inputs: Collection[str], overwrite: bool) -> None:
+        self.text, self.suffix = text, _format_of(text)
         self.holds_several = self.suffix in (ARCHIVE, ZARR)
-        self._path = Path(os.path.realpath(os.path.expanduser(text)))
-        self._draft = self._path.with_name(f".opserve-{secrets.token_hex(8)}")
+        self._inputs = [real_path(path_and_member(input)[0]) for input in inputs]
+        self._overwrite = overwrite
+        self._is_member = self.suffix != suffix_of(text)  # of a Zarr group
+        self._path = self._root = real_path(text)
+        # Groups that are not there yet are a part of the draft.
+        while self._is_member and not self._root.parent.exists():
+            self._root = self._root.parent
+        self._draft = self._root.with_name(f".opserve-{secrets.token_hex(8)}")
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         return blaming(f"--output {self.text}")
+
+    def _check_place(self) -> None:
+        if self.suffix != ZARR:
+            if self._path.exists() and not self._path.is_file():
+                raise OSError("it is not an ordinary file")
+            return
+        if self._path.exists() and not is_zarr(self._path) and any(self._path.iterdir()):
+            raise OSError("it is a folder of other files")
+        if self._path.name in ZARR_METADATA:
+            raise OSError("Zarr keeps that name for itself")
+        starts_a_group = suffix_of(self._root.name) == ZARR
+        if self._is_member and not starts_a_group and not groups_around(self._root):
+            raise OSError(f"{self._root.parent} is not a Zarr group")
+
+    def _check_nothing_is_lost(self) -> None:
+        if self._overwrite or not self._path.exists():
+            return
+        lost, instead = [], "another name"
+        if self.suffix == ZARR and is_zarr(self._path):
+            paths = lost_from_zarr(self._path, needs_signature=self._is_member)
+            lost = [str(path.relative_to(self._path.parent)) for path in paths]
+            if open_group(self._path) is not None:
+                instead = f"-o {self.text.rstrip('/')}/NAME"
+        elif self._path in self._inputs:
+            lost = lost_from_archive(self._path)
+        if lost:
+            names = ", ".join(lost[:10]) + (f" and {len(lost) - 10} more" if len(lost) > 10 else "")
+            raise OSError(f"replacing it would lose {names}; give {instead}, or --overwrite")
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:
         """A bad path fails here, before the work."""
         with self.blamed():
+            self._check_place()
+            self._check_nothing_is_lost()
             if self.suffix == ZARR:
-                if self._path.exists() and not is_zarr(self._path) and any(self._path.iterdir()):
-                    raise OSError("it is a folder of other files")
                 self._draft.mkdir()
-            elif self._path.exists() and not self._path.is_file():
-                raise OSError("it is not an ordinary file")
             else:
                 self._draft.touch(exist_ok=False)
         # By default this signal would end the process at once, and leave the draft behind.
@@ -80,8 +120,9 @@ class Output:
 
     def _open_zarr(self, specs: Mapping[str, TensorSpec], input: Any) -> dict[str, Any]:
         zarr = library("zarr", extra="zarr")
-        if len(specs) > 1:
-            zarr.create_group(self._draft)
+        groups = groups_around(self._root)
+        zarr_format = next(iter(groups.values())).metadata.zarr_format if groups else 3
+        place = self._path.relative_to(self._root)
         arrays: dict[str, ZarrArray] = {}
         for name, spec in specs.items():
             if spec.dtype == BFLOAT16:
@@ -90,7 +131,10 @@ class Output:
             model = next(iter(arrays.values()), input)
             chunks = model.chunks if isinstance(model, ZarrArray) and len(model.shape) == len(spec.shape) else None
             array = zarr.create_array(
-                self._draft / name if len(specs) > 1 else self._draft,
+                self._draft,
+                name="/".join((place / name if len(specs) > 1 else place).parts),
+                zarr_format=zarr_format,
+                attributes=SIGNATURE if self._is_member else None,
                 shape=spec.shape,
                 dtype=spec.dtype,
                 chunks=tuple(map(min, chunks, np.maximum(spec.shape, 1).tolist())) if chunks else "auto",
@@ -108,11 +152,14 @@ class Output:
                     else:
                         images.write(file, self.suffix, next(iter(results.values())), image_axes)
             _flush(self._draft)
+            self._check_nothing_is_lost()  # again, as the work may have taken hours
             self._take_name()
+            if self.suffix == ZARR:
+                refresh_listings(self._root)
 
     def _take_name(self) -> None:
         if not self._path.is_dir():
-            self._draft.replace(self._path)
+            self._draft.replace(self._root)
             return
         # A folder cannot replace another in one step. The old one is removed only once the new one is in its place.
         old = self._path.with_name(f"{self._path.name}.old-{secrets.token_hex(4)}")

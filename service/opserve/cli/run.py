@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -59,7 +59,7 @@ def _image_axes(output: Output, problem: Problem, arrangement: Arrangement) -> s
 
 
 def _run(operator: Operator, flags: dict[str, Any]) -> None:
-    output = Output(flags["output"])
+    output = Output(flags["output"], [flags[name] for name in operator.tensors if flags[name]], flags["overwrite"])
     with output.drafting():
         sources, arrangement = load_tensors(operator, operator.tensors, flags)
         flags = flags | {"data_format": arrangement.data_format}
@@ -92,11 +92,14 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
 
 def command(operator: Operator) -> Any:
     about = (
-        f"A .npz or .zarr for {', '.join(operator.results)}; or a .npy, .png or .tif for one result, without indices."
+        f"A .npz, .zarr or GROUP.zarr/NAME for {', '.join(operator.results)}; "
+        "or a .npy, .png or .tif for one result, without indices."
     )
+    overwrite = typer.Option("--overwrite", help="Replace a Zarr group or an archive even if other data is lost.")
     options = [
         *operator_options(operator, "FILE"),
         option("output", "FILE", about, "-o", required=True),
+        parameter("overwrite", Annotated[bool, overwrite], False),
         option("device", "NAME", "cpu, cuda, cuda:N, or auto, which in process is the CPU.", default="auto"),
         parameter("url", Url),
         parameter("api_key", ApiKey),

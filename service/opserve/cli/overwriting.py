@@ -1,0 +1,48 @@
+"""What replacing an output would lose, beyond the one array or file that the user named."""
+
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from opserve_core.operators import OPERATORS
+
+from .extras import library
+from .files import is_zarr
+
+SIGNATURE = {"written_by": "opserve"}  # the attributes of a result that is put in a group
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+_CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
+
+
+def _are_results(names: Collection[str]) -> bool:
+    """Several results are known by their names, as an archive has no place for a signature."""
+    return len(names) > 1 and any(set(names) <= set(operator.results) for operator in OPERATORS.values())
+
+
+def lost_from_archive(path: Path) -> list[str]:
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+    return [] if len(names) == 1 or _are_results(names) else names
+
+
+def lost_from_zarr(path: Path, *, needs_signature: bool) -> Iterator[Path]:
+    if not is_zarr(path):
+        yield path
+        return
+    zarr = library("zarr", extra="zarr")
+    node = zarr.open(path, mode="r")
+    entries = sorted(entry for entry in path.iterdir() if entry.name not in ZARR_METADATA)
+    if isinstance(node, zarr.Array):
+        if needs_signature and not SIGNATURE.items() <= dict(node.attrs).items():
+            yield path
+        else:
+            yield from (entry for entry in entries if not _CHUNK_NAME.fullmatch(entry.name))
+        return
+    are_results = _are_results([entry.name for entry in entries])
+    for entry in entries:
+        yield from lost_from_zarr(entry, needs_signature=not are_results)
+    if node.attrs:
+        yield path / "attributes"
