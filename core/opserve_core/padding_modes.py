@@ -11,7 +11,7 @@ from .windows import AXIS_NAMES, Axis
 
 
 class PaddingMode(enum.IntEnum):
-    """A convolution's one attribute. The examples pad `a b c` by two on the left."""
+    """The examples pad `a b c` by two on the left."""
 
     ZEROS = 0
     REFLECT = 1  # c b | a b c

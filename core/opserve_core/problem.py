@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .data_formats import DataFormat, channels_first
+from .padding_modes import PaddingMode
 from .tensors import Array, TensorSpec
 from .windows import Axis
 
 if TYPE_CHECKING:
     from .operators.call import Call
 
-MOST_ATTRIBUTES = 4
+
+class Divisor(NamedTuple):
+    """An average divides a window's sum by `fixed` or, if that is 0, by the number of its cells."""
+
+    fixed: int = 0
+    counts_padding: bool = False  # what ceil_mode adds past the padding never counts
 
 
 def is_parameter(name: str) -> bool:
@@ -32,7 +38,8 @@ class Problem:
     axes: tuple[Axis, ...]  # depth, height, width, with unit axes in front for lower ranks; all unit with no window
     has_window: bool
     taps: int  # the arithmetic that it takes: for a window, outputs x taps
-    attributes: tuple[int, ...]  # the operator's own, as a named tuple that its definition describes
+    padding_mode: PaddingMode
+    divisor: Divisor
 
     @property
     def output_bytes(self) -> int:
@@ -50,8 +57,3 @@ class Problem:
         return {
             name: array if name.endswith("bias") else self.format_of(name).view(array) for name, array in arrays.items()
         }
-
-
-def padded_attributes(attributes: tuple[int, ...]) -> tuple[int, ...]:
-    """As compiled kernels take them: always the same number."""
-    return attributes + (0,) * (MOST_ATTRIBUTES - len(attributes))

@@ -4,17 +4,18 @@ Only the names in `__all__` are public.
 """
 
 from opserve_core.errors import ArgumentError
+from opserve_core.operators import OPERATORS as _OPERATORS
 from opserve_core.operators import averages as _averages
 from opserve_core.operators import depthwise_conv as _conv
 from opserve_core.operators import extremes as _extremes
 from opserve_core.operators import max_unpool as _unpool
 from opserve_core.tensors import TensorSpec
 
-from . import guest as _guest  # noqa: F401
-from .cpu.threads import get_num_threads, set_num_threads
-from .errors import DeviceLostError, NoSuchDeviceError
-from .functions import at_each_rank as _at_each_rank
-from .plans import Plan
+from .api import guest as _guest  # noqa: F401
+from .api.functions import at_each_rank as _at_each_rank
+from .api.plans import Plan
+from .runtime.errors import DeviceLostError, NoSuchDeviceError
+from .runtime.threads import get_num_threads, set_num_threads
 
 max_pool1d, max_pool2d, max_pool3d = _at_each_rank(_extremes.MaxPool[bool])
 max_unpool1d, max_unpool2d, max_unpool3d = _at_each_rank(_unpool.MaxUnpool)
@@ -37,54 +38,6 @@ adaptive_avg_pool1d_backward, adaptive_avg_pool2d_backward, adaptive_avg_pool3d_
     _averages.AdaptiveAvgPoolBackward
 )
 
-__all__ = [
-    "ArgumentError",
-    "DeviceLostError",
-    "NoSuchDeviceError",
-    "Plan",
-    "TensorSpec",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool1d_backward",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool2d_backward",
-    "adaptive_avg_pool3d",
-    "adaptive_avg_pool3d_backward",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool1d_backward",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool2d_backward",
-    "adaptive_max_pool3d",
-    "adaptive_max_pool3d_backward",
-    "avg_pool1d",
-    "avg_pool1d_backward",
-    "avg_pool2d",
-    "avg_pool2d_backward",
-    "avg_pool3d",
-    "avg_pool3d_backward",
-    "depthwise_conv1d",
-    "depthwise_conv1d_backward",
-    "depthwise_conv2d",
-    "depthwise_conv2d_backward",
-    "depthwise_conv3d",
-    "depthwise_conv3d_backward",
-    "get_num_threads",
-    "max_pool1d",
-    "max_pool1d_backward",
-    "max_pool2d",
-    "max_pool2d_backward",
-    "max_pool3d",
-    "max_pool3d_backward",
-    "max_unpool1d",
-    "max_unpool1d_backward",
-    "max_unpool2d",
-    "max_unpool2d_backward",
-    "max_unpool3d",
-    "max_unpool3d_backward",
-    "min_pool1d",
-    "min_pool1d_backward",
-    "min_pool2d",
-    "min_pool2d_backward",
-    "min_pool3d",
-    "min_pool3d_backward",
-    "set_num_threads",
-]
+__all__ = ["ArgumentError", "DeviceLostError", "NoSuchDeviceError", "Plan", "TensorSpec"]
+__all__ += ["get_num_threads", "set_num_threads"]
+__all__ += [operator.function_name for operator in _OPERATORS.values()]

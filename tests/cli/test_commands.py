@@ -18,7 +18,7 @@ from opserve.cli.flags import parse_value
 from opserve.cli.usage import Mistake
 from opserve_client import Client
 from opserve_core.operators import OPERATORS
-from opserve_kernels import one_off
+from opserve_kernels.api import one_off
 from tests.compare import assert_identical
 from tests.server import OPSERVE, environment, running_server
 

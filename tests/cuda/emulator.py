@@ -25,8 +25,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda.backend import CudaBackend
+from opserve_kernels.runtime.buffers import BufferPool
 from tests.programs import require
 
 HERE = Path(__file__).parent

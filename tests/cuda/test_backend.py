@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from opserve_kernels import DeviceLostError, NoSuchDeviceError, TensorSpec
-from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda import memory
 from opserve_kernels.cuda.backend import CudaBackend
 from opserve_kernels.cuda.discovery import Discovery, Gpu, discover
 from opserve_kernels.cuda.library import as_cupy_array
+from opserve_kernels.runtime.buffers import BufferPool
 from tests import problems
 from tests.compare import assert_identical
 from tests.cuda.emulator import CUDARuntimeError, EmulatedGpu, compile_with_gxx

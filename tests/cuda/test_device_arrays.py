@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import opserve_kernels as ok
-from opserve_kernels import devices
-from opserve_kernels.plans import cached_plans
+from opserve_kernels.api import devices
+from opserve_kernels.api.plans import cached_plans
 from tests import problems
 from tests.compare import assert_identical
 from tests.cuda.requirements import real_cupy, real_gpu

@@ -7,9 +7,9 @@ import pytest
 
 from opserve_core.dtypes import ALL_DTYPES
 from opserve_kernels import TensorSpec
-from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cuda.library import status_of
 from opserve_kernels.cuda.memory import DeviceMemory
+from opserve_kernels.runtime.buffers import BufferPool
 from tests.cuda.requirements import real_cupy
 
 

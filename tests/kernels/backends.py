@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from opserve_kernels import TensorSpec
-from opserve_kernels.backend import prepare
+from opserve_kernels.runtime.backend import prepare
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.requirements import real_gpu
 from tests.kernels.fenced import FencedCpuBackend, FencedNumpyBackend

@@ -8,9 +8,9 @@ import numpy as np
 
 from opserve_core.tensors import reach
 from opserve_kernels import TensorSpec
-from opserve_kernels.buffers import BufferPool
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.reference.backend import NumpyBackend
+from opserve_kernels.runtime.buffers import BufferPool
 
 POISON = 0x7E  # as a number of any type it is large, so it wins a window that reads it
 protect = ctypes.CDLL(None).mprotect

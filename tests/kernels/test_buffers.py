@@ -1,7 +1,7 @@
 import numpy as np
 
 from opserve_kernels import TensorSpec
-from opserve_kernels.buffers import BufferPool
+from opserve_kernels.runtime.buffers import BufferPool
 
 MIB = 1 << 20
 

@@ -14,9 +14,9 @@ import opserve_kernels as ok
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import backend as cpu_backend
 from opserve_kernels.cpu.backend import CpuBackend
-from opserve_kernels.cpu.threads import run_split
-from opserve_kernels.cpu_count import available_cpus
-from opserve_kernels.kernel_cache import Kernel
+from opserve_kernels.runtime.cpu_count import available_cpus
+from opserve_kernels.runtime.kernel_cache import Kernel
+from opserve_kernels.runtime.threads import run_split
 from tests import problems
 from tests.compare import assert_identical
 from tests.kernels.backends import backend_named, solve
@@ -80,7 +80,7 @@ def test_outputs_that_bypass_the_cache_are_the_same(monkeypatch, threads, shape,
 
     ordinary = results()
     monkeypatch.setattr("opserve_kernels.cpu.plan.units.STREAMING_BYTES", 0)
-    monkeypatch.setattr("opserve_kernels.cpu.threads.MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("opserve_kernels.runtime.threads.MIN_BYTES_PER_THREAD", 1)
     for count in (1, 3):
         threads(count)
         for got, want in zip(results(), ordinary, strict=True):

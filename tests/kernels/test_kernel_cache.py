@@ -8,7 +8,7 @@ import pytest
 
 from opserve_kernels import Plan, TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
-from opserve_kernels.kernel_cache import Kernel, KernelCache
+from opserve_kernels.runtime.kernel_cache import Kernel, KernelCache
 from tests import problems
 from tests.compare import assert_identical
 

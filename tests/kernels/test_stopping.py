@@ -8,7 +8,7 @@ import pytest
 from opserve_kernels import Plan, TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.reference.backend import NumpyBackend
-from opserve_kernels.stopping import StopFlag, Stopped
+from opserve_kernels.runtime.stopping import StopFlag, Stopped
 from tests import problems
 
 

@@ -14,13 +14,14 @@ from types import SimpleNamespace
 import numpy as np
 
 from opserve.cli import main
+from opserve.engine import opening
 from opserve_kernels import DeviceLostError
-from opserve_kernels.backend import Program
-from opserve_kernels.cuda import backend, discovery
+from opserve_kernels.cuda import discovery
 from opserve_kernels.cuda.source import Variant
-from opserve_kernels.kernel_cache import Kernel, KernelCache
 from opserve_kernels.reference.backend import NumpyBackend
-from opserve_kernels.stopping import current_stop_flag
+from opserve_kernels.runtime.backend import Program
+from opserve_kernels.runtime.kernel_cache import Kernel, KernelCache
+from opserve_kernels.runtime.stopping import current_stop_flag
 
 FOLDER = Path(os.environ["FAULTS"])
 HELD_WORK = 10_000  # `hold` stops only launches with more work than this
@@ -134,5 +135,5 @@ if __name__ == "__main__":
     if is_on("read-only"):
         sys.addaudithook(refuse_writes)
     else:
-        backend.CudaBackend, discovery.discover, NumpyBackend.prepare = FakeGpu, discover, prepare_with_faults
+        opening.CudaBackend, opening.discover, NumpyBackend.prepare = FakeGpu, discover, prepare_with_faults
     main()

@@ -3,13 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import Annotated, Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from ..arguments import flag, integer
 from ..dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype
 from ..errors import ArgumentError
+from ..problem import Divisor
 from ..windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
 from . import fields
 from .call import Call, Work
@@ -27,20 +28,13 @@ DivisorOverride: TypeAlias = Annotated[
 ]
 
 
-class Divisor(NamedTuple):
-    """The problem's attributes. A window's sum is divided by `fixed` or, if that is 0, by the number of its cells."""
-
-    fixed: Any
-    counts_padding: Any  # 0 or 1. What ceil_mode adds past the padding never counts
-
-
 def _divisor(count_include_pad: object, divisor_override: object) -> Divisor:
     counts_padding = count_include_pad is None or flag(count_include_pad, "count_include_pad")
     if divisor_override is None:
-        return Divisor(0, int(counts_padding))
+        return Divisor(0, counts_padding)
     if not (fixed := integer(divisor_override, "divisor_override", -MOST_DIVISOR, MOST_DIVISOR)):
         raise ArgumentError("divisor_override is 0; use 1 for sums, or leave it out", "divisor_override")
-    return Divisor(fixed, int(counts_padding))
+    return Divisor(fixed, counts_padding)
 
 
 def _with_fixed_count(divisor: Divisor, axes: Sequence[Axis]) -> Divisor:
@@ -71,7 +65,7 @@ def _fixed_windows(
 def _adaptive_windows(sizes: Sequence[int], output_size: object, dtype: Dtype) -> tuple[tuple[Axis, ...], Divisor]:
     axes = adaptive_axes(sizes, output_size)
     _check_window_size(axes, dtype, "output_size")
-    return axes, _with_fixed_count(Divisor(fixed=0, counts_padding=0), axes)
+    return axes, _with_fixed_count(Divisor(), axes)
 
 
 @dataclass
@@ -93,7 +87,7 @@ class AverageBackward(Call):
         check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
         result = self.result_like(gradient, shape, data_format)
         taps = gradient.size + result.size * taps_per_window([axis.transposed() for axis in axes])
-        return Work(data_format, {"grad_input": result}, taps, axes, divisor)
+        return Work(data_format, {"grad_input": result}, taps, axes, divisor=divisor)
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:
@@ -134,7 +128,7 @@ class AdaptiveAvgPoolBackward(AverageBackward):
 
 @dataclass
 class Average(Call):
-    is_exact, is_separable = False, True
+    statistic, is_exact, is_separable = "mean", False, True
 
     input: fields.Input
 
@@ -145,7 +139,7 @@ class Average(Call):
         data_format = self.check_tensor(self.input, "input", rank, AVERAGED_DTYPES)
         axes, divisor = self.windows(self.input.shape[data_format.spatial])
         output = self.result_like(self.input, data_format.resized(self.input.shape, output_sizes(axes)), data_format)
-        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, divisor)
+        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, divisor=divisor)
 
 
 @dataclass

@@ -12,7 +12,8 @@ from ..data_formats import DataFormat, data_format_of, likelier_format
 from ..devices import Device
 from ..dtypes import Dtype
 from ..errors import ArgumentError, shown
-from ..problem import Problem
+from ..padding_modes import PaddingMode
+from ..problem import Divisor, Problem
 from ..tensors import Array, Layout, TensorSpec, dense_strides, is_channels_last
 from ..windows import Axis
 from .checks import check_dtype
@@ -38,7 +39,8 @@ class Work(NamedTuple):
     outputs: dict[str, TensorSpec]
     taps: int
     axes: tuple[Axis, ...] = ()
-    attributes: tuple[int, ...] = ()
+    padding_mode: PaddingMode = PaddingMode.ZEROS
+    divisor: Divisor = Divisor()
 
 
 @dataclass(kw_only=True)
@@ -49,6 +51,8 @@ class Call(ABC):
     summary: ClassVar[str]
 
     results: ClassVar[tuple[str, ...]] = ("output",)  # all that it can give, in order
+    # What it gives for each window, if it pools. Each back end has a file of this name in its `statistics` folder.
+    statistic: ClassVar[str | None] = None
     is_exact: ClassVar[bool] = True  # else floating-point results are sums, and right within rounding
     is_separable: ClassVar[bool] = False  # compiled back ends then take a few taps a cell, whatever the window
     # Its fields are named after this call's arguments and results, and it gives grad_<name> for a tensor.
@@ -68,6 +72,10 @@ class Call(ABC):
     @abstractmethod
     def example(rank: int) -> dict[str, Any]:
         """A small request that runs."""
+
+    @classmethod
+    def is_gradient(cls) -> bool:
+        return "grad_output" in cls.fields()
 
     @classmethod
     @functools.cache
@@ -133,7 +141,8 @@ class Call(ABC):
             axes=(Axis(),) * (3 - len(work.axes)) + work.axes,
             has_window=bool(work.axes),
             taps=work.taps,
-            attributes=work.attributes,
+            padding_mode=work.padding_mode,
+            divisor=work.divisor,
         )
 
     def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:

@@ -77,7 +77,7 @@ class DepthwiseConvBackward(Call):
         }
         multiplier = weight.shape[0] // data_format.channels(input.shape)
         taps = (gradient.size + input.size * multiplier) * taps_per_window(axes) + weight.size
-        return Work(data_format, outputs, taps, axes, (checked_padding_mode(self.padding_mode, axes),))
+        return Work(data_format, outputs, taps, axes, checked_padding_mode(self.padding_mode, axes))
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class DepthwiseConv(Call):
             check_shape(self.bias, "bias", self.weight.shape[:1], "one value per output channel")
         output = self.result_like(self.input, shape, data_format)
         mode = checked_padding_mode(self.padding_mode, axes)
-        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, (mode,))
+        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, mode)
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class AdaptiveMaxPoolBackward(ExtremeBackward):
 
 @dataclass
 class Extreme(Call):
-    results, is_separable = ("output", "indices"), True
+    statistic, results, is_separable = "maximum", ("output", "indices"), True
 
     input: fields.Input
     _: KW_ONLY
@@ -165,7 +165,7 @@ class MinPool(MaxPool[WantsIndices]):
 
     route, function_name = "minpool{}d", "min_pool{}d"
     summary = "{}d min pooling"
-    gradient = MinPoolBackward
+    statistic, gradient = "minimum", MinPoolBackward
 
 
 @dataclass

@@ -14,6 +14,6 @@ from .windows import WindowSplitter
 
 def splitter_for(problem: Problem, options: Mapping[str, Any]) -> PlaneSplitter:
     """`options` are the call's fields that are not tensors."""
-    if problem.definition.gradient is None:
+    if problem.definition.is_gradient():
         return PlaneSplitter(problem, options)
     return WindowSplitter(problem, options) if problem.has_window else UnpoolSplitter(problem, options)

@@ -108,7 +108,7 @@ class WindowSplitter(PlaneSplitter):
         super().__init__(problem, options)
         self._axes = dict(enumerate(problem.axes[-problem.rank :], self.data_format.spatial.start))
         self._fields = problem.definition.fields()
-        self._mode = PaddingMode(*problem.attributes) if "padding_mode" in self._fields else PaddingMode.ZEROS
+        self._mode = problem.padding_mode
 
     def piece(self, box: Box) -> Piece:
         spatial, options = self.data_format.spatial, dict(self.options)

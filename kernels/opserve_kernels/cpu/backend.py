@@ -8,12 +8,19 @@ import numpy as np
 
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array
+from opserve_kernels.reference.backend import prepare_reference
+from opserve_kernels.runtime.backend import HostBackend, Program
+from opserve_kernels.runtime.buffers import BufferPool, host_buffers
+from opserve_kernels.runtime.kernel_cache import (
+    DEFAULT_MAX_KERNELS,
+    LEAST_TAPS_TO_SPECIALISE,
+    Kernel,
+    KernelCache,
+    KernelGroup,
+    Variant,
+)
+from opserve_kernels.runtime.stopping import current_stop_flag
 
-from ..backend import HostBackend, Program
-from ..buffers import BufferPool, host_buffers
-from ..kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache, KernelGroup, Variant
-from ..reference.backend import prepare_reference
-from ..stopping import current_stop_flag
 from .emit.filters import FilterVariant, write_filter_kernel
 from .emit.indexed import IndexedVariant, write_indexed_kernel
 from .emit.spread import SpreadVariant, write_spread_kernel

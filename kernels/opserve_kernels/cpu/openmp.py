@@ -8,9 +8,10 @@ import ctypes
 import functools
 from collections.abc import Callable
 
+from opserve_kernels.runtime.threads import Task, taking_pieces
+
 from .jit.compiler import compile_function
 from .jit.pieces import Order, write_piece_taker
-from .threads import Task, taking_pieces
 
 LEAST_BYTES_FOR_A_KERNEL = 128 << 10  # for each thread
 LEAST_BYTES_FOR_PYTHON = 512 << 10  # each thread must first get the GIL

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array, TensorSpec
+from opserve_kernels.reference.backend import prepare_reference
+from opserve_kernels.reference.index_check import refuse_indices
+from opserve_kernels.runtime.backend import Program
+from opserve_kernels.runtime.buffers import BufferPool, host_buffers
+from opserve_kernels.runtime.errors import DeviceLostError
+from opserve_kernels.runtime.kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache
 
-from ..backend import Program
-from ..buffers import BufferPool, host_buffers
-from ..errors import DeviceLostError
-from ..index_check import refuse_indices
-from ..kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache
-from ..reference.backend import prepare_reference
 from .launches import BLOCK_THREADS, Launch
 from .library import OUT_OF_MEMORY, STICKY_ERRORS, cupy_for, one_line, status_of
 from .memory import DeviceMemory

@@ -8,8 +8,8 @@ import numpy as np
 
 from opserve_core.operators.extremes import MaxPool
 from opserve_core.tensors import TensorSpec
+from opserve_kernels.runtime.errors import NoSuchDeviceError
 
-from ..errors import NoSuchDeviceError
 from .backend import CudaBackend
 from .library import count_gpus, cupy_installed, import_cupy, one_line
 

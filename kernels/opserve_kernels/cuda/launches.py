@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.dtypes import BOOL, FLOAT_DTYPES, limits, sum_dtype
-from opserve_core.problem import padded_attributes
 from opserve_core.tensors import TensorSpec, is_channels_last
 from opserve_core.windows import Axis
 
@@ -91,7 +90,7 @@ class Launch:
         for axis in axes:
             words += [axis.size, axis.kernel, axis.dilation, axis.before, axis.after]
             words += [*_divisor(axis.stride, bits), *_divisor(axis.parts, bits)]
-        words += padded_attributes(attributes)
+        words += (*attributes, 0, 0, 0, 0)[:4]
         self._slots = []
         for name, spec in operands:
             if name:

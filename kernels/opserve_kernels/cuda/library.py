@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..errors import NoSuchDeviceError
+from opserve_kernels.runtime.errors import NoSuchDeviceError
 
 # The runtime and the driver number their errors alike.
 OUT_OF_MEMORY = 2

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from opserve_core.problem import Problem
+from opserve_kernels.runtime.backend import HostBackend, Program
 
-from ..backend import HostBackend, Program
-from ..index_check import check_indices
 from . import convolution, indexed, pooling
+from .index_check import check_indices
 from .patches import BLOCK_CELLS, Tensor
 
 BYTES_PER_CELL = 96  # bounds the temporary arrays that are alive at once

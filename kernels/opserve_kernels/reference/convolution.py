@@ -8,11 +8,10 @@ import numpy as np
 
 from opserve_core.dtypes import sum_dtype
 from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
-from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
 from opserve_core.windows import Axis, unpadded
+from opserve_kernels.lowering.unpadding import add_padding_back
 
-from ..unpadding import add_padding_back
 from .patches import Box, Solver, Solvers, Tensor, boxes, tap_blocks
 
 
@@ -26,7 +25,7 @@ def _gather(tensor: Tensor, batch: slice, channels: Tensor, at: Sequence[Tensor]
 
 def _conv_patches(problem: Problem, input: Tensor, multiplier: int, box: Box) -> Iterator[tuple[Any, Tensor]]:
     """Each block of taps, as an index into the box's part of a weight, with its patches."""
-    axes, mode = problem.axes, PaddingMode(*problem.attributes)
+    axes, mode = problem.axes, problem.padding_mode
     for cells, taps in tap_blocks([axis.kernel for axis in axes], box):
         at = [a.stride * cell - a.before + a.dilation * tap for a, cell, tap in zip(axes, cells, taps, strict=True)]
         at = [mode.copied_cell(position, axis.size) for position, axis in zip(at, axes, strict=True)]
@@ -66,7 +65,7 @@ def _padded_shape(problem: Problem) -> tuple[int, ...]:
 
 
 def _held_by_backward(problem: Problem) -> int:
-    padded_cells = math.prod(_padded_shape(problem)) if PaddingMode(*problem.attributes) else 0
+    padded_cells = math.prod(_padded_shape(problem)) if problem.padding_mode else 0
     return 16 * problem.inputs["weight"].size + 8 * padded_cells
 
 
@@ -79,7 +78,7 @@ def conv_backward(
     grad_weight: Tensor,
     grad_bias: Tensor,
 ) -> None:
-    if mode := PaddingMode(*problem.attributes):
+    if mode := problem.padding_mode:
         padded = np.empty(_padded_shape(problem), sum_dtype(input.dtype))
         _input_gradient(unpadded(problem.axes), grad_output, weight, padded)
         add_padding_back(padded, problem.axes, mode, grad_input)

@@ -9,8 +9,8 @@ from opserve_core.dtypes import sum_dtype
 from opserve_core.operators.extremes import AdaptiveMaxPoolBackward, MaxPoolBackward, MinPoolBackward
 from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
 from opserve_core.problem import Problem
+from opserve_kernels.runtime.blocks import blocks
 
-from ..blocks import blocks
 from .patches import BLOCK_CELLS, Box, Solver, Solvers, Tensor, boxes, normalised
 
 

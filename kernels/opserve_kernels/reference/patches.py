@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from opserve_core.operators import Call
 from opserve_core.problem import Problem
-
-from ..blocks import blocks
+from opserve_kernels.runtime.blocks import blocks
 
 Tensor: TypeAlias = NDArray[Any]
 Box: TypeAlias = tuple[slice, ...]

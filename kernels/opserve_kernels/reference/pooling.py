@@ -55,7 +55,7 @@ def pick(
 
 def divisors_at(problem: Problem, outputs: Sequence[Tensor]) -> Tensor:
     """Of an average, for the outputs at these coordinates."""
-    fixed, counts_padding = averages.Divisor(*problem.attributes)
+    fixed, counts_padding = problem.divisor
     if fixed:
         return np.array(fixed)
     cells = np.array(1)

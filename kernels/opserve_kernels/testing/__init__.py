@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import OPERATORS, Operator
+from opserve_kernels.api.arrays import as_array
+from opserve_kernels.api.devices import backend_for, home_of
 
-from ..arrays import as_array
-from ..devices import backend_for, home_of
 from .answers import Question
 from .report import report_on
 

@@ -15,8 +15,7 @@ from opserve_core.problem import Problem, is_parameter
 from opserve_core.splitting.pieces import Arrays
 from opserve_core.tensors import TensorSpec
 from opserve_core.windows import taps_per_window
-
-from ..one_off import compute
+from opserve_kernels.api.one_off import compute
 
 SUM_EPSILONS = 16  # any sum may be off by this many epsilons of its terms' total magnitude
 

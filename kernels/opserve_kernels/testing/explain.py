@@ -14,8 +14,7 @@ from opserve_core.problem import Problem, is_parameter
 from opserve_core.splitting.pieces import Arrays
 from opserve_core.tables import table
 from opserve_core.windows import AXIS_NAMES, Axis
-
-from ..reference.pooling import divisors_at
+from opserve_kernels.reference.pooling import divisors_at
 
 Place: TypeAlias = tuple[int, ...]
 
@@ -40,7 +39,7 @@ class _Explainer:
         self._mode = PaddingMode.ZEROS
         if "weight" in tensors:
             self._multiplier = len(tensors["weight"]) // self._tensors["input"].shape[1]
-            self._mode = PaddingMode(*problem.attributes)
+            self._mode = problem.padding_mode
 
     def place_of(self, name: str, own: Place) -> Place:
         if is_parameter(name):

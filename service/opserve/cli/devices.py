@@ -12,7 +12,7 @@ from .usage import ApiKey, Mistake, Url, size_text
 
 def _found_here() -> dict[str, Any]:
     from opserve_kernels import get_num_threads
-    from opserve_kernels.cuda.discovery import discover
+    from opserve_kernels.api import discover
 
     found = discover()
     gpus = [{"device": f"cuda:{gpu.index}", **dataclasses.asdict(gpu)} for gpu in found.gpus]

@@ -13,7 +13,7 @@ from opserve_core.splitting.sizing import choose, halvings
 from opserve_core.splitting.storage import Storage, spec_of
 from opserve_core.splitting.threads import run_in_order
 from opserve_kernels import ArgumentError, TensorSpec
-from opserve_kernels.one_off import compute, quickest_backend
+from opserve_kernels.api import compute, quickest_backend
 
 
 def specs_of(arrays: Mapping[str, Any]) -> dict[str, TensorSpec]:

@@ -5,8 +5,7 @@ from typing import Any
 import typer
 
 from opserve_core.operators import Operator
-from opserve_kernels.testing.answers import Question
-from opserve_kernels.testing.report import report_on
+from opserve_kernels.testing import Question, report_on
 
 from ..settings import flag
 from .files import FILES_HELP

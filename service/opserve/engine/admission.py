@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
-from opserve_kernels.buffers import BufferPool
+from opserve_kernels.api import BufferPool
 
 from ..errors import Refusal
 from ..settings import Settings

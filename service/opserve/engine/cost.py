@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from opserve_core.limits import BYTES_PER_WORK
 from opserve_core.problem import Problem
-from opserve_kernels.backend import Program
-from opserve_kernels.kernel_cache import Variant
+from opserve_kernels.api import Program, Variant
 
 MOST_INLINE_WORK = 1 << 17  # a hop to a thread costs about this much
 MOST_LIGHT_WORK = 1 << 23

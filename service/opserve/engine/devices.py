@@ -2,19 +2,22 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from opserve_kernels.backend import BYTES_PER_PASS, Backend, Program, prepare
-from opserve_kernels.buffers import IDLE_SECONDS
-from opserve_kernels.caches import SizedCache
-from opserve_kernels.kernel_cache import KernelGroup
+from opserve_kernels.api import (
+    BYTES_PER_PASS,
+    IDLE_SECONDS,
+    Backend,
+    CudaBackend,
+    KernelGroup,
+    Program,
+    SizedCache,
+    prepare,
+)
 
 from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, WORK_TO_PLAN_A_PASS, Allowance, Cost, cost_of
 from .jobs import Job
 from .workers import WorkerPool
-
-if TYPE_CHECKING:
-    from opserve_kernels.cuda.backend import CudaBackend
 
 PLANNED_JOBS_BYTES = 16 << 20
 
@@ -62,7 +65,7 @@ class Device:
 
 
 class Gpu(Device):
-    def __init__(self, backend: "CudaBackend", index: int, name: str, memory_bytes: int) -> None:
+    def __init__(self, backend: CudaBackend, index: int, name: str, memory_bytes: int) -> None:
         # Each worker has its own stream, so one request's copies overlap another's.
         super().__init__(backend, 2, {"index": index, "name": name, "backend": "cuda"})
         self.cuda, self.memory_bytes = backend, memory_bytes

@@ -10,8 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple, TypeVar
 
 from opserve_kernels import DeviceLostError
-from opserve_kernels.buffers import POOLED_BYTES, BufferPool, Bytes
-from opserve_kernels.kernel_cache import Kernel
+from opserve_kernels.api import POOLED_BYTES, BufferPool, Bytes, Kernel
 
 from ..settings import Settings
 from .admission import Admission, Ticket

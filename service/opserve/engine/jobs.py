@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array
 from opserve_kernels import ArgumentError, TensorSpec
-from opserve_kernels.backend import BYTES_PER_TENSOR, Backend, Program
-from opserve_kernels.stopping import current_stop_flag
+from opserve_kernels.api import BYTES_PER_TENSOR, Backend, Program, current_stop_flag
 
 from .cost import least_work
 

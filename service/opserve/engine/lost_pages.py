@@ -16,6 +16,8 @@ import mmap
 import signal
 from typing import Any
 
+from opserve_kernels.api import compile_native
+
 MOST_WATCHES = 4096
 
 _SA_SIGINFO, _MAP_FIXED, _MAP_NORESERVE = 4, 0x10, 0x4000  # on Linux
@@ -42,41 +44,28 @@ _table = (Watch * MOST_WATCHES)()
 _earlier_action = _SignalAction()
 
 
-def _write_handler(builder: Any, _signal: Any, details: Any, _context: Any) -> None:
-    from llvmlite import ir
-
-    from opserve_kernels.cpu.jit.code import I64, Code, Value, Variable
-
-    code, libc = Code(builder, stop_flag=I64(0)), ctypes.CDLL(None)
+def _write_handler(code: Any, _signal: Any, details: Any, _context: Any) -> None:
+    libc = ctypes.CDLL(None)
 
     def call(name: str, *arguments: Any) -> None:
-        address = I64(ctypes.cast(libc[name], ctypes.c_void_p).value)
-        function = builder.inttoptr(address, ir.FunctionType(I64, [I64] * len(arguments)).as_pointer())
-        builder.call(function, [value.raw for value in code.unify(*arguments)])
+        code.call_address(ctypes.cast(libc[name], ctypes.c_void_p).value, *arguments)
 
-    fault = code.load(Value(code, details) + _FAULT_ADDRESS_OFFSET, I64)
-    first, is_ours = ctypes.addressof(_table), Variable(code.constant(I64, 0))
+    fault, first = code.load(details + _FAULT_ADDRESS_OFFSET), ctypes.addressof(_table)
     with code.loop(first, first + ctypes.sizeof(_table), ctypes.sizeof(Watch)) as watch:
-        start, length, is_lost_at = code.load(watch, I64), code.load(watch + 8, I64), watch + 16
+        start, length, is_lost_at = code.load(watch), code.load(watch + 8), watch + 16
         with code.when((fault - start).within(length)):
-            is_ours.value = code.constant(I64, 1)
-            code.store(is_lost_at, is_ours.value)
+            code.store(is_lost_at, code.integer(1))
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
             call("mmap", start, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
-    with code.when(is_ours.value.equals(0)):
-        call("sigaction", int(signal.SIGBUS), ctypes.addressof(_earlier_action), 0)
-        call("raise", int(signal.SIGBUS))
-    builder.ret(I64(0))
+            code.leave()
+    call("sigaction", int(signal.SIGBUS), ctypes.addressof(_earlier_action), 0)
+    call("raise", int(signal.SIGBUS))
 
 
 @functools.cache
 def install_handler() -> object:
     """Gives what keeps it in memory."""
-    from opserve_kernels.cpu.jit.compiler import compile_function  # on demand, as LLVM is slow to load
-    from opserve_kernels.forks import compiling
-
-    with compiling:
-        address, free = compile_function(_write_handler, argument_count=3)
+    address, free = compile_native(_write_handler, argument_count=3)
     action = _SignalAction(handler=address, flags=_SA_SIGINFO)
     ctypes.CDLL(None).sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(_earlier_action))
     return free

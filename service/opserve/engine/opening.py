@@ -8,9 +8,7 @@ from opserve_core.operators.extremes import MaxPool
 from opserve_core.operators.max_unpool import MaxUnpool
 from opserve_core.problem import Problem
 from opserve_core.tensors import TensorSpec
-from opserve_kernels.backend import Backend
-from opserve_kernels.buffers import BufferPool
-from opserve_kernels.reference.backend import NumpyBackend
+from opserve_kernels.api import Backend, BufferPool, CudaBackend, NumpyBackend, cpu_backend, discover
 
 from ..settings import Settings
 from .devices import Device, Gpu
@@ -41,9 +39,7 @@ def open_cpu(settings: Settings, buffers: BufferPool) -> Device:
         opserve_kernels.set_num_threads(settings.threads)
     backend: Backend = NumpyBackend(buffers)
     if settings.cpu_backend == "llvm":
-        from opserve_kernels.cpu.backend import CpuBackend
-
-        backend = CpuBackend(max_kernels=settings.max_kernels, buffers=buffers)
+        backend = cpu_backend(max_kernels=settings.max_kernels, buffers=buffers)
     _warm(backend)
     threads = opserve_kernels.get_num_threads()
     workers = min(max(2, threads // 2), 16)
@@ -52,9 +48,6 @@ def open_cpu(settings: Settings, buffers: BufferPool) -> Device:
 
 def open_gpus(settings: Settings, buffers: BufferPool) -> tuple[list[Gpu], list[str]]:
     """The GPUs that work, and why any others do not."""
-    from opserve_kernels.cuda.backend import CudaBackend
-    from opserve_kernels.cuda.discovery import discover
-
     found = discover()
     gpus, faults = [], list(found.problems)
     for gpu in found.gpus:

@@ -8,8 +8,7 @@ import opserve_kernels
 from opserve_core.devices import device_name
 from opserve_core.problem import Problem
 from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError
-from opserve_kernels.buffers import BufferPool
-from opserve_kernels.cuda.schedules.pyramids import MOST_SCANNED_TAPS
+from opserve_kernels.api import MOST_SCANNED_TAPS, BufferPool
 
 from ..errors import StartupError
 from ..settings import Settings, flag

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from opserve_kernels.stopping import StopFlag
+from opserve_kernels.api import StopFlag
 
 from .admission import Ticket
 

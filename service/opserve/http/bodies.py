@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from starlette.types import Message
 
 from opserve_core.errors import shown
-from opserve_kernels.stopping import current_stop_flag
+from opserve_kernels.api import current_stop_flag
 
 from ..engine.admission import TINY_INPUT_BYTES, Ticket
 from ..engine.cost import Allowance

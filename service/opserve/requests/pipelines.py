@@ -9,7 +9,7 @@ from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import OPERATORS
 from opserve_core.operators.examples import counting
 from opserve_core.tensors import TensorSpec
-from opserve_kernels.stopping import current_stop_flag
+from opserve_kernels.api import current_stop_flag
 
 from ..engine.cost import WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
 from ..engine.jobs import Job, Step, blame

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from opserve_core.operators import Operator
-from opserve_kernels.caches import SizedCache
+from opserve_kernels.api import SizedCache
 
 from ..engine.cost import MOST_INLINE_WORK, Allowance
 from ..engine.jobs import Job

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opserve_core.operators.averages import Divisor
-
 from ..jit.code import F32, F64, I64, Value
 from ..jit.elements import Element
 from .strips import real_bounds, window_start
@@ -14,7 +12,7 @@ _EXACT_BITS = {F32: 23, F64: 52}
 
 
 def _divisor(attributes: Sequence[Value], counted: Sequence[tuple[Any, Value]], is_uneven: bool, scalar: Any) -> Value:
-    fixed, counts_padding = Divisor(*attributes[:2])
+    fixed, counts_padding = attributes
 
     def converted(number: Value) -> Value:
         return number.resized(I64) if scalar == I64 else number.cast("sitofp", scalar)

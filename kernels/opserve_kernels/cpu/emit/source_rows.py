@@ -4,7 +4,8 @@ Loads are whole vectors, and padding is put in afterwards, so no masked load is 
 they read past a row's ends is still inside the tensor's storage.
 """
 
-from ...buffers import CACHE_LINE
+from opserve_kernels.runtime.buffers import CACHE_LINE
+
 from ..jit.code import BIT, I64, Value
 from .strips import Strip, Walk
 from .variants import WindowVariant

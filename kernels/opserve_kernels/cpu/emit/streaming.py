@@ -4,7 +4,8 @@ An ordinary store fetches its cache line. A streaming store does not, but must b
 rows are not. So a unit is written to the stack, and streamed from there while the next unit is computed.
 """
 
-from ...buffers import CACHE_LINE
+from opserve_kernels.runtime.buffers import CACHE_LINE
+
 from ..jit.code import I8, I64, Code, Value, Variable
 
 STAGE_BYTES = 32 << 10  # the most output in a unit

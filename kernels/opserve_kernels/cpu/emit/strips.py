@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from opserve_core.padding_modes import PaddingMode
+from opserve_kernels.runtime.buffers import CACHE_LINE
 
-from ...buffers import CACHE_LINE
 from ..jit.code import BIT, F64, I32, I64, Code, Operand, Value, Variable
 from ..jit.elements import Element
 from .streaming import Stream

@@ -9,7 +9,6 @@ import numpy as np
 
 from opserve_core.dtypes import Dtype, sum_dtype
 from opserve_core.padding_modes import PaddingMode
-from opserve_core.problem import MOST_ATTRIBUTES
 from opserve_core.windows import Axis
 
 from ..jit.machine import machine
@@ -123,7 +122,7 @@ class WindowSizes:
     target: tuple[Any, ...] = (0,) * 5
     indices: tuple[Any, ...] = (0,) * 5
     readable: tuple[Any, ...] = (0, 0)  # the source's storage, as offsets from its address
-    attributes: tuple[Any, ...] = (0,) * MOST_ATTRIBUTES  # the problem's, for the reduction
+    attributes: tuple[Any, ...] = (0,) * 2  # the problem's, for the reduction
     bias_stride: Any = 0
     padding_rule: Any = PaddingRule.EITHER
     unit_images: Any = 1  # only a weight's gradient has more

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from ...buffers import CACHE_LINE
+from opserve_kernels.runtime.buffers import CACHE_LINE
 
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -160,8 +160,8 @@ class Variable:
 class Code:
     """The kernel being emitted."""
 
-    def __init__(self, builder: Any, stop_flag: Any) -> None:
-        self.builder, self._stop_flag = builder, Value(self, stop_flag)
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
 
     def emit(self, instruction: str, *operands: Any) -> Value:
         return Value(self, getattr(self.builder, instruction)(*(getattr(item, "raw", item) for item in operands)))
@@ -172,6 +172,15 @@ class Code:
         name = ".".join(["llvm", name, *map(_suffix, overloads)])
         module = self.builder.module
         return self.emit("call", module.globals.get(name) or ir.Function(module, signature, name), raws)
+
+    def call_address(self, address: Operand, *arguments: Operand) -> None:
+        """Of a C function that takes integers."""
+        function, *words = (word.raw for word in self.unify(address, *arguments))
+        signature = ir.FunctionType(I64, [I64] * len(words))
+        self.builder.call(self.builder.inttoptr(function, signature.as_pointer()), words)
+
+    def integer(self, number: int) -> Value:
+        return self.constant(I64, number)
 
     def constant(self, scalar: Any, number: float, lanes: int = 0) -> Value:
         if not lanes:
@@ -218,10 +227,14 @@ class Code:
                 yield at
 
     def return_if_stopped(self) -> None:
-        """Every loop that can run for long has this inside it."""
-        raised = self.builder.load_atomic(self._stop_flag.cast("inttoptr", POINTER).raw, "monotonic", 1, typ=I8)
+        """Every loop that can run for long has this inside it. A kernel's first argument is its stop flag."""
+        stop_flag = self.builder.inttoptr(self.builder.function.args[0], POINTER)
+        raised = self.builder.load_atomic(stop_flag, "monotonic", 1, typ=I8)
         with self.when(~Value(self, raised).equals(0), likely=False):
-            self.builder.ret(I64(0))
+            self.leave()
+
+    def leave(self) -> None:
+        self.builder.ret(I64(0))
 
     @contextmanager
     def odometer(self, start: Value, stop: Value, extents: Sequence[Value]) -> Iterator[list[Value]]:
@@ -256,7 +269,7 @@ class Code:
         slot.align = CACHE_LINE
         return self.emit("ptrtoint", slot, I64)
 
-    def load(self, address: Value, scalar: Any, lanes: int = 0) -> Value:
+    def load(self, address: Value, scalar: Any = I64, lanes: int = 0) -> Value:
         kind = ir.VectorType(scalar, lanes) if lanes else scalar
         return Value(self, self.builder.load(address.cast("inttoptr", POINTER).raw, align=1, typ=kind))
 

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from ...kernel_cache import Kernel
+from opserve_kernels.runtime.kernel_cache import Kernel
+
 from .code import I64, Code, Value
 from .machine import machine
 
 # A kernel takes addresses and counts: its stop flag, its sizes and strides, four tensors, its first and its end unit.
 # Only integers cross into it, so alignment and flags never recompile it.
-_ARGUMENTS = 8
-KERNEL_TYPE = ir.FunctionType(I64, [I64] * _ARGUMENTS)
-_Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * _ARGUMENTS)  # a call releases the GIL
+KERNEL_ARGUMENTS = 8
+_Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * KERNEL_ARGUMENTS)  # a call releases the GIL
 
 # A kernel that has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
 BoundKernel: TypeAlias = Callable[[int, int, int, int, int, int, int], int]
@@ -30,12 +30,14 @@ def _target_machine() -> Any:
     return target.create_target_machine(machine().name, machine().features, reloc="pic", codemodel="small", jit=True)
 
 
-def _emit(write: Callable[..., None], argument_count: int) -> str:
+def _emit(write: Callable[..., Value | None], argument_count: int) -> str:
     module = ir.Module()
     module.triple, module.data_layout = llvm.get_process_triple(), str(_target_machine().target_data)
     function = ir.Function(module, ir.FunctionType(I64, [I64] * argument_count), "run")
     function.attributes.add("nounwind")
-    write(ir.IRBuilder(function.append_basic_block()), *function.args)
+    code = Code(ir.IRBuilder(function.append_basic_block()))
+    failed = write(code, *(Value(code, argument) for argument in function.args))
+    code.builder.ret(I64(0) if failed is None else failed.cast("zext", I64).raw)
     text = str(module)
     # Instructions and their blocks refer to each other. Left to the garbage collector, they would stall every thread.
     for block in function.blocks:
@@ -58,8 +60,8 @@ def _object_code(text: str) -> bytes:
         return bytes(target_machine.emit_object(module))
 
 
-def compile_function(write: Callable[..., None], argument_count: int) -> tuple[int, Callable[[], None]]:
-    """Compile `write(builder, *integers)`. Gives its address, and what frees it."""
+def compile_function(write: Callable[..., Value | None], argument_count: int) -> tuple[int, Callable[[], None]]:
+    """Compile `write(code, *integers)`. Gives its address, and what frees it."""
     object_code = _object_code(_emit(write, argument_count))
     library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     linker = llvm.create_lljit_compiler(use_jit_link=True)  # its own, as a linker never forgets a library's name
@@ -74,11 +76,5 @@ def compile_function(write: Callable[..., None], argument_count: int) -> tuple[i
 
 def compile_kernel(write: Callable[..., Value | None]) -> Kernel:
     """Compile `write(code, sizes, *tensors, start, stop)`, which may return whether it met a bad value."""
-
-    def write_function(builder: Any, stop_flag: Any, *arguments: Any) -> None:
-        code = Code(builder, stop_flag)
-        failed = write(code, *(Value(code, argument) for argument in arguments))
-        builder.ret(I64(0) if failed is None else failed.cast("zext", I64).raw)
-
-    address, free = compile_function(write_function, _ARGUMENTS)
+    address, free = compile_function(lambda code, _stop_flag, *arguments: write(code, *arguments), KERNEL_ARGUMENTS)
     return Kernel(_Function(address), free)

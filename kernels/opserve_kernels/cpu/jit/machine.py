@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
-from ...forks import compiling
+from opserve_kernels.runtime.forks import compiling
 
 # Levels of x86-64, as LLVM names them, with the features that decide a kernel's shape.
 _OLDER_TARGETS = {"x86-64-v2": "+sse4.2", "x86-64-v3": "+avx2,+fma,+f16c"}

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opserve_core.tensors import Array
+from opserve_kernels.runtime.buffers import CACHE_LINE
 
-from ...buffers import CACHE_LINE
 from .code import I64, Code, Value
 
 Nest = TypeVar("Nest")

@@ -6,11 +6,11 @@ import numpy as np
 
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array
+from opserve_kernels.lowering.average_gradient import gradient_as_pooling
+from opserve_kernels.reference.pooling import divisors_at
+from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
+from opserve_kernels.runtime.buffers import BufferPool
 
-from ...average_gradient import gradient_as_pooling
-from ...blocks import COPIED_CELLS, blocks, copy_in_blocks
-from ...buffers import BufferPool
-from ...reference.pooling import divisors_at
 from ..emit.sweep.variants import Statistic
 from ..jit.compiler import BoundKernel
 from .passes import Passes

@@ -13,22 +13,21 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve_core.dtypes import sum_dtype
-from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array, TensorSpec, as_volume, dense_volume, is_channels_last
 from opserve_core.windows import Axis, taps_per_window, unpadded
+from opserve_kernels.lowering.unpadding import add_padding_back
+from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
+from opserve_kernels.runtime.buffers import BufferPool
+from opserve_kernels.runtime.kernel_cache import Variant
+from opserve_kernels.runtime.threads import run_split
 
-from ...blocks import COPIED_CELLS, blocks, copy_in_blocks
-from ...buffers import BufferPool
-from ...kernel_cache import Variant
-from ...unpadding import add_padding_back
 from ..emit.filters import FilterVariant
 from ..emit.reductions.weighted_sum import WeightedSum
 from ..emit.spread import SpreadSizes, SpreadVariant
 from ..emit.variants import PaddingRule
 from ..jit.compiler import BoundKernel
 from ..jit.packing import Packed, address_of
-from ..threads import run_split
 from .filters import NO_BIAS, FilterPacking
 from .passes import Passes
 from .units import cost_bytes
@@ -175,7 +174,7 @@ class _PaddedInputGradient:
     """Where the padding holds copies: the padded input's gradient, not rounded, and then each copy's added back."""
 
     def __init__(self, problem: Problem, specialise: bool) -> None:
-        self._axes, self._mode = problem.axes, PaddingMode(*problem.attributes)
+        self._axes, self._mode = problem.axes, problem.padding_mode
         gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
         axes, dtype, channels_last = unpadded(problem.axes), sum_dtype(result.dtype), is_channels_last(gradient)
         self._padded = dense_volume((*result.shape[:2], *(axis.size for axis in axes)), dtype, channels_last)
@@ -206,7 +205,7 @@ class _WeightGradient:
             problem.axes,
             *tensors,
             specialise=specialise,
-            padding_mode=PaddingMode(*problem.attributes),
+            padding_mode=problem.padding_mode,
             for_weight_gradient=True,
         )
         totals_bytes = self.sums.filter_bytes
@@ -231,7 +230,7 @@ def plan_conv_backward(problem: Problem, specialise: bool) -> Passes:
     gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
     inputs = (
         _PaddedInputGradient(problem, specialise)
-        if PaddingMode(*problem.attributes)
+        if problem.padding_mode
         else _plan_input_gradient(problem.axes, gradient, weight, result, specialise)
     )
     weights = _WeightGradient(problem, specialise)

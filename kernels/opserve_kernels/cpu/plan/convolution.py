@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from opserve_core.dtypes import sum_dtype
-from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array, dense_volume
+from opserve_kernels.runtime.buffers import BufferPool
+from opserve_kernels.runtime.threads import run_split
 
-from ...buffers import BufferPool
 from ..emit.reductions.weighted_sum import WeightedSum
 from ..emit.variants import PaddingRule
 from ..jit.compiler import BoundKernel
 from ..jit.packing import address_of
-from ..threads import run_split
 from .filters import NO_BIAS, FilterPacking
 from .passes import Passes
 from .window_pass import WindowPass
@@ -30,7 +29,7 @@ def plan_conv(problem: Problem, specialise: bool) -> Passes:
         source,
         target,
         specialise=specialise,
-        padding_mode=PaddingMode(*problem.attributes),
+        padding_mode=problem.padding_mode,
         bias_stride=bias_stride if is_readable else None,
     )
     packing = None if conv.variant.weights_in_place else FilterPacking(conv, weight, bias_stride)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from opserve_core.tensors import TensorSpec
+from opserve_kernels.runtime.buffers import CACHE_LINE, Bytes
 
-from ...buffers import CACHE_LINE, Bytes
 from ..emit.filters import FilterSizes, FilterVariant
 from ..jit.compiler import BoundKernel
 from ..jit.packing import Packed, address_of, aligned_address_of

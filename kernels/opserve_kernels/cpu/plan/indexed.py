@@ -16,14 +16,14 @@ from opserve_core.tensors import (
     is_channels_last,
     live_strides,
 )
+from opserve_kernels.reference.index_check import refuse_indices
+from opserve_kernels.runtime.blocks import copy_in_blocks
+from opserve_kernels.runtime.buffers import CACHE_LINE, BufferPool
+from opserve_kernels.runtime.threads import get_num_threads, run_split
 
-from ...blocks import copy_in_blocks
-from ...buffers import CACHE_LINE, BufferPool
-from ...index_check import refuse_indices
 from ..emit.indexed import IndexedSizes, IndexedVariant, Move
 from ..jit.compiler import BoundKernel
 from ..jit.packing import Packed, address_of
-from ..threads import get_num_threads, run_split
 from .passes import Passes
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from opserve_core.tensors import Array
+from opserve_kernels.runtime.buffers import BufferPool
+from opserve_kernels.runtime.kernel_cache import Variant
 
-from ...buffers import BufferPool
-from ...kernel_cache import Variant
 from ..jit.compiler import BoundKernel
 
 

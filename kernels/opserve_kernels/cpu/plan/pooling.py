@@ -6,8 +6,9 @@ from functools import partial
 
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array, is_channels_last
+from opserve_kernels.runtime.buffers import BufferPool
+from opserve_kernels.runtime.threads import run_split
 
-from ...buffers import BufferPool
 from ..emit.reductions.base import Reduction
 from ..emit.reductions.extremes import Maximum, Minimum
 from ..emit.reductions.mean import Mean
@@ -16,7 +17,6 @@ from ..emit.variants import WindowVariant
 from ..jit.compiler import BoundKernel
 from ..jit.machine import machine
 from ..jit.packing import address_of
-from ..threads import run_split
 from .passes import Passes
 from .sweep import plan_sweep
 from .sweep_pass import constant_divisor
@@ -63,7 +63,7 @@ def plan_pooling(statistic: Statistic, problem: Problem, specialise: bool) -> Pa
     names = [*problem.inputs, *problem.outputs]
     specs = map(problem.volume, names)
     pooling = WindowPass(
-        _REDUCTIONS[statistic], problem.axes, *specs, specialise=specialise, attributes=problem.attributes
+        _REDUCTIONS[statistic], problem.axes, *specs, specialise=specialise, attributes=problem.divisor
     )
     if specialise and _suits_a_sweep(statistic, problem, pooling.variant):
         sweep = plan_sweep(statistic, problem)

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array, dense_volume, is_channels_last
 from opserve_core.windows import kept_axis
+from opserve_kernels.runtime.buffers import BufferPool
+from opserve_kernels.runtime.threads import get_num_threads
 
-from ...buffers import BufferPool
 from ..emit.sweep.variants import Statistic
 from ..jit.compiler import BoundKernel
 from ..jit.packing import address_of
-from ..threads import get_num_threads
 from .passes import Passes
 from .sweep_pass import MOST_REREADS, SweepPass, is_one_cell, wide_state_bytes
 

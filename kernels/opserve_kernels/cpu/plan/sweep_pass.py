@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opserve_core.dtypes import FLOAT_DTYPES, Dtype, sum_dtype
-from opserve_core.operators.averages import Divisor
-from opserve_core.problem import Problem, padded_attributes
+from opserve_core.problem import Problem
 from opserve_core.tensors import TensorSpec
 from opserve_core.windows import Axis, is_uneven, taps_per_window
+from opserve_kernels.runtime.buffers import CACHE_LINE, BufferPool
+from opserve_kernels.runtime.threads import run_split
 
-from ...buffers import CACHE_LINE, BufferPool
 from ..emit.sweep.folds import Keys
 from ..emit.sweep.rows import passes_for
 from ..emit.sweep.variants import Buffer, Statistic, SweepSizes, SweepVariant
 from ..jit.compiler import BoundKernel
 from ..jit.machine import machine
 from ..jit.packing import Packed, aligned_address_of
-from ..threads import run_split
 from .dimensions import Dimension, arranged
 
 # Up to this overlap, reading each window's rows afresh takes less than sharing them does.
@@ -76,7 +75,7 @@ def _sum_bits(dtype: Dtype, axes: Sequence[Axis]) -> int:
 def constant_divisor(statistic: Statistic, problem: Problem) -> int:
     """That of a plain mean of unsigned integers, if its sums fit in 32 bits; else 0. It is compiled in."""
     taps, dtype = taps_per_window(problem.axes), problem.inputs["input"].dtype
-    is_plain = statistic is Statistic.MEAN and Divisor(*problem.attributes).fixed == taps
+    is_plain = statistic is Statistic.MEAN and problem.divisor.fixed == taps
     is_whole_row = problem.axes[2].out == 1  # then each size of input would compile a kernel
     fits = dtype in ("uint8", "uint16") and taps << 8 * dtype.itemsize <= 2**32
     return taps if is_plain and fits and not is_whole_row else 0
@@ -160,7 +159,7 @@ class SweepPass:
             problem.outputs.get("indices"),
             statistic is Statistic.MEAN,
         )
-        counts_cells = is_mean and not writes_states and not Divisor(*problem.attributes).fixed
+        counts_cells = is_mean and not writes_states and not problem.divisor.fixed
         counted = [axis.simplified() for axis in problem.axes] if counts_cells else axes
         dimensions, channels = arranged(axes, counted, tensors, with_indices=bool(indices) and not reads_states)
         depth, height, width = walked = tuple(dimension.axis for dimension in dimensions[2:])
@@ -206,7 +205,7 @@ class SweepPass:
             planes=tuple(dimension.axis.size for dimension in dimensions[:2]),
             axes=walked,
             counted_axes=tuple(dimension.counted for dimension in dimensions[2:]),
-            attributes=padded_attributes(problem.attributes),
+            attributes=tuple(problem.divisor),
             source=source,
             target=target,
             indices=index_strides[0] if index_strides else target,

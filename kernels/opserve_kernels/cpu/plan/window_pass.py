@@ -8,7 +8,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from opserve_core.padding_modes import PaddingMode
-from opserve_core.problem import padded_attributes
 from opserve_core.tensors import TensorSpec, as_volume, reach
 from opserve_core.windows import Axis, is_uneven
 
@@ -132,7 +131,7 @@ class WindowPass:
             multiplier=self._multiplier,
             axes=tuple(axes),
             bias_stride=bias_stride or 0,
-            attributes=padded_attributes(attributes),
+            attributes=tuple(attributes) or (0, 0),
             source=source.byte_strides,
             target=target.byte_strides,
             indices=tensors[-1].byte_strides,

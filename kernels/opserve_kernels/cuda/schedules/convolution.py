@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 from opserve_core.dtypes import sum_dtype
-from opserve_core.padding_modes import PaddingMode
 from opserve_core.tensors import dense_volume
 from opserve_core.windows import Axis, unpadded
 
@@ -19,7 +18,7 @@ FAN_IN = 64
 
 def _macros(schedule: Schedule) -> dict[str, int | str]:
     problem = schedule.problem
-    return type_macros(problem.inputs["input"].dtype) | {"PADDING_MODE": PaddingMode(*problem.attributes).name}
+    return type_macros(problem.inputs["input"].dtype) | {"PADDING_MODE": problem.padding_mode.name}
 
 
 def _weight_for(schedule: Schedule, tile: Tile | None) -> Operand:
@@ -78,7 +77,7 @@ def schedule_conv(schedule: Schedule) -> None:
 def schedule_conv_backward(schedule: Schedule) -> None:
     gradient, result = map(schedule.operand, ("grad_output", "grad_input"))
     axes, multiplier = schedule.problem.axes, gradient.spec.shape[1] // result.spec.shape[1]
-    if PaddingMode(*schedule.problem.attributes):
+    if schedule.problem.padding_mode:
         shape = (*result.spec.shape[:2], *(axis.size for axis in unpadded(axes)))
         padded = schedule.add_scratch(shape, sum_dtype(result.spec.dtype), result.is_channels_last)
         _input_gradient(schedule, unpadded(axes), gradient, padded, multiplier)

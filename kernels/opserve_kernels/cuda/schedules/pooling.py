@@ -7,8 +7,8 @@ import numpy as np
 
 from opserve_core.dtypes import FLOAT_DTYPES
 from opserve_core.problem import Problem
+from opserve_kernels.lowering.average_gradient import gradient_as_pooling
 
-from ...average_gradient import gradient_as_pooling
 from ..launches import ABSENT, Grid, Launch, Operand, each_cell, type_macros
 from .pyramids import add_pyramids, needs_pyramids
 from .schedule import Schedule
@@ -29,7 +29,7 @@ MEAN = Reduction(("divisor.cuh", "reductions/mean.cuh"), {}, is_sum=True)
 def _add_pooling(
     schedule: Schedule, reduction: Reduction, pooling: Problem, input: Operand, output: Operand, indices: Operand
 ) -> None:
-    axes, attributes, shape = pooling.axes, pooling.attributes, output.spec.shape
+    axes, attributes, shape = pooling.axes, pooling.divisor, output.spec.shape
     files = [*reduction.files, "window.cu"]
     macros = type_macros(input.spec.dtype, indices.spec.dtype) | dict(reduction.macros)
     if tile := schedule.tile(POOLING, axes, input):
@@ -69,9 +69,7 @@ def schedule_average_backward(schedule: Schedule) -> None:
         source = schedule.add_scratch_like(pooling.inputs["input"])
         files, operands = ["divisor.cuh", "share.cu"], [gradient, source]
         macros, threads = type_macros(gradient.spec.dtype), each_cell(source)
-        schedule.steps.append(
-            Launch(files, macros, operands, threads, axes=problem.axes, attributes=problem.attributes)
-        )
+        schedule.steps.append(Launch(files, macros, operands, threads, axes=problem.axes, attributes=problem.divisor))
     if writes_copy:
         target = schedule.add_scratch_like(pooling.outputs["output"])
     _add_pooling(schedule, MEAN, pooling, source, target, ABSENT)

@@ -52,7 +52,7 @@ def add_pyramids(
         return [schedule.add_scratch(shape, state_dtype, channels_last), positions]
 
     def add_launch(file: str, shape: Sequence[int], runs: Sequence[Operand], place: int, levels: int) -> None:
-        attributes = (*(pooling.attributes or (0, 0)), place, levels)
+        attributes = (*pooling.divisor, place, levels)
         schedule.steps.append(
             Launch(
                 [*files, "pyramid.cuh", file],

@@ -8,8 +8,6 @@ import math
 import operator
 from collections.abc import Sequence
 
-from opserve_core.operators.averages import Divisor
-
 from ...jit.code import F64, I32, I64, Value
 from ..means import mean_of
 from ..source_rows import SourceRow
@@ -19,7 +17,7 @@ from .base import Reduction, State, Tap
 class Mean(Reduction):
     @staticmethod
     def counts_cells(attributes: Sequence[int]) -> bool:
-        return not Divisor(*attributes).fixed
+        return not attributes[0]
 
     def start(self) -> State:
         return [self.code.constant(F64 if self.element.is_real else I64, 0, self.walk.lanes)]

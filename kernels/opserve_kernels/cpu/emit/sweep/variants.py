@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from opserve_core.dtypes import FLOAT_DTYPES, Dtype
-from opserve_core.problem import MOST_ATTRIBUTES
 from opserve_core.windows import Axis
 
 
@@ -69,7 +68,7 @@ class SweepSizes:
     planes: tuple[Any, ...] = (0, 0)
     axes: tuple[Any, ...] = (Axis(),) * 3
     counted_axes: tuple[Any, ...] = (Axis(),) * 3  # for a mean's divisor: with those of an earlier pass
-    attributes: tuple[Any, ...] = (0,) * MOST_ATTRIBUTES
+    attributes: tuple[Any, ...] = (0,) * 2
     source: tuple[Any, ...] = (0,) * 5  # in bytes
     target: tuple[Any, ...] = (0,) * 5
     indices: tuple[Any, ...] = (0,) * 5

@@ -7,8 +7,7 @@ import numpy as np
 
 from opserve_core.dtypes import BFLOAT16
 from opserve_core.tensors import Array
-
-from .cuda.library import import_cupy
+from opserve_kernels.cuda.library import import_cupy
 
 _CUDA_DEVICE_TYPES = (2, 13)  # device memory, and managed memory
 _UNSIGNED, _BFLOAT = 1, 4

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from opserve_core.tensors import Array
+from opserve_kernels.cuda.library import cupy_for
+from opserve_kernels.runtime.forks import compiling
+from opserve_kernels.runtime.threads import Team, borrowed_team
 
-from .cpu.threads import Team, borrowed_team
-from .cuda.library import cupy_for
-from .forks import compiling
 from .plans import Plan, cached_plans
 from .plans import remember as remember
 
@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 def openmp_team(library_path: str, count_threads: Callable[[], int]) -> Team | None:
     """None if the library has no OpenMP."""
     with compiling, contextlib.suppress(AttributeError):
-        from .cpu.openmp import OpenMpTeam  # on demand, as LLVM is slow to load
+        from opserve_kernels.cpu.openmp import OpenMpTeam  # on demand, as LLVM is slow to load
 
         return OpenMpTeam(library_path, count_threads)
     return None

@@ -7,8 +7,7 @@ import numpy as np
 from opserve_core.padding_modes import PaddingMode
 from opserve_core.tensors import Array
 from opserve_core.windows import Axis
-
-from .blocks import COPIED_CELLS, blocks, copy_in_blocks
+from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 
 
 def _add_side(side: Array, real: Array, mode: PaddingMode, ends: tuple[int, int]) -> None:

@@ -11,8 +11,8 @@ from typing import Protocol, TypeAlias
 
 from opserve_core.errors import ArgumentError, shown
 
-from ..cpu_count import available_cpus
-from ..forks import bookkeeping
+from .cpu_count import available_cpus
+from .forks import bookkeeping
 
 MAX_THREADS = 1024
 # Waking a thread and then waiting for it costs about as much as a kernel takes for this many bytes.

@@ -9,11 +9,11 @@ import numpy as np
 from opserve_core.errors import ArgumentError
 from opserve_core.targets import steps_by_elements
 from opserve_core.tensors import Array
+from opserve_kernels.cuda.library import as_cupy_array
+from opserve_kernels.runtime.errors import NoSuchDeviceError
 
 from . import dlpack
-from .cuda.library import as_cupy_array
 from .devices import home_of
-from .errors import NoSuchDeviceError
 
 
 def check_is_array(value: object, field: str) -> None:

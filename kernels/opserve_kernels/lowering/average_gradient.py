@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from opserve_core.data_formats import channels_first
 from opserve_core.dtypes import sum_dtype
-from opserve_core.operators.averages import AvgPool, Divisor
-from opserve_core.problem import Problem
+from opserve_core.operators.averages import AvgPool
+from opserve_core.problem import Divisor, Problem
 from opserve_core.tensors import dense_volume, is_channels_last
 
 
@@ -22,7 +22,7 @@ class GradientAsPooling(NamedTuple):
 
 def gradient_as_pooling(problem: Problem) -> GradientAsPooling:
     source, target = problem.volume("grad_output"), problem.volume("grad_input")
-    fixed, wide = Divisor(*problem.attributes).fixed, sum_dtype(source.dtype)
+    fixed, wide = problem.divisor.fixed, sum_dtype(source.dtype)
     reads_shares, writes_copy = not fixed, not fixed and wide != target.dtype
     if reads_shares:
         source = dense_volume(source.shape, wide, is_channels_last(source))
@@ -36,6 +36,6 @@ def gradient_as_pooling(problem: Problem) -> GradientAsPooling:
         inputs={"input": source},
         outputs={"output": target},
         axes=tuple(axis.transposed() for axis in problem.axes),
-        attributes=Divisor(fixed or 1, counts_padding=0),
+        divisor=Divisor(fixed or 1),
     )
     return GradientAsPooling(pooling, reads_shares, writes_copy)

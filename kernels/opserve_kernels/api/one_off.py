@@ -3,11 +3,11 @@
 from opserve_core.operators.functions import as_tuple
 from opserve_core.problem import Problem
 from opserve_core.splitting.pieces import Arrays
+from opserve_kernels.reference.backend import NumpyBackend
+from opserve_kernels.runtime.backend import Backend
 
-from .backend import Backend
 from .devices import backend_for, resolve
 from .plans import Plan
-from .reference.backend import NumpyBackend
 
 WORTH_COMPILING = 1 << 26  # NumPy does less work than this before LLVM has loaded and compiled a kernel
 

@@ -10,10 +10,10 @@ from opserve_core.errors import ArgumentError
 from opserve_core.problem import Problem
 from opserve_core.targets import check_target, named_targets
 from opserve_core.tensors import Array, TensorSpec, live_strides
+from opserve_kernels.runtime.backend import BYTES_PER_PASS, Backend, Program, prepare
+from opserve_kernels.runtime.caches import SizedCache
 
 from .arrays import as_view, check_is_array, check_is_at_home, home_of_all
-from .backend import BYTES_PER_PASS, Backend, Program, prepare
-from .caches import SizedCache
 from .devices import backend_for
 
 KEPT_OUTPUT_LAYOUTS = 4

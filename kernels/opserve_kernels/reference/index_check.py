@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from opserve_core.errors import ArgumentError
 from opserve_core.problem import Problem
-
-from .blocks import blocks
+from opserve_kernels.runtime.blocks import blocks
 
 
 def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[slice, ...]) -> NDArray[np.bool_]:

@@ -1,0 +1,16 @@
+"""Functions, plans and arrays, and the one door through which the service reaches the rest of the kernels."""
+
+# ruff: noqa: F401
+
+from opserve_kernels.cuda.backend import CudaBackend
+from opserve_kernels.cuda.discovery import discover
+from opserve_kernels.cuda.schedules.pyramids import MOST_SCANNED_TAPS
+from opserve_kernels.reference.backend import NumpyBackend
+from opserve_kernels.runtime.backend import BYTES_PER_PASS, BYTES_PER_TENSOR, Backend, Program, prepare
+from opserve_kernels.runtime.buffers import IDLE_SECONDS, POOLED_BYTES, BufferPool, Bytes
+from opserve_kernels.runtime.caches import SizedCache
+from opserve_kernels.runtime.kernel_cache import Kernel, KernelGroup, Variant
+from opserve_kernels.runtime.stopping import StopFlag, current_stop_flag
+
+from .devices import compile_native, cpu_backend
+from .one_off import compute, quickest_backend

@@ -1,0 +1,46 @@
+"""Where an array lives, and the back end behind each device for calls made in process."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from opserve_core.devices import Device, device_name
+from opserve_core.tensors import Array
+from opserve_kernels.cuda.backend import CudaBackend
+from opserve_kernels.runtime.backend import Backend
+from opserve_kernels.runtime.forks import compiling
+
+
+def home_of(array: Array) -> str:
+    """The device on which an array lives."""
+    return f"cuda:{array.device.id}" if hasattr(array, "__cuda_array_interface__") else "cpu"
+
+
+def resolve(device: Device, home: str) -> str:
+    """The device that runs a call whose arrays live on `home`."""
+    name = "auto" if device is None else device_name(device)
+    if name == "auto" or (name == "cuda" and home != "cpu"):
+        return home
+    return "cuda:0" if name == "cuda" else name
+
+
+def cpu_backend(**options: Any) -> Backend:
+    # Imported on demand, as LLVM is slow to load. A fork in mid-import would hang the child.
+    with compiling:
+        from opserve_kernels.cpu.backend import CpuBackend
+
+    return CpuBackend(**options)
+
+
+def compile_native(write: Callable[..., None], argument_count: int) -> tuple[int, Callable[[], None]]:
+    """Compile `write(code, *integers)`, in the kernels' language. Gives its address, and what frees it."""
+    with compiling:
+        from opserve_kernels.cpu.jit.compiler import compile_function
+
+        return compile_function(write, argument_count)
+
+
+@functools.cache
+def backend_for(name: str) -> Backend:
+    with compiling:
+        return cpu_backend() if name == "cpu" else CudaBackend(int(name.removeprefix("cuda:")))

@@ -1,0 +1,1 @@
+"""Problems rewritten as simpler ones, for any back end."""

@@ -1,0 +1,1 @@
+"""What every back end runs on: buffers, threads, forks, stopping, and the cache of compiled kernels."""
