@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -9,6 +10,14 @@ settings.register_profile("quick", common, derandomize=True, max_examples=60, ph
 settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
 settings.register_profile("thorough", common, max_examples=1000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_configure(config):
+    """One new folder of compiled kernels for the run. Workers, servers and commands inherit the variable."""
+    if not os.environ.get("OPSERVE_CACHE_DIR"):
+        folder = tempfile.TemporaryDirectory(prefix="opserve-kernels-", ignore_cleanup_errors=True)
+        os.environ["OPSERVE_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 @pytest.fixture(scope="session")

@@ -40,8 +40,9 @@ def wait_until(condition, seconds=60):
 
 
 def environment(env=None):
-    """This process's variables, without any that would change a setting."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("OPSERVE_")} | (env or {})
+    """This process's variables, without any that would change a setting. The folder of compiled kernels stays."""
+    settings = {name for name in os.environ if name.startswith("OPSERVE_")} - {"OPSERVE_CACHE_DIR"}
+    return {name: value for name, value in os.environ.items() if name not in settings} | (env or {})
 
 
 @contextlib.contextmanager

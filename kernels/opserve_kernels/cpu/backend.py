@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,8 +50,15 @@ _WRITERS: dict[type, Callable[..., Any]] = {
 }
 
 
+class _Written(NamedTuple):
+    variant: Variant
+
+    def write(self, *arguments: Any) -> Any:
+        return _WRITERS[type(self.variant)](self.variant, *arguments)
+
+
 def _build(variant: Variant) -> Kernel:
-    return compile_kernel(functools.partial(_WRITERS[type(variant)], variant))
+    return compile_kernel(_Written(variant))
 
 
 def has_kernels(problem: Problem) -> bool:

@@ -3,6 +3,8 @@
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from opserve_kernels.runtime.disk_cache import stored_or_compiled
+
 OPTIONS = ("--std=c++17", "--ftz=false")
 
 
@@ -25,9 +27,15 @@ def source_of(variant: Variant) -> str:
 
 
 def compile_variant(cupy: Any, variant: Variant) -> bytes:
-    """Code for the current device. It touches no file.
+    """Code for the current device, from the disk if it was ever compiled."""
+    source, compiler = source_of(variant), cupy.cuda.compiler
 
-    `RawKernel` would append -ftz=true, under which float32 subnormals compare and multiply as zero.
-    """
-    code, _ = cupy.cuda.compiler.compile_using_nvrtc(source_of(variant), OPTIONS, cache_in_memory=True)
-    return bytes(code)
+    def compile_source() -> bytes:
+        # `RawKernel` would append -ftz=true, under which float32 subnormals compare and multiply as zero.
+        return bytes(compiler.compile_using_nvrtc(source, OPTIONS, cache_in_memory=True)[0])
+
+    # Only this private function knows what CuPy compiles for. Without it nothing can be stored.
+    if not (architecture := getattr(compiler, "_get_arch_for_options_for_nvrtc", None)):
+        return compile_source()
+    key = source, OPTIONS, cupy.__version__, cupy.cuda.nvrtc.getVersion(), architecture(None)
+    return stored_or_compiled(key, compile_source)

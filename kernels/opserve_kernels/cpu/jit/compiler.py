@@ -2,12 +2,18 @@
 
 import ctypes
 import functools
+import hashlib
+import itertools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
 
+import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+import opserve_core
+from opserve_kernels.runtime.disk_cache import stored_or_compiled
 from opserve_kernels.runtime.kernel_cache import Kernel
 
 from .code import I64, Code, Value
@@ -20,6 +26,23 @@ _Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * KERNEL_ARGUMENT
 
 # A kernel that has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
 BoundKernel: TypeAlias = Callable[[int, int, int, int, int, int, int], int]
+
+# A linker takes longer to make than a stored kernel to load, but never forgets a library's name.
+LINKS_PER_LINKER = 64
+_links = itertools.count()
+
+# Of all that can have a say in a kernel's code. It is read now, as an upgrade may change the files under a process.
+_PACKAGES = Path(__file__).parents[2], Path(opserve_core.__file__).parent
+_SOURCE_DIGEST = hashlib.sha256(
+    b"".join(path.read_bytes() for package in _PACKAGES for path in sorted(package.rglob("*.py")))
+).digest()
+
+
+class Variant(Protocol):
+    """Its `repr` names its kernel on disk, so that must show all that `write` reads, and no address."""
+
+    def write(self, code: Code, sizes: Value, /, *tensors_start_and_stop: Value) -> Value | None:
+        """Emit the kernel, which may return whether it met a bad value."""
 
 
 @functools.cache
@@ -60,21 +83,32 @@ def _object_code(text: str) -> bytes:
         return bytes(target_machine.emit_object(module))
 
 
-def compile_function(write: Callable[..., Value | None], argument_count: int) -> tuple[int, Callable[[], None]]:
-    """Compile `write(code, *integers)`. Gives its address, and what frees it."""
-    object_code = _object_code(_emit(write, argument_count))
+@functools.lru_cache(maxsize=1)
+def _linker(_generation: int) -> Any:
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _link(object_code: bytes) -> tuple[int, Callable[[], None]]:
+    _target_machine()  # the linker needs LLVM's target too
+    number = next(_links)
+    linker = _linker(number // LINKS_PER_LINKER)
     library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-    linker = llvm.create_lljit_compiler(use_jit_link=True)  # its own, as a linker never forgets a library's name
-    linked = library.export_symbol("run").link(linker, "kernel")
-
-    def free() -> None:
-        linked.close()
-        linker.close()
-
-    return linked["run"], free
+    linked = library.export_symbol("run").link(linker, f"kernel{number}")
+    linked.linker = linker  # which must outlive it
+    return linked["run"], linked.close
 
 
-def compile_kernel(write: Callable[..., Value | None]) -> Kernel:
-    """Compile `write(code, sizes, *tensors, start, stop)`, which may return whether it met a bad value."""
-    address, free = compile_function(lambda code, _stop_flag, *arguments: write(code, *arguments), KERNEL_ARGUMENTS)
+def compile_function(write: Callable[..., Value | None], argument_count: int) -> tuple[int, Callable[[], None]]:
+    """Compile `write(code, *integers)`. Gives its address, and what frees it. It is never stored."""
+    return _link(_object_code(_emit(write, argument_count)))
+
+
+def compile_kernel(variant: Variant) -> Kernel:
+    """The variant's kernel, from the disk if it was ever compiled."""
+
+    def write(code: Code, _stop_flag: Value, *arguments: Value) -> Value | None:
+        return variant.write(code, *arguments)
+
+    key = variant, _SOURCE_DIGEST, llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple(), machine()
+    address, free = _link(stored_or_compiled(key, lambda: _object_code(_emit(write, KERNEL_ARGUMENTS))))
     return Kernel(_Function(address), free)
