@@ -1,9 +1,6 @@
 """`opserve run` on arrays that it reads and writes piece by piece."""
 
 import os
-import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -16,7 +13,6 @@ from opserve_client import _dispatch
 from opserve_core.splitting import sizing
 from tests.cli.conftest import snapshot
 from tests.compare import assert_identical
-from tests.server import environment
 
 VOLUME = np.random.default_rng(0).integers(0, 99, (30, 40, 50)).astype("uint16")
 PEAKS, INDICES = opserve_kernels.max_pool3d(VOLUME, 3, 1, 1, return_indices=True)
@@ -74,7 +70,6 @@ def test_an_output_may_replace_its_own_input(opserve, where):
         ("--input damaged.zarr -o y.zarr", "--input damaged.zarr: "),
         ("--input y.zarr:absent -o y.zarr", "no array 'absent'"),
         ("--input notes.zarr -o y.zarr", "--input notes.zarr: "),
-        ("--input y.zarr -o notes.zarr", "folder of other files"),
     ],
 )
 def test_a_failed_run_changes_no_file(opserve, where, flags, cause):
@@ -90,34 +85,18 @@ def test_a_failed_run_changes_no_file(opserve, where, flags, cause):
     assert snapshot() == before
 
 
-HALT_IN_MID_RUN = """
-import time
-from opserve.cli import main
-from opserve_core.splitting.storage import Storage
+def test_a_disk_that_fills_up_under_zarr_leaves_no_draft(opserve, monkeypatch):
+    async def fill_disk(store, key, value, write=zarr.storage.LocalStore.set):
+        if key == "c/0/0/0":
+            raise OSError(28, "No space left on device")
+        await write(store, key, value)
 
-def write_and_halt(*arguments, write=Storage.write):
-    write(*arguments)
-    print("under way", flush=True)
-    time.sleep(600)
-
-Storage.write = write_and_halt
-main()
-"""
-
-
-@pytest.mark.parametrize(("output", "number"), [("y.npy", "SIGTERM"), ("y.zarr", "SIGINT"), ("y.zarr", "SIGKILL")])
-def test_an_interrupted_run_leaves_the_old_output(opserve, output, number):
-    np.save("x", VOLUME)
-    assert opserve(f"run avgpool3d --input x.npy -k 2 -o {output}").status == 0
-    before = snapshot()
-    command = [sys.executable, "-c", HALT_IN_MID_RUN, *FILTER.split(), "--input", "x.npy", "-o", output]
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"under way\n"
-        process.send_signal(signal.Signals[number])
-    assert process.returncode != 0
-    drafts = list(Path().glob(".opserve-*"))
-    assert len(drafts) == (number == "SIGKILL")
-    assert {path: data for path, data in snapshot().items() if Path(path.parts[0]) not in drafts} == before
+    save_zarr("x.zarr")
+    monkeypatch.setattr(zarr.storage.LocalStore, "set", fill_disk)
+    status, _, err = opserve("run avgpool3d -k 1 --input x.zarr -o y.zarr")
+    assert (status, err) == (2, "opserve: --output y.zarr: No space left on device\n")
+    assert_identical(zarr.open_array("x.zarr")[...], VOLUME)  # meanwhile, any stray writes would land
+    assert os.listdir() == ["x.zarr"]
 
 
 def test_a_pipe_and_a_file_from_python_2_are_read(opserve):

@@ -4,8 +4,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import signal
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from opserve_core.tensors import TensorSpec
 from . import images
 from .extras import library
 from .files import ARCHIVE, ARRAY, SUFFIXES, ZARR, blaming, is_zarr, path_and_member, real_path, suffix_of
+from .interrupts import tidied_by, uninterrupted
 from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_archive, lost_from_zarr
 from .stored_arrays import NewNpyArray, ZarrArray
 from .usage import Mistake
@@ -25,10 +24,10 @@ from .zarr_groups import groups_around, open_group, refresh_listings
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if os.path.isdir(path):
         shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    elif os.path.exists(path):
+        path.unlink()
 
 
 def _flush(path: Path) -> None:
@@ -93,27 +92,21 @@ class Output:
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:
         """A bad path fails here, before the work."""
-        with self.blamed():
-            self._check_place()
-            self._check_nothing_is_lost()
-            if self.suffix == ZARR:
-                self._draft.mkdir()
-            else:
-                self._draft.touch(exist_ok=False)
-        # By default this signal would end the process at once, and leave the draft behind.
-        earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        try:
+        with tidied_by(lambda: _remove(self._draft)):
             with self.blamed():
+                self._check_place()
+                self._check_nothing_is_lost()
+                if self.suffix == ZARR:
+                    self._draft.mkdir()
+                else:
+                    self._draft.touch(exist_ok=False)
                 if self._path.exists():
                     shutil.copymode(self._path, self._draft)
             yield
-        finally:
-            signal.signal(signal.SIGTERM, earlier_handler)
-            _remove(self._draft)
 
     def open_arrays(self, specs: Mapping[str, TensorSpec], input: Any) -> dict[str, Any]:
         """Arrays in the draft, to be filled. There are none for a format that is written all at once."""
-        with self.blamed():
+        with self.blamed(), uninterrupted():
             if self.suffix == ZARR:
                 return self._open_zarr(specs, input)
             return {name: NewNpyArray(self._draft, spec) for name, spec in specs.items() if self.suffix == ARRAY}
@@ -153,9 +146,10 @@ class Output:
                         images.write(file, self.suffix, next(iter(results.values())), image_axes)
             _flush(self._draft)
             self._check_nothing_is_lost()  # again, as the work may have taken hours
-            self._take_name()
-            if self.suffix == ZARR:
-                refresh_listings(self._root)
+            with uninterrupted():
+                self._take_name()
+                if self.suffix == ZARR:
+                    refresh_listings(self._root)
 
     def _take_name(self) -> None:
         if not self._path.is_dir():

@@ -8,6 +8,8 @@ from typing import TypeAlias
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
+from .interrupts import tidied_by, uninterrupted
+
 LONG_RUN_SECONDS = 0.5
 
 Report: TypeAlias = Callable[[str, int, int | None], None]  # a bar's label, the bytes so far, and their total
@@ -21,12 +23,10 @@ def progress_bars(*labels: str) -> Iterator[Report]:
     tasks = {label: bars.add_task(label, total=None, visible=False) for label in labels}
 
     def report(label: str, done: int, total: int | None) -> None:
-        bars.update(tasks[label], completed=done, total=total, visible=True)
-        if console.is_terminal and time.monotonic() - started > LONG_RUN_SECONDS:
-            bars.start()
+        with uninterrupted():  # stopping the bars takes the same locks
+            bars.update(tasks[label], completed=done, total=total, visible=True)
+            if console.is_terminal and time.monotonic() - started > LONG_RUN_SECONDS:
+                bars.start()
 
-    try:
+    with tidied_by(bars.live.stop):
         yield report
-    finally:
-        if bars.live.is_started:
-            bars.stop()

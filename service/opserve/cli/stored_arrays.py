@@ -1,5 +1,6 @@
 """Arrays in files, which are read or written a box at a time."""
 
+import asyncio
 import math
 import os
 import shutil
@@ -13,24 +14,31 @@ import numpy as np
 from opserve_core.splitting.maps import write_box
 from opserve_core.tensors import TensorSpec
 
+from .extras import library
+from .interrupts import uninterrupted
+
 LEAST_WRITTEN_BYTES = 32 << 10
 
 
 class ZarrArray:
-    """A damaged chunk, or a full disk, shows only in mid-run. `blamed` then says in which file."""
+    """A damaged chunk, or a full disk, shows only in mid-run. `blamed` then says in which file.
+
+    After such an error, Zarr's own event loop would go on with the other chunks. `asyncio.run` leaves nothing running.
+    """
 
     def __init__(self, array: Any, blamed: Callable[[], AbstractContextManager[None]]) -> None:
-        self._array, self._blamed = array, blamed
+        self._array = library("zarr", extra="zarr").AsyncArray(array.metadata, array.store_path)
+        self._blamed = blamed
         self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
         self.chunks, self.shards = array.chunks, array.shards
 
     def __getitem__(self, box: tuple[slice, ...]) -> Any:
         with self._blamed():
-            return self._array[box]
+            return asyncio.run(self._array.getitem(box))
 
     def __setitem__(self, box: tuple[slice, ...], values: Any) -> None:
-        with self._blamed():
-            self._array[box] = values
+        with self._blamed(), uninterrupted():  # or Zarr's threads would write on, into a draft that was removed
+            asyncio.run(self._array.setitem(box, values))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self[()], dtype)

@@ -1,0 +1,103 @@
+"""The commands. NumPy and the operators are imported only once a command needs them."""
+
+import importlib
+import sys
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from .devices import devices
+from .serve import serve
+from .usage import Mistake
+
+_ABOUT = """Pooling, unpooling and depthwise convolution: a service, and commands for arrays and images.
+
+\b
+Examples:
+  opserve serve --port 8000
+  opserve run maxpool2d --input x.npy -k 3 -s 2 -o pooled.npz
+  opserve shape maxpool2d --input 8x64x112x112 -k 3 -s 2 -p 1
+  opserve verify maxpool2d --input x.npy -k 3 -s 2 --output mine.npy
+  opserve run maxpool2d --help
+"""
+# Each has a module of its name, whose `command` makes the command for one operator.
+_FOR_EACH_OPERATOR = {
+    "run": """Run an operator on arrays or images of any size.
+
+\b
+Examples:
+  opserve run maxpool2d --input x.npy -k 2 -o pooled.npz
+  opserve run avgpool3d --input volume.zarr -k 2 -o half.zarr
+  opserve run maxunpool2d --input pooled.npz:output --indices pooled.npz \\
+      -k 2 -o unpooled.npz
+  opserve run depthwise_conv2d --input x.npy --weight w.npy -p same \\
+      -o y.npz --url http://127.0.0.1:8000
+""",
+    "shape": """Print a window's geometry and the results' shapes.
+
+\b
+Examples:
+  opserve shape maxpool2d --input 8x64x112x112 -k 3 -s 2 -p 1 --ceil-mode
+  opserve shape depthwise_conv1d --input 4,100 --weight 4,1,7 -p same
+""",
+    "verify": """Compare your own kernel's results with the right answer.
+
+Exits with 0 if they are right, 1 if they are wrong, and 2 if they could not be compared.
+
+\b
+Examples:
+  opserve verify maxpool2d --input x.npy -k 3 --output y.npy --indices i.npy
+  opserve verify depthwise_conv2d --input x.npy --weight w.npy --output y.npy
+""",
+}
+
+
+class _Operators(TyperGroup):
+    """A group with one command for each row of the operator table."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        from opserve_core.operators import OPERATORS
+
+        return list(OPERATORS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        from opserve_core.operators import OPERATORS
+
+        from ..requests.validation import suggestion
+
+        spellings = OPERATORS | {operator.function_name: operator for operator in OPERATORS.values()}
+        name = cmd_name.lower().replace("-", "_")
+        if name not in spellings:
+            raise Mistake(f"there is no operator {cmd_name!r}; {suggestion(name, OPERATORS)}")
+        return importlib.import_module(f"{__package__}.{self.name}").command(spellings[name])
+
+
+app = typer.Typer(
+    help=_ABOUT,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command()(devices)
+for _name, _help in _FOR_EACH_OPERATOR.items():
+    _group = typer.Typer(cls=_Operators, help=_help, subcommand_metavar="OPERATOR [FLAGS]", rich_markup_mode=None)
+    app.add_typer(_group, name=_name)
+
+
+def run_command(arguments: list[str]) -> None:
+    if not arguments or (len(arguments) == 1 and arguments[0] in _FOR_EACH_OPERATOR):
+        arguments.append("--help")
+    try:
+        sys.exit(app(arguments, prog_name="opserve", standalone_mode=False))
+    except Mistake as error:
+        sentence = str(error)
+    except typer.TyperException as error:
+        sentence = error.format_message()
+    except MemoryError as error:
+        sentence = f"there is not enough memory: {error}"
+    # File names and servers' sentences may hold line breaks or terminal escapes.
+    typer.echo("opserve: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in sentence), err=True)
+    sys.exit(2)
