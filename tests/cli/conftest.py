@@ -6,6 +6,8 @@ from typing import NamedTuple
 import pytest
 
 from opserve.cli import main
+from opserve_client import _dispatch
+from opserve_core.splitting import sizing
 
 
 class Outcome(NamedTuple):
@@ -28,6 +30,15 @@ def opserve(monkeypatch, capsys, tmp_path):
         return Outcome(exit.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(params=["here", "service"])
+def where(request, monkeypatch, server_url):
+    """The flags for a run that goes in small pieces."""
+    for module in (sizing, _dispatch):
+        monkeypatch.setattr(module, "PIECE_BYTES", 60_000)
+    monkeypatch.setattr(sizing, "BYTES_PER_CALL", 1)
+    return f"--url {server_url}" if request.param == "service" else ""
 
 
 def snapshot():

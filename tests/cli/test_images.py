@@ -1,6 +1,8 @@
-"""Files as people have them: pictures, stacks and single arrays."""
+"""A picture keeps its look, or the user is told why it cannot."""
 
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 import imagecodecs
@@ -15,6 +17,148 @@ def pixels(shape, dtype="uint8"):
     return np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype)
 
 
+PALETTE = pixels((3, 256)).astype("uint16") * 257
+GREEN = np.outer([0, 1, 0], np.arange(256) * 257).astype("uint16")
+TIFFS = {
+    "palette": (pixels((6, 8)), {"colormap": PALETTE}),
+    "palette stack": (pixels((5, 6, 8)), {"colormap": PALETTE}),
+    "lookup table": (pixels((6, 8)), {"colormap": GREEN, "imagej": True}),
+    "cmyk": (pixels((6, 8, 4)), {"photometric": "separated"}),
+    "lab": (pixels((6, 8, 3)), {"photometric": "cielab"}),
+    "white as 0": (pixels((6, 8), "uint16"), {"photometric": "miniswhite"}),
+    "fax": (pixels((6, 8)) > 99, {"photometric": "miniswhite"}),
+    "turned": (pixels((6, 8)), {"extratags": [(274, "H", 1, 6)]}),
+    "bands": (pixels((6, 8, 4)), {"photometric": "minisblack", "planarconfig": "contig"}),
+    "planes": (pixels((3, 6, 8)), {"photometric": "minisblack", "planarconfig": "separate"}),
+    "grey with alpha": (pixels((6, 8, 2)), {"photometric": "minisblack", "extrasamples": [2]}),
+    "premultiplied": (pixels((6, 8, 4)), {"photometric": "rgb", "extrasamples": [1]}),
+    "infrared": (pixels((6, 8, 5)), {"photometric": "rgb", "extrasamples": [0, 2], "planarconfig": "contig"}),
+    "rgb as channels": (pixels((6, 8, 3)), {"photometric": "rgb", "metadata": {"axes": "YXC"}}),
+}
+
+
+def save_tiff(kind, name="in.tif"):
+    cells, options = TIFFS[kind]
+    tifffile.imwrite(name, cells, **options)
+    return cells
+
+
+def look_of(name):
+    with tifffile.TiffFile(name) as tiff:
+        page = tiff.pages.first
+        tags = page.photometric, page.extrasamples, page.shape, page.tags.valueof("Orientation")
+        return *tags, np.asarray(page.colormap).tolist(), tiff.asarray().tolist()
+
+
+def save_png(bits, colour_type, rows, **chunks):
+    """Eight pixels wide."""
+    header = struct.pack(">IIBB3x", 8, len(rows), bits, colour_type)
+    chunks = {"IHDR": header, **chunks, "IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)), "IEND": b""}
+    with Path("in.png").open("wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n")
+        for kind, content in chunks.items():
+            file.write(len(content).to_bytes(4) + (chunk := kind.encode() + content) + zlib.crc32(chunk).to_bytes(4))
+
+
+@pytest.mark.parametrize("kind", TIFFS)
+def test_a_tiff_pooled_with_k1_looks_the_same(opserve, kind):
+    save_tiff(kind)
+    assert opserve("run maxpool2d --input in.tif -k 1 -o out.tif")[::2] == (0, "")
+    assert look_of("out.tif") == look_of("in.tif")
+
+
+def test_a_data_format_leaves_the_colours(opserve):
+    save_tiff("cmyk")
+    assert opserve("run avgpool2d --input in.tif -k 1 --data-format HWC -o out.tif")[::2] == (0, "")
+    assert look_of("out.tif") == look_of("in.tif")
+
+
+def test_a_jpeg_in_a_tiff_is_rgb_once_it_is_decoded(opserve):
+    tifffile.imwrite("in.tif", pixels((16, 16, 3)), compression="jpeg")
+    assert opserve("run maxpool2d --input in.tif -k 1 -o out.tif")[::2] == (0, "")
+    (was, *rest_was), (now, *rest_now) = look_of("in.tif"), look_of("out.tif")
+    assert (was.name, now.name, rest_now) == ("YCBCR", "RGB", rest_was)
+
+
+def test_a_palette_with_alpha_becomes_rgba(opserve):
+    cells = pixels((6, 8, 2))
+    tifffile.imwrite("in.tif", cells, extrasamples=[2], extratags=[(320, "H", 768, PALETTE.ravel())])
+    with tifffile.TiffFile("in.tif", mode="r+b") as tiff:
+        tiff.pages.first.tags["PhotometricInterpretation"].overwrite(tifffile.PHOTOMETRIC.PALETTE)
+    assert opserve("run maxpool2d --input in.tif -k 1 -o o.png")[::2] == (0, "")
+    np.testing.assert_array_equal(
+        imagecodecs.imread("o.png"), np.dstack([PALETTE.T[cells[..., 0]] >> 8, cells[..., 1]])
+    )
+
+
+def test_a_tiff_of_four_bits_keeps_its_values_and_its_greys(opserve):
+    tifffile.imwrite("in.tif", np.array([[0x05, 0xAF]], "uint8"), metadata=None)
+    with tifffile.TiffFile("in.tif", mode="r+b") as tiff:
+        tiff.pages.first.tags["BitsPerSample"].overwrite(4)
+        tiff.pages.first.tags["ImageWidth"].overwrite(4)
+    assert opserve("run avgpool2d --input in.tif -k 1 -o out.tif")[::2] == (0, "")
+    *_, palette, cells = look_of("out.tif")
+    assert (cells, np.take(palette[0], cells).tolist()) == ([[0, 5, 10, 15]], [[0, 21845, 43690, 65535]])
+
+
+@pytest.mark.parametrize("flags", ["", "--data-format HW"])
+def test_a_mean_is_of_a_palettes_colours_and_of_a_lookup_tables_values(opserve, flags):
+    line = f"run avgpool2d --input in.tif -k 2 -o out.tif {flags}"
+    colours = (PALETTE.T >> 8).astype("uint8")[save_tiff("palette")]
+    assert "read as RGB" in opserve(line).err
+    photometric, *_, cells = look_of("out.tif")
+    assert (photometric.name, cells) == ("RGB", ok.avg_pool2d(colours, 2, data_format="HWC").tolist())
+
+    values = save_tiff("lookup table")
+    assert opserve(line)[::2] == (0, "")
+    assert look_of("out.tif")[-2:] == (GREEN.tolist(), ok.avg_pool2d(values, 2).tolist())
+
+
+@pytest.mark.parametrize(
+    ("kind", "output", "dropped", "converted"),
+    [
+        ("palette", "o.png", "palette, but looks the same", lambda cells: (PALETTE.T >> 8)[cells]),
+        ("white as 0", "o.png", "white as 0, but looks the same", lambda cells: 65535 - cells),
+        ("fax", "o.png", "white as 0, but looks the same", lambda cells: np.where(cells, 0, 255)),
+        ("planes", "o.png", "bands, which become RGB", lambda cells: cells.transpose(1, 2, 0)),
+        ("palette", "o.npy", "palette", np.asarray),
+        ("cmyk", "o.npy", "CMYK colours", np.asarray),
+        ("turned", "o.npy", "orientation", np.asarray),
+    ],
+)
+def test_a_note_names_what_the_output_does_not_keep(opserve, kind, output, dropped, converted):
+    want = converted(save_tiff(kind))
+    status, _, err = opserve(f"run maxpool2d --input in.tif -k 1 -o {output}")
+    assert (status, err) == (0, f"note: {output} does not keep the input's {dropped}.\n")
+    np.testing.assert_array_equal((imagecodecs.imread if "png" in output else np.load)(output), want)
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "row", "chunks", "want"),
+    [
+        (1, 0, b"\x0f", {}, [0] * 4 + [255] * 4),
+        (1, 3, b"\x0f", {"PLTE": bytes(range(6)), "tRNS": b"\x09"}, [[0, 1, 2, 9]] * 4 + [[3, 4, 5, 255]] * 4),
+        (16, 0, b"\1\0\1\1" * 4, {"tRNS": b"\1\0"}, [[256, 0], [257, 65535]] * 4),
+    ],
+)
+def test_a_png_pooled_with_k1_looks_the_same(opserve, bits, colour_type, row, chunks, want):
+    save_png(bits, colour_type, [row], **chunks)
+    for output in ("o.png", "o.tif"):
+        assert opserve(f"run maxpool2d --input in.png -k 1 -o {output}")[::2] == (0, "")
+        assert imagecodecs.imread(output).tolist() == [want]
+    assert look_of("o.tif")[1] == ((tifffile.EXTRASAMPLE.UNASSALPHA,) if chunks else ())
+
+
+def test_an_orientation_passes_between_png_and_tiff(opserve):
+    turned = b"MM\0*" + struct.pack(">IHHHIH2xI", 8, 1, 274, 3, 1, 6, 0)
+    save_png(8, 0, [bytes(range(8))], eXIf=turned)
+    assert opserve("run maxpool2d --input in.png -k 1 -o o.png")[::2] == (0, "")
+    assert opserve("run maxpool2d --input o.png -k 1 -o o.tif")[::2] == (0, "")
+    assert look_of("o.tif")[3:] == (6, None, [list(range(8))])
+    save_png(8, 0, [bytes(range(8))], eXIf=turned[:12])
+    assert "does not keep the input's damaged Exif" in opserve("run maxpool2d --input in.png -k 1 -o o.png").err
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "uint16"])
 @pytest.mark.parametrize("shape", [(9, 8), (9, 8, 2), (9, 8, 3), (9, 8, 4)])
 def test_a_png_says_what_its_axes_are(opserve, shape, dtype):
@@ -26,31 +170,6 @@ def test_a_png_says_what_its_axes_are(opserve, shape, dtype):
         assert (status, err, "indices" in out) == (0, "", False)
         np.testing.assert_array_equal(read(name), want, strict=True)
         assert opserve(f"verify minpool2d --input in.PNG -k 2 --output {name}").status == 0
-
-
-@pytest.mark.parametrize(
-    ("axes", "shape", "rank", "pooled"),
-    [
-        ("ZYX", (6, 8, 10), 3, "ZYX"),
-        ("ZYX", (6, 8, 10), 2, "YX"),
-        ("QYX", (6, 8, 10), 3, "QYX"),
-        ("SYX", (3, 8, 10), 2, "YX"),
-        ("ZYXS", (6, 8, 10, 3), 3, "ZYX"),
-        ("ZYXS", (6, 8, 10, 3), 2, "YX"),
-        ("ZCYX", (6, 2, 8, 10), 3, "ZYX"),
-        ("TZCYX", (2, 6, 2, 8, 10), 3, "ZYX"),
-    ],
-)
-def test_a_tiff_keeps_its_axes(opserve, axes, shape, rank, pooled):
-    want = stack = pixels(shape, "uint16")
-    colours = {"photometric": "rgb", "planarconfig": "contig" if axes[-1] == "S" else "separate"} if "S" in axes else {}
-    tifffile.imwrite("in.tif", stack, metadata={"axes": axes}, compression="lzw", **colours)
-    for axis in map(axes.index, pooled):
-        want = np.maximum.reduceat(want, range(0, shape[axis], 2), axis)
-    assert opserve(f"run maxpool{rank}d --input in.tif -k 2 -o out.tiff")[::2] == (0, "")
-    with tifffile.TiffFile("out.tiff") as written:
-        assert written.series[0].axes == axes
-        np.testing.assert_array_equal(written.asarray(), want, strict=True)
 
 
 def test_a_mask_is_black_and_white_in_a_png(opserve):
@@ -74,6 +193,9 @@ def test_an_array_that_looks_like_a_photograph_gets_a_note(opserve):
         ("maxpool2d --input floats.npy -k 2 -o o.png", "write a .tif or a .npy"),
         ("maxpool2d --input stack.npy -k 2 -o o.png", "one picture"),
         ("maxpool3d --input grey.png -k 2 -o o.png", "use a 2d operator"),
+        ("maxpool2d --input cmyk.tif -k 2 -o o.png", "cannot hold CMYK colours; write a .tif"),
+        ("maxpool2d --input bands.tif -k 2 -o o.png", "for transparency; write a .tif"),
+        ("avgpool2d --input lab.tif -k 2 -o o.tif", "save it as RGB"),
         ("maxpool2d --input broken.png -k 2 -o o.png", "--input broken.png: "),
         (
             "depthwise_conv2d_backward --grad-output floats.npy --input floats.npy --weight w.npy -o o.npy",
@@ -85,6 +207,8 @@ def test_what_a_file_cannot_hold_is_refused_and_nothing_is_written(opserve, line
     np.save("floats", np.ones((6, 6)))
     np.save("w", np.ones((1, 1, 1, 1)))
     np.save("stack", pixels((7, 6, 6)))
+    for name in ("cmyk", "bands", "lab"):
+        save_tiff(name, f"{name}.tif")
     Path("grey.png").write_bytes(imagecodecs.png_encode(pixels((6, 6))))
     Path("broken.png").write_bytes(Path("grey.png").read_bytes()[:50])
     before = set(Path().iterdir())

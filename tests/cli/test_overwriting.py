@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import zarr
 
+from opserve_core.splitting.storage import Storage
 from tests.cli.conftest import snapshot
 
 RAW = np.arange(16, dtype="float32").reshape(4, 4)
@@ -27,6 +28,7 @@ def group(request, opserve):
         ("a.zarr:raw", "a.zarr/", "lose a.zarr/nested/labels, a.zarr/raw; give -o a.zarr/NAME, or --overwrite"),
         ("a.npz:raw", "link.zarr", "a.zarr/raw"),
         ("a.zarr:raw", "a.zarr/raw", "lose raw; give another name"),
+        ("a.zarr:raw", "member.zarr", "lose raw"),
         ("a.zarr:raw", "a.zarr/nested", "lose nested/labels"),
         ("a.zarr:raw", "described.zarr", "lose described.zarr/attributes"),
         ("array.zarr/x.npy", "array.zarr", "lose array.zarr/x.npy"),
@@ -39,6 +41,7 @@ def test_other_data_is_lost_only_with_overwrite(opserve, group, source, output, 
     zarr.create_group("described.zarr", attributes={"sample": 7})
     zarr.create_array("array.zarr", data=RAW)
     np.save("array.zarr/x", RAW)
+    Path("member.zarr").symlink_to("a.zarr/raw")
     for suffix in (".zarr", ".npz"):
         Path(f"link{suffix}").symlink_to(f"a{suffix}")
     before = snapshot()
@@ -75,12 +78,31 @@ def test_a_result_joins_a_group_and_replaces_an_earlier_one(opserve, group, outp
     assert snapshot().items() > before.items()
 
 
+def test_results_in_a_group_are_found_by_the_names_that_are_printed(opserve, group):
+    output, indices = opserve("run maxpool2d -k 2 --input a.zarr/raw -o a.zarr/peaks").out.split()[::4]
+    assert opserve(f"verify maxpool2d -k 2 --input a.zarr/raw --output {output} --indices {indices}").status == 0
+    assert "[1, 1]" in opserve(f"shape maxpool2d -k 2 --input {output}").out
+
+
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 def test_a_group_that_lists_its_members_lists_the_result(opserve, group):
     zarr.consolidate_metadata("a.zarr")
     assert opserve(f"{HALVE} --input a.zarr:raw -o a.zarr/nested/half")[::2] == (0, "")
     listed = zarr.open_consolidated("a.zarr")
     assert (listed["nested/half"][...].tolist(), listed["raw"][...].tolist()) == (HALF, RAW.tolist())
+
+
+@pytest.mark.parametrize(("name", "status"), [("theirs", 0), ("half", 2)])
+def test_what_another_program_writes_in_mid_run_is_kept(opserve, monkeypatch, name, status):
+    def write_both(*arguments, write=Storage.write):
+        write(*arguments)
+        zarr.create_array("new.zarr", name=name, data=RAW)
+
+    np.save("x", RAW)
+    monkeypatch.setattr(Storage, "write", write_both)
+    assert opserve(f"{HALVE} --input x.npy -o new.zarr/half").status == status
+    got = {member: array[...].tolist() for member, array in zarr.open_group("new.zarr").arrays()}
+    assert got == {"half": HALF} | {name: RAW.tolist()}
 
 
 def test_a_group_of_results_is_replaced_until_something_is_added_to_it(opserve):

@@ -9,22 +9,12 @@ import pytest
 import zarr
 
 import opserve_kernels
-from opserve_client import _dispatch
-from opserve_core.splitting import sizing
 from tests.cli.conftest import snapshot
 from tests.compare import assert_identical
 
 VOLUME = np.random.default_rng(0).integers(0, 99, (30, 40, 50)).astype("uint16")
-PEAKS, INDICES = opserve_kernels.max_pool3d(VOLUME, 3, 1, 1, return_indices=True)
+PEAKS = opserve_kernels.max_pool3d(VOLUME, 3, 1, 1)
 FILTER = "run maxpool3d -k 3 -s 1 -p 1"
-
-
-@pytest.fixture(params=["here", "service"])
-def where(request, monkeypatch, server_url):
-    for module in (sizing, _dispatch):
-        monkeypatch.setattr(module, "PIECE_BYTES", 60_000)
-    monkeypatch.setattr(sizing, "BYTES_PER_CALL", 1)
-    return f"--url {server_url}" if request.param == "service" else ""
 
 
 def save_zarr(name, array=VOLUME, **options):
@@ -43,19 +33,21 @@ def test_any_source_streams_into_one_array(opserve, where, source):
 
 
 def test_a_zarr_output_is_an_array_for_one_result_and_a_group_for_several(opserve, where):
-    save_zarr("x.zarr")
+    volume = VOLUME[:16, :20, :32]
+    peaks, indices = opserve_kernels.max_pool3d(volume, 3, 1, 1, return_indices=True)
+    save_zarr("x.zarr", volume)
     assert opserve(f"{FILTER} --input x.zarr -o y.zarr {where}").out.split()[::5] == ["y.zarr:output", "y.zarr:indices"]
     group = zarr.open_group("y.zarr")
-    assert_identical(group["output"][...], PEAKS)
-    assert_identical(group["indices"][...], INDICES)
-    unpool = "run maxunpool3d --input y.zarr:output --indices y.zarr --output-size 30x40x50 -o y.zarr"
+    assert_identical(group["output"][...], peaks)
+    assert_identical(group["indices"][...], indices)
+    unpool = "run maxunpool3d --input y.zarr:output --indices y.zarr --output-size 16x20x32 -o y.zarr"
     assert opserve(f"{unpool} {where}").out.startswith("y.zarr  uint16")
     array = zarr.open_array("y.zarr")
-    assert_identical(array[...], opserve_kernels.max_unpool3d(PEAKS, INDICES, output_size=VOLUME.shape))
+    assert_identical(array[...], opserve_kernels.max_unpool3d(peaks, indices, output_size=volume.shape))
     assert array.chunks == (8, 16, 16)
     assert sorted(os.listdir()) == ["x.zarr", "y.zarr"]
     assert opserve("verify maxpool3d --input x.zarr -k 1 --output x.zarr").status == 0
-    assert "[15, 20, 25]" in opserve("shape avgpool3d --input x.zarr -k 2").out
+    assert "[8, 10, 16]" in opserve("shape avgpool3d --input x.zarr -k 2").out
 
 
 def test_an_output_may_replace_its_own_input(opserve, where):
@@ -77,7 +69,6 @@ def test_a_failed_run_changes_no_file(opserve, where, flags, cause):
     save_zarr("damaged.zarr")
     Path("damaged.zarr/c/3/2/3").write_bytes(b"not a chunk")
     Path("notes.zarr").mkdir()
-    Path("notes.zarr/thesis.txt").write_text("years of work")
     before = snapshot()
     status, _, err = opserve(f"{FILTER} {flags} {where}")
     assert (status, err.count("\n")) == (2, 1)

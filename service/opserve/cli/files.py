@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,22 +15,20 @@ from opserve_core.dtypes import BFLOAT16
 
 from ..settings import flag
 from . import images
+from .description import Image
 from .extras import library
 from .stored_arrays import ZarrArray
 from .usage import Mistake
+from .zarr_axes import described
+from .zarr_groups import is_zarr
 
 FILES_HELP = (
     "A FILE is a .npy, .zarr, .png or .tif. Of a .npz or a Zarr group, it is the only array, the one named like the "
     "flag, or FILE:NAME."
 )
 ARCHIVE, ARRAY, ZARR = ".npz", ".npy", ".zarr"
-SUFFIXES = (ARCHIVE, ARRAY, ZARR, *images.SUFFIXES)
+SUFFIXES = (ARCHIVE, ARRAY, ZARR, *images.FORMATS)
 _ARRAY_MAGIC, _ARCHIVE_MAGIC = b"\x93NUMPY", b"PK"
-
-
-class Loaded(NamedTuple):
-    array: Any
-    image_axes: str | None = None  # if the file says what they are
 
 
 @contextlib.contextmanager
@@ -46,6 +44,13 @@ def suffix_of(text: str) -> str:
     return "." + text.lower().rstrip("/").rpartition(".")[2]
 
 
+def format_of(text: str) -> str | None:
+    """One of `SUFFIXES`. GROUP.zarr/NAME is Zarr."""
+    if suffix_of(text) in SUFFIXES:
+        return suffix_of(text)
+    return ZARR if any(suffix_of(folder.name) == ZARR for folder in Path(text).parents) else None
+
+
 def path_and_member(text: str) -> tuple[str, str | None]:
     picked = re.fullmatch(r"(.*\.(?:npz|zarr))/?:(.*)", text, re.DOTALL | re.IGNORECASE)
     return (picked[1], picked[2]) if picked else (text, None)
@@ -53,10 +58,6 @@ def path_and_member(text: str) -> tuple[str, str | None]:
 
 def real_path(text: str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(text)))
-
-
-def is_zarr(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
 
 
 def _member_name(names: Collection[str], asked: str | None, field: str) -> str:
@@ -76,26 +77,28 @@ def _open_zarr(path: Path, member: str | None, field: str) -> Any:
     return arrays[_member_name(arrays, member, field)]
 
 
-def _read(text: str, field: str) -> Loaded:
+def _read(text: str, field: str) -> Image:
     name, member = path_and_member(text)
     path = Path(os.path.expanduser(name))
     if is_zarr(path):
-        return Loaded(ZarrArray(_open_zarr(path, member, field), lambda: blaming(f"{flag(field)} {text}")))
+        stored = _open_zarr(path, member, field)
+        description = described(stored, real_path(name) / stored.path)
+        return Image(ZarrArray(stored, lambda: blaming(f"{flag(field)} {text}")), description)
     with path.open("rb") as opened:
         file = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
-        if suffix_of(name) in images.SUFFIXES:
-            return Loaded(*images.read(file, suffix_of(name)))
+        if suffix_of(name) in images.FORMATS:
+            return images.read(suffix_of(name), file)
         # NumPy takes any other file for a pickle, and advises loading it as one.
         if not (start := file.peek(6)).startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
             others = "as a .zarr, .png or .tif (pickles are refused)"
             raise ValueError(f"it is not a .npy or .npz file; write it with numpy.save, or {others}")
         if start.startswith(_ARRAY_MAGIC):
-            return Loaded(np.load(path, mmap_mode="r") if file is opened else np.load(file))
+            return Image(np.load(path, mmap_mode="r") if file is opened else np.load(file))
         archive = np.load(file, allow_pickle=False)
         member = _member_name(archive.files, member, field)
         if not isinstance(array := archive[member], np.ndarray):
             raise ValueError(f"its {member!r} is not an array")
-        return Loaded(array)
+        return Image(array)
 
 
 def _cause(error: Exception) -> object:
@@ -106,11 +109,11 @@ def _cause(error: Exception) -> object:
     return "it is cut short" if "greater than file size" in str(error) else error
 
 
-def load(text: str, field: str) -> Loaded:
+def load(text: str, field: str) -> Image:
     """The array that a flag names."""
     # NumPy warns of a header that Python 2 wrote.
     with blaming(f"{flag(field)} {text}"), warnings.catch_warnings(action="ignore", category=UserWarning):
-        array, image_axes = _read(text, field)
+        array, description = _read(text, field)
     if isinstance(array, np.ndarray) and array.dtype == "V2":
         array = array.view(BFLOAT16)  # the format has no name for it, so numpy.save writes it as two raw bytes
-    return Loaded(array, image_axes)
+    return Image(array, description)

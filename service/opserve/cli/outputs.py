@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 
 from opserve_core.dtypes import BFLOAT16
+from opserve_core.problem import is_parameter
 from opserve_core.tensors import TensorSpec
 
 from . import images
+from .description import Description, Image
 from .extras import library
-from .files import ARCHIVE, ARRAY, SUFFIXES, ZARR, blaming, is_zarr, path_and_member, real_path, suffix_of
+from .files import ARCHIVE, ARRAY, ZARR, blaming, format_of, path_and_member, real_path, suffix_of
 from .interrupts import tidied_by, uninterrupted
 from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_archive, lost_from_zarr
 from .stored_arrays import NewNpyArray, ZarrArray
 from .usage import Mistake
-from .zarr_groups import groups_around, open_group, refresh_listings
+from .zarr_axes import naming_options
+from .zarr_groups import groups_around, is_zarr, open_group, refresh_listings
 
 
 def _remove(path: Path) -> None:
@@ -36,30 +39,38 @@ def _flush(path: Path) -> None:
             os.fsync(opened.fileno())
 
 
-def _format_of(text: str) -> str:
-    if suffix_of(text) in SUFFIXES:
-        return suffix_of(text)
-    if any(suffix_of(folder.name) == ZARR for folder in Path(text).parents):
-        return ZARR
-    rule = "end the name with .npz, .zarr or .zarr/NAME for all results, or with .npy, .png or .tif for one"
-    raise Mistake(f"--output {text}: {rule}")
-
-
 class Output:
     def __init__(self, text: str, inputs: Collection[str], overwrite: bool) -> None:
-        self.text, self.suffix = text, _format_of(text)
+        if (suffix := format_of(text)) is None:
+            rule = "end the name with .npz, .zarr or .zarr/NAME for all results, or with .npy, .png or .tif for one"
+            raise Mistake(f"--output {text}: {rule}")
+        self.text, self.suffix = text, suffix
         self.holds_several = self.suffix in (ARCHIVE, ZARR)
         self._inputs = [real_path(path_and_member(input)[0]) for input in inputs]
         self._overwrite = overwrite
-        self._is_member = self.suffix != suffix_of(text)  # of a Zarr group
-        self._path = self._root = real_path(text)
-        # Groups that are not there yet are a part of the draft.
-        while self._is_member and not self._root.parent.exists():
-            self._root = self._root.parent
+        self._path = real_path(text)
+        with self.blamed():  # NAME in GROUP.zarr/NAME, or a link to that
+            self._is_member = self.suffix != suffix_of(text) or (
+                self.suffix == ZARR != suffix_of(self._path.name) and bool(groups_around(self._path))
+            )
+            self._root = self._new_part()
         self._draft = self._root.with_name(f".opserve-{secrets.token_hex(8)}")
+
+    def _new_part(self) -> Path:
+        """The output, or the outermost of the groups that have to be made for it."""
+        path = self._path
+        while self._is_member and not path.parent.exists():
+            path = path.parent
+        return path
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         return blaming(f"--output {self.text}")
+
+    def address_of(self, result: str, result_count: int) -> str:
+        """As a later command would name it."""
+        if self.suffix != ARCHIVE and result_count == 1:
+            return self.text
+        return f"{self.text}:{result}" if self.suffix == suffix_of(self.text) else f"{self.text.rstrip('/')}/{result}"
 
     def _check_place(self) -> None:
         if self.suffix != ZARR:
@@ -83,7 +94,7 @@ class Output:
             lost = [str(path.relative_to(self._path.parent)) for path in paths]
             if open_group(self._path) is not None:
                 instead = f"-o {self.text.rstrip('/')}/NAME"
-        elif self._path in self._inputs:
+        elif any(input.exists() and input.samefile(self._path) for input in self._inputs):
             lost = lost_from_archive(self._path)
         if lost:
             names = ", ".join(lost[:10]) + (f" and {len(lost) - 10} more" if len(lost) > 10 else "")
@@ -104,14 +115,17 @@ class Output:
                     shutil.copymode(self._path, self._draft)
             yield
 
-    def open_arrays(self, specs: Mapping[str, TensorSpec], input: Any) -> dict[str, Any]:
-        """Arrays in the draft, to be filled. There are none for a format that is written all at once."""
+    def open_arrays(self, specs: Mapping[str, TensorSpec], input: Image) -> dict[str, Any]:
+        """Arrays in the draft, to be filled. There are none for a format that is written all at once.
+
+        Zarr arrays take their chunks and their axes' names from `input`.
+        """
         with self.blamed(), uninterrupted():
             if self.suffix == ZARR:
                 return self._open_zarr(specs, input)
             return {name: NewNpyArray(self._draft, spec) for name, spec in specs.items() if self.suffix == ARRAY}
 
-    def _open_zarr(self, specs: Mapping[str, TensorSpec], input: Any) -> dict[str, Any]:
+    def _open_zarr(self, specs: Mapping[str, TensorSpec], input: Image) -> dict[str, Any]:
         zarr = library("zarr", extra="zarr")
         groups = groups_around(self._root)
         zarr_format = next(iter(groups.values())).metadata.zarr_format if groups else 3
@@ -121,21 +135,24 @@ class Output:
             if spec.dtype == BFLOAT16:
                 raise ValueError("Zarr has no bfloat16; write a .npy or a .npz")
             # Results of one shape get the same chunks, so that a piece is whole chunks of each.
-            model = next(iter(arrays.values()), input)
+            model = next(iter(arrays.values()), input.array)
             chunks = model.chunks if isinstance(model, ZarrArray) and len(model.shape) == len(spec.shape) else None
+            has_input_axes = len(spec.shape) == len(input.array.shape) and not is_parameter(name)
             array = zarr.create_array(
                 self._draft,
                 name="/".join((place / name if len(specs) > 1 else place).parts),
                 zarr_format=zarr_format,
-                attributes=SIGNATURE if self._is_member else None,
                 shape=spec.shape,
                 dtype=spec.dtype,
                 chunks=tuple(map(min, chunks, np.maximum(spec.shape, 1).tolist())) if chunks else "auto",
+                **(naming_options(input.description, zarr_format) if has_input_axes else {}),
             )
+            if self._is_member:
+                array.attrs.update(SIGNATURE)
             arrays[name] = ZarrArray(array, self.blamed)
         return arrays
 
-    def finish(self, results: Mapping[str, Any], image_axes: str) -> None:
+    def finish(self, results: Mapping[str, Any], description: Description) -> None:
         """Those that `open_arrays` gave are in the draft already."""
         with self.blamed():
             if self.suffix not in (ARRAY, ZARR):
@@ -143,23 +160,25 @@ class Output:
                     if self.suffix == ARCHIVE:
                         np.savez(file, allow_pickle=False, **results)
                     else:
-                        images.write(file, self.suffix, next(iter(results.values())), image_axes)
+                        images.FORMATS[self.suffix].write(file, Image(next(iter(results.values())), description))
             _flush(self._draft)
             self._check_nothing_is_lost()  # again, as the work may have taken hours
             with uninterrupted():
                 self._take_name()
                 if self.suffix == ZARR:
-                    refresh_listings(self._root)
+                    refresh_listings(self._path)
 
     def _take_name(self) -> None:
+        new_part = self._new_part()  # another run may have made the groups by now
+        draft = self._draft / new_part.relative_to(self._root)
         if not self._path.is_dir():
-            self._draft.replace(self._root)
+            draft.replace(new_part)
             return
         # A folder cannot replace another in one step. The old one is removed only once the new one is in its place.
         old = self._path.with_name(f"{self._path.name}.old-{secrets.token_hex(4)}")
         try:
             self._path.rename(old)
-            self._draft.rename(self._path)
+            draft.rename(self._path)
         finally:
             if self._path.exists():
                 _remove(old)

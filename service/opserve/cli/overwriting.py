@@ -8,7 +8,7 @@ from pathlib import Path
 from opserve_core.operators import OPERATORS
 
 from .extras import library
-from .files import is_zarr
+from .zarr_groups import is_zarr
 
 SIGNATURE = {"written_by": "opserve"}  # the attributes of a result that is put in a group
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")

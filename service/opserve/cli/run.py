@@ -12,16 +12,18 @@ from opserve_core.operators.functions import as_tuple
 from opserve_core.problem import Problem
 from opserve_core.tables import table
 from opserve_core.targets import target_arguments
-from opserve_core.tensors import TensorSpec
 
 from . import images
-from .files import FILES_HELP, ZARR
+from .arrangement import Arrangement, Tensors
+from .description import Description, Image
+from .files import FILES_HELP
 from .flags import build_command, example_flags, operator_options, option, plan, window_fields
 from .local import compute_in_pieces, specs_of
 from .outputs import Output
 from .progress import progress_bars
-from .tensors import Arrangement, Tensors, load_tensors
-from .usage import ApiKey, Mistake, Url, parameter
+from .stored_arrays import Transposed
+from .tensors import load_tensors
+from .usage import ApiKey, Mistake, Url, note, parameter
 
 
 def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
@@ -45,17 +47,18 @@ def _compute_here(problem: Problem, sources: Tensors, targets: Tensors, flags: M
         return compute_in_pieces(problem, options, sources, targets, flags["device"], written)
 
 
-def _image_axes(output: Output, problem: Problem, arrangement: Arrangement) -> str:
-    """Check that the file can hold the results, and say what an image's axes would be."""
-    first, *others = problem.outputs.values()
-    shape = arrangement.file_shape(first.shape)
-    axes = arrangement.axes_to_write(problem.data_format, shape)
-    with output.blamed():
-        if others and not output.holds_several:
-            raise ValueError(f"{problem.name} gives {', '.join(problem.outputs)}; write a .npz or a .zarr")
-        if output.suffix in images.SUFFIXES:
-            images.check_holds(output.suffix, shape, first.dtype, axes)
-    return axes
+def _describe_result(output: Output, problem: Problem, arrangement: Arrangement) -> Description:
+    """Check that the file can hold the results, and say what it keeps of the input's description."""
+    (name, spec), *others = problem.outputs.items()
+    if others and not output.holds_several:
+        raise ValueError(f"{problem.name} gives {', '.join(problem.outputs)}; write a .npz or a .zarr")
+    if output.suffix not in images.FORMATS:
+        return arrangement.description.as_plain_array()
+    spec = arrangement.file_spec(name, spec)
+    description = arrangement.description._replace(axes=arrangement.picture_axes(problem.data_format, spec.shape))
+    if description.colours and description.colours.samples != description.samples(spec.shape):
+        description = description.without_colours()
+    return images.fit(output.suffix, spec, description)
 
 
 def _run(operator: Operator, flags: dict[str, Any]) -> None:
@@ -68,25 +71,19 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         problem = plan(operator, specs_of(sources), flags)  # for a service too: a mistake should not cost an upload
         if problem.output_bytes >= 2**63:
             raise MemoryError(f"the results would take {problem.output_bytes} bytes")
-        image_axes = _image_axes(output, problem, arrangement)
-        in_files = {
-            name: TensorSpec(arrangement.file_shape(spec.shape, name), spec.dtype)
-            for name, spec in problem.outputs.items()
-        }
-        targets = output.open_arrays(in_files, next(iter(sources.values())))
+        with output.blamed():
+            description = _describe_result(output, problem, arrangement)
+        in_files = {name: arrangement.file_spec(name, spec) for name, spec in problem.outputs.items()}
+        input = next(iter(sources.values()))
+        targets = output.open_arrays(
+            in_files, Image(input.in_file if isinstance(input, Transposed) else input, description)
+        )
         compute = _ask_service if flags["url"] else _compute_here
-        if arrangement.order:  # an image is in memory anyway
-            results = arrangement.for_files(compute(problem, sources, {}, flags))
-            for name, target in targets.items():
-                target[()] = results[name]
-        else:
-            results = compute(problem, sources, targets, flags)
-        output.finish(results, image_axes)
-    is_group = output.holds_several and (output.suffix != ZARR or len(in_files) > 1)
-    rows = [
-        (f"{output.text}:{name}" if is_group else output.text, spec.dtype, list(spec.shape))
-        for name, spec in in_files.items()
-    ]
+        results = compute(problem, sources, arrangement.for_operator(targets), flags)
+        output.finish({} if targets else arrangement.for_files(results), description)
+    if description.dropped:
+        note(f"{output.text} does not keep the input's {'; '.join(description.dropped)}.")
+    rows = [(output.address_of(name, len(in_files)), spec.dtype, list(spec.shape)) for name, spec in in_files.items()]
     typer.echo("\n".join(table(rows)))
 
 

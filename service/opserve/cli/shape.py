@@ -14,7 +14,7 @@ from opserve_kernels import TensorSpec
 
 from ..requests.validation import suggestion
 from ..settings import flag
-from .files import SUFFIXES, path_and_member, suffix_of
+from .files import format_of, path_and_member
 from .flags import build_command, example_flags, operator_options, option, parse_value, plan
 from .local import specs_of
 from .tensors import load_tensors, say_if_misread
@@ -65,7 +65,7 @@ def _shape(operator: Operator, flags: dict[str, Any]) -> None:
     if (dtype := flags["dtype"]) not in DTYPES:
         raise Mistake(f"--dtype {dtype} is unknown; {suggestion(dtype, DTYPES)}")
     given = [field for field in operator.tensors if flags[field] is not None]
-    files = [field for field in given if suffix_of(path_and_member(flags[field])[0]) in SUFFIXES]
+    files = [field for field in given if format_of(path_and_member(flags[field])[0])]
     specs = {field: _spec(field, flags[field], dtype) for field in given if field not in files}
     if files:
         arrays, arrangement = load_tensors(operator, files, flags)

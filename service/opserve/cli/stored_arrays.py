@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opserve_core.splitting.maps import write_box
+from opserve_core.splitting.sizing import chunk_shape
 from opserve_core.tensors import TensorSpec
 
 from .extras import library
@@ -42,6 +43,25 @@ class ZarrArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self[()], dtype)
+
+
+class Transposed:
+    """Any array with its axes in another order. Unlike `np.transpose`, it leaves a stored one unread."""
+
+    def __init__(self, array: Any, order: Sequence[int]) -> None:
+        self.in_file, self._order, self._inverse = array, order, np.argsort(order)
+        self.shape, self.dtype = tuple(array.shape[at] for at in order), array.dtype
+        self.size, chunks = math.prod(self.shape), chunk_shape(array)
+        self.chunks = chunks and tuple(chunks[at] for at in order)
+
+    def __getitem__(self, box: tuple[slice, ...]) -> Any:
+        return np.ascontiguousarray(self.in_file[tuple(box[at] for at in self._inverse)].transpose(self._order))
+
+    def __setitem__(self, box: tuple[slice, ...], values: Any) -> None:
+        self.in_file[tuple(box[at] for at in self._inverse)] = values.transpose(self._inverse)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
 
 
 class NewNpyArray:

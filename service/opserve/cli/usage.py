@@ -18,6 +18,10 @@ class Mistake(Exception):
     """Ends the command with its sentence, as one line, and status 2."""
 
 
+def note(sentence: str) -> None:
+    typer.echo(f"note: {sentence}", err=True)
+
+
 def parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

@@ -8,9 +8,10 @@ from opserve_core.operators import Operator
 from opserve_kernels.testing import Question, report_on
 
 from ..settings import flag
+from .arrangement import in_memory
 from .files import FILES_HELP
 from .flags import build_command, example_flags, operator_options, option, window_fields
-from .tensors import in_memory, load_tensors
+from .tensors import load_tensors
 from .usage import Mistake
 
 

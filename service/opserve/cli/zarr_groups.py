@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from .extras import library
-from .files import is_zarr
+
+
+def is_zarr(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
 
 
 def open_group(path: Path) -> Any:

@@ -1,0 +1,96 @@
+"""PNG files. The decoder turns a palette into RGB, a transparent colour into alpha, and fewer than 8 bits into 8."""
+
+import struct
+import zlib
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from opserve_core.data_formats import MOST_COLOURS
+from opserve_core.tensors import TensorSpec
+
+from .description import ORIENTATION_TAG, ORIENTATIONS, Colours, Description, Image
+from .extras import library
+from .palettes import painted
+
+_SIGNATURE_BYTES, _HEADER_END = 8, 33
+_NOT_CARRIED = {b"iCCP": "colour profile", b"acTL": "later frames"}
+
+
+def _imagecodecs() -> Any:
+    return library("imagecodecs", extra="images")
+
+
+def _chunks(png: bytes) -> dict[bytes, memoryview]:
+    """The decoder gives only pixels. A chunk is its length, its kind, its content and a checksum."""
+    chunks: dict[bytes, memoryview] = {}
+    start = _SIGNATURE_BYTES
+    while start + 8 <= len(png) and b"IEND" not in chunks:
+        length, kind = struct.unpack_from(">I4s", png, start)
+        chunks[kind] = memoryview(png)[start + 8 : start + 8 + length]
+        start += length + 12
+    return chunks
+
+
+def _chunk(kind: bytes, content: bytes) -> bytes:
+    return len(content).to_bytes(4) + kind + content + zlib.crc32(kind + content).to_bytes(4)
+
+
+def _orientation_in(exif: memoryview) -> int:
+    """Exif opens with its byte order, and the place of a list of tags."""
+    order = "<" if bytes(exif[:2]) == b"II" else ">"
+    (start,) = struct.unpack_from(order + "I", exif, 4)
+    (count,) = struct.unpack_from(order + "H", exif, start)
+    tags = dict(struct.unpack_from(order + "H6xH", exif, start + 2 + 12 * at) for at in range(count))
+    return next((value for value in ORIENTATIONS if value == tags.get(ORIENTATION_TAG)), 1)
+
+
+def _exif_with(orientation: int) -> bytes:
+    """A header, and a list of one tag, whose value is one 16-bit integer."""
+    return b"II" + struct.pack("<HI", 42, 8) + struct.pack("<HHHIII", 1, ORIENTATION_TAG, 3, 1, orientation, 0)
+
+
+def read(file: BinaryIO) -> Image:
+    png = file.read()
+    pixels, chunks = _imagecodecs().png_decode(png), _chunks(png)
+    description = Description("YXS"[: pixels.ndim], colours=Colours.usual(pixels.shape[2] if pixels.ndim == 3 else 1))
+    if b"eXIf" in chunks:
+        try:
+            description = description._replace(orientation=_orientation_in(chunks[b"eXIf"]))
+        except struct.error:  # viewers show the picture all the same
+            description = description.dropping("damaged Exif")
+    return Image(pixels, description.dropping(*map(_NOT_CARRIED.get, chunks)))
+
+
+def fit(spec: TensorSpec, description: Description) -> Description:
+    _imagecodecs()
+    if spec.dtype not in ("bool", "uint8", "uint16"):
+        raise ValueError(f"a PNG holds uint8, uint16 or bool, and the result is {spec.dtype}; write a .tif or a .npy")
+    axes = zip(description.axes or "", spec.shape, strict=True)
+    others = [(letter, length) for letter, length in axes if letter not in "YX" and length > 1]
+    if len(others) > 1 or any(letter not in "SC" or length > MOST_COLOURS for letter, length in others):
+        rule = f"a PNG holds one picture of up to {MOST_COLOURS} colours"
+        raise ValueError(f"{rule}, and the result is {list(spec.shape)}; write a .tif or a .npy")
+    usual = Colours.usual(others[0][1] if others else 1)
+    if (colours := description.colours) is None:
+        return description
+    if colours.photometric in ("miniswhite", "palette") and usual.samples == 1:  # `write` converts these
+        return description.dropping(f"{colours.special_meaning}, but looks the same")
+    if colours.special_meaning:
+        raise ValueError(f"a PNG cannot hold {colours.special_meaning}; write a .tif")
+    if usual.extra_samples and colours.extra_samples != usual.extra_samples:
+        raise ValueError(f"a PNG would take the last of the {usual.samples} bands for transparency; write a .tif")
+    return description.dropping("bands, which become RGB" if colours.photometric != usual.photometric else None)
+
+
+def write(file: BinaryIO, image: Image) -> None:
+    colours = image.description.colours or Colours()
+    pixels, description = image if colours.palette is None else painted(image)
+    axes = description.axes or ""
+    picture = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
+    picture = np.ascontiguousarray(picture.reshape(*picture.shape[:2], -1))
+    if colours.photometric == "miniswhite":
+        picture = ~picture
+    png = _imagecodecs().png_encode(picture * np.uint8(255) if picture.dtype == bool else picture)
+    exif = _chunk(b"eXIf", _exif_with(description.orientation)) if description.orientation != 1 else b""
+    file.writelines([png[:_HEADER_END], exif, png[_HEADER_END:]])
