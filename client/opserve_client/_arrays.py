@@ -1,6 +1,8 @@
 """Callers' tensors as NumPy arrays, and back. PyTorch is used only if the caller has already imported it."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 
 from opserve_core import wire
 from opserve_core.dtypes import BFLOAT16, COMPLEX_ADVICE, DTYPES
+from opserve_core.errors import ArgumentError
+from opserve_core.plain_arrays import check_is_plain, reading, to_numpy
 
 from .errors import invalid
 
@@ -16,15 +20,26 @@ Array: TypeAlias = NDArray[Any]
 _SENDABLE = {order for dtype in DTYPES.values() for order in (dtype, dtype.newbyteorder())}
 
 
+@contextlib.contextmanager
+def refusing_for(operator: str) -> Iterator[None]:
+    """Turns the core's refusals into the SDK's."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise invalid(f"{operator}: {error}", error.field) from None
+
+
 def is_torch(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _view_of_torch(tensor: Any) -> Array:
+def _view_of_torch(tensor: Any, field: str) -> Array:
     torch = sys.modules["torch"]
     # NumPy has no bfloat16 that PyTorch knows of, so it crosses as bits.
     bits = tensor.dtype == torch.bfloat16
-    tensor = tensor.detach().resolve_neg()
+    tensor = tensor.detach()
+    check_is_plain(tensor, field)
+    tensor = tensor.resolve_neg()
     array: Array = tensor.view(torch.int16).numpy().view(BFLOAT16) if bits else tensor.numpy()
     return array
 
@@ -41,12 +56,21 @@ def is_stored(value: object) -> bool:
     return hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype)
 
 
+def _view_of(value: Any, field: str) -> Any:
+    if is_torch(value):
+        return _view_of_torch(value, field)
+    if is_stored(value):
+        check_is_plain(value, field)  # its chunks are checked as they are read
+        return value
+    return to_numpy(value, field)
+
+
 def as_source(value: Any, operator: str, field: str) -> Any:
     """A view of a tensor argument, with no copy. A stored array stays unread."""
-    try:
-        array = _view_of_torch(value) if is_torch(value) else value if is_stored(value) else np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise invalid(f"{operator}: {field} is not an array in the CPU's memory: {error}", field) from None
+    array: Any = value
+    if type(value) is not np.ndarray:
+        with refusing_for(operator), reading(field, "is not an array in the CPU's memory"):
+            array = _view_of(value, field)
     if array.dtype not in _SENDABLE:
         found = f"is a {type(value).__name__}" if array.dtype.kind in "OSU" else f"has dtype {array.dtype}"
         advice = COMPLEX_ADVICE if array.dtype.kind == "c" else f"convert it to an array of {', '.join(DTYPES)}"

@@ -5,16 +5,15 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from opserve_core.boxes import shape_of
+from opserve_core.boxes import Box, shape_of
 from opserve_core.errors import ArgumentError
 from opserve_core.limits import Limits, flag
+from opserve_core.plain_arrays import to_numpy
 from opserve_core.splitting.pieces import Piece, Size, Splitter
 from opserve_core.splitting.sizing import PIECE_BYTES, Cut, choose, halvings
 from opserve_core.splitting.storage import Storage
 
-from ._arrays import is_stored
+from ._arrays import Array, is_stored, refusing_for
 from ._http.conversations import Conversation, Series
 from ._http.download import Direction, Progress
 from ._http.endpoint import Request
@@ -60,9 +59,9 @@ class Dispatcher:
         return sendable.returned((yield from self._run_measured(sendable, splitter, is_small, refusal)))
 
     def _whole(self, sendable: Sendable) -> Request:
-        return sendable.request(
-            sendable.options, {name: np.asarray(source) for name, source in sendable.sources.items()}
-        )
+        with refusing_for(sendable.name):
+            arrays = {name: to_numpy(source, name) for name, source in sendable.sources.items()}
+        return sendable.request(sendable.options, arrays)
 
     def _run_measured(
         self, sendable: Sendable, splitter: Splitter, is_small: bool, refusal: TooLargeError | None
@@ -140,14 +139,18 @@ class Dispatcher:
         totals: dict[Direction, int] = {"sent": _input_bytes(sendable), "received": result_bytes}
         progress = SharedProgress(self._progress or ignore_progress, totals, math.prod(splitter.shape))
 
+        def read(name: str, box: Box) -> Array:
+            with refusing_for(sendable.name):
+                return storage.read(name, box)
+
         def pieces() -> Iterator[Piece]:
             try:
-                yield from splitter.pieces(cut.lengths, storage.read)
+                yield from splitter.pieces(cut.lengths, read)
             except ArgumentError as error:
                 raise invalid(str(error), error.field) from None
 
         def request_for(piece: Piece) -> Request:
-            request = sendable.request(piece.options, piece.inputs(storage.read))
+            request = sendable.request(piece.options, piece.inputs(read))
             return request._replace(progress=progress.of_piece(math.prod(shape_of(piece.box))))
 
         def take(piece: Piece, results: Any) -> None:

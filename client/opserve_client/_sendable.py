@@ -18,7 +18,7 @@ from opserve_core.targets import check_target, named_targets
 from opserve_core.tensors import TensorSpec
 
 from ._arguments import plain_options, problem_of
-from ._arrays import as_source, as_target, is_torch, result, to_torch
+from ._arrays import as_source, as_target, is_torch, refusing_for, result, to_torch
 from ._http.endpoint import Request
 from ._requests import Requests, one_or_tuple
 from .errors import InvalidArgumentError, invalid
@@ -109,13 +109,11 @@ class OperatorCall(Sendable):
 
     def targets(self, outputs: Mapping[str, TensorSpec]) -> dict[str, Any]:
         targets: dict[str, Any] = {}
-        try:
+        with refusing_for(self.name):
             for name, field, given in named_targets(outputs, self._call.out, self._call.indices_target()):
                 target = as_target(given, self.name, field)
                 check_target(target, outputs[name], {**self.sources, **targets}, field)
                 targets[name], self._own_results[name] = target, given
-        except ArgumentError as error:
-            raise invalid(f"{self.name}: {error}", error.field) from None
         return targets
 
 

@@ -19,6 +19,7 @@ from opserve_core.boxes import Box, shape_of, slices_of
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import Call, Operator, Operators
 from opserve_core.operators.functions import as_tuple
+from opserve_core.plain_arrays import check_is_plain, to_numpy
 from opserve_core.splitting import splitter_for
 from opserve_core.splitting.pieces import Piece
 from opserve_core.splitting.planes import PlaneSplitter
@@ -27,6 +28,7 @@ from opserve_core.splitting.storage import spec_of
 from opserve_core.splitting.windows import WindowSplitter
 
 from ._arguments import plain_options, problem_of, refuse_targets
+from ._arrays import as_source, refusing_for
 from ._providers import Provider
 from ._requests import one_or_tuple
 from .client import AsyncClient
@@ -62,7 +64,8 @@ def _parts_of(box: Box, edges: _Edges) -> list[_Part]:
     return [_Part(*zip(*shares, strict=True)) for shares in itertools.product(*map(along, box, edges))]
 
 
-def _joined(box: Box, dtype: Any, places: Sequence[Box], parts: Sequence[Any]) -> NDArray[Any]:
+def _joined(name: str, box: Box, dtype: Any, places: Sequence[Box], parts: Sequence[Any]) -> NDArray[Any]:
+    parts = [to_numpy(part, name) for part in parts]
     if len(parts) == 1:
         return np.asarray(parts[0], dtype)
     joined = np.empty(shape_of(box), dtype)
@@ -78,10 +81,11 @@ class _ChunkTask(NamedTuple):
     reads: Sequence[tuple[str, Box, Any, Sequence[Box]]]  # an input's name, a box, its dtype, and its parts' places
 
     def run(self, parts_of_reads: Sequence[Sequence[Any]]) -> dict[str, NDArray[Any]]:
-        boxes = {
-            (name, box): _joined(box, dtype, places, parts)
-            for (name, box, dtype, places), parts in zip(self.reads, parts_of_reads, strict=True)
-        }
+        with refusing_for(self.operator.name):
+            boxes = {
+                (name, box): _joined(name, box, dtype, places, parts)
+                for (name, box, dtype, places), parts in zip(self.reads, parts_of_reads, strict=True)
+            }
         arrays = self.piece.inputs(lambda name, box: boxes[name, box])
         results = self.provider.function(self.operator)(**arrays, **self.piece.options)
         named = zip(self.piece.writes, as_tuple(results), strict=True)
@@ -145,6 +149,17 @@ def _lazy_results(provider: Provider, operator: Operator, splitter: PlaneSplitte
     return one_or_tuple(list(map(result, splitter.outputs)))
 
 
+def _as_lazy(value: Any, operator: str, field: str) -> Lazy:
+    """What has a dtype stays unread, and its chunks are checked as they are computed."""
+    if isinstance(value, list | tuple) and any(isinstance(entry, dask.array.Array) for entry in value):
+        return dask.array.stack([_as_lazy(entry, operator, field) for entry in value])
+    if not isinstance(getattr(value, "dtype", None), np.dtype):
+        value = as_source(value, operator, field)
+    with refusing_for(operator):
+        check_is_plain(value, field)
+    return dask.array.asarray(value)
+
+
 def lazy(ops: Any) -> Operators[Lazy, tuple[Lazy, Lazy], tuple[Lazy, Lazy, Lazy]]:
     """Operators that take arrays of any chunking, and give Dask arrays.
 
@@ -159,7 +174,7 @@ def lazy(ops: Any) -> Operators[Lazy, tuple[Lazy, Lazy], tuple[Lazy, Lazy, Lazy]
             raise invalid(f"{operator.name}: gradients are not lazy; call it on ops itself", None)
         refuse_targets(operator, call, "a lazy call")
         options = plain_options(operator, call)
-        inputs = {name: dask.array.asarray(value) for name, value in call.tensors().items()}
+        inputs = {name: _as_lazy(value, operator.name, name) for name, value in call.tensors().items()}
         for name, array in inputs.items():
             if math.isnan(array.size):
                 raise invalid(f"{operator.name}: {name} has chunks of unknown size; call compute_chunk_sizes()", name)

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from opserve_core.devices import Device
 from opserve_core.operators import Operator
+from opserve_core.plain_arrays import check_is_plain
 
 from . import _layers
 from ._providers import Provider
@@ -61,7 +62,9 @@ class Layer:
         arguments = _layers.checked_arguments(operator, arguments)
         input = arguments["input"]
         if hasattr(input, "__cuda_array_interface__"):  # in process, a call's tensors must all live in one place
-            arguments |= {name: np.asarray(parameter, like=input) for name, parameter in self.named_parameters()}
+            for name, parameter in self.named_parameters():
+                check_is_plain(parameter, name)
+                arguments[name] = np.asarray(parameter, like=input)
         return self._provider.function(operator)(**arguments, device=self.device)
 
     def _new_parameter(self, shape: tuple[int, ...], bound: float, device: Device, dtype: DTypeLike | None) -> Any:

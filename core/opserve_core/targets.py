@@ -1,16 +1,13 @@
 """The caller's own arrays for a call's results: `out=` and `indices=`."""
 
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .errors import ArgumentError
+from .overlap import overlaps
 from .tensors import Array, TensorSpec
-
-_OVERLAP_EFFORT: Any = 100_000  # exact overlap is NP-hard; past this many steps, assume the worst
 
 
 def named_targets(outputs: Mapping[str, TensorSpec], out: Any, indices: Any) -> Iterator[tuple[str, str, Any]]:
@@ -45,23 +42,6 @@ def _overlaps_itself(array: Array) -> bool:
     return False
 
 
-def _addresses(array: Array) -> NDArray[Any]:
-    """A host array over the same addresses, which for a GPU's memory must never be read."""
-    if isinstance(array, np.ndarray):
-        return array
-    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}"}
-    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (array.data.ptr, True), **layout}))
-
-
-def _overlap(array: Array, other: Array) -> bool:
-    if not (hasattr(array, "strides") and hasattr(other, "strides")):  # one of them is not in memory
-        return array is other
-    try:
-        return bool(array.size) and np.shares_memory(_addresses(array), _addresses(other), max_work=_OVERLAP_EFFORT)
-    except np.exceptions.TooHardError:
-        return True
-
-
 def check_target(array: Array, spec: TensorSpec, others: Mapping[str, Array], field: str) -> None:
     """`others` are the call's inputs, and its other targets."""
     if tuple(array.shape) != spec.shape:
@@ -73,5 +53,5 @@ def check_target(array: Array, spec: TensorSpec, others: Mapping[str, Array], fi
     if hasattr(array, "strides") and array.size and (_overlaps_itself(array) or not steps_by_elements(array)):
         raise ArgumentError(f"{field} has byte strides {list(array.strides)}, which overlap or split elements", field)
     for name, other in others.items():
-        if _overlap(array, other):
-            raise ArgumentError(f"{field} overlaps {name} in memory; give it its own array", field)
+        if overlaps(array, other):
+            raise ArgumentError(f"{field} overlaps {name} in memory or in a file; give it its own array", field)

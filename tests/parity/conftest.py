@@ -4,7 +4,7 @@ import pytest
 
 from opserve_client import Client
 
-NEEDED = ("cv2", "expecttest", "huggingface_hub", "onnx", "safetensors", "skimage", "tensorstore", "torch")
+NEEDED = ("astropy", "cv2", "expecttest", "huggingface_hub", "onnx", "safetensors", "skimage", "tensorstore", "torch")
 
 
 def pytest_ignore_collect(config):

@@ -4,9 +4,12 @@ import asyncio
 import copy
 import inspect
 
+import astropy.units
 import numpy as np
 import pytest
 import torch
+from astropy.nddata import CCDData
+from torch.testing._internal.two_tensor import TwoTensor
 
 import opserve_client.nn
 import opserve_client.torch as remote
@@ -93,14 +96,27 @@ def test_pipelines_and_the_async_client_return_tensors(server_url):
     assert_equal(asyncio.run(pool_twice(x)), torch.nn.functional.max_pool2d(x, 4))
 
 
-@pytest.mark.parametrize(
-    "x",
-    [torch.empty(1, 4, 4, device="meta"), torch.ones(1, 4, 4).to_sparse(), torch.ones(1, 4, 4, dtype=torch.complex64)],
-    ids=["elsewhere", "sparse", "complex"],
-)
-def test_a_tensor_that_cannot_be_sent_is_refused(client, x):
-    with pytest.raises(InvalidArgumentError) as refusal:
-        client.max_pool2d(x, 2)
+NOT_PLAIN_VALUES = {
+    "meta": lambda x: x.to("meta"),
+    "complex": lambda x: x.cfloat(),
+    "is sparse": lambda x: x.to_sparse(),
+    "is sparse; make it dense": lambda x: x.to_sparse_csr(),
+    "is quantised": lambda x: torch.quantize_per_tensor(x, 0.5, 0, torch.qint8),
+    "is nested": lambda x: torch.nested.nested_tensor([x, x]),
+    "is nested; give": lambda x: torch.nested.nested_tensor([x, x], layout=torch.jagged),
+    "is masked": lambda x: torch.masked.masked_tensor(x, x > 0),
+    "ZeroTensor": lambda x: torch._efficientzerotensor(x.shape),
+    "subclass": lambda x: TwoTensor(x, -x),
+    "has a unit": lambda x: x.numpy() * astropy.units.m,
+    "is masked, and": lambda x: CCDData(x.numpy(), unit="", mask=x.numpy() > 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch calls several of these prototypes
+@pytest.mark.parametrize("cause", NOT_PLAIN_VALUES)
+def test_a_tensor_that_is_not_plain_values_is_refused(ops, cause):
+    with pytest.raises((InvalidArgumentError, opserve_kernels.ArgumentError), match=cause) as refusal:
+        ops.max_pool2d(NOT_PLAIN_VALUES[cause](torch.eye(4)), 2)
     assert refusal.value.field == "input"
 
 

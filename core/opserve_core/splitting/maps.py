@@ -8,17 +8,17 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from ..dtypes import Dtype
+from ..overlap import map_under
+from ..plain_arrays import to_numpy
 
 MOST_MAPPED_BYTES = 64 << 20  # that one copy may reach across
 BYTES_MAPPED_TOGETHER = 2 << 20  # touching one page may map its neighbours too
 
 
-def _map_under(array: Any) -> mmap.mmap | None:
+def _releasable_map(array: Any) -> mmap.mmap | None:
     """None also for a copy-on-write map, whose pages hold changes that are in no file."""
-    while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
-        array = array.base
-    can_release = isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED")
-    return array.base if can_release else None
+    whole: Any = map_under(array) if isinstance(array, np.ndarray) else None
+    return whole.base if whole is not None and whole.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None
 
 
 def _copy_and_release(target: NDArray[Any], source: NDArray[Any], file: mmap.mmap, in_file: NDArray[Any]) -> None:
@@ -35,19 +35,19 @@ def _copy_and_release(target: NDArray[Any], source: NDArray[Any], file: mmap.mma
         file.madvise(mmap.MADV_DONTNEED, start, high - origin - start + BYTES_MAPPED_TOGETHER)
 
 
-def read_box(array: Any, box: tuple[slice, ...], dtype: Dtype, most_copied_bytes: int) -> NDArray[Any]:
+def read_box(array: Any, field: str, box: tuple[slice, ...], dtype: Dtype, most_copied_bytes: int) -> NDArray[Any]:
     """From any array that can be sliced."""
-    part = array[box]
-    if (file := _map_under(array)) is None or part.nbytes > most_copied_bytes:
+    part = to_numpy(array[box], field)
+    if (file := _releasable_map(array)) is None or part.nbytes > most_copied_bytes:
         return np.asarray(part, dtype)
-    copy: NDArray[Any] = np.empty_like(part, dtype, subok=False)
+    copy: NDArray[Any] = np.empty_like(part, dtype)
     _copy_and_release(copy, part, file, in_file=part)
     return copy
 
 
 def write_box(array: Any, box: tuple[slice, ...], values: NDArray[Any]) -> None:
     """Into any array that can be sliced."""
-    if (file := _map_under(array)) is None:
+    if (file := _releasable_map(array)) is None:
         array[box] = values
     else:
         _copy_and_release(array[box], values, file, in_file=array[box])

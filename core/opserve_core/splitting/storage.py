@@ -37,7 +37,7 @@ class Storage:
     def read(self, name: str, box: Box) -> NDArray[Any]:
         source = self._sources[name]
         # What could not be cut small may not fit in memory either, so it is read where it lies.
-        return read_box(source, slices_of(box), spec_of(source).dtype, most_copied_bytes=2 * PIECE_BYTES)
+        return read_box(source, name, slices_of(box), spec_of(source).dtype, most_copied_bytes=2 * PIECE_BYTES)
 
     def write(self, piece: Piece, results: Arrays) -> None:
         results = piece.rebased(results)

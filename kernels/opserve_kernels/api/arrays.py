@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from opserve_core.errors import ArgumentError
+from opserve_core.plain_arrays import check_is_plain, reading, to_numpy
 from opserve_core.targets import steps_by_elements
 from opserve_core.tensors import Array
 from opserve_kernels.cuda.library import as_cupy_array
-from opserve_kernels.runtime.errors import NoSuchDeviceError
 
 from . import dlpack
 from .devices import home_of
@@ -28,7 +28,8 @@ def is_foreign(value: object) -> bool:
     return not isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def _view_of(value: Any) -> Array:
+def _view_of(value: Any, field: str) -> Array:
+    check_is_plain(value, field)
     if is_foreign(value):
         try:
             return dlpack.view_of(value)
@@ -36,25 +37,24 @@ def _view_of(value: Any) -> Array:
             if dlpack.is_on_gpu(value) or not hasattr(value, "__array__"):
                 raise
             # What cannot be viewed, such as a sharded array, may still know how to copy itself.
-    return as_cupy_array(value) if hasattr(value, "__cuda_array_interface__") else np.asarray(value)
+    return as_cupy_array(value) if hasattr(value, "__cuda_array_interface__") else to_numpy(value, field)
 
 
 def as_view(value: Any, field: str) -> Any:
     """Another library's array as NumPy's or CuPy's, never copied. Anything else stays as it is."""
-    try:
+    if type(value) is np.ndarray:
+        return value
+    check_is_plain(value, field)
+    with reading(field, "cannot be used where it lies"):
         return dlpack.view_of(value) if is_foreign(value) else value
-    except (BufferError, TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentError(f"{field} cannot be used where it lies: {error}", field) from None
 
 
 def as_array(value: Any, field: str) -> Array:
     """A GPU's array as a CuPy array; anything else as a NumPy array that kernels can address."""
-    try:
-        array = _view_of(value)
-    except NoSuchDeviceError:
-        raise
-    except (BufferError, TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentError(f"{field} is not an array: {error}", field) from None
+    array = value
+    if type(value) is not np.ndarray:
+        with reading(field, "is not an array"):
+            array = _view_of(value, field)
     if not isinstance(array, np.ndarray):
         return array
     if array.dtype.kind in "OSU":

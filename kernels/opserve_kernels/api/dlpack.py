@@ -44,6 +44,8 @@ def view_of(array: Any) -> Array:
     """A NumPy array, or a CuPy one that is ready for work on CuPy's current stream."""
     if hasattr(array, "is_neg") and array.is_neg():  # PyTorch would export the values without their sign
         raise BufferError("it is lazily negated; call resolve_neg()")
+    if hasattr(array, "untyped_storage") and array.numel() and not array.untyped_storage().data_ptr():
+        raise BufferError("it has no memory of its own")  # PyTorch would export a null pointer
     exporter = _BfloatAsBits(array)
     if is_on_gpu(array):
         cupy = import_cupy()
