@@ -1,6 +1,8 @@
 """The oracle for kernel authors, and arrays that come through DLPack."""
 
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -96,6 +98,27 @@ def test_a_long_sum_passes_one_term_at_a_time_but_not_without_a_term(draw):
 def test_a_mistake_in_the_call_is_no_verdict(name, results, arguments, cause):
     with pytest.raises(ok.ArgumentError, match=cause):
         assert_correct(name, results, input=X, **arguments)
+
+
+def test_the_oracle_compiles_nothing_even_for_a_large_call(tmp_path):
+    """Its 70 million taps are more than `opserve run` leaves to NumPy."""
+    script = """
+import sys
+sys.modules["llvmlite"] = None  # importing it now fails
+
+import numpy as np
+from opserve.cli import main
+from opserve_kernels.testing import assert_correct
+
+np.save("x.npy", x := np.ones((300, 300), "uint8"))
+np.save("y.npy", y := x[30:, 30:])
+assert_correct("maxpool2d", {"output": y}, input=x, kernel_size=31, stride=1)
+sys.argv[1:] = "verify maxpool2d --input x.npy -k 31 --stride 1 --output y.npy".split()
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "output" in done.stdout
 
 
 class OnlyDlpack:

@@ -17,7 +17,7 @@ def quickest_backend(problem: Problem, device: str = "cpu") -> Backend:
     return NumpyBackend() if name == "cpu" and problem.taps < WORTH_COMPILING else backend_for(name)
 
 
-def compute(problem: Problem, arrays: Arrays, backend: Backend | None = None) -> Arrays:
+def compute(problem: Problem, arrays: Arrays, backend: Backend) -> Arrays:
     """For arrays that are in memory, and laid out as the problem says."""
-    results = Plan(problem, backend or quickest_backend(problem))(*(arrays[field] for field in problem.inputs))
+    results = Plan(problem, backend)(*(arrays[field] for field in problem.inputs))
     return dict(zip(problem.outputs, as_tuple(results), strict=True))

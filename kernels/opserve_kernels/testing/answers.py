@@ -16,6 +16,7 @@ from opserve_core.splitting.pieces import Arrays
 from opserve_core.tensors import TensorSpec
 from opserve_core.windows import taps_per_window
 from opserve_kernels.api.one_off import compute
+from opserve_kernels.reference.backend import NumpyBackend
 
 SUM_EPSILONS = 16  # any sum may be off by this many epsilons of its terms' total magnitude
 
@@ -32,7 +33,7 @@ class Question(NamedTuple):
         return self.operator.problem(**specs, **self.options)
 
     def results(self) -> Arrays:
-        return compute(self.problem(), self.tensors)
+        return compute(self.problem(), self.tensors, NumpyBackend())  # however large: kernels cannot judge themselves
 
     def with_tensors(self, **tensors: NDArray[Any]) -> "Question":
         return self._replace(tensors={**self.tensors, **tensors})
