@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opserve_client.torch as ours
@@ -171,6 +172,27 @@ def test_meta_tensors_need_no_service(build, rank):
     x = sample(rank)
     result = converted.to("meta")(x.to("meta"))
     assert (result.shape, result.is_meta) == (original(x).shape, True)
+
+
+@each_layer
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda model, x: model, lambda model, x: torch.export.export(model, (x,)).module()],
+    ids=["eager", "exported"],
+)
+def test_a_forward_mode_tangent_is_refused_and_never_dropped(ops, build, prepare):
+    x, (original, converted) = sample(2).detach(), pair(build(2), ops)
+    model, refused = prepare(converted, x), functools.partial(pytest.raises, NotImplementedError, match="forward-mode")
+    with refused():
+        torch.func.jvp(model, (x,), (x,))
+    for grad_mode in (torch.enable_grad, torch.no_grad):
+        with forward_ad.dual_level(), grad_mode():
+            torch.testing.assert_close(model(x), original(x))  # it has no tangent to lose
+            with refused():
+                model(forward_ad.make_dual(x, x))
+            for name, parameter in model.named_parameters():
+                with refused():
+                    torch.func.functional_call(model, {name: forward_ad.make_dual(parameter, parameter)}, (x,))
 
 
 def test_meta_tensors_are_checked():

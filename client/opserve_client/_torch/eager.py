@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -21,6 +22,13 @@ def can_skip_dispatcher(tensors: Sequence[Any]) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
+    )
+
+
+def has_tangents(tensors: Sequence[Any]) -> bool:
+    """Of forward-mode autograd. They need no `requires_grad`, and live under `no_grad` too."""
+    return forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._library import autograd
 
 from opserve_core.operators import OPERATORS, Operator, averages, depthwise_conv, extremes, max_unpool
 from opserve_core.operators.functions import as_tuple
@@ -19,7 +20,7 @@ from .._layers import checked_arguments
 from .._providers import Provider, provider_named
 from .._requests import one_or_tuple
 from ..errors import invalid
-from .eager import can_skip_dispatcher, needs_gradients
+from .eager import can_skip_dispatcher, has_tangents, needs_gradients
 from .running import run
 from .shapes import empty_results
 
@@ -52,12 +53,12 @@ class TorchOperator:
         self._overload = getattr(torch.ops.opserve, name).default
         _library.impl(name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, self._describe, lib=_library)
-        if definition.gradient:
-            torch.library.register_autograd(
-                self._overload, self._backward, setup_context=self._set_up_context, lib=_library
-            )
-        else:
-            torch.library.register_autograd(self._overload, self._refuse_second_derivative, lib=_library)
+        formula = (
+            (self._backward, self._set_up_context) if definition.gradient else (self._refuse_second_derivative, None)
+        )
+        # What torch.library.register_autograd does, but its kernel would drop a tangent without a word.
+        self._reverse_mode = autograd.make_autograd_impl(self._overload, autograd.Info(*formula))
+        _library.impl(name, self._autograd, "Autograd", with_keyset=True)
         for device_type, key in _AUTOCAST_KEYS.items():
             _library.impl(name, functools.partial(self._autocast, device_type), key)
 
@@ -73,6 +74,7 @@ class TorchOperator:
         if not can_skip_dispatcher(tensors) or (is_recorded and not self._has_gradient):
             results = self._dispatch(provider.name, arguments)
             return results[0] if hides_indices else results
+        self._refuse_tangents(tensors)
         if is_recorded:
             results = _Recorded.apply(self, provider, arguments, *tensors)
         else:
@@ -107,6 +109,16 @@ class TorchOperator:
     def _describe(self, *inputs: Any) -> Any:
         arguments = checked_arguments(self.operator, self._arguments_of(inputs))
         return self._returned(list(empty_results(self.operator, arguments).values()))
+
+    def _autograd(self, keys: Any, *inputs: Any) -> Any:
+        self._refuse_tangents(inputs[: len(self.tensor_names)])
+        return self._reverse_mode(keys, *inputs)
+
+    def _refuse_tangents(self, tensors: Sequence[Any]) -> None:
+        if has_tangents(tensors):
+            raise NotImplementedError(
+                f"{self._name} has no forward-mode derivative; use backward(), or PyTorch's layer"
+            )
 
     def _autocast(self, device_type: str, *inputs: Any) -> Any:
         dtype = _autocast_dtype(self.operator, device_type)
