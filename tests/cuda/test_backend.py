@@ -68,7 +68,7 @@ def test_discovery_with_a_cupy_that_does_not_load(monkeypatch, tmp_path):
         (
             "compiler",
             "compile_using_nvrtc",
-            lambda source, *_, **__: compile_with_gxx(source.replace("value > best", "value > best + 1e-38f")),
+            lambda source, *_, **__: compile_with_gxx(source.replace("later > earlier", "later > earlier + 1e-38f")),
             "a trial pooling gave",
         ),
     ],

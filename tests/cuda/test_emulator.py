@@ -1,24 +1,27 @@
 """The emulator notices the faults that it is there to notice."""
 
+import re
+
 import numpy as np
 import pytest
 
 from opserve_kernels import DeviceLostError, TensorSpec
 from opserve_kernels.cuda.launches import BLOCK_THREADS, Grid, Launch, Operand, type_macros
-from opserve_kernels.cuda.source import source_of
+from opserve_kernels.cuda.variants import source_of
 from tests.cuda.emulator import Module, compile_with_gxx
 
 SPEC = TensorSpec((1, 1, 1, 1, 300), "float32")
-LAUNCH = Launch(["fold.cu"], type_macros(SPEC.dtype), [Operand("x", SPEC)], Grid(SPEC.shape))
+LAUNCH = Launch("fold.cu", type_macros(SPEC.dtype), [Operand("x", SPEC)], Grid(SPEC.shape))
 
 
 def run_statement(emulated, statement):
     """Run one statement on each of 300 threads, with `at.x` numbering them and `args.x` 300 zeros."""
     kernel = f"""
         struct Arguments : Launch {{ Tensor<T> x; }};
-        KERNEL run(const Arguments args) {{ Cell at; if (args.find_thread(at)) {statement}; }}"""
+        DEVICE void work(const Arguments& args, const Cell& at) {{ {statement}; }}\n"""
+    before, _, entry = re.split(r'#line 1 "kernels/\w+\.cu"', source_of(LAUNCH.variant))
     module = Module(emulated)
-    module.load(compile_with_gxx(source_of(LAUNCH.variant).split('#line 1 "fold.cu"')[0] + kernel)[0])
+    module.load(compile_with_gxx(before + kernel + entry)[0])
     backend = emulated.backend()
     with backend.activate():
         x = backend.zeros(SPEC)

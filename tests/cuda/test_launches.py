@@ -9,7 +9,7 @@ from opserve_core.dtypes import FLOAT_DTYPES
 from opserve_core.tensors import dense_strides
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda import launches
-from opserve_kernels.cuda.schedules import convolution
+from opserve_kernels.cuda.operators import convolution
 from opserve_kernels.reference.backend import NumpyBackend
 from tests import problems
 from tests.compare import assert_identical
@@ -49,8 +49,7 @@ def placed(emulated, spec, shift):
     return emulated.module.ndarray(spec.shape, spec.dtype, start, spec.byte_strides)
 
 
-@layouts
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("dtype", "layout"), [("float16", "row_major"), ("float32", "channels_last")])
 def test_one_launch_takes_arrays_of_any_alignment(emulated, dtype, layout):
     backend = emulated.backend()
     for rule, tensors, arguments in every_kind(whole_numbers((1, 4, 6, 16), dtype, layout)):

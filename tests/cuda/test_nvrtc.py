@@ -12,8 +12,9 @@ from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_core.tensors import dense_strides
 from opserve_kernels import TensorSpec
-from opserve_kernels.cuda.schedules.operators import schedule_for
-from opserve_kernels.cuda.source import OPTIONS, compile_variant, source_of
+from opserve_kernels.cuda.choose import choose
+from opserve_kernels.cuda.source import OPTIONS, compile_variant
+from opserve_kernels.cuda.variants import source_of
 from tests import problems
 from tests.cuda.requirements import real_cupy
 from tests.server import environment
@@ -67,8 +68,8 @@ def variants(family):
     found = {}
     for problem in family:
         for specialise in (True, False):
-            schedule = schedule_for(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16), specialise)
-            found |= {call.variant: call for call in (*schedule.shortcuts, *schedule.steps)}
+            schedule = choose(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16), specialise)
+            found |= {call.variant: call for call in schedule.launches}
     return found
 
 
@@ -79,10 +80,12 @@ def tiles(family):
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
 def test_every_kernel_compiles_keeping_subnormals_and_with_no_float_atomics(cupy_targeting, dtype):
     cupy = cupy_targeting("compute_75")  # the oldest that CUDA 13 has
-    family = [*pooling_family(activations(dtype, False)), *pooling_family(activations(dtype, True), 2, 2, "int32")]
-    if dtype in FLOAT_DTYPES:
-        family += [*convolution_family(activations(dtype, False)), *convolution_family(activations(dtype, True))]
-        family += convolution_family(activations(dtype, False), padding_mode="reflect")
+    x = activations(dtype, False)
+    family = [*pooling_family(x), *(convolution_family(x) if dtype in FLOAT_DTYPES else ())]
+    if dtype.name in ("uint8", "float16", "float32", "float64"):  # a layout's code depends only on a type's size
+        family += pooling_family(activations(dtype, True), 2, 2, "int32")
+        if dtype in FLOAT_DTYPES:
+            family += [*convolution_family(activations(dtype, True)), *convolution_family(x, padding_mode="reflect")]
     for variant, call in variants(family).items():
         ptx = compile_variant(cupy, variant).decode()
         assert f"run_param_0[{call.argument(defaultdict(int)).nbytes}]" in ptx, variant

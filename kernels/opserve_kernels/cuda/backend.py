@@ -3,14 +3,14 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec
+from opserve_core.tensors import Array
 from opserve_kernels.reference.backend import prepare_reference
 from opserve_kernels.reference.index_check import refuse_indices
 from opserve_kernels.runtime.backend import Program
@@ -18,23 +18,25 @@ from opserve_kernels.runtime.buffers import BufferPool, host_buffers
 from opserve_kernels.runtime.errors import DeviceLostError
 from opserve_kernels.runtime.kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache
 
+from .choose import choose, has_kernels
 from .launches import BLOCK_THREADS, Launch
 from .library import OUT_OF_MEMORY, STICKY_ERRORS, cupy_for, one_line, status_of
 from .memory import DeviceMemory
-from .schedules.operators import SCHEDULERS, schedule_for
-from .schedules.schedule import FLAG, Schedule
-from .schedules.tiles import ACCESS_BYTES
-from .source import Variant, compile_variant
+from .schedule import FLAG, Schedule
+from .source import compile_variant
+from .tiles import ACCESS_BYTES
+from .variants import Variant
 
 # CUDA's list of fatal errors grows, so a device that fails this many checks running is lost whatever the error.
 MOST_FAILED_CHECKS = 3
 
 
-class CudaBackend:
+class CudaBackend(DeviceMemory):
     """One GPU.
 
     With `owns_threads`, as in a service, each thread gets a stream of its own and stays on this GPU afterwards.
     Without it, work joins the caller's current stream, as CuPy's own does, and the caller's device is restored.
+    Tests name an `algorithm`, which then runs wherever it applies.
     """
 
     def __init__(
@@ -45,11 +47,12 @@ class CudaBackend:
         max_kernels: int = DEFAULT_MAX_KERNELS,
         least_taps: int = LEAST_TAPS_TO_SPECIALISE,
         buffers: BufferPool = host_buffers,
+        algorithm: str | None = None,
     ) -> None:
-        self.device = f"cuda:{index}"
+        super().__init__(cupy_for(index), buffers)
+        self.device, self.algorithm = f"cuda:{index}", algorithm
         self.kernels = KernelCache(self._build, max_kernels, least_taps)
-        self._cupy, self._index, self._owns_threads = cupy_for(index), index, owns_threads
-        self._memory = DeviceMemory(self._cupy, buffers)
+        self._index, self._owns_threads = index, owns_threads
         self._streams = threading.local()
         self._lost: str | None = None
         self._failed_checks = 0
@@ -72,15 +75,14 @@ class CudaBackend:
             raise self._lose(error) from error
 
     def prepare(self, problem: Problem) -> Program:
-        if problem.definition not in SCHEDULERS:
+        if not has_kernels(problem):
             return self._prepare_on_host(problem)
         runner = _Runner(self, problem)
         schedule = runner.aligned_schedule
         # Indices come to the host when a refusal has to be worded.
         indices = problem.inputs["indices"].nbytes if "indices" in problem.inputs else 0
         scratch_bytes = indices + sum(spec.nbytes for spec in schedule.scratch.values())
-        variants = [launch.variant for launch in (*schedule.shortcuts, *schedule.steps)]
-        return Program(runner, schedule.taps, scratch_bytes, variants)
+        return Program(runner, schedule.cost, scratch_bytes, [launch.variant for launch in schedule.launches])
 
     def _prepare_on_host(self, problem: Problem) -> Program:
         """For an operator that has no kernels here."""
@@ -108,23 +110,7 @@ class CudaBackend:
     def host_buffer(self, nbytes: int) -> NDArray[np.uint8]:
         """Host memory that `upload` sends without a staging copy, while the pool has room."""
         with self._on_device():
-            return self._memory.pinned(nbytes)
-
-    def empty(self, spec: TensorSpec) -> Array:
-        return self._memory.empty(spec)
-
-    def zeros(self, spec: TensorSpec) -> Array:
-        return self._memory.zeros(spec)
-
-    def upload(self, array: NDArray[Any]) -> Array:
-        return self._memory.upload(array)
-
-    def download(self, array: Array) -> NDArray[Any]:
-        return self._memory.download(array)
-
-    def launch(self, launch: Launch, addresses: Mapping[str, int]) -> None:
-        kernel = self.kernels.get(launch.variant)
-        kernel.function(launch.blocks, (BLOCK_THREADS,), (launch.argument(addresses),))
+            return self.pinned(nbytes)
 
     def _build(self, variant: Variant) -> Kernel:
         with self._on_device():
@@ -188,38 +174,31 @@ class _Runner:
         self._first_shortcut = 0  # the one that last worked; it changes the speed, never the result
 
     def __call__(self, tensors: Mapping[str, Array]) -> None:
-        addresses = {name: tensors[name].data.ptr for name in self._names}
-        schedule = self._schedule_for(tuple(math.gcd(address, ACCESS_BYTES) for address in addresses.values()))
-        if "indices" not in self._problem.inputs:
-            self._run_steps(schedule, addresses)
-        elif not self._take_shortcut(schedule, addresses):
-            flag = self._backend.zeros(FLAG.spec)
-            self._run_steps(schedule, addresses | {FLAG.name: flag.data.ptr})
-            if self._backend.download(flag).item():
-                refuse_indices(self._problem, self._backend.download(tensors["indices"]))
-
-    def _schedule_for(self, alignments: tuple[int, ...]) -> Schedule:
-        if alignments not in self._schedules:
-            specialise = self._backend.kernels.specialises(self._problem.taps)
-            named = dict(zip(self._names, alignments, strict=True))
-            self._schedules[alignments] = schedule_for(self._problem, named, specialise)
-        return self._schedules[alignments]
-
-    def _take_shortcut(self, schedule: Schedule, addresses: dict[str, int]) -> bool:
+        schedule = self._schedule_for(tuple(math.gcd(tensors[name].data.ptr, ACCESS_BYTES) for name in self._names))
         for at in range(self._first_shortcut, len(schedule.shortcuts)):
-            flag = self._backend.zeros(FLAG.spec)
-            self._backend.launch(schedule.shortcuts[at], addresses | {FLAG.name: flag.data.ptr})
-            if not self._backend.download(flag).item():
+            if self._run([schedule.shortcuts[at]], tensors):
                 self._first_shortcut = at
-                return True
-        return False
-
-    def _run_steps(self, schedule: Schedule, addresses: dict[str, int]) -> None:
+                return
         # Scratch may be dropped while kernels still use it: the pool hands it only to later work on this stream.
         scratch = {
             name: self._backend.zeros(spec) if name in schedule.zeroed else self._backend.empty(spec)
             for name, spec in schedule.scratch.items()
         }
-        addresses = addresses | {name: array.data.ptr for name, array in scratch.items()}
-        for launch in schedule.steps:
-            self._backend.launch(launch, addresses)
+        if not self._run(schedule.steps, {**tensors, **scratch}):
+            refuse_indices(self._problem, self._backend.download(tensors["indices"]))
+
+    def _schedule_for(self, alignments: tuple[int, ...]) -> Schedule:
+        if alignments not in self._schedules:
+            specialise = self._backend.kernels.specialises(self._problem.taps)
+            named = dict(zip(self._names, alignments, strict=True))
+            self._schedules[alignments] = choose(self._problem, named, specialise, self._backend.algorithm)
+        return self._schedules[alignments]
+
+    def _run(self, launches: Sequence[Launch], tensors: Mapping[str, Array]) -> bool:
+        """Whether every index found its place. It waits for the launches only if there are indices."""
+        flags = {FLAG.name: self._backend.zeros(FLAG.spec)} if "indices" in self._problem.inputs else {}
+        addresses = {name: array.data.ptr for name, array in {**tensors, **flags}.items()}
+        for launch in launches:
+            kernel = self._backend.kernels.get(launch.variant)
+            kernel.function(launch.blocks, (BLOCK_THREADS,), (launch.argument(addresses),))
+        return not flags or not self._backend.download(flags[FLAG.name]).item()

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import BOOL, FLOAT_DTYPES, limits, sum_dtype
+from opserve_core.dtypes import BOOL, FLOAT_DTYPES, Dtype, limits, sum_dtype
+from opserve_core.problem import Divisor
 from opserve_core.tensors import TensorSpec, is_channels_last
 from opserve_core.windows import Axis
 
-from .source import Variant
+from .variants import Variant
 
 BLOCK_THREADS = 128
 MOST_BLOCKS = 2**31 - 1  # along one axis of a CUDA grid
@@ -43,7 +46,7 @@ def each_cell(operand: Operand) -> Grid:
     return Grid(operand.spec.shape, operand.is_channels_last)
 
 
-def _divisor(value: int, bits: int) -> list[int]:
+def _divider(value: int, bits: int) -> list[int]:
     """Granlund and Montgomery's multiplier and shift, which stand in for a division."""
     shift = (value - 1).bit_length()
     return [value, (((1 << shift) - value) << bits) // value + 1, shift]
@@ -52,56 +55,65 @@ def _divisor(value: int, bits: int) -> list[int]:
 def _grid_words(grid: Grid, bits: int) -> list[int]:
     _, channels, depth, height, width = grid.shape
     radices = (channels, width, height, depth) if grid.channels_last else (width, height, depth, channels)
-    return [math.prod(grid.shape), grid.channels_last, *(word for radix in radices for word in _divisor(radix, bits))]
+    return [math.prod(grid.shape), grid.channels_last, *(word for radix in radices for word in _divider(radix, bits))]
 
 
-def type_macros(dtype: np.dtype[Any], index_dtype: np.dtype[Any] = ABSENT.spec.dtype) -> dict[str, int | str]:
+def type_macros(dtype: Dtype, index: Dtype = ABSENT.spec.dtype, result: Dtype | None = None) -> dict[str, int | str]:
     if dtype in FLOAT_DTYPES:
         wide, lowest, highest = sum_dtype(dtype).name, "__int_as_float(0xff800000)", "__int_as_float(0x7f800000)"
     else:
         wide = dtype.name if dtype.itemsize >= 4 else "int32"
         least, most = limits(dtype)
         lowest, highest = f"({least + 1} - 1)", f"{most}ULL"  # C++ has no literal for the lowest int64
-    element = "boolean" if dtype == BOOL else dtype.name
-    return {"ELEMENT": element, "WIDE": wide, "LOWEST": lowest, "HIGHEST": highest, "INDEX": index_dtype.name}
+    types = {"ELEMENT": dtype, "RESULT": dtype if result is None else result, "INDEX": index}
+    names = {macro: "boolean" if each == BOOL else each.name for macro, each in types.items()}
+    return {**names, "WIDE": wide, "LOWEST": lowest, "HIGHEST": highest}
 
 
+@dataclass(frozen=True)
 class Launch:
     """One thread runs each point of `threads`. What `cells` numbers is up to the kernel."""
 
-    def __init__(
-        self,
-        files: Sequence[str],
-        macros: Mapping[str, int | str],
-        operands: Sequence[Operand],
-        threads: Grid,
-        *,
-        cells: Sequence[int] = UNIT,
-        axes: Sequence[Axis] = (Axis(),) * 3,
-        multiplier: int = 1,
-        attributes: tuple[int, ...] = (),
-        bits: int = 64,
-    ) -> None:
-        self.variant = Variant(tuple(files), (*macros.items(), ("BITS", bits)))
-        blocks = -(-math.prod(threads.shape) // BLOCK_THREADS)
+    file: str
+    macros: Mapping[str, int | str]
+    operands: Sequence[Operand]
+    threads: Grid
+    axes: Sequence[Axis] = (Axis(),) * 3
+    cells: Sequence[int] = UNIT
+    multiplier: int = 1
+    statistic: str | None = None
+    divisor: Divisor = Divisor()  # noqa: RUF009 (it is immutable)
+    own_fields: Sequence[int] = ()  # a named tuple of what follows the tensors in this kernel's `Arguments`
+    bits: int = 64
+
+    @cached_property
+    def variant(self) -> Variant:
+        return Variant(self.file, (*self.macros.items(), ("BITS", self.bits)), self.statistic)
+
+    @cached_property
+    def blocks(self) -> tuple[int, int]:
+        blocks = -(-math.prod(self.threads.shape) // BLOCK_THREADS)
         layers = -(-blocks // MOST_BLOCKS)
-        self.blocks = (-(-blocks // layers), layers)
-        words = [*_grid_words(threads, bits), *_grid_words(Grid(cells), bits), *_divisor(multiplier, bits)]
-        for axis in axes:
+        return -(-blocks // layers), layers
+
+    @cached_property
+    def _words_and_address_slots(self) -> tuple[NDArray[np.uint64], dict[int, str]]:
+        bits, slots = self.bits, {}
+        words = _grid_words(self.threads, bits) + _grid_words(Grid(self.cells), bits) + _divider(self.multiplier, bits)
+        for axis in self.axes:
             words += [axis.size, axis.kernel, axis.dilation, axis.before, axis.after]
-            words += [*_divisor(axis.stride, bits), *_divisor(axis.parts, bits)]
-        words += (*attributes, 0, 0, 0, 0)[:4]
-        self._slots = []
-        for name, spec in operands:
+            words += _divider(axis.stride, bits) + _divider(axis.parts, bits)
+        words += [self.divisor.fixed, self.divisor.counts_padding]
+        for name, spec in self.operands:
             if name:
-                self._slots.append((len(words), name))
+                slots[len(words)] = name
             words += [0, *spec.shape, *spec.strides]
-        self._words = np.array([word % 2**64 for word in words], np.uint64)
-        self._struct = np.dtype((np.void, self._words.nbytes))
+        return np.array([word % 2**64 for word in (*words, *self.own_fields)], np.uint64), slots
 
     def argument(self, addresses: Mapping[str, int]) -> NDArray[np.void]:
         """The kernel's `Arguments`, as an array of one element, which CuPy passes by value."""
-        words = self._words.copy()
-        for slot, name in self._slots:
+        template, slots = self._words_and_address_slots
+        words = template.copy()
+        for slot, name in slots.items():
             words[slot] = addresses[name]
-        return words.view(self._struct)
+        return words.view((np.void, words.nbytes))

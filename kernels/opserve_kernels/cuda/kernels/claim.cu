@@ -7,9 +7,8 @@ struct Arguments : Launch {  // `cells` numbers one plane of the claims
   Tensor<int32> flag;
 };
 
-KERNEL run(const Arguments args) {
-  Cell from, to;
-  if (!args.find_thread(from)) return;
+DEVICE void work(const Arguments& args, const Cell& from) {
+  Cell to;
   if (args.follow(args.indices[from], from, to))
     atomicMax(&args.claims[to], T(args.indices.flat(from.z, from.y, from.x) + 1));
   else

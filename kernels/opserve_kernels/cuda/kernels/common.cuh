@@ -1,10 +1,8 @@
-// What every kernel shares. The host puts a variant's macros first, then this file, tiles.cuh, a reduction if it has
-// one, and the .cu file that defines `run`. The structs mirror the words that launches.py packs.
+// What every kernel shares; variants.py puts a kernel's text together. The structs mirror what launches.py packs.
 //
 // There are no headers, barriers, shuffles or shared memory, so the tests can run the same text on a CPU.
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL extern "C" __global__ void
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
@@ -65,7 +63,14 @@ struct boolean {
 
 using T = ELEMENT;
 using Wide = WIDE;  // holds any T exactly; comparisons and sums use it
+using Result = RESULT;
 using Index = INDEX;
+
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
+template <class E> constexpr bool IS_FLOAT16 = false;
+template <> constexpr bool IS_FLOAT16<float16> = true;
 
 // Counts threads, and positions within one plane.
 #if BITS == 32
@@ -83,12 +88,10 @@ enum { N, C, D, H, W };
 template <class E> DEVICE constexpr E least(E a, E b) { return a < b ? a : b; }
 template <class E> DEVICE constexpr E most(E a, E b) { return a < b ? b : a; }
 
-struct Cell {
-  Int n, c, z, y, x;
-};
+struct Cell { Int n, c, z, y, x; };
 
 // A GPU has no divide instruction, so the host works out a multiplication that does the same.
-struct Divisor {
+struct Divider {
   int64 value;
   uint64 magic, shift;
 
@@ -105,7 +108,7 @@ struct Divisor {
 
 struct Grid {
   int64 count, channels_last;
-  Divisor radix[4];
+  Divider radix[4];
 
   DEVICE Cell locate(Int number, bool channels_vary_fastest) const {
     Int digit[4];
@@ -120,18 +123,31 @@ enum { ZEROS, REFLECT, REPLICATE, CIRCULAR };  // what a convolution's padding h
 #define PADDING_MODE ZEROS
 #endif
 
-// The host's `Axis`. With more than one part to a cell it is uneven, and only `real_start` and `real_end` apply.
+// The first tap at or after position 0, of a window that starts at `start`.
+DEVICE Int first_real(Int start, Int dilation) { return start < 0 ? dilation - 1 - (-start - 1) % dilation : start; }
+
+struct Taps { Int first, end, step; };
+
+// The host's `Axis`. With more than one part to a cell it is uneven, and only what is named `real_` applies.
 struct Window {
   int64 size, kernel, dilation, before, after;
-  Divisor stride, parts;
+  Divider stride, parts;
 
-  DEVICE bool is_uneven() const { return parts.value > 1; }
   DEVICE int64 extent() const { return dilation * (kernel - 1) + 1; }
   DEVICE int64 start(int64 out) const { return out * stride.value - before; }
-  DEVICE int64 tap(int64 out, int64 k) const { return start(out) + k * dilation; }
+  DEVICE Int tap(int64 out, int64 k) const { return start(out) + k * dilation; }
   DEVICE Int real_start(int64 out) const { return parts.quotient(most(start(out), 0LL)); }
   DEVICE Int real_end(int64 out) const {
     return least(Int(size), parts.quotient(most(start(out) + extent(), 0LL) + parts.value - 1));
+  }
+  DEVICE Taps real_taps(int64 out) const {
+    return {parts.value > 1 ? real_start(out) : first_real(start(out), dilation), real_end(out), Int(dilation)};
+  }
+
+  // How many of a window's cells an average counts. A tile's spare outputs lie past the input, and get 1.
+  DEVICE Int counted(Int out, bool counts_padding) const {
+    const Int with_padding = least(extent(), size + after - start(out));
+    return most(Int(1), counts_padding ? with_padding : real_end(out) - real_start(out));
   }
 
   // The cell that a position holds. Past the padding, as a tile's spare outputs are, that is any real cell.
@@ -143,29 +159,26 @@ struct Window {
   }
 };
 
-// The first tap at or after position 0, of a window that starts at `start`.
-DEVICE Int first_real(Int start, Int dilation) { return start < 0 ? dilation - 1 - (-start - 1) % dilation : start; }
-
 struct Launch {
   Grid threads, cells;
-  Divisor multiplier;
+  Divider multiplier;
   Window depth, height, width;  // a tile also has most of these as macros
-  int64 attribute[4];           // the problem's
+  int64 fixed_divisor, counts_padding;
 
-  // This thread's point of `threads`. False for the spare threads of the last block.
-  DEVICE bool find_thread(Cell& thread) const {
-    const Int block = BITS == 32 ? blockIdx.x : Int(blockIdx.y) * gridDim.x + blockIdx.x;
-    const Int number = block * blockDim.x + threadIdx.x;
-#ifdef TILED
-    thread = threads.locate(number, CHANNELS_LAST);
-#else
-    thread = threads.locate(number, threads.channels_last);
-#endif
-    return number < Int(threads.count);
+  DEVICE int64 divisor_of(const Cell& out) const {
+    if (fixed_divisor) return fixed_divisor;
+    return depth.counted(out.z, counts_padding) * height.counted(out.y, counts_padding) *
+           width.counted(out.x, counts_padding);
   }
 
   DEVICE Cell copied_cell(const Cell& at) const {
     return {at.n, at.c, depth.copied_cell(at.z), height.copied_cell(at.y), width.copied_cell(at.x)};
+  }
+
+  // The input cell under one tap of a convolution's window.
+  DEVICE Cell cell_under(const Cell& out, const Cell& tap) const {
+    const Int channel = multiplier.quotient(out.c);
+    return copied_cell({out.n, channel, depth.tap(out.z, tap.z), height.tap(out.y, tap.y), width.tap(out.x, tap.x)});
   }
 
   // Point `number` of `cells`, on the channel of `thread`.
@@ -200,4 +213,5 @@ template <class E> struct Tensor {
   DEVICE E& operator[](const Cell& at) const {
     return (*this)[plane(at.n, at.c) + at.z * stride[D] + at.y * stride[H] + at.x * stride[W]];
   }
+  DEVICE Wide or_zero(const Cell& at) const { return has(at) ? Wide((*this)[at]) : 0; }
 };

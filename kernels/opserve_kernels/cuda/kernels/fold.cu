@@ -2,14 +2,12 @@
 
 struct Arguments : Launch {
   Tensor<T> source;
-  Tensor<RESULT> result;
+  Tensor<Result> result;
 };
 
-KERNEL run(const Arguments args) {
-  Cell at;
-  if (!args.find_thread(at)) return;
+DEVICE void work(const Arguments& args, const Cell& at) {
   Wide sum = Wide(args.source[at]);
   for (Int n = at.n + args.result.size[N]; n < args.source.size[N]; n += args.result.size[N])
     sum += Wide(args.source[{n, at.c, at.z, at.y, at.x}]);
-  args.result[at] = RESULT(sum);
+  args.result[at] = Result(sum);
 }

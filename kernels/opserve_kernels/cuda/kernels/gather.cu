@@ -8,9 +8,8 @@ struct Arguments : Launch {  // `cells` numbers one plane of the source
   Tensor<int32> flag;
 };
 
-KERNEL run(const Arguments args) {
-  Cell to, from;
-  if (!args.find_thread(to)) return;
+DEVICE void work(const Arguments& args, const Cell& to) {
+  Cell from;
   if (args.follow(int64(args.indices[to]) - CLAIMED, to, from))
     args.result[to] = T(Wide(args.source[from]));  // which makes a true 1
   else if (CLAIMED)

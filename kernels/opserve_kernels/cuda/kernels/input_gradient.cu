@@ -1,16 +1,16 @@
 // A convolution's gradient for its input. Each cell gathers from the windows over it, so no two threads share a sum.
 // A tap that reaches no window is skipped, not multiplied by zero: its weight may be infinite.
+//
+//   grad_input[i] = the sum of grad_output[o] * weight[k], wherever tap k of window o lies on i
 
 struct Arguments : Launch {
-  Tensor<RESULT> grad_input;  // wider than T where unpad.cu has still to add to it
+  Tensor<Result> grad_input;  // wider than T where unpad.cu has still to add to it
   Tensor<T> grad_output, weight;
 };
 
 #ifdef TILED
 
-KERNEL run(const Arguments args) {
-  Cell thread;
-  if (!args.find_thread(thread)) return;
+DEVICE void work(const Arguments& args, const Cell& thread) {
   const Cell first = corner_of(thread);
   const Int copies = args.multiplier.value;
 
@@ -45,9 +45,7 @@ DEVICE Int window_over(const Window& window, Int position, Int k, Int windows) {
 }
 
 // One thread per cell.
-KERNEL run(const Arguments args) {
-  Cell at;
-  if (!args.find_thread(at)) return;
+DEVICE void work(const Arguments& args, const Cell& at) {
   Wide sum = 0;
   for (Int channel = at.c * args.multiplier.value; channel < (at.c + 1) * args.multiplier.value; channel++)
     for (Int kd = 0; kd < args.depth.kernel; kd++) {
@@ -61,7 +59,7 @@ KERNEL run(const Arguments args) {
         }
       }
     }
-  args.grad_input[at] = RESULT(sum);
+  args.grad_input[at] = Result(sum);
 }
 
 #endif

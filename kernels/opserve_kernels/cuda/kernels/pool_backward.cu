@@ -11,16 +11,13 @@ struct Arguments : Launch {  // `cells` numbers one plane of the sums
 
 struct Block {
   const Window& window;
-  const Int begin, end, first_window, last_window;
-
-  DEVICE static Int length(const Window& window) {
-    return window.parts.quotient(window.extent() + window.parts.value - 1);
-  }
+  const Int length, begin, end, first_window, last_window;
 
   DEVICE Block(const Window& window, Int number, Int windows)
       : window(window),
-        begin(number * length(window)),
-        end(begin + length(window)),
+        length(window.parts.quotient(window.extent() + window.parts.value - 1)),
+        begin(number * length),
+        end(begin + length),
         first_window(window.stride.quotient(
             most(0LL, begin * window.parts.value + window.before - window.extent() + window.stride.value))),
         last_window(least(windows - 1, window.stride.quotient(end * window.parts.value - 1 + window.before))) {}
@@ -32,9 +29,7 @@ struct Block {
   }
 };
 
-KERNEL run(const Arguments args) {
-  Cell thread;
-  if (!args.find_thread(thread)) return;
+DEVICE void work(const Arguments& args, const Cell& thread) {
   const Block depth(args.depth, thread.z, args.indices.size[D]), height(args.height, thread.y, args.indices.size[H]);
   const Block width(args.width, thread.x, args.indices.size[W]);
   for (Int z = depth.first_window; z <= depth.last_window; z++)

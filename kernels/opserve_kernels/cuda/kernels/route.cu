@@ -39,9 +39,7 @@ DEVICE bool own_windows_hold_their_indices(const Arguments& args, const Cell& fi
   return held;
 }
 
-KERNEL run(const Arguments args) {
-  Cell thread;
-  if (!args.find_thread(thread)) return;
+DEVICE void work(const Arguments& args, const Cell& thread) {
   const Cell first = corner_of(thread);
   const Cell own = {first.n, first.c, first.z, first.y * SH, first.x * SW};
 

@@ -2,10 +2,9 @@
 
 struct Arguments : Launch {
   Tensor<T> grad_output;
-  Tensor<Wide> shares;
+  Tensor<Result> shares;
 };
 
-KERNEL run(const Arguments args) {
-  Cell at;
-  if (args.find_thread(at)) args.shares[at] = Wide(args.grad_output[at]) / Wide(divisor_of(args, at));
+DEVICE void work(const Arguments& args, const Cell& at) {
+  args.shares[at] = Wide(args.grad_output[at]) / Wide(args.divisor_of(at));
 }

@@ -5,7 +5,6 @@
 //
 // Each tensor has a PACK: how many elements one access moves, along C if CHANNELS_LAST and along W if not. The host
 // picks it so that a pack is aligned and lies wholly inside or outside the tensor. 0 means any strides.
-#ifdef TILED
 
 constexpr int SPAN = (TW - 1) * SW + (KW - 1) * DW + 1;    // columns under a tile's windows
 constexpr int ROWS = (TH - 1) * SH + (BAND - 1) * DH + 1;  // rows under one band of their taps
@@ -144,5 +143,3 @@ DEVICE void load_band(const Tensor<T>& weight, Int channel, int kd, int top, V (
 
 #define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
 #define EACH_OUTPUT UNROLL for (int i = 0; i < TH; i++) UNROLL for (int j = 0; j < TW; j++) EACH_LANE
-
-#endif

@@ -27,9 +27,7 @@ struct Copies {
   }
 };
 
-KERNEL run(const Arguments args) {
-  Cell at;
-  if (!args.find_thread(at)) return;
+DEVICE void work(const Arguments& args, const Cell& at) {
   const Copies depth(args.depth, at.z), height(args.height, at.y), width(args.width, at.x);
   double sum = 0;
   for (Int z = 0; z < depth.count(); z++)

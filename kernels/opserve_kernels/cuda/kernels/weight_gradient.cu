@@ -1,5 +1,7 @@
 // Partial sums of a convolution's weight and bias gradients; fold.cu adds them up.
 // Of P parts, part p takes every P-th point of `cells` from p on, so neighbouring parts read neighbouring memory.
+//
+//   grad_weight[k] = the sum over the outputs o of grad_output[o] * input[o * stride - padding + k * dilation]
 
 struct Arguments : Launch {
   Tensor<T> input, grad_output;
@@ -9,9 +11,7 @@ struct Arguments : Launch {
 #ifdef TILED
 
 // `cells` numbers the tiles of grad_output. A thread sums one part (x) of one band (y) of one slice (z) of the kernel.
-KERNEL run(const Arguments args) {
-  Cell thread;
-  if (!args.find_thread(thread)) return;
+DEVICE void work(const Arguments& args, const Cell& thread) {
   const Int part = thread.x, top = thread.y * BAND, kd = thread.z;
 
   Wide sums[BAND][KW][LANES] = {}, bias[LANES] = {};
@@ -46,17 +46,12 @@ KERNEL run(const Arguments args) {
 #else
 
 // `cells` numbers the cells of grad_output. A thread sums one part of one tap.
-KERNEL run(const Arguments args) {
-  Cell thread;
-  if (!args.find_thread(thread)) return;
+DEVICE void work(const Arguments& args, const Cell& thread) {
   double sum = 0, bias = 0;  // a large kernel has few parts, so these sums are long
   for (Int number = thread.n; number < args.cells.count; number += args.bias_parts.size[N]) {
     const Cell out = args.cell(number, thread);
-    const Cell at = args.copied_cell({
-        out.n, args.multiplier.quotient(out.c), args.depth.tap(out.z, thread.z), args.height.tap(out.y, thread.y),
-        args.width.tap(out.x, thread.x)});
     const double gradient = Wide(args.grad_output[out]);
-    sum += gradient * (args.input.has(at) ? Wide(args.input[at]) : 0);
+    sum += gradient * args.input.or_zero(args.cell_under(out, thread));
     bias += gradient;
   }
   args.weight_parts[thread] = Wide(sum);

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from opserve_core.tensors import TensorSpec
-from opserve_core.windows import Axis
+from opserve_core.tensors import TensorSpec, is_channels_last
+from opserve_core.windows import Axis, is_uneven
 
-from ..launches import BLOCK_THREADS, UNIT, Grid, Launch, Operand
+from .launches import BLOCK_THREADS, Grid, Launch
 
 # A tile's (rows, columns, channels) for elements of (4 bytes or more, 2 bytes or fewer), by (channels-last, large).
 # A tile reads each cell once for all its windows, and narrow elements need more of them to fill a 16-byte access.
@@ -58,6 +59,7 @@ ACCESS_BYTES = 16
 
 
 class Tile(NamedTuple):
+    kind: TileKind
     rows: int
     columns: int
     lanes: int  # channels
@@ -65,15 +67,15 @@ class Tile(NamedTuple):
     channels_last: bool
 
 
-def _fits(tile: Tile, kind: TileKind, axes: Sequence[Axis], itemsize: int) -> bool:
-    depth, height, width = axes
+def _fits(tile: Tile, axes: Sequence[Axis], itemsize: int) -> bool:
+    kind, (depth, height, width) = tile.kind, axes
+    slices = 1 if kind.is_weighted else depth.kernel
     rows = (tile.rows - 1) * height.stride + (tile.band - 1) * height.dilation + 1
     span = (tile.columns - 1) * width.stride + width.extent
     windows, taps = tile.rows * tile.columns, tile.band * width.kernel
     results = windows * (height.stride * width.stride if kind.owns_cells else 1)
     live = results + span + taps if kind.is_weighted else 2 * (results + span)
     live += taps // 2 if kind.keeps_taps else 0
-    slices = 1 if kind.is_weighted else depth.kernel
     return (
         slices * rows * span <= MOST_LOADS
         and slices * windows * taps * tile.lanes <= MOST_TERMS
@@ -91,11 +93,11 @@ def _ever_smaller(tile: Tile) -> Iterator[Tile]:
         yield from _ever_smaller(tile._replace(rows=tile.rows // 2))
 
 
-def choose_tile(
-    kind: TileKind, axes: Sequence[Axis], itemsize: int, channels_last: bool, channels: int = 1
-) -> Tile | None:
-    """The table's tile, shrunk until it fits. Its lanes divide `channels`. None leaves it to the general kernel."""
-    if any(axis.stride > MOST_STRIDE or max(axis.extent, axis.before) > MOST_EXTENT for axis in axes):
+def choose_tile(kind: TileKind, axes: Sequence[Axis], fine: TensorSpec, multiplier: int = 1) -> Tile | None:
+    """The table's tile for windows that slide over `fine`, shrunk until it fits, if one does."""
+    itemsize, channels_last = fine.dtype.itemsize, is_channels_last(fine)
+    too_wide = any(axis.stride > MOST_STRIDE or max(axis.extent, axis.before) > MOST_EXTENT for axis in axes)
+    if too_wide or is_uneven(axes):
         return None
     _, height, width = axes
     large = height.kernel * width.kernel >= LARGE_OVERLAP * height.stride * width.stride
@@ -104,13 +106,13 @@ def choose_tile(
         rows, columns = 1, min(rows * columns, 8)
         while not channels_last and columns > 1 and columns * width.stride * itemsize > 2 * ACCESS_BYTES:
             columns //= 2  # or the threads of a warp would read too far apart
-    lanes = math.gcd(lanes, channels, ACCESS_BYTES // itemsize)
-    candidates = list(_ever_smaller(Tile(rows, columns, lanes, height.kernel, channels_last)))
+    lanes = math.gcd(lanes, fine.shape[1] if multiplier == 1 else 1, ACCESS_BYTES // itemsize)
+    candidates = list(_ever_smaller(Tile(kind, rows, columns, lanes, height.kernel, channels_last)))
     if kind.is_weighted and not kind.owns_cells:
         # Looping over the kernel's rows beats a tile too small to share its loads.
         shared = sum(tile.rows * tile.columns >= 4 for tile in candidates)
-        candidates.insert(shared, Tile(rows=1, columns=8, lanes=1, band=1, channels_last=channels_last))
-    return next((tile for tile in candidates if _fits(tile, kind, axes, itemsize)), None)
+        candidates.insert(shared, Tile(kind, rows=1, columns=8, lanes=1, band=1, channels_last=channels_last))
+    return next((tile for tile in candidates if _fits(tile, axes, itemsize)), None)
 
 
 def _pack(spec: TensorSpec, tile: Tile, step: int, alignment: int) -> int:
@@ -129,29 +131,16 @@ def tile_grid(tile: Tile, planes: Sequence[int], windows: Sequence[int]) -> Grid
     return Grid(shape, tile.channels_last)
 
 
-def tile_launch(
-    files: Sequence[str],
-    macros: Mapping[str, int | str],
-    tile: Tile,
-    axes: Sequence[Axis],
-    threads: Grid,
-    alignments: Mapping[str, int],
-    *,
-    fine: Operand,
-    coarse: Sequence[Operand],
-    others: Sequence[Operand] = (),
-    cells: Sequence[int] = UNIT,
-    multiplier: int = 1,
-    attributes: tuple[int, ...] = (),
-) -> Launch:
-    """Windows slide over the `fine` tensor; `coarse` ones have a cell per window. The kernel takes them in order."""
-    macros = {**macros, "TILED": 1, "CHANNELS_LAST": int(tile.channels_last)}
+def tiled(launch: Launch, tile: Tile, alignments: Mapping[str, int]) -> Launch:
+    """Windows slide over the first, fine, operand. The next is coarse, with a cell per window, and so are indices."""
+    axes, spatial = launch.axes, launch.operands[: 2 if tile.kind.is_weighted else 3]
+    macros = {**launch.macros, "TILED": 1, "CHANNELS_LAST": int(tile.channels_last)}
     macros |= {"TH": tile.rows, "TW": tile.columns, "LANES": tile.lanes, "BAND": tile.band}
     for letter, axis in zip("DHW", axes, strict=True):
         values = (axis.kernel, axis.stride, axis.dilation, axis.before)
         macros |= {field + letter: value for field, value in zip("KSDP", values, strict=True)}
     steps = {"FINE": tile.columns * axes[2].stride, "COARSE": tile.columns, "INDEX": tile.columns}
-    for (role, step), (name, spec) in zip(steps.items(), [fine, *coarse], strict=False):
+    for (role, step), (name, spec) in zip(steps.items(), spatial, strict=False):
         macros[f"{role}_PACK"] = _pack(spec, tile, step, alignments[name]) if name else 0
 
     # 32-bit arithmetic is faster. It will do if it can number the threads, and any cell that a tile may touch
@@ -162,18 +151,9 @@ def tile_launch(
     ]
     reaches = [
         sum(span * abs(stride) for span, stride in zip(spans, operand.spec.strides[2:], strict=True))
-        for operand in (fine, *coarse)
+        for operand in spatial
     ]
-    counts = (math.prod(threads.shape) + math.prod(cells) + BLOCK_THREADS) * tile.lanes * multiplier
-    bits = 32 if max(counts, math.prod(spans), *reaches, *(spec.size for _, spec in others)) < 2**31 else 64
-    return Launch(
-        files,
-        macros,
-        [fine, *coarse, *others],
-        threads,
-        cells=cells,
-        axes=axes,
-        multiplier=multiplier,
-        attributes=attributes,
-        bits=bits,
-    )
+    counts = (math.prod(launch.threads.shape) + math.prod(launch.cells) + BLOCK_THREADS) * tile.lanes
+    other_sizes = [spec.size for _, spec in launch.operands[len(spatial) :]]
+    largest = max(counts * launch.multiplier, math.prod(spans), *reaches, *other_sizes)
+    return replace(launch, macros=macros, bits=32 if largest < 2**31 else 64)

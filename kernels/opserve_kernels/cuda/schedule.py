@@ -6,10 +6,10 @@ from numpy.typing import DTypeLike
 
 from opserve_core.problem import Problem
 from opserve_core.tensors import TensorSpec, dense_volume
-from opserve_core.windows import Axis, is_uneven
+from opserve_core.windows import Axis
 
-from ..launches import ABSENT, UNIT, Grid, Launch, Operand, type_macros
-from .tiles import ACCESS_BYTES, Tile, TileKind, choose_tile
+from .launches import ABSENT, UNIT, Grid, Launch, Operand, type_macros
+from .tiles import ACCESS_BYTES, Tile, TileKind, choose_tile, tiled
 
 FLAG = Operand("flag", TensorSpec(UNIT, "int32"))  # raised by a kernel that meets an index it cannot place
 
@@ -20,13 +20,17 @@ class Schedule:
     A `shortcut` that leaves the flag down has solved the whole problem. Otherwise the `steps` run.
     """
 
-    def __init__(self, problem: Problem, alignments: Mapping[str, int], specialise: bool) -> None:
-        self.problem, self.alignments, self._specialise = problem, dict(alignments), specialise
-        self.taps = problem.taps
+    def __init__(self, problem: Problem, alignments: Mapping[str, int], *, uses_tiles: bool = False) -> None:
+        self.problem, self.alignments, self._uses_tiles = problem, dict(alignments), uses_tiles
+        self.cost = problem.taps
         self.shortcuts: list[Launch] = []
         self.steps: list[Launch] = []
         self.scratch: dict[str, TensorSpec] = {}
         self.zeroed: set[str] = set()
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self.shortcuts + self.steps
 
     def operand(self, name: str) -> Operand:
         spec = self.problem.inputs.get(name) or self.problem.outputs.get(name)
@@ -39,27 +43,18 @@ class Schedule:
             spec = TensorSpec((1, spec.shape[0], *spec.shape[2:]), spec.dtype, (0, spec.strides[0], *spec.strides[2:]))
         return Operand(name, spec)
 
-    def add_scratch(
-        self, shape: Sequence[int], dtype: DTypeLike, channels_last: bool, *, zeroed: bool = False
-    ) -> Operand:
-        scratch = self.add_scratch_like(dense_volume(shape, dtype, channels_last))
-        if zeroed:
-            self.zeroed.add(scratch.name)
-        return scratch
-
-    def add_scratch_like(self, volume: TensorSpec) -> Operand:
+    def add_scratch(self, shape: Sequence[int], dtype: DTypeLike, channels_last: bool) -> Operand:
         name = f"scratch{len(self.scratch)}"
-        self.scratch[name], self.alignments[name] = volume, ACCESS_BYTES
-        return Operand(name, volume)
+        self.scratch[name], self.alignments[name] = dense_volume(shape, dtype, channels_last), ACCESS_BYTES
+        return Operand(name, self.scratch[name])
+
+    def tile(self, kind: TileKind, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> Tile | None:
+        return choose_tile(kind, axes, fine.spec, multiplier) if self._uses_tiles else None
+
+    def add_step(self, launch: Launch, tile: Tile | None = None) -> None:
+        self.steps.append(tiled(launch, tile, self.alignments) if tile else launch)
 
     def add_fold(self, source: Operand, target: Operand) -> None:
         """Sum the source's batch down to the target's. With equal batches, that is a copy."""
-        macros = {**type_macros(source.spec.dtype), "RESULT": target.spec.dtype.name}
-        threads = Grid(target.spec.shape, source.is_channels_last)
-        self.steps.append(Launch(["fold.cu"], macros, [source, target], threads))
-
-    def tile(self, kind: TileKind, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> Tile | None:
-        if not self._specialise or is_uneven(axes):
-            return None
-        channels = fine.spec.shape[1] if multiplier == 1 else 1
-        return choose_tile(kind, axes, fine.spec.dtype.itemsize, fine.is_channels_last, channels)
+        macros = type_macros(source.spec.dtype, result=target.spec.dtype)
+        self.add_step(Launch("fold.cu", macros, [source, target], Grid(target.spec.shape, source.is_channels_last)))

@@ -9,8 +9,8 @@ from opserve_core.dtypes import bits_dtype, sum_dtype
 from opserve_core.windows import Axis
 
 from ..launches import Grid, Launch, Operand, each_cell, type_macros
-from .schedule import FLAG, Schedule
-from .tiles import ROUTING, tile_grid, tile_launch
+from ..schedule import FLAG, Schedule
+from ..tiles import ROUTING, tile_grid, tiled
 
 
 def _guess_windows(sizes: Sequence[int], outs: Sequence[int]) -> list[list[Axis]]:
@@ -33,31 +33,21 @@ def _route_shortcut(schedule: Schedule, axes: Sequence[Axis], values: Operand, t
         # The threads cover every target cell, to write it, and every window, to check its index.
         depth, *windows = (max(axis.out, -(-axis.size // axis.stride)) for axis in axes)
         threads = tile_grid(tile, target.spec.shape[:2], (depth * axes[0].stride, *windows))
-        schedule.shortcuts.append(
-            tile_launch(
-                ["route.cu"],
-                macros,
-                tile,
-                axes,
-                threads,
-                schedule.alignments,
-                fine=target,
-                coarse=[values, indices],
-                others=[FLAG],
-            )
-        )
+        launch = Launch("route.cu", macros, [target, values, indices, FLAG], threads, axes)
+        schedule.shortcuts.append(tiled(launch, tile, schedule.alignments))
 
 
 def schedule_pool_backward(schedule: Schedule) -> None:
     gradient, indices, result = map(schedule.operand, ("grad_output", "indices", "grad_input"))
     axes, shape, channels_last = schedule.problem.axes, result.spec.shape, result.is_channels_last
     _route_shortcut(schedule, axes, gradient, result, add=True)
-    sums = schedule.add_scratch(shape, sum_dtype(result.spec.dtype), channels_last, zeroed=True)
+    sums = schedule.add_scratch(shape, sum_dtype(result.spec.dtype), channels_last)
+    schedule.zeroed.add(sums.name)
     block_sizes = [-(-axis.extent // axis.parts) for axis in axes]
     blocks = [-(-axis.size // cells) for axis, cells in zip(axes, block_sizes, strict=True)]
     threads = Grid((*shape[:2], *blocks), channels_last)
     macros, operands = type_macros(result.spec.dtype, indices.spec.dtype), [sums, gradient, indices, FLAG]
-    schedule.steps.append(Launch(["pool_backward.cu"], macros, operands, threads, cells=(1, 1, *shape[2:]), axes=axes))
+    schedule.add_step(Launch("pool_backward.cu", macros, operands, threads, axes, cells=(1, 1, *shape[2:])))
     schedule.add_fold(sums, result)
 
 
@@ -66,9 +56,10 @@ def schedule_unpool(schedule: Schedule) -> None:
     for axes in _guess_windows(output.spec.shape[2:], input.spec.shape[2:]):
         _route_shortcut(schedule, axes, input, output, add=False)
     claim_dtype = np.dtype("uint32" if math.prod(input.spec.shape[2:]) < 2**32 else "uint64")
-    claims = schedule.add_scratch(output.spec.shape, claim_dtype, output.is_channels_last, zeroed=True)
+    claims = schedule.add_scratch(output.spec.shape, claim_dtype, output.is_channels_last)
+    schedule.zeroed.add(claims.name)
     macros, cells = type_macros(claim_dtype, indices.spec.dtype), (1, 1, *output.spec.shape[2:])
-    schedule.steps.append(Launch(["claim.cu"], macros, [indices, claims, FLAG], each_cell(indices), cells=cells))
+    schedule.add_step(Launch("claim.cu", macros, [indices, claims, FLAG], each_cell(indices), cells=cells))
     _gather(schedule, input, claims, output, claimed=True)
 
 
@@ -80,4 +71,4 @@ def schedule_unpool_backward(schedule: Schedule) -> None:
 def _gather(schedule: Schedule, source: Operand, indices: Operand, target: Operand, *, claimed: bool) -> None:
     macros = {**type_macros(bits_dtype(source.spec.dtype), indices.spec.dtype), "CLAIMED": int(claimed)}
     operands, cells = [source, indices, target, FLAG], (1, 1, *source.spec.shape[2:])
-    schedule.steps.append(Launch(["gather.cu"], macros, operands, each_cell(target), cells=cells))
+    schedule.add_step(Launch("gather.cu", macros, operands, each_cell(target), cells=cells))

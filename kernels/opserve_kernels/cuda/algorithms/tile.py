@@ -1,0 +1,28 @@
+"""One thread for each block of small windows, which it keeps in registers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opserve_core.problem import Problem
+
+from ..launches import ABSENT
+from ..operators import SCHEDULERS
+from ..operators.pooling import pools, start_pooling
+from ..schedule import Schedule
+from ..tiles import POOLING, tile_grid
+
+
+def tile(problem: Problem, alignments: Mapping[str, int]) -> Schedule | None:
+    schedule = Schedule(problem, alignments, uses_tiles=True)
+    if not pools(problem):
+        SCHEDULERS[problem.definition](schedule)
+        return None if all(launch.variant.is_general for launch in schedule.launches) else schedule
+    pooling = start_pooling(schedule)
+    input, output, indices = pooling.operands
+    if not (block := schedule.tile(POOLING, pooling.axes, input)):
+        return None
+    macros = {**pooling.macros, "FEW_CELLS": 1, "INDEXED": int(indices is not ABSENT)}
+    threads = tile_grid(block, output.spec.shape[:2], output.spec.shape[2:])
+    schedule.add_step(replace(pooling, file="tile.cu", macros=macros, threads=threads), block)
+    schedule.cost = min(problem.taps, input.spec.size)  # its windows share their loads, so it is one pass over memory
+    return schedule

@@ -1,0 +1,43 @@
+"""Pooling with any statistic, and the gradient of an average, as far as every algorithm does them alike."""
+
+import math
+from collections.abc import Sequence
+
+from opserve_core.operators.averages import AverageBackward
+from opserve_core.problem import Problem
+from opserve_core.windows import Axis
+from opserve_kernels.lowering.average_gradient import gradient_as_pooling
+
+from ..launches import Grid, Launch, each_cell, type_macros
+from ..schedule import Schedule
+from ..variants import has_statistic
+
+MOST_SCANNED_TAPS = 64  # a thread scans a window of up to this many well alone
+
+
+def real_taps(axes: Sequence[Axis]) -> int:
+    return math.prod(min(axis.most_taps, math.ceil(axis.size / axis.dilation)) for axis in axes)
+
+
+def pools(problem: Problem) -> bool:
+    return issubclass(problem.definition, AverageBackward) or has_statistic(problem.definition.statistic)
+
+
+def start_pooling(schedule: Schedule) -> Launch:
+    """Add the steps that come before the pooling. Gives the general kernel's launch, which other algorithms adapt."""
+    problem = pooling = schedule.problem
+    input, output, indices = map(schedule.operand, ("input", "output", "indices"))
+    if issubclass(problem.definition, AverageBackward):
+        gradient, output = map(schedule.operand, ("grad_output", "grad_input"))
+        lowered = gradient_as_pooling(problem)
+        pooling, input = lowered.pooling, gradient
+        if lowered.reads_shares:
+            input = schedule.add_scratch(input.spec.shape, pooling.inputs["input"].dtype, input.is_channels_last)
+            macros, threads = type_macros(gradient.spec.dtype, result=input.spec.dtype), each_cell(input)
+            share = Launch("share.cu", macros, [gradient, input], threads, problem.axes, divisor=problem.divisor)
+            schedule.add_step(share)
+    macros = type_macros(input.spec.dtype, indices.spec.dtype, output.spec.dtype)
+    macros |= {"PICKS_A_CELL": int("indices" in pooling.definition.results), "FEW_CELLS": 0}
+    operands, threads = [input, output, indices], Grid(output.spec.shape, input.is_channels_last)
+    statistic, divisor = pooling.definition.statistic, pooling.divisor
+    return Launch("general.cu", macros, operands, threads, pooling.axes, statistic=statistic, divisor=divisor)

@@ -1,1 +1,0 @@
-"""Which kernels solve a problem, in what order, and with what scratch memory."""

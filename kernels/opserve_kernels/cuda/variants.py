@@ -1,0 +1,30 @@
+"""A kernel's CUDA C++, put together from its files and macros."""
+
+from importlib.resources import files
+from typing import NamedTuple
+
+
+class Variant(NamedTuple):
+    """One kernel: its file in `kernels/`, the macros that specialise it, and the statistic that it pools."""
+
+    file: str
+    macros: tuple[tuple[str, int | str], ...]
+    statistic: str | None = None
+
+    @property
+    def is_general(self) -> bool:
+        return ("TILED", 1) not in self.macros
+
+
+def has_statistic(name: str | None) -> bool:
+    return (files(__package__) / "statistics" / f"{name}.cuh").is_file()
+
+
+def source_of(variant: Variant) -> str:
+    paths = ["kernels/common.cuh"] if variant.is_general else ["kernels/common.cuh", "kernels/tiles.cuh"]
+    if variant.statistic:
+        paths += [f"statistics/{variant.statistic}.cuh", "kernels/pooling.cuh"]
+    paths += [f"kernels/{variant.file}", "kernels/entry.cu"]
+    macros = [f"#define {name} {value}" for name, value in variant.macros]
+    texts = [f'#line 1 "{path}"\n{(files(__package__) / path).read_text("utf-8")}' for path in paths]
+    return "\n".join(macros + texts)
