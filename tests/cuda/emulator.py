@@ -9,6 +9,7 @@ Everything above CuPy is the production code. The stand-in is stricter than a GP
 
 import contextlib
 import ctypes
+import fcntl
 import hashlib
 import itertools
 import math
@@ -16,7 +17,6 @@ import mmap
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import types
 import weakref
@@ -30,10 +30,10 @@ from opserve_kernels.runtime.buffers import BufferPool
 from tests.programs import require
 
 HERE = Path(__file__).parent
-CACHE = HERE.parents[1] / ".pytest_cache" / "emulated-kernels"
+# Most kernels run once on a few cells, so the flags ask g++ for as little work as it can do.
 COMPILE = (
-    "g++ -std=c++17 -O0 -pipe -shared -fPIC -nostdlib -fno-exceptions -fno-gnu-unique "
-    "-fsanitize=signed-integer-overflow -xc++ - -lgcc"
+    "g++ -std=c++17 -O0 -pipe -shared -fPIC -nostdlib -nostdinc -fno-exceptions -fno-gnu-unique -fvisibility=hidden "
+    "-fno-asynchronous-unwind-tables -fno-use-linker-plugin -fno-weak -fsanitize=signed-integer-overflow -xc++ - -lgcc"
 )
 SPARSE_BYTES = 1 << 28  # larger allocations are left untouched, so they cost nothing
 MAP_NORESERVE = 0x4000
@@ -50,15 +50,24 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
+def library_folder():
+    named = os.environ.get("OPSERVE_CACHE_DIR")
+    folder = (Path(named) if named and named != "off" else HERE.parents[1] / ".pytest_cache") / "emulated-kernels"
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    return folder
+
+
 def compile_with_gxx(source, options=(), arch=None, cache_in_memory=False):
     text = "\n".join([(HERE / "harness.hpp").read_text(), source, (HERE / "launcher.hpp").read_text()])
-    library = CACHE / f"{hashlib.sha256((COMPILE + text).encode()).hexdigest()}.so"
-    if not library.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            built = subprocess.run([*COMPILE.split(), "-o", f"{folder}/k"], input=text, text=True, capture_output=True)
+    library = library_folder() / f"{hashlib.sha256((COMPILE + text).encode()).hexdigest()}.so"
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another process that wants this text waits, and finds it built
+        if not library.exists():
+            draft = library.with_suffix(".draft")
+            built = subprocess.run([*COMPILE.split(), "-o", draft], input=text, text=True, capture_output=True)
             assert built.returncode == 0, built.stderr
-            os.replace(f"{folder}/k", library)
+            draft.replace(library)
     return bytes(library), None
 
 
@@ -143,7 +152,7 @@ class EmulatedGpu:
         self.select_blocks = np.arange  # of a grid this large, the ones to run
         self.launches, self.copies, self.pins, self.pool_releases = [], [], 0, 0
         self.allocations, self.pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
-        self.thread, self._seeds, self._keys = ThreadState(self), itertools.count(), itertools.count()
+        self.thread, self._orders, self._keys = ThreadState(self), np.random.default_rng(0), itertools.count()
 
         names = types.SimpleNamespace
         runtime = names(
@@ -264,7 +273,7 @@ class EmulatedGpu:
         def run():
             module = loaded()
             assert module, "a kernel was unloaded before it ran"
-            shuffle = np.random.default_rng(next(self._seeds)).permutation
+            shuffle = self._orders.permutation
             blocks, threads = shuffle(self.select_blocks(grid[0] * grid[1])), shuffle(block[0])
             bounds = np.array([*((memory.ptr, memory.ptr + memory.size) for memory in live), (0, 0)], np.uint64)
             words = (len(argument), bounds.ctypes.data, grid[0], blocks.ctypes.data, len(blocks), threads.ctypes.data)
@@ -282,5 +291,5 @@ class Module:
         self.gpu.modules.add(self)
 
     def get_function(self, name):
-        assert hasattr(self.library, name)
+        assert name == "run"  # which launcher.hpp calls
         return lambda grid, block, arguments: self.gpu.launch(self, grid, block, arguments)

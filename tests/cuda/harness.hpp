@@ -28,7 +28,7 @@ static thread_local Status status;
 
 // g++ calls these when signed arithmetic overflows, which the CUDA compiler assumes never happens.
 #define ON_OVERFLOW(operation, ...) \
-  extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_##operation##_overflow(__VA_ARGS__) { \
+  extern "C" void __ubsan_handle_##operation##_overflow(__VA_ARGS__) { \
     status = ILLEGAL_INSTRUCTION; \
   }
 ON_OVERFLOW(add, void*, void*, void*)

@@ -2,7 +2,7 @@ template <class Parameter> Parameter parameter_of(void (*)(Parameter));
 using Parameter = decltype(parameter_of(run));
 
 // Runs the listed blocks, one thread at a time, in the listed orders.
-extern "C" int launch(
+extern "C" __attribute__((visibility("default"))) int launch(
     const void* argument, Address argument_bytes, const Allocation* live, unsigned grid_width,
     const Address* blocks, Address block_count, const Address* threads, unsigned thread_count) {
   if (argument_bytes != sizeof(Parameter)) return INVALID_VALUE;
