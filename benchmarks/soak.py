@@ -2,11 +2,13 @@
 
 python -m benchmarks.soak [--minutes 10] [--clients 6] [flags of `opserve serve`]
 
-It starts its own server, and fails on a wrong reply or on memory that grows. It needs Linux, for /proc.
+It starts its own server, and fails on a wrong reply, on memory that grows, or if it has missed a route of the OpenAPI
+document. It needs Linux, for /proc.
 """
 
 import argparse
 import collections
+import itertools
 import random
 import sys
 import time
@@ -22,22 +24,46 @@ from tests.service import calls
 from tests.service.test_operators import CASES, DTYPES
 
 MOST_GROWTH = 1.1
+# Each route that takes no body, and something that its reply must hold.
+STATUS_ROUTES = {
+    "/health": '"ok"',
+    "/health/live": '"ok"',
+    "/health/ready": '"ok"',
+    "/devices": '"cpu"',
+    "/limits": '"max_body_bytes"',
+    "/operators": '"maxpool2d"',
+    "/metrics": "opserve_inflight_bytes",
+}
 
 
 class Client:
-    """Each method sends one kind of request, and raises if the reply is wrong."""
+    """Each method sends one kind of request in its turn, and raises if the reply is wrong."""
 
     def __init__(self, url: str, large: list[Pooling], seed: int) -> None:
         self._url, self._large, self._random = url, large, random.Random(seed)
+        self.used_routes: set[tuple[str, str]] = set()
+        # In turn, so that even a short run reaches them all.
+        self._operators = itertools.cycle(self._random.sample(list(CASES), len(CASES)))
 
-    def _call(self, route: str, request: dict) -> dict:
-        return calls.call(f"{self._url}/{route}", request, self._random.choice(calls.FORMS))
+    def _call(self, route: str, request: dict, forms: tuple[str, ...] = calls.FORMS) -> dict:
+        self.used_routes.add(("post", f"/{route}"))
+        return calls.call(f"{self._url}/{route}", request, self._random.choice(forms))
+
+    def status(self) -> None:
+        for route, text in STATUS_ROUTES.items():
+            self.used_routes.add(("get", route))
+            assert text in calls.http_client.get(self._url + route).raise_for_status().text
 
     def any_operator(self) -> None:
-        operator = self._random.choice(list(CASES))
+        operator = next(self._operators)
         request, expected = CASES[operator]
         reply = self._call(operator, request | {"output_layout": self._random.choice(["row_major", "channels_last"])})
         assert all(np.array_equal(reply[name], want) for name, want in expected.items())
+        headers = {
+            name: calls.header(x.shape, x.dtype.name) for name, x in request.items() if isinstance(x, np.ndarray)
+        }
+        reply = self._call(f"{operator}/shape", request | headers)
+        assert all(tuple(reply[name]["shape"]) == want.shape for name, want in expected.items())
 
     def new_window(self) -> None:
         """Shapes and windows that keep the plan cache turning over and ask for ever more kernels."""
@@ -55,7 +81,7 @@ class Client:
             {"name": "a", "op": "maxpool2d", "input": "x", "kernel_size": 2},
             {"name": "b", "op": "maxpool2d", "input": "a.output", "kernel_size": 2},
         ]
-        reply = calls.call(f"{self._url}/pipeline", {"tensors": {"x": x}, "steps": steps, "outputs": ["b.output"]})
+        reply = self._call("pipeline", {"tensors": {"x": x}, "steps": steps, "outputs": ["b.output"]}, ("msgpack",))
         assert np.array_equal(reply["outputs"]["b.output"], x.reshape(-1, 64, 4, 64, 4).max((2, 4)))
 
     def large(self) -> None:
@@ -79,6 +105,7 @@ class Client:
             self.pipeline: 8,
             self.large: 4,
             self.refusal: 4,
+            self.status: 2,
             self.hang_up: 2,
         }
         counts = collections.Counter[str]()
@@ -93,7 +120,8 @@ def soak(minutes: float, clients: int, flags: list[str]) -> bool:
     with running_server(*flags) as server, ThreadPoolExecutor(clients) as pool:
         large = [Pooling(server, 16, wire.MSGPACK), Pooling(server, 4, wire.JSON)]
         end = time.monotonic() + 60 * minutes
-        runs = [pool.submit(Client(server.url, large, seed).run, end) for seed in range(clients)]
+        callers = [Client(server.url, large, seed) for seed in range(clients)]
+        runs = [pool.submit(caller.run, end) for caller in callers]
         samples = []
         while not all(run.done() for run in runs):
             resident = memory(server, "VmRSS") / 1e6
@@ -103,13 +131,18 @@ def soak(minutes: float, clients: int, flags: list[str]) -> bool:
         counts = sum((run.result() for run in runs), collections.Counter[str]())
         wait_until(lambda: calls.held(server.url) == 0)
         errors = [entry for entry in server.log_entries() if entry["level"] in ("error", "critical")]
-    print(f"{counts.total()} requests, all answered rightly: {dict(counts)}; errors in the log: {errors or 0}")
+        paths = calls.http_client.get(f"{server.url}/openapi.json").json()["paths"]
+    routes = {(method, path) for path, methods in paths.items() for method in methods}
+    missed = sorted(routes.difference(*(caller.used_routes for caller in callers)))
+    print(f"{len(routes)} routes; missed: {missed or 0}")
+    print(f"{counts.total()} turns, all answered rightly: {dict(counts)}; errors in the log: {errors or 0}")
     # Tensor buffers come and go with the load, within their bound. A leak would show in what is left, or in both.
     total, rest, kernels = np.transpose([np.median(part, 0) for part in np.array_split(samples, 5)])
     print(f"median resident MB in each fifth of the run: {total.round().tolist()}")
     print(f"the same without the buffer pool: {rest.round().tolist()}")
     print(f"kernels compiled so far: {kernels.round().tolist()}")
-    return not errors and rest[-1] <= MOST_GROWTH * rest[2] and total[-1] <= MOST_GROWTH * total[:-1].max()
+    is_level = rest[-1] <= MOST_GROWTH * rest[2] and total[-1] <= MOST_GROWTH * total[:-1].max()
+    return is_level and not errors and not missed
 
 
 if __name__ == "__main__":
