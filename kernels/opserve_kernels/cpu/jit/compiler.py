@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -26,6 +27,8 @@ _Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * KERNEL_ARGUMENT
 
 # A kernel that has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
 BoundKernel: TypeAlias = Callable[[int, int, int, int, int, int, int], int]
+
+_ON_WINDOWS = sys.platform == "win32"
 
 # A linker takes longer to make than a stored kernel to load, but never forgets a library's name.
 LINKS_PER_LINKER = 64
@@ -50,7 +53,9 @@ def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(machine().name, machine().features, reloc="pic", codemodel="small", jit=True)
+    # Windows has only LLVM's older linker, which may put constants far from their code. So addresses take 64 bits.
+    reloc, model = ("static", "jitdefault") if _ON_WINDOWS else ("pic", "small")
+    return target.create_target_machine(machine().name, machine().features, reloc=reloc, codemodel=model, jit=True)
 
 
 def _emit(write: Callable[..., Value | None], argument_count: int) -> str:
@@ -85,7 +90,7 @@ def _object_code(text: str) -> bytes:
 
 @functools.lru_cache(maxsize=1)
 def _linker(_generation: int) -> Any:
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=not _ON_WINDOWS)
 
 
 def _link(object_code: bytes) -> tuple[int, Callable[[], None]]:
