@@ -21,6 +21,9 @@ RUN /opt/opserve/bin/pip install ".[${CUDA}]"
 FROM python:${PYTHON}-slim AS runtime
 # 0.0.0.0 is only the container's own network: what is published decides who can call.
 ENV PATH=/opt/opserve/bin:$PATH PYTHONUNBUFFERED=1 OPSERVE_HOST=0.0.0.0 OPSERVE_PORT=8000
+# A folder below the one to mount, since a volume may be open to all users, and such a folder is not trusted.
+ENV OPSERVE_CACHE_DIR=/var/cache/opserve/kernels
+RUN install --directory --owner 10001 --group 10001 /var/cache/opserve
 # Numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 EXPOSE 8000

@@ -4,6 +4,7 @@ name: opserve
 
 x-service: &service
   read_only: true
+  volumes: ["kernels:/var/cache/opserve"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   # The service exits when a GPU fault leaves it unusable, and counts on being started again.
@@ -44,3 +45,7 @@ services:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
+
+volumes:
+  # Compiled kernels, so that only the first start compiles them.
+  kernels:

@@ -11,6 +11,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: opserve}
+      annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: kernels}
     spec:
       # With links on, the Service named opserve would set OPSERVE_PORT=tcp://... in this container.
       enableServiceLinks: false
@@ -26,6 +27,9 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {app.kubernetes.io/name: opserve}
+      volumes:
+        # Compiled kernels, which outlast a restart of the container.
+        - {name: kernels, emptyDir: {sizeLimit: 256Mi}}
       containers:
         - name: opserve
           image: opserve:cpu
@@ -38,6 +42,8 @@ spec:
             - name: OPSERVE_API_KEY
               valueFrom:
                 secretKeyRef: {name: opserve, key: api-key, optional: true}
+          volumeMounts:
+            - {name: kernels, mountPath: /var/cache/opserve}
           resources:
             # The CPU limit also sizes the thread pool. The memory holds the largest request that the defaults allow.
             requests: {cpu: "2", memory: 3Gi}

@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from tests.deploy.tools import ROOT, image, image_environment, output_of, self_signed, settings_from
+from tests.deploy.tools import ROOT, cache_mount, image, image_environment, output_of, self_signed, settings_from
 from tests.server import environment, running_server, wait_until
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -85,6 +85,7 @@ def test_compose_services_are_private_and_get_time_to_drain(name, target):
     assert [key.get_secret_value() for key in settings.api_key] == ["sesame"]
     assert int(service["stop_grace_period"].removesuffix("s")) > settings.shutdown_delay + settings.shutdown_timeout
     assert (service["build"]["target"], service["read_only"], service["restart"]) == (target, True, "unless-stopped")
+    assert [(volume["type"], volume["target"]) for volume in service["volumes"]] == [("volume", cache_mount(target))]
     if target == "gpu":
         (device,) = service["deploy"]["resources"]["reservations"]["devices"]
         assert (device["driver"], device["capabilities"], settings.default_device) == ("nvidia", ["gpu"], "cuda")

@@ -14,6 +14,11 @@ from tests.server import START_SECONDS, Server, wait_until
 
 pytestmark = pytest.mark.image
 
+STORE_A_KERNEL = """
+import os, numpy, opserve_kernels
+opserve_kernels.max_pool1d(numpy.zeros((1, 4)), 2)
+print(any(os.scandir(os.environ["OPSERVE_CACHE_DIR"])))
+"""
 COMPILE_A_KERNEL = """
 from opserve_core.operators import OPERATORS
 from opserve_kernels import TensorSpec
@@ -44,6 +49,7 @@ def test_the_image_serves_as_its_own_user_and_stops_on_sigterm(engine, target, t
     image = engine.build(target)
     configuration = engine.configuration(image)
     assert output_in(engine, image, "id", "-u") == "10001"
+    assert output_in(engine, image, "python", "-c", STORE_A_KERNEL) == "True"
     if target == "gpu":
         assert output_in(engine, image, "python", "-c", COMPILE_A_KERNEL) == "b'ELF'"
 

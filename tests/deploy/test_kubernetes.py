@@ -8,7 +8,8 @@ import pytest
 import yaml
 from pydantic import ByteSize, TypeAdapter
 
-from tests.deploy.tools import image_environment, output_of, settings_from
+from opserve_kernels.runtime.disk_cache import MOST_BYTES
+from tests.deploy.tools import cache_mount, image_environment, output_of, settings_from
 
 
 @pytest.fixture(scope="module", params=["base", "gpu"])
@@ -76,3 +77,9 @@ def test_the_limits_fit_the_settings(variant, container, settings):
     assert memory >= 2 * max(settings.max_inflight_bytes, settings.max_body_bytes + settings.max_output_bytes)
     want = {"base": ("opserve:cpu", None, "auto"), "gpu": ("opserve:gpu", 1, "cuda")}[variant]
     assert (container["image"], limits.get("nvidia.com/gpu"), settings.default_device) == want
+
+
+def test_compiled_kernels_have_a_volume_with_room_for_them(pod, container):
+    (volume,), (mount,) = pod["volumes"], container["volumeMounts"]
+    assert mount == {"name": volume["name"], "mountPath": cache_mount(container["image"].removeprefix("opserve:"))}
+    assert TypeAdapter(ByteSize).validate_python(volume["emptyDir"]["sizeLimit"] + "B") > MOST_BYTES

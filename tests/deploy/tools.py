@@ -42,9 +42,14 @@ def image_environment(target):
     return dict(pair.split("=", 1) for line in lines for pair in shlex.split(line))
 
 
+def cache_mount(target):
+    """Where a volume must be, for an image with a read-only root to keep its kernels."""
+    return os.path.dirname(image_environment(target)["OPSERVE_CACHE_DIR"])
+
+
 def settings_from(variables):
     """What the service would make of these variables. It ignores names that it does not know, so check those too."""
     ours = {name: value for name, value in variables.items() if name.startswith("OPSERVE_")}
-    assert set(ours) <= {f"OPSERVE_{name.upper()}" for name in Settings.model_fields}
+    assert set(ours) <= {f"OPSERVE_{name.upper()}" for name in [*Settings.model_fields, "cache_dir"]}
     with mock.patch.dict(os.environ, ours, clear=True):
         return Settings()
