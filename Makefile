@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 RAY_VENV ?= .venv-ray
+# Where test-windows and test-arm keep the Pythons that they fetch.
+PLATFORMS ?= .venv-platforms
 # cuda12 or cuda13, to match the driver: `make run CUDA=cuda13`
 CUDA ?=
 
@@ -11,7 +13,8 @@ GPU := $(if $(CUDA),$(VENV)/.extra-$(CUDA))
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
 	sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && "$$@"' -
 
-.PHONY: run test parity lint test-gpu test-browser test-cluster test-image test-ray test-install bench bench-load bench-gpu bench-ray
+.PHONY: run test parity lint test-gpu test-browser test-cluster test-image test-ray test-install test-windows test-arm
+.PHONY: bench bench-load bench-gpu bench-ray
 
 run: $(VENV)/.installed $(GPU)
 	$(BIN)/opserve serve $(ARGS)
@@ -40,6 +43,9 @@ test-install: $(VENV)/.group-test
 test-image: $(VENV)/.group-test
 	$(BIN)/pytest -m image tests/deploy/test_image.py $(ARGS)
 
+test-windows test-arm: test-%: $(VENV)/.installed
+	tests/platforms/run $* $(PLATFORMS) $(BIN)/python $(ARGS)
+
 test-cluster: $(VENV)/.group-test
 	$(ISOLATED) $(BIN)/pytest -m cluster tests/splitting $(ARGS)
 
@@ -54,6 +60,7 @@ bench: $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.service
+	$(BIN)/python -m benchmarks.starts
 	$(BIN)/python -m benchmarks.volumes
 
 bench-load: $(VENV)/.group-test
