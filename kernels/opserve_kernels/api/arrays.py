@@ -16,11 +16,6 @@ from . import dlpack
 from .devices import home_of
 
 
-def check_is_array(value: object, field: str) -> None:
-    if not isinstance(value, np.ndarray) and not (hasattr(value, "strides") and home_of(value) != "cpu"):
-        raise ArgumentError(f"{field} must be a NumPy, CuPy or DLPack array, not {type(value).__name__}", field)
-
-
 def is_foreign(value: object) -> bool:
     """Whether it is an array of another library than NumPy or CuPy, which can be viewed where it lies."""
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
@@ -40,13 +35,17 @@ def _view_of(value: Any, field: str) -> Array:
     return as_cupy_array(value) if hasattr(value, "__cuda_array_interface__") else to_numpy(value, field)
 
 
-def as_view(value: Any, field: str) -> Any:
-    """Another library's array as NumPy's or CuPy's, never copied. Anything else stays as it is."""
+def as_view(value: Any, field: str) -> Array:
+    """Any library's array as NumPy's or CuPy's, never copied."""
     if type(value) is np.ndarray:
         return value
     check_is_plain(value, field)
-    with reading(field, "cannot be used where it lies"):
-        return dlpack.view_of(value) if is_foreign(value) else value
+    if is_foreign(value):
+        with reading(field, "cannot be used where it lies"):
+            return dlpack.view_of(value)
+    if not isinstance(value, np.ndarray) and not (hasattr(value, "strides") and home_of(value) != "cpu"):
+        raise ArgumentError(f"{field} must be a NumPy, CuPy or DLPack array, not {type(value).__name__}", field)
+    return value
 
 
 def as_array(value: Any, field: str) -> Array:
@@ -70,9 +69,3 @@ def home_of_all(tensors: Mapping[str, Array]) -> str:
         if other != home:
             raise ArgumentError(f"{name} is on {other}, but {first} is on {home}", name)
     return home
-
-
-def check_is_at_home(array: Array, home: str, field: str) -> None:
-    check_is_array(array, field)
-    if home_of(array) != home:
-        raise ArgumentError(f"{field} is on {home_of(array)}, but the input is on {home}", field)

@@ -13,8 +13,8 @@ from opserve_core.tensors import Array, TensorSpec, live_strides
 from opserve_kernels.runtime.backend import BYTES_PER_PASS, Backend, Program, prepare
 from opserve_kernels.runtime.caches import SizedCache
 
-from .arrays import as_view, check_is_array, check_is_at_home, home_of_all
-from .devices import backend_for
+from .arrays import as_view, home_of_all
+from .devices import backend_for, home_of
 
 KEPT_OUTPUT_LAYOUTS = 4
 CACHED_PLANS_BYTES = 16 << 20
@@ -105,7 +105,6 @@ class Plan:
             raise ArgumentError(f"this plan takes {', '.join(self.inputs)}, but got {len(arrays)} arrays")
         tensors = {name: as_view(array, name) for name, array in zip(self.inputs, arrays, strict=True)}
         for (name, array), expected in zip(tensors.items(), self._expected, strict=True):
-            check_is_array(array, name)
             if (array.shape, array.dtype, array.strides) != expected:
                 self._check_equivalent(name, array)
         return tensors
@@ -127,7 +126,8 @@ class Plan:
         given: dict[str, Array] = {}
         for name, field, target in named_targets(self.outputs, out, indices):
             array = as_view(target, field)
-            check_is_at_home(array, home, field)
+            if home_of(array) != home:
+                raise ArgumentError(f"{field} is on {home_of(array)}, but the input is on {home}", field)
             check_target(array, self.outputs[name], {**inputs, **given}, field)
             given[name] = array
         return given
