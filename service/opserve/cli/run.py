@@ -80,6 +80,7 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         )
         compute = _ask_service if flags["url"] else _compute_here
         results = compute(problem, sources, arrangement.for_operator(targets), flags)
+        del sources, input  # the output may replace an input, which Windows refuses while that is mapped
         output.finish({} if targets else arrangement.for_files(results), description)
     if description.dropped:
         note(f"{output.text} does not keep the input's {'; '.join(description.dropped)}.")

@@ -73,21 +73,24 @@ class NewNpyArray:
         if spec.nbytes > (free_bytes := shutil.disk_usage(path).free):
             raise OSError(f"the result takes {spec.nbytes} bytes, and the disk has {free_bytes} free")
         self._path, self.shape, self.dtype = path, spec.shape, spec.dtype
-        self._map = np.lib.format.open_memmap(path, "w+", spec.dtype, spec.shape)
+        made = np.lib.format.open_memmap(path, "w+", spec.dtype, spec.shape)
+        self._offset, self._strides = made.offset, made.strides
         if hasattr(os, "posix_fallocate"):  # a disk that fills up under a map would kill the process
             with path.open("r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
 
     def _write(self, box: tuple[slice, ...], values: Any) -> None:
         """Long runs of neighbours are written to the file, which takes half as long as a fault for each page."""
-        place = self._map[box]
+        # Mapped only meanwhile, as Windows neither renames nor removes a file that is mapped.
+        whole = np.memmap(self._path, self.dtype, "r+", self._offset, self.shape)
+        place = whole[box]
         outer_axes = 0
         while not place[(0,) * outer_axes].flags.c_contiguous:
             outer_axes += 1
         if place.nbytes <= LEAST_WRITTEN_BYTES * math.prod(place.shape[:outer_axes]):
-            write_box(self._map, box, values)
+            write_box(whole, box, values)
             return
-        origin = self._map.ctypes.data - self._map.offset
+        origin = whole.ctypes.data - self._offset
         with self._path.open("r+b") as file:
             for run in np.ndindex(place.shape[:outer_axes]):
                 file.seek(place[run].ctypes.data - origin)
@@ -96,7 +99,7 @@ class NewNpyArray:
     def __setitem__(self, box: tuple[slice, ...], values: Any) -> None:
         self._write(box, values)
         finished_bytes = 0
-        for along, stride in zip(box, self._map.strides, strict=False):
+        for along, stride in zip(box, self._strides, strict=False):
             finished_bytes += along.start * stride
             if along.stop - along.start > 1:
                 break
