@@ -17,6 +17,8 @@ INDEX_DTYPES = (np.dtype("int64"), np.dtype("int32"))
 
 DTYPES = {dtype.name: dtype for dtype in ALL_DTYPES}
 
+# Where a sum of float64 overflows, the sum of its terms times this does not.
+OVERFLOW_SCALE = 2.0**-64
 
 COMPLEX_ADVICE = (
     "send its real and imaginary parts as separate float tensors. With a complex weight too, the result is "

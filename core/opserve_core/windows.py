@@ -43,6 +43,11 @@ class Axis:
         return self.kernel if self.parts == 1 else max(1, (self.kernel - 2) // self.parts + 2)
 
     @property
+    def span(self) -> int:
+        """The most cells from a window's first to its last."""
+        return self.extent if self.parts == 1 else self.most_taps
+
+    @property
     def overlap(self) -> float:
         """In how many windows a cell lies, on average, at the most."""
         return self.out * min(self.most_taps, math.ceil(self.size / self.dilation)) / self.size

@@ -1,11 +1,15 @@
 """The back ends that the one suite runs on."""
 
 import functools
+from unittest import mock
 
 import pytest
 
 from opserve_kernels import TensorSpec
+from opserve_kernels.cpu.choose import offers
+from opserve_kernels.runtime import threads
 from opserve_kernels.runtime.backend import prepare
+from tests.compare import assert_identical
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.requirements import real_gpu
 from tests.kernels.fenced import FencedCpuBackend, FencedNumpyBackend
@@ -43,3 +47,21 @@ def run(backend, rule, rank, tensors, output_layouts, **arguments):
     specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
     problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layouts)
     return solve(backend, problem, tensors, outputs)
+
+
+def algorithms_for(backend, problem):
+    return list(offers(problem, specialise=True))
+
+
+def each_result(backend, rule, rank, tensors, output_layouts, **arguments):
+    """As `run`, for each algorithm that applies. On the CPU, their bits must not depend on the threads."""
+    specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
+    problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layouts)
+    for algorithm in algorithms_for(backend, problem):
+        with mock.patch.object(backend, "algorithm", algorithm):
+            results = solve(backend, problem, tensors, outputs)
+            if backend.device == "cpu":
+                with mock.patch.object(threads, "_threads", 1):
+                    for alone, shared in zip(solve(backend, problem, tensors, outputs), results, strict=True):
+                        assert_identical(alone, shared)
+        yield results

@@ -79,8 +79,8 @@ def test_outputs_that_bypass_the_cache_are_the_same(monkeypatch, threads, shape,
         return solve(backend, pool, {"input": x}) + solve(backend, conv, {"input": x, "weight": weight})
 
     ordinary = results()
-    monkeypatch.setattr("opserve_kernels.cpu.plan.units.STREAMING_BYTES", 0)
-    monkeypatch.setattr("opserve_kernels.runtime.threads.MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("opserve_kernels.cpu.algorithms.strips.units.STREAMING_BYTES", 0)
+    monkeypatch.setattr("opserve_kernels.runtime.threads.LEAST_COST_A_THREAD", 1)
     for count in (1, 3):
         threads(count)
         for got, want in zip(results(), ordinary, strict=True):
@@ -127,7 +127,7 @@ def test_the_pool_follows_the_containers_quota(tmp_path, monkeypatch, membership
 
 
 def test_general_kernels_are_few(monkeypatch):
-    monkeypatch.setattr(cpu_backend, "_build", lambda variant: Kernel(lambda *arguments: 0, free=list))
+    monkeypatch.setattr(cpu_backend, "compile_kernel", lambda variant: Kernel(lambda *arguments: 0, free=list))
     backend, rng = CpuBackend(max_kernels=0), np.random.default_rng(0)
     for _ in range(300):
         x = laid_out(np.zeros((1, *rng.integers([1, 9, 9], 70)), np.float32), rng.choice(LAYOUTS))

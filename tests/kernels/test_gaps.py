@@ -10,8 +10,8 @@ from opserve_core.operators import OPERATORS
 from opserve_core.operators.extremes import MaxPool
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import backend as cpu_backend
+from opserve_kernels.cpu.choose import PLANNERS
 from opserve_kernels.cpu.jit.machine import machine
-from opserve_kernels.cpu.plan.operators import PLANNERS
 from opserve_kernels.cuda.schedules.operators import SCHEDULERS
 from opserve_kernels.reference.backend import SOLVERS
 from tests import problems

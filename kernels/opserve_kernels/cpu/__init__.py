@@ -1,0 +1,1 @@
+"""The compiled CPU back end. `choose.py` picks one of the `algorithms`, which is given one of the `statistics`."""

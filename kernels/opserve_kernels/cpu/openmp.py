@@ -13,8 +13,8 @@ from opserve_kernels.runtime.threads import Task, taking_pieces
 from .jit.compiler import compile_function
 from .jit.pieces import Order, write_piece_taker
 
-LEAST_BYTES_FOR_A_KERNEL = 128 << 10  # for each thread
-LEAST_BYTES_FOR_PYTHON = 512 << 10  # each thread must first get the GIL
+LEAST_COST_OF_A_KERNEL = 6_000  # in nanoseconds, for each thread
+LEAST_COST_OF_PYTHON = 25_000  # each thread must first get the GIL
 
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # The work, its argument, the number of threads, and flags. Every OpenMP runtime on Unix has it under GCC's name.
@@ -28,10 +28,10 @@ class OpenMpTeam:
         self._count_threads = count_threads
         self._piece_taker, self._keeps_it_in_memory = compile_function(write_piece_taker, argument_count=1)
 
-    def run(self, task: Task, units: int, cost_bytes: int, most_threads: int) -> None:
+    def run(self, task: Task, units: int, cost: float, most_threads: int) -> None:
         is_kernel = isinstance(task, functools.partial)
-        least_bytes = LEAST_BYTES_FOR_A_KERNEL if is_kernel else LEAST_BYTES_FOR_PYTHON
-        threads = min(self._count_threads(), most_threads, units, cost_bytes // least_bytes)
+        least_cost = LEAST_COST_OF_A_KERNEL if is_kernel else LEAST_COST_OF_PYTHON
+        threads = min(self._count_threads(), most_threads, units, int(cost / least_cost))
         if threads < 2:
             task(0, units)
         elif isinstance(task, functools.partial):

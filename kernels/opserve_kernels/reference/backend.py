@@ -1,5 +1,6 @@
 """The back end that runs the definitions. The compiled ones leave to it whatever they lack."""
 
+import importlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,18 +8,25 @@ import numpy as np
 from opserve_core.problem import Problem
 from opserve_kernels.runtime.backend import HostBackend, Program
 
-from . import convolution, indexed, pooling
+from . import convolution, indexed
 from .index_check import check_indices
-from .patches import BLOCK_CELLS, Tensor
+from .patches import BLOCK_CELLS, Solver, Tensor
+from .statistics import mean
 
 BYTES_PER_CELL = 96  # bounds the temporary arrays that are alive at once
 
-SOLVERS = pooling.SOLVERS | indexed.SOLVERS | convolution.SOLVERS
+
+def _solver_for(problem: Problem) -> Solver:
+    if statistic := problem.definition.statistic:
+        return Solver(importlib.import_module(f"{__package__}.statistics.{statistic}").solve)
+    if "indices" in problem.inputs:
+        return indexed.solver_for(problem)
+    return convolution.solver_for(problem) if "weight" in problem.inputs else Solver(mean.solve_gradient)
 
 
 def prepare_reference(problem: Problem) -> Program:
     """A program over host arrays."""
-    solver = SOLVERS[problem.definition]
+    solver = _solver_for(problem)
 
     def run(tensors: Mapping[str, Tensor]) -> None:
         if "indices" in problem.inputs:
@@ -26,7 +34,7 @@ def prepare_reference(problem: Problem) -> Program:
         with np.errstate(all="ignore"):
             solver.solve(problem, **problem.volumes(tensors))
 
-    return Program(run, problem.taps, solver.held_bytes(problem) + min(problem.taps, BLOCK_CELLS) * BYTES_PER_CELL)
+    return Program(run, problem.taps, solver.held_bytes + min(problem.taps, BLOCK_CELLS) * BYTES_PER_CELL)
 
 
 class NumpyBackend(HostBackend):

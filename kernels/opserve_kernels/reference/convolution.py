@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from opserve_core.dtypes import sum_dtype
-from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from opserve_core.problem import Problem
 from opserve_core.windows import Axis, unpadded
 from opserve_kernels.lowering.unpadding import add_padding_back
 
-from .patches import Box, Solver, Solvers, Tensor, boxes, tap_blocks
+from .patches import Box, Solver, Tensor, boxes, tap_blocks
 
 
 def _gather(tensor: Tensor, batch: slice, channels: Tensor, at: Sequence[Tensor]) -> Tensor:
@@ -64,11 +63,6 @@ def _padded_shape(problem: Problem) -> tuple[int, ...]:
     return *problem.volume("input").shape[:2], *(axis.size for axis in unpadded(problem.axes))
 
 
-def _held_by_backward(problem: Problem) -> int:
-    padded_cells = math.prod(_padded_shape(problem)) if problem.padding_mode else 0
-    return 16 * problem.inputs["weight"].size + 8 * padded_cells
-
-
 def conv_backward(
     problem: Problem,
     grad_output: Tensor,
@@ -93,7 +87,8 @@ def conv_backward(
     grad_weight[...], grad_bias[...] = weight_sums, bias_sums
 
 
-SOLVERS: Solvers = {
-    DepthwiseConv: Solver(conv),
-    DepthwiseConvBackward: Solver(conv_backward, _held_by_backward),
-}
+def solver_for(problem: Problem) -> Solver:
+    if not problem.definition.is_gradient():
+        return Solver(conv)
+    padded_cells = math.prod(_padded_shape(problem)) if problem.padding_mode else 0
+    return Solver(conv_backward, 16 * problem.inputs["weight"].size + 8 * padded_cells)

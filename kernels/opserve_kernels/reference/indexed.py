@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from opserve_core.dtypes import sum_dtype
-from opserve_core.operators.extremes import AdaptiveMaxPoolBackward, MaxPoolBackward, MinPoolBackward
-from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
 from opserve_core.problem import Problem
 from opserve_kernels.runtime.blocks import blocks
 
-from .patches import BLOCK_CELLS, Box, Solver, Solvers, Tensor, boxes, normalised
+from .patches import BLOCK_CELLS, Box, Solver, Tensor, boxes, normalised
 
 
 def _targets(indices: Tensor, box: Box, plane: Sequence[int]) -> tuple[Tensor, ...]:
@@ -42,11 +40,7 @@ def pool_backward(problem: Problem, grad_output: Tensor, indices: Tensor, grad_i
         grad_input[planes] = sums
 
 
-SOLVERS: Solvers = {
-    MaxUnpool: Solver(unpool),
-    MaxUnpoolBackward: Solver(unpool_backward),
-    **dict.fromkeys(
-        (MaxPoolBackward, MinPoolBackward, AdaptiveMaxPoolBackward),
-        Solver(pool_backward, lambda problem: 8 * math.prod(axis.size for axis in problem.axes)),
-    ),
-}
+def solver_for(problem: Problem) -> Solver:
+    if problem.definition.indices_point_into == "grad_input":
+        return Solver(pool_backward, 8 * math.prod(axis.size for axis in problem.axes))
+    return Solver(unpool_backward if problem.definition.is_gradient() else unpool)

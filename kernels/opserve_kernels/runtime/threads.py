@@ -15,8 +15,8 @@ from .cpu_count import available_cpus
 from .forks import bookkeeping
 
 MAX_THREADS = 1024
-# Waking a thread and then waiting for it costs about as much as a kernel takes for this many bytes.
-MIN_BYTES_PER_THREAD = 3 << 20
+# Waking a thread and then waiting for it is repaid from about this many nanoseconds of work.
+LEAST_COST_A_THREAD = 150_000
 # Several pieces a thread, so that one which starts late or is preempted holds nobody up.
 PIECES_PER_THREAD = 4
 
@@ -27,7 +27,7 @@ Task: TypeAlias = Callable[[int, int], object]
 class Team(Protocol):
     """Somebody else's threads."""
 
-    def run(self, task: Task, units: int, cost_bytes: int, most_threads: int) -> None: ...
+    def run(self, task: Task, units: int, cost: float, most_threads: int) -> None: ...
 
 
 borrowed_team: ContextVar[Team | None] = ContextVar("borrowed_team", default=None)
@@ -101,12 +101,12 @@ def taking_pieces(task: Task, units: int, threads: int) -> Callable[[], None]:
     return take_pieces
 
 
-def run_split(task: Task, units: int, cost_bytes: int) -> None:
+def run_split(task: Task, units: int, cost: float) -> None:
     """Run the task over the units, on as many threads as the cost repays, the caller among them."""
     if team := borrowed_team.get():
-        team.run(task, units, cost_bytes, _threads)
+        team.run(task, units, cost, _threads)
         return
-    threads = min(_threads, units, cost_bytes // MIN_BYTES_PER_THREAD)
+    threads = min(_threads, units, int(cost / LEAST_COST_A_THREAD))
     if threads < 2:
         task(0, units)
         return

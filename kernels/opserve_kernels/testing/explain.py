@@ -14,7 +14,7 @@ from opserve_core.problem import Problem, is_parameter
 from opserve_core.splitting.pieces import Arrays
 from opserve_core.tables import table
 from opserve_core.windows import AXIS_NAMES, Axis
-from opserve_kernels.reference.pooling import divisors_at
+from opserve_kernels.reference.statistics.mean import divisors_at
 
 Place: TypeAlias = tuple[int, ...]
 

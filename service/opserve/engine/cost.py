@@ -55,7 +55,7 @@ def least_work(problem: Problem, scratch_bytes: int = 0) -> int:
 
 def work_of(problem: Problem, program: Program) -> int:
     """A kernel is bound by its arithmetic or by its memory."""
-    return max(program.taps, least_work(problem, program.scratch_bytes))
+    return max(program.cost, least_work(problem, program.scratch_bytes))
 
 
 def cost_of(problems: Sequence[Problem], programs: Sequence[Program]) -> Cost:

@@ -106,9 +106,6 @@ class Value:
     def unsigned_min(self, other: Operand) -> "Value":
         return self.within(other).select(self, other)
 
-    def unsigned_max(self, other: Operand) -> "Value":
-        return self.within(other).select(other, self)
-
     def sign_bits(self) -> "Value":
         """All ones where an integer is negative, else zero."""
         return self.code.emit("ashr", *self.code.unify(self, self.scalar.width - 1))
@@ -131,6 +128,21 @@ class Value:
 
     def any(self) -> "Value":
         return self.reduced("or")
+
+    def all(self) -> "Value":
+        return self.reduced("and")
+
+    @property
+    def is_all_true(self) -> bool:
+        """Whether that is known while the kernel is emitted."""
+        return self.raw == self.code.constant(BIT, 1, self.lanes).raw if isinstance(self.raw, ir.Constant) else False
+
+    def true_span(self) -> tuple["Value", "Value"]:
+        """A mask's first true lane, and the one after its last."""
+        bits = self.code.emit("bitcast", self, ir.IntType(self.lanes))
+        to_integer = "zext" if self.lanes < 64 else "trunc"
+        before, after = (self.code.emit(count, bits, BIT(0)).cast(to_integer, I64) for count in ("cttz", "ctlz"))
+        return before, self.lanes - after
 
     def total(self) -> "Value":
         """The sum of the lanes, in a fixed order."""
@@ -155,6 +167,22 @@ class Variable:
     @value.setter
     def value(self, new: Value) -> None:
         self._code.emit("store", new, self._slot)
+
+
+class Variables:
+    """Several that change together."""
+
+    def __init__(self, first: Iterable[Value]) -> None:
+        self._variables = list(map(Variable, first))
+
+    @property
+    def values(self) -> list[Value]:
+        return [variable.value for variable in self._variables]
+
+    @values.setter
+    def values(self, new: Iterable[Value]) -> None:
+        for variable, value in zip(self._variables, new, strict=True):
+            variable.value = value
 
 
 class Code:
@@ -293,6 +321,10 @@ class Code:
 
     def clear(self, address: Value, count: Value) -> None:
         self.call("memset", ir.VoidType(), [POINTER, I64], address.cast("inttoptr", POINTER), I8(0), count, BIT(0))
+
+    def copy(self, target: Value, source: Value, count: Value) -> None:
+        pointers = (address.cast("inttoptr", POINTER) for address in (target, source))
+        self.call("memcpy", ir.VoidType(), [POINTER, POINTER, I64], *pointers, count, BIT(0))
 
     def prefetch(self, address: Value, *, write: bool = False) -> None:
         locality, data = I32(3 if write else 2), I32(1)

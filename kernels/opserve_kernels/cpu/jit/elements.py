@@ -1,14 +1,27 @@
 """A dtype in memory and in registers. Half types are 16-bit integers in memory and float32 in registers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
 from opserve_core.dtypes import BFLOAT16, BOOL, FLOAT_DTYPES, limits
 
-from .code import F16, F32, F64, I16, I32, I64, Code, Value
+from .code import F16, F32, F64, I16, I32, I64, Code, Value, Variable
 from .machine import machine
+
+
+class Spacings(NamedTuple):
+    """Elements between neighbouring lanes in each tensor; 0 when that is known only at run time."""
+
+    source: int
+    target: int
+    indices: int
+
+
+def takes_masks(dtype: np.dtype[Any]) -> bool:
+    """Whether a masked access is fast. LLVM would else unroll it into a branch for each of many lanes."""
+    return dtype.itemsize >= 4 or machine().masks_are_free
 
 
 class Element:
@@ -50,32 +63,66 @@ class Element:
         """The same number in a type that is at least as wide."""
         return working.cast("zext", scalar) if self.is_unsigned else working.resized(scalar)
 
-    def _addresses(self, address: Value, lanes: int, pitch: Value) -> Value:
-        return self.code.vector(I64, range(lanes)) * pitch + address
-
     def gather(self, addresses: Value, mask: Value, fill: float = 0) -> Value:
         return self.widen(self.code.load_masked(addresses, mask, self.raw(fill, mask.lanes)))
 
     def read(self, address: Value, mask: Value, spacing: int, pitch: Value, fill: float = 0) -> Value:
-        """Lanes `spacing` elements apart or, if that is 0, `pitch` bytes apart. Masked lanes hold `fill`."""
-        lanes = mask.lanes
-        if not spacing:
-            return self.gather(self._addresses(address, lanes, pitch), mask, fill)
-        stored = self.code.load_masked(address, _spaced(mask, spacing), self.raw(fill, lanes * spacing))
-        return self.widen(stored.pick(range(0, lanes * spacing, spacing)))
+        """Lanes `spacing` elements apart or, if that is 0, `pitch` bytes apart. Masked lanes hold `fill`.
+
+        Here and in `write`, the lanes that the mask lets through are neighbours.
+        """
+        code, lanes = self.code, mask.lanes
+        if spacing == 1 and mask.is_all_true:
+            return self.widen(code.load(address, self.stored, lanes))
+        if not spacing and self.size >= 4:
+            return self.gather(code.vector(I64, range(lanes)) * pitch + address, mask, fill)
+        if spacing and takes_masks(self.dtype):
+            stored = code.load_masked(address, _spaced(mask, spacing), self.raw(fill, lanes * spacing))
+            return self.widen(stored.pick(range(0, lanes * spacing, spacing)))
+        cells = Variable(self.raw(fill, lanes))
+        with code.either(mask.all() & int(spacing == 1), likely=spacing == 1) as (whole, partial):
+            with whole:
+                cells.value = code.load(address, self.stored, lanes)
+            with partial:
+                staged = self._staged(cells.value)
+                self._copy_lanes(mask, spacing, pitch, address, staged, is_read=True)
+                cells.value = code.load(staged, self.stored, lanes)
+        return self.widen(cells.value)
 
     def write(self, address: Value, mask: Value, spacing: int, pitch: Value, stored: Value) -> None:
         code = self.code
-        if not spacing:
-            code.store_masked(self._addresses(address, mask.lanes, pitch), mask, stored)
-        elif spacing > 1 or machine().masks_are_free:
+        if spacing == 1 and mask.is_all_true:
+            code.store(address, stored)
+        elif spacing and machine().masks_are_free:
             code.store_masked(address, _spaced(mask, spacing), _spaced(stored, spacing))
         else:
-            with code.either((~mask).any(), likely=False) as (partial, whole):
-                with partial:
-                    code.store_masked(address, mask, stored)
+            with code.either(mask.all() & int(spacing == 1), likely=spacing == 1) as (whole, partial):
                 with whole:
                     code.store(address, stored)
+                with partial:
+                    if spacing and takes_masks(self.dtype):
+                        code.store_masked(address, _spaced(mask, spacing), _spaced(stored, spacing))
+                    else:
+                        self._copy_lanes(mask, spacing, pitch, address, self._staged(stored), is_read=False)
+
+    def _staged(self, stored: Value) -> Value:
+        address = self.code.stack(stored.lanes * self.size)
+        self.code.store(address, stored)
+        return address
+
+    def _copy_lanes(self, mask: Value, spacing: int, pitch: Value, tensor: Value, stack: Value, is_read: bool) -> None:
+        code, (first, end) = self.code, mask.true_span()
+
+        def ends(lane: Value) -> tuple[Value, Value]:
+            in_tensor, on_stack = tensor + lane * (spacing * self.size or pitch), stack + lane * self.size
+            return (on_stack, in_tensor) if is_read else (in_tensor, on_stack)
+
+        if spacing == 1:
+            code.copy(*ends(first), (end - first).max(0) * self.size)
+            return
+        with code.loop(first, end) as lane:
+            target, source = ends(lane)
+            code.store(target, code.load(source, self.stored))
 
 
 def _spaced(vector: Value, spacing: int) -> Value:

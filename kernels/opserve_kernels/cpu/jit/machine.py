@@ -21,6 +21,9 @@ class Machine:
     masks_are_free: bool  # a masked store of any element size is one instruction
     converts_float16: bool
 
+    def registers_for(self, nbytes: int) -> int:
+        return -(-nbytes // self.vector_bytes)
+
 
 def _target() -> tuple[str, str]:
     if not (name := os.environ.get("OPSERVE_CPU_TARGET")):

@@ -20,9 +20,10 @@ _word_at = ctypes.c_size_t.from_address
 
 
 def _map(nest: Any, leaf: Callable[[Any], Any]) -> Any:
-    if dataclasses.is_dataclass(nest):
-        return type(nest)(*(_map(item, leaf) for item in vars(nest).values()))  # type: ignore[misc]
-    return tuple(_map(item, leaf) for item in nest) if isinstance(nest, tuple) else leaf(nest)
+    if type(nest) is tuple:
+        return tuple(_map(item, leaf) for item in nest)
+    items = vars(nest).values() if dataclasses.is_dataclass(nest) else nest if isinstance(nest, tuple) else None
+    return leaf(nest) if items is None else type(nest)(*(_map(item, leaf) for item in items))
 
 
 def address_of(array: Array) -> int:

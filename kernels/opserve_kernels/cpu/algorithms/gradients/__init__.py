@@ -1,0 +1,1 @@
+"""Gradients that are mostly made of forward passes."""

@@ -1,0 +1,253 @@
+"""Where one strip's lanes lie in the source and the target.
+
+A strip is one vector of outputs, walked down some rows. Its lanes are neighbouring columns or, in channels-last memory,
+neighbouring channels. A unit, the piece of work that threads share out, is the strips of a box of outputs:
+
+    +--------- unit ---------+
+    | [ lanes ][ lanes ] ... |   and the same for each of the unit's channels
+    |     |        |         |
+    |     v        v         |
+    +------------------------+
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opserve_core.padding_modes import PaddingMode
+from opserve_kernels.runtime.buffers import CACHE_LINE
+
+from ...jit.code import BIT, I32, I64, Code, Operand, Value, Variable
+from ...jit.elements import Element
+from ...windows import address_at, window_start
+from .streaming import Stream
+from .variants import PaddingRule, WindowSizes, WindowVariant
+
+
+@dataclass
+class Output:
+    """The target or the indices."""
+
+    element: Element
+    base: Value
+    strides: Sequence[Value]
+    spacing: int
+    pitch: Value
+    prefetch_bytes: Value
+    stream: Stream | None
+
+    def address(self, cell: Sequence[Value]) -> Value:
+        return address_at(self.base, self.strides, cell)
+
+    def write(self, cell: Sequence[Value], live: Value, stored: Value) -> None:
+        address, nbytes = self.address(cell), self.spacing * live.lanes * self.element.size
+        if self.stream:
+            address += self.stream.shift
+        for line in range(0, nbytes, CACHE_LINE):
+            self.element.code.prefetch(address + self.prefetch_bytes + line, write=True)
+        self.element.write(address, live, self.spacing, self.pitch, stored)
+        if self.stream:
+            self.stream.send_some(nbytes)
+
+
+class Walk:
+    """A kernel's walk over its tensors: what all of its strips share."""
+
+    def __init__(self, code: Code, variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Value]) -> None:
+        self.code, self.variant, self.sizes = code, variant, sizes
+        self.source, self.filters, target, indices = tensors
+        self.bias = indices  # a convolution has no indices
+        self.element = Element(code, variant.dtype)
+        self.lanes = variant.lanes
+        self.position_type = I64 if variant.long_positions else I32
+        self.lane = code.vector(self.position_type, range(self.lanes))
+        self.padding = variant.statistic.padding if variant.statistic else 0
+        self.strip_channels, self.strip_columns = (self.lanes, 1) if variant.across_channels else (1, self.lanes)
+        self.source_pitch = sizes.source[1] if variant.across_channels else sizes.source[4] * sizes.axes[2].stride
+        self.cursor = Variable(self.source)  # of a tile with `contiguous_units`'s prefetches
+        self.outputs = [
+            self._output(target, variant.dtype, sizes.target, variant.spacings.target, sizes.prefetch_bytes[1])
+        ]
+        if variant.index_dtype:
+            self.outputs.append(
+                self._output(
+                    indices, variant.index_dtype, sizes.indices, variant.spacings.indices, sizes.prefetch_bytes[2]
+                )
+            )
+
+    def _output(
+        self, base: Value, dtype: np.dtype[Any], strides: Sequence[Value], spacing: int, prefetch_bytes: Value
+    ) -> Output:
+        pitch = strides[1] * self.sizes.multiplier if self.variant.across_channels else strides[4]
+        stream = Stream(self.code) if self.variant.can_stream else None
+        return Output(Element(self.code, dtype), base, strides, spacing, pitch, prefetch_bytes, stream)
+
+    @contextmanager
+    def units(self, start: Value, stop: Value) -> Iterator[list[Value]]:
+        """Each unit's place in `WindowSizes.grid`."""
+        # A channels-last slice outgrows the cache. Where windows share slices, a band goes through all of them first.
+        window = self.variant.tile and self.variant.tile.window
+        shared = self.variant.across_channels and window and window[0].extent > window[0].stride
+        order = [0, 1, 3, 4, 2, 5] if shared else list(range(6))
+        grid = self.sizes.grid()
+        with self.code.odometer(start, stop, [grid[at] for at in order]) as digits:
+            yield [digits[order.index(at)] for at in range(6)]
+
+    @property
+    def taps(self) -> Value:
+        depth, height, width = self.sizes.axes
+        count: Value = depth.kernel * height.kernel * width.kernel
+        return count
+
+    def filter_address(self, channel: Value, copy: Value, tap: Operand) -> Value:
+        """Filters lie as (block of channels, copy, tap, lane). Packed ones have the bias after the last tap."""
+        entries, lanes = self.taps + int(not self.variant.weights_in_place), self.variant.filter_lanes
+        offset: Value = (channel * self.sizes.multiplier + copy * lanes) * entries + tap * lanes
+        return self.filters + offset * self.variant.filter_dtype.itemsize
+
+    def row_position(self, z: Value, y: Value) -> Value:
+        """The flat position, in its plane, of a source row's first cell."""
+        _, height, width = self.sizes.axes
+        position: Value = (z * height.size + y) * width.size
+        return position
+
+    def has_cell(self, axis: Any, position: Value) -> Value:
+        """Whether a position along an axis reads a cell. Every one does where the padding holds copies."""
+        if self.variant.padding_mode:
+            return self.code.constant(BIT, 1, position.lanes)
+        return position.within(axis.size)
+
+    def copied_cell(self, size: Value, position: Value) -> Value:
+        """As `PaddingMode.copied_cell`. Spare rows and lanes, which lie past the padding, get some real cell."""
+        mode, last = self.variant.padding_mode, size - 1
+        if mode is PaddingMode.REFLECT:
+            position = position.max(0 - position).min(2 * last - position)
+        elif mode is PaddingMode.CIRCULAR:
+            position = (position < 0).select(position + size, (position > last).select(position - size, position))
+        return position.min(last).max(0) if mode else position
+
+    def copied_column(self, column: Value) -> Value:
+        """`copied_cell` along a row, whose columns may be interleaved channels."""
+        channels, width = self.variant.interleaved, self.sizes.axes[2]
+        if channels == 1 or not self.variant.padding_mode:
+            return self.copied_cell(width.size, column)
+        in_padded_row: Value = column + width.before
+        pixel = in_padded_row // channels - width.before // channels
+        return self.copied_cell(width.size // channels, pixel) * channels + in_padded_row % channels
+
+    def zeros(self) -> Value:
+        return self.code.constant(self.element.working, 0, self.lanes)
+
+
+class Columns:
+    """The output columns from `first` on, and the source columns under them."""
+
+    def __init__(self, walk: Walk, first: Value) -> None:
+        self.walk, self.first = walk, first
+        self.axis: Any = walk.sizes.axes[2]
+        self.start = window_start(self.axis, first)
+        # One column for all lanes when they are channels.
+        self.outputs = first if walk.variant.across_channels else walk.lane + first
+        self.starts = self.start if walk.variant.across_channels else walk.lane * self.axis.stride + self.start
+        self.last = (first + walk.strip_columns).min(self.axis.out) - 1
+
+    def inside(self, offset: Operand) -> Value:
+        return self.walk.has_cell(self.axis, self.starts + offset)
+
+
+@dataclass
+class Strip:
+    walk: Walk
+    columns: Columns
+    image: Value
+    channel: Value
+    copy: Value
+    depth: Value
+    rows: tuple[Value, Value]
+
+    def __post_init__(self) -> None:
+        walk, sizes = self.walk, self.walk.sizes
+        across_channels = walk.variant.across_channels
+        left = sizes.channels - self.channel if across_channels else self.columns.axis.out - self.columns.first
+        self.live: Value = walk.lane < left.min(walk.lanes)
+        must_check = walk.variant.weights_in_place and walk.variant.needs_finite_weights
+        self._padding_rule: Value = self._checked_padding_rule() if must_check else sizes.padding_rule
+        # Of the first lane's window, in row and slice 0 of its plane.
+        self.offset: Value = (
+            self.image * sizes.source[0] + self.channel * sizes.source[1] + self.columns.start * sizes.source[4]
+        )
+
+    def source_row(self, z: Value, y: Value) -> Value:
+        strides: Sequence[Value] = self.walk.sizes.source
+        depth, height, _ = self.walk.sizes.axes
+        z, y = self.walk.copied_cell(depth.size, z), self.walk.copied_cell(height.size, y)
+        return self.walk.source + self.offset + z * strides[2] + y * strides[3]
+
+    def address_in(self, row: Value, column: Value) -> Value:
+        """Of any column of a source row, or of one for each lane."""
+        stride: Value = self.walk.sizes.source[4]
+        return row + (column.resized(I64) - self.columns.start) * stride
+
+    def read_columns(self, row: Value, column: Value, mask: Value) -> Value:
+        """As `read`, where each lane may have any column."""
+        walk, address = self.walk, self.address_in(row, column)
+        if column.lanes:
+            return walk.element.gather(address, mask, walk.padding)
+        return walk.element.read(address, mask, walk.variant.spacings.source, walk.source_pitch, walk.padding)
+
+    def read(self, row: Value, offset: Value, mask: Value) -> Value:
+        """One tap, for any strides, touching no memory outside `mask`."""
+        walk, columns = self.walk, self.columns
+        if not walk.variant.padding_mode:
+            return self.read_columns(row, columns.start + offset, mask)
+        value = Variable(walk.zeros())
+        rightmost = window_start(columns.axis, columns.last) + offset
+        with walk.code.either((columns.start + offset >= 0) & (rightmost < columns.axis.size)) as (inner, edge):
+            with inner:
+                value.value = self.read_columns(row, columns.start + offset, mask)
+            with edge:
+                value.value = self.read_columns(row, walk.copied_column(columns.starts + offset), mask)
+        return value.value
+
+    def cell(self, row: Value) -> tuple[Value, ...]:
+        """The first lane's place in an output."""
+        return self.image, self.channel * self.walk.sizes.multiplier + self.copy, self.depth, row, self.columns.first
+
+    def write(self, row: Value, *results: Value) -> None:
+        """They are as in memory, and any indices follow them."""
+        for output, result in zip(self.walk.outputs, results, strict=False):
+            output.write(self.cell(row), self.live, result.resized(output.element.stored))
+
+    def weight(self, tap: Operand) -> Value:
+        """One tap of each lane's filter."""
+        walk, variant = self.walk, self.walk.variant
+        # Interleaved channels have a block of filters for each channel that a strip can start with.
+        channel = self.columns.first % variant.interleaved * walk.lanes if variant.interleaved > 1 else self.channel
+        lanes = walk.lanes if variant.filter_lanes > 1 else 0
+        return walk.code.load(walk.filter_address(channel, self.copy, tap), walk.element.working, lanes).spread(
+            walk.lanes
+        )
+
+    def bias(self) -> Value:
+        walk = self.walk
+        if not walk.variant.weights_in_place:
+            return self.weight(walk.taps)
+        address = walk.bias + (self.channel * walk.sizes.multiplier + self.copy) * walk.sizes.bias_stride
+        return walk.code.load(address, walk.element.working).spread(walk.lanes)
+
+    def _checked_padding_rule(self) -> Value:
+        """For weights that nothing has looked at yet."""
+        walk, code = self.walk, self.walk.code
+        differences = Variable(walk.zeros())
+        with code.loop(0, walk.taps, walk.lanes) as tap:
+            address = walk.filter_address(self.channel, self.copy, tap)
+            weights = code.load_masked(address, walk.lane < (walk.taps - tap).min(walk.lanes), walk.zeros())
+            differences.value += weights - weights
+        has_nan = differences.value.either_nan(differences.value).any()
+        return has_nan.select(code.constant(I64, int(PaddingRule.MULTIPLIES_ZERO)), int(PaddingRule.EITHER))
+
+    def padding_rule_is(self, rule: PaddingRule) -> Value:
+        return self._padding_rule.equals(int(rule))

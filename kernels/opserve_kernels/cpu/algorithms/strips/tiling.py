@@ -1,0 +1,149 @@
+"""Which variant of the window kernel a pass gets. Every choice has its reason."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opserve_core.dtypes import sum_dtype
+from opserve_core.tensors import TensorSpec, is_channels_last, live_strides
+from opserve_core.windows import Axis, taps_per_window
+
+from ...jit.elements import Spacings
+from ...jit.machine import machine
+from .units import CONTIGUOUS_UNIT_CELLS, least_rows
+from .variants import Tile, TileAxis, WindowVariant
+
+# Vector instructions in an unrolled tile. Past this it is slow to compile and leaves the instruction cache.
+MAX_TILE_SIZE = 600
+# A tile loads `stride` vectors for each one that it uses; past this a gather is as good.
+MAX_TILE_STRIDE = 8
+# Up to this many taps a kernel waits for memory, not for arithmetic.
+FEW_TAPS = 9
+# From this many, jumping over padding saves more multiply-adds than the branches cost.
+MIN_TAPS_TO_SKIP = 25
+# From this many, the weights outgrow the registers, and two vectors of columns share each load of one.
+MIN_TAPS_TO_PAIR = 36
+# Output rows that a large filter sums at once: enough to hide the latency of two multiply-add units.
+TALL_ROWS = 8
+MOST_LANES = 256
+
+
+def runs_across_channels(source: TensorSpec, width: Axis) -> bool:
+    """Whether lanes are channels and not columns."""
+    if is_channels_last(source):
+        return True
+    # Lanes of columns visit every tap that any of them needs, which a window of mostly padding makes endless.
+    if width.kernel > 2 * width.size + 64:
+        return True
+    gathers = (
+        source.strides[4] not in (0, 1) or width.stride > MAX_TILE_STRIDE or (width.out == 1 and width.kernel > 16)
+    )
+    return gathers and source.shape[1] > width.out
+
+
+def interleaves(axes: Sequence[Axis], source: TensorSpec, target: TensorSpec) -> bool:
+    """Whether channels are too few to fill the lanes, and lie so that whole rows of them can."""
+    channels, width = source.shape[1], axes[2]
+    few = channels == target.shape[1] and 2 * channels * sum_dtype(source.dtype).itemsize <= machine().vector_bytes
+    adjoining = all((spec.strides[1], spec.strides[4]) == (1, channels) for spec in (source, target))
+    return few and adjoining and width.stride == 1 and width.extent <= width.size
+
+
+def walking_order(axes: Sequence[Axis], across_channels: bool = False, breaks_ties: bool = False) -> list[int]:
+    """The axes as kernels see them: depth, the one walked along, and the one whose taps are unrolled."""
+    order = sorted(range(3), key=lambda at: axes[at] != Axis())
+    if across_channels and (not breaks_ties or axes[order[1]] == Axis()):
+        # Pixels adjoin along the last axis, so walk that, unless it would upset pooling's order of ties.
+        return [order[0], order[2], order[1]]
+    return order
+
+
+def lane_count(variant: WindowVariant, axes: Sequence[Axis], channels: int) -> int:
+    """One vector; more where a strip would do too little for its overhead, and fewer in a narrower tensor."""
+    # A mask takes longer to make for more lanes, so a byte is given two.
+    lane_bytes = max(2, variant.statistic.lane_bytes) if variant.statistic else sum_dtype(variant.dtype).itemsize
+    lanes = machine().vector_bytes // lane_bytes
+    spare_registers, weighted = machine().registers > 16, variant.is_weighted
+    if variant.across_channels:
+        live_taps = taps_per_window(axes if weighted else axes[1:])
+        lanes *= 2 if spare_registers and live_taps <= FEW_TAPS else 1
+    elif not variant.for_weight_gradient:
+        many_weights = weighted and taps_per_window(axes[1:]) >= MIN_TAPS_TO_PAIR and axes[1].kernel < TALL_ROWS
+        if axes[1].out == 1:
+            lanes *= 4
+        elif spare_registers and many_weights:
+            lanes *= 2
+    needed = channels if variant.across_channels else axes[2].out
+    return min(lanes, max(4, 1 << (needed - 1).bit_length()))
+
+
+def sums_at_once(variant: WindowVariant, axes: Sequence[Axis]) -> int:
+    depth, height, width = axes
+    if variant.for_weight_gradient:
+        return math.ceil(width.kernel / math.ceil(width.kernel / 7))  # even runs of taps, each with a mask register
+    tall = depth == Axis() and height.stride == height.dilation == 1 and height.kernel >= TALL_ROWS
+    return min(TALL_ROWS, machine().registers // 2 - 2) if variant.is_weighted and tall else 1
+
+
+def _compiled_in(axis: Axis) -> TileAxis:
+    before, after = (min(max(cells, 0), axis.extent) for cells in (axis.before, max(axis.after, axis.overhang)))
+    return TileAxis(axis.kernel, axis.stride, axis.dilation, padded_before=before, padded_after=after)
+
+
+def _can_have_contiguous_units(variant: WindowVariant, axes: Sequence[Axis], tensors: Sequence[TensorSpec]) -> bool:
+    """Whether a kernel that waits for memory can have units that are each one run of it, in every tensor."""
+    depth, height, width = axes
+    if variant.across_channels or height.out == 1 or tensors[0].shape[1] != tensors[1].shape[1]:
+        return False
+    dense = all(spec.strides == live_strides(TensorSpec(spec.shape)) for spec in tensors)
+    small = taps_per_window(axes[1:]) <= FEW_TAPS and height.stride * width.stride <= 4 and depth.stride <= 2
+    rows = least_rows(height) if depth == Axis() else height.out
+    return dense and small and rows * width.out <= CONTIGUOUS_UNIT_CELLS
+
+
+def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[TensorSpec]) -> WindowVariant | None:
+    """The variant with this window compiled in, if there should be one. The source is the first of the tensors."""
+    adjoining = tensors[0].strides[1 if untiled.across_channels else 4] == 1
+    if (
+        untiled.for_weight_gradient
+        or untiled.long_positions
+        or untiled.is_uneven
+        or (untiled.padding_mode and any(max(axis.before, axis.after) > axis.extent for axis in axes))
+        or not adjoining
+        or max(axis.extent for axis in axes) > 256
+    ):
+        return None
+    if not untiled.across_channels and axes[2].stride > MAX_TILE_STRIDE:
+        return None
+    depth, height, width = map(_compiled_in, axes)
+    rows = max(height.kernel, height.carried_rows + 1) * depth.kernel
+    per_row = width.kernel * (height.kernel + 3) // 2 if untiled.is_weighted else width.kernel + height.kernel
+    shuffles = 0 if untiled.across_channels else width.kernel * (width.stride - 1) // 2
+    if rows * (per_row + shuffles) * untiled.vectors > MAX_TILE_SIZE:
+        return None
+    # A single long row has few strips at its ends, and is faster with no masks in the others.
+    # So has a picture, where copied padding would cost every strip more than masks do.
+    strips = 0 if untiled.across_channels else axes[2].out // untiled.lanes
+    inner_only = strips >= 8 if axes[1].out == 1 else strips >= 128 and bool(untiled.padding_mode)
+    multiplies_zeros = untiled.is_weighted and not untiled.padding_mode
+    tile = Tile(
+        window=(depth, height, replace(width, padded_before=0, padded_after=0) if inner_only else width),
+        inner_only=inner_only,
+        skips_padding=multiplies_zeros and height.kernel > 1 and taps_per_window(axes) >= MIN_TAPS_TO_SKIP,
+        contiguous_units=_can_have_contiguous_units(untiled, axes, tensors),
+    )
+    return replace(untiled, tile=tile, sums_at_once=1)
+
+
+def fallback_for(variant: WindowVariant) -> WindowVariant:
+    """The general kernel for these tensors. General kernels are never freed, so there are few."""
+    adjoining = set(variant.spacings) == {1} and not variant.long_positions
+    return replace(
+        variant,
+        statistic=variant.statistic and variant.statistic.general,
+        lanes=machine().vector_bytes // sum_dtype(variant.dtype).itemsize,
+        spacings=Spacings(*[int(adjoining)] * 3),
+        long_positions=not adjoining,
+        sums_at_once=1,
+        weights_in_place=False,
+    )

@@ -1,0 +1,1 @@
+"""The sweep, which merges a window's rows into one, and then merges along that."""

@@ -1,0 +1,81 @@
+"""The instructions that one pass of the sweep takes."""
+
+import math
+
+from opserve_core.windows import Axis
+
+from ..costs import LOOP, access
+from .rows import passes_for, takes_prefixes
+from .unit import lanes_for
+from .variants import Method, SweepSizes, SweepVariant
+
+UNIT = 150  # finding its place
+
+
+def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int, elements: float) -> float:
+    statistic, down, lanes = variant.statistic, variant.down, lanes_for(variant.statistic)
+    vectors, registers, merge = (
+        math.ceil(elements / lanes),
+        statistic.registers(lanes),
+        statistic.merge_instructions(lanes),
+    )
+    read = access(statistic.dtype, lanes, variant.spacings.source) + merge + 3 * statistic.has_positions
+    watch = 2 * statistic.picks_a_cell * statistic.takes_a_shortcut
+    last_read = access(statistic.dtype, lanes, variant.spacings.source, masked=True) * (elements % lanes > 0)
+
+    def rows_at_once(count: float) -> float:
+        return 2 * LOOP + vectors * (count * (read + watch + 1) + 3 * registers) + count * last_read
+
+    slices, rows = (axis.overlap * axis.size / axis.out for axis in (depth, height))
+    if down.method is Method.SLIDING:
+        new_rows = rows / unit_rows + min(rows, height.stride / height.parts)
+        return new_rows * (rows_at_once(2) if statistic.can_subtract else 3 * rows_at_once(1))
+    if down.method is Method.AFRESH:
+        return slices * (rows // down.rows * rows_at_once(down.rows) + rows % down.rows * rows_at_once(1))
+    if down.method is Method.IN_PLACE:
+        return vectors * (read + watch)
+    reads = down.slices * (down.rows + down.windows - 1) / down.windows
+    together = LOOP + vectors * (reads * read + down.slices * (watch + 1) + 2 * merge + 2 * registers)
+    at_borders = 1 - (1 - min(1, (down.rows + down.windows) / height.out)) * (1 - (down.slices - 1) / depth.size)
+    share = 1 if elements < lanes else at_borders
+    return (1 - share) * together + share * slices * rows * rows_at_once(1)
+
+
+def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
+    statistic, along, lanes = variant.statistic, variant.along, lanes_for(variant.statistic)
+    channels, registers = variant.channels, statistic.registers(lanes)
+    merge = statistic.merge_instructions(lanes) + 2 * registers  # with its load, which seldom is aligned
+    if not along.run_taps:
+        reads = math.ceil(width.overlap * width.size / width.out * channels / lanes)
+        return outputs * (2 * LOOP + (reads + math.log2(max(1, lanes / channels))) * merge)
+    *earlier, last = (len(each.runs) + len(each.taps) for each in passes_for(along.run_taps, statistic.picks_a_cell))
+    passes = sum(loads * merge + 2 * registers for loads in earlier)
+    if takes_prefixes(variant, lanes):
+        passes, last = (3 + math.log2(lanes / channels)) * 3 * registers, 2
+    if along.stride == 1 or (along.stride and channels <= lanes):
+        last_pass = math.ceil(outputs * channels / lanes) * along.stride * (last * merge + 2 * (along.stride > 1))
+    else:
+        last_pass = outputs * math.ceil(channels / lanes) * (last * merge + 4 * registers)
+    spanned = ((outputs - 1) * width.stride + width.extent) * channels
+    return LOOP * (len(earlier) + 1) + math.ceil(spanned / lanes) * passes + last_pass
+
+
+def instructions(variant: SweepVariant, sizes: SweepSizes) -> float:
+    statistic, lanes, (depth, height, width) = variant.statistic, lanes_for(variant.statistic), sizes.axes
+    step = width.stride / width.parts
+    elements = min(width.size, (sizes.unit_columns - 1) * step + max(width.most_taps, width.extent // width.parts))
+    elements *= variant.channels
+    written = [(statistic.dtype, variant.spacings.target), (variant.index_dtype, variant.spacings.indices)]
+    write, last_write = (
+        sum(access(dtype, lanes, spacing, masked=masked) + 2 for dtype, spacing in written if dtype)
+        for masked in (False, True)
+    )
+    write += 0 if variant.writes_states else statistic.finish_instructions(lanes)
+    results = sizes.unit_columns * variant.channels
+    row = _down_a_row(variant, depth, height, sizes.unit_rows, elements) + _along_a_row(
+        variant, width, sizes.unit_columns
+    )
+    row += math.ceil(results / lanes) * write + last_write * (results % lanes > 0)
+    *slices, bands, spans = sizes.grid()
+    total: float = math.prod(slices) * spans * (bands * UNIT + height.out * row)
+    return total

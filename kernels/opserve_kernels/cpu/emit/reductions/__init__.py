@@ -1,1 +1,0 @@
-"""What the window kernel computes from the taps that it visits."""

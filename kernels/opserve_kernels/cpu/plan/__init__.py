@@ -1,1 +1,0 @@
-"""Which kernels solve a problem, and how its tensors are cut among them."""

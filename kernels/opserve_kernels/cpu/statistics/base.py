@@ -1,0 +1,150 @@
+"""What an algorithm asks of a statistic: lift a cell to a state, merge two states, and finish one.
+
+A statistic may take a shortcut that is right for nearly all data. Its `Watch` notices the rest, and the algorithm then
+does that part of the work again with `careful`.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, Self, TypeAlias
+
+import numpy as np
+
+from opserve_core.dtypes import Dtype
+from opserve_core.problem import Problem
+
+from ..jit.code import BIT, Code, Value, Variable
+from ..jit.elements import Element
+from ..jit.machine import machine
+from ..windows import Windows
+
+State: TypeAlias = list[Value]  # a vector for each of the statistic's `parts`
+
+MOST_SHORT_POSITIONS = 2**29  # which leaves 32 bits room for `nowhere`, and for moving it
+MOST_SHORT_CHAIN = 24
+
+
+class Watch:
+    """It is shown every cell at least once, and every finished state. This one doubts nothing."""
+
+    def __init__(self, statistic: "Statistic", code: Code, lanes: int) -> None:
+        self.statistic, self.doubtful = statistic, Variable(code.constant(BIT, 0, lanes))
+
+    def see_cells(self, vectors: Sequence[Value]) -> None: ...
+
+    def see_result(self, state: State, live: Value) -> None: ...
+
+    def has_doubts(self) -> Value:
+        return self.doubtful.value.any()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistic(ABC):
+    """It is compiled into a kernel. The defaults of a subclass's own fields must suit any window."""
+
+    dtype: Dtype  # of the cells
+    with_indices: bool
+    # These are the algorithm's to set:
+    in_order: bool = False  # states are merged in the window's scan order
+    long_chains: bool = False  # a cell can go through more than `MOST_SHORT_CHAIN` merges
+    long_positions: bool = False
+    is_careful: bool = False
+
+    picks_a_cell: ClassVar[bool] = False  # then ties must be broken, and merging a cell twice is harmless
+    watch: ClassVar[type[Watch]] = Watch
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls(dtype=problem.inputs["input"].dtype, with_indices="indices" in problem.outputs)
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[Dtype, ...]:
+        """The types of a state, as it is kept in memory."""
+
+    @property
+    @abstractmethod
+    def padding(self) -> float:
+        """A cell that changes no result."""
+
+    @abstractmethod
+    def lift(self, cells: Value, positions: Value) -> State:
+        """A position is flat, in its plane."""
+
+    @abstractmethod
+    def merge(self, first: State, second: State) -> State: ...
+
+    @abstractmethod
+    def finish(self, state: State, windows: Windows) -> list[Value]:
+        """The results as they are in memory, and then any indices."""
+
+    @property
+    def takes_a_shortcut(self) -> bool:
+        return False
+
+    @property
+    def has_positions(self) -> bool:
+        """Then they are a state's last part."""
+        return False
+
+    @property
+    def can_subtract(self) -> bool:
+        """Whether every part is an integer that merges by adding."""
+        return False
+
+    @property
+    def reads_lengths(self) -> bool:
+        """Whether a result depends on how much of its window is padding."""
+        return False
+
+    def finish_instructions(self, lanes: int) -> float:
+        return 0
+
+    # The rest follows from those.
+
+    @property
+    def careful(self) -> Self:
+        return replace(self, is_careful=True) if self.takes_a_shortcut else self
+
+    @property
+    def general(self) -> Self:
+        """The one that serves every window."""
+        return type(self)(**{field.name: getattr(self, field.name) for field in fields(Statistic)})
+
+    @property
+    def position_dtype(self) -> Dtype:
+        return np.dtype("int64" if self.long_positions else "int32")
+
+    @functools.cached_property
+    def lane_bytes(self) -> int:
+        """How much of a register one lane takes. Wide states of narrow cells take two registers."""
+        return max(self.dtype.itemsize, min(4, max(part.itemsize for part in self.parts)))
+
+    def registers(self, lanes: int) -> int:
+        return sum(machine().registers_for(lanes * part.itemsize) for part in self.parts)
+
+    def merge_instructions(self, lanes: int) -> float:
+        return self.registers(lanes) * (1 + self.has_positions * (0.5 if self.in_order else 2.5))
+
+    def kept(self, state: State) -> State:
+        """In the types of `parts`, which may be wider than those that `lift` gives."""
+        return [value.resized(Element(value.code, part).working) for value, part in zip(state, self.parts, strict=True)]
+
+    def empty(self, code: Code, lanes: int) -> State:
+        nowhere = code.constant(Element(code, self.position_dtype).working, 1 << 8 * self.position_dtype.itemsize - 2)
+        padding = code.constant(Element(code, self.dtype).working, self.padding, lanes)
+        return self.kept(self.lift(padding, nowhere.spread(lanes)))
+
+    def only(self, mask: Value, state: State) -> State:
+        """The state, with its other lanes empty."""
+        if mask.is_all_true:
+            return state
+        empty = self.empty(mask.code, state[0].lanes)
+        return [mask.select(value, nothing) for value, nothing in zip(state, empty, strict=True)]
+
+    def merge_all(self, states: Sequence[State]) -> State:
+        """A tree, which keeps the order, and waits less than a chain does."""
+        half = len(states) // 2
+        return self.merge(self.merge_all(states[:half]), self.merge_all(states[half:])) if half else states[0]

@@ -1,0 +1,151 @@
+"""The mean of a window: its sum over its divisor. Integers are summed exactly.
+
+Its shortcut for floats is to assume that no sum overflows.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from opserve_core.dtypes import FLOAT_DTYPES, OVERFLOW_SCALE, Dtype
+from opserve_core.problem import Problem
+from opserve_core.windows import taps_per_window
+
+from ..jit.code import F32, F64, I64, Value
+from ..jit.elements import Element
+from ..jit.machine import machine
+from ..windows import Windows
+from .base import State, Statistic, Watch
+
+# For sums of up to this many bits, a quotient in that type lies on the same side of a half as the exact one does.
+_EXACT_BITS = {F32: 23, F64: 52}
+
+
+def _is_finite(value: Value) -> Value:
+    return (value - value).equals(0)
+
+
+def _nearest_quotient(total: Value, divisor: Value) -> Value:
+    """Of 64-bit integers, with ties to even."""
+    number, by = total.max(0 - total), divisor.max(0 - divisor)
+    quotient = number // by
+    rest = number - quotient * by
+    rounds_up = (rest > by - rest) | (rest.equals(by - rest) & (quotient & 1).equals(1))
+    rounded = rounds_up.select(quotient + 1, quotient)
+    return (total < 0).equals(divisor < 0).select(rounded, 0 - rounded)
+
+
+def _quotient_by_constant(total: Value, divisor: int) -> Value:
+    """For unsigned sums that have room for half of the divisor more. LLVM turns the division into a product."""
+    raised = total + divisor // 2
+    quotient = raised // divisor
+    return quotient if divisor % 2 else (raised % divisor).equals(0).select(quotient & ~1, quotient)
+
+
+class _Overflow(Watch):
+    def see_result(self, state: State, live: Value) -> None:
+        self.doubtful.value |= live & ~_is_finite(state[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mean(Statistic):
+    sum_bits: int = 64  # the most that a sum of integers has, rounded up to where the arithmetic changes
+    has_fixed_divisor: bool = False
+    constant_divisor: int = 0  # that of a plain mean of small unsigned integers is compiled in
+
+    watch = _Overflow
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        mean = replace(super().of(problem), has_fixed_divisor=bool(problem.divisor.fixed))
+        if mean.dtype in FLOAT_DTYPES:
+            return mean
+        taps = taps_per_window(problem.axes)
+        bits = (taps - 1).bit_length() + 8 * mean.dtype.itemsize
+        is_whole_row = problem.axes[2].out == 1  # then each size of input would compile a kernel
+        if problem.divisor.fixed == taps and mean.dtype.kind == "u" and bits <= 32 and not is_whole_row:
+            return replace(mean, sum_bits=16 if bits <= 16 else 32, constant_divisor=taps)
+        return replace(mean, sum_bits=next((most for most in (23, 32, 52) if bits <= most), 64))
+
+    @property
+    def parts(self) -> tuple[Dtype, ...]:
+        if self.can_subtract:
+            return (np.dtype("int16" if self.sum_bits == 16 else "int32" if self.sum_bits <= 32 else "int64"),)
+        if self.dtype.itemsize == 8:  # no type is wider, so a second sum is kept of smaller cells
+            return (self.dtype,) * (1 + self.is_careful)
+        return (np.dtype("float64" if self.long_chains or self.is_careful else "float32"),)
+
+    @property
+    def padding(self) -> float:
+        return 0
+
+    @property
+    def takes_a_shortcut(self) -> bool:
+        return self.dtype in FLOAT_DTYPES and self.dtype != np.float16 and not self.is_careful
+
+    @property
+    def can_subtract(self) -> bool:
+        return self.dtype not in FLOAT_DTYPES
+
+    @property
+    def reads_lengths(self) -> bool:
+        return not self.has_fixed_divisor
+
+    def lift(self, cells: Value, positions: Value) -> State:
+        if self.can_subtract:
+            return [Element(cells.code, self.dtype).extended(cells, Element(cells.code, self.parts[0]).working)]
+        if not self.is_careful:
+            return [cells]  # a few are summed as they are, and widened together when they meet a state
+        return [cells, cells * OVERFLOW_SCALE] if cells.scalar == F64 else [cells.resized(F64)]
+
+    def merge(self, first: State, second: State) -> State:
+        if first[0].scalar != second[0].scalar:
+            return [first[0].resized(F64) + second[0].resized(F64)]
+        return [one + other for one, other in zip(first, second, strict=True)]
+
+    def _divisor(self, windows: Windows, scalar: Any) -> Value:
+        def converted(number: Value) -> Value:
+            return number.resized(I64) if scalar == I64 else number.cast("sitofp", scalar)
+
+        fixed = windows.parameters.fixed_divisor
+        if self.has_fixed_divisor:
+            return converted(fixed)
+        slices, rows, columns = windows.lengths()
+        # Each factor is chosen on its own, so that one which a loop does not change is worked out before it.
+        is_counted = fixed.equals(0)
+        divisor: Value = is_counted.select(converted(columns), 1) * converted(is_counted.select(slices * rows, fixed))
+        return divisor
+
+    def finish(self, state: State, windows: Windows) -> list[Value]:
+        total, element = state[0], Element(state[0].code, self.dtype)
+        if self.can_subtract:
+            return [self._rounded_mean(total, element, windows).resized(element.stored)]
+        divisor = self._divisor(windows, total.scalar)
+        # A product is faster, and its extra rounding does not show in a narrower result.
+        mean = total * (1.0 / divisor) if total.scalar != element.working and not divisor.lanes else total / divisor
+        if len(state) == 2:
+            mean = _is_finite(total).select(mean, state[1] / divisor / OVERFLOW_SCALE)
+        return [element.narrow(mean.resized(element.working))]
+
+    def _rounded_mean(self, total: Value, element: Element, windows: Windows) -> Value:
+        if self.constant_divisor:
+            return _quotient_by_constant(total, self.constant_divisor)
+        scalar = next((scalar for scalar, bits in _EXACT_BITS.items() if self.sum_bits <= bits), I64)
+        divisor = self._divisor(windows, scalar)
+        if scalar == I64:
+            return _nearest_quotient(total, divisor.spread(total.lanes)).max(element.lowest).min(element.highest)
+        quotient = total.cast("uitofp" if element.is_unsigned and self.sum_bits == 32 else "sitofp", scalar) / divisor
+        quotient = quotient.max(element.lowest).min(element.highest)
+        return total.code.call("roundeven", quotient.raw.type, [quotient.raw.type], quotient).cast(
+            "fptosi", total.scalar
+        )
+
+    def finish_instructions(self, lanes: int) -> float:
+        registers = self.registers(lanes)
+        if self.constant_divisor:
+            return 6 * registers
+        if self.can_subtract and self.sum_bits == 64:
+            return 40 * lanes  # no vector instruction divides integers
+        division = registers * machine().vector_bytes / 2.5
+        return division + 10 * registers * (self.can_subtract + self.reads_lengths)

@@ -1,0 +1,72 @@
+"""Where windows lie, in a kernel's run-time values."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from opserve_core.problem import Problem
+
+from .jit.code import F64, I64, Operand, Value
+
+
+def address_at(base: Value, strides: Sequence[Value], cell: Sequence[Value]) -> Value:
+    return sum((at * stride for at, stride in zip(cell, strides, strict=True)), base)
+
+
+def piece(number: Value, length: Value, whole: Value) -> tuple[Value, Value]:
+    """The start and end of one of the pieces of `length` into which `whole` is cut."""
+    return number * length, ((number + 1) * length).min(whole)
+
+
+def window_start(axis: Any, cell: Operand) -> Value:
+    start: Value = axis.stride * cell - axis.before
+    return start
+
+
+def real_bounds(axis: Any, cell: Value) -> tuple[Value, Value]:
+    """`Axis.bounds` without the padding, for an axis that has no dilation and may be uneven."""
+    start = window_start(axis, cell.resized(I64))
+
+    parts_of_a_cell: Value = axis.parts
+
+    def in_cells(parts: Value) -> Value:
+        if not parts.lanes:
+            return parts // parts_of_a_cell
+        return parts.cast("sitofp", F64).divided(parts_of_a_cell.cast("sitofp", F64))[0].cast("fptosi", I64)
+
+    return in_cells(start.max(0)), in_cells((start + axis.kernel).max(0) + (axis.parts - 1)).min(axis.size)
+
+
+class Parameters(NamedTuple):
+    """What a statistic reads at run time, so that one kernel serves every value."""
+
+    fixed_divisor: Any = 0
+    counts_padding: Any = 0
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls(*problem.divisor)
+
+
+NO_PARAMETERS = Parameters()
+
+
+class Windows(NamedTuple):
+    """Those of a vector of outputs, which are being finished."""
+
+    axes: Sequence[Any]
+    outputs: Sequence[Value]  # their place along each axis
+    is_uneven: bool
+    parameters: Parameters
+
+    def lengths(self) -> list[Value]:
+        """How many cells an average counts along each axis."""
+        return list(map(self._length, self.axes, self.outputs))
+
+    def _length(self, axis: Any, output: Value) -> Value:
+        if self.is_uneven:
+            start, end = real_bounds(axis, output)
+        else:
+            start, counts_padding = window_start(axis, output), self.parameters.counts_padding
+            end = (start + axis.extent).min(axis.size + counts_padding * axis.after)
+            start = start.max(0 - counts_padding * axis.before)
+        return (end - start).max(1)  # spare lanes lie past the input, and must not divide by zero

@@ -1,0 +1,207 @@
+"""Every algorithm that applies, forced in turn, on windows of every size and on any number of threads.
+
+NumPy's back end, which the oracle checks, gives the answer.
+"""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opserve_core.operators.averages import AVERAGED_DTYPES
+from opserve_kernels import TensorSpec
+from opserve_kernels.cpu.algorithms.sweep import sweep_pass
+from opserve_kernels.cpu.backend import CpuBackend
+from opserve_kernels.reference.backend import NumpyBackend
+from opserve_kernels.runtime import threads
+from tests import problems
+from tests.compare import assert_identical, assert_sums_close
+from tests.cuda.emulator import EmulatedGpu
+from tests.kernels import strategies as some
+from tests.kernels.backends import each_result, run
+from tests.kernels.strategies import awkward_values, laid_out, ordinary_values
+
+backends = pytest.mark.parametrize(
+    "backend", ["llvm", "emulated-cuda", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@st.composite
+def cases(draw, dilations=(1,)):
+    """A shape, and a window's arguments."""
+    is_small = draw(st.booleans())
+    rank = draw(st.sampled_from([2, 2, 1, 3]))
+    longest = {1: 700, 2: 48, 3: 13}[rank]
+    shape, axes = [draw(st.sampled_from([1, 1, 2])), draw(st.sampled_from([1, 1, 3, 3, 4, 21]))], []
+    for _ in range(rank):
+        size, dilation = draw(st.integers(longest // 3, longest)), draw(st.sampled_from(dilations))
+        kernel = draw(
+            st.sampled_from([3, 2, 3, 4, min(size, 7), 1] if is_small else [size // 2, size // 3, size, 2, 1])
+        )
+        kernel = max(1, kernel // dilation)
+        stride = draw(st.sampled_from([1, 1, 1, 2, 3, 9, kernel, kernel + 2]))
+        padding = [draw(st.sampled_from([0, kernel // 2, dilation * (kernel - 1)])) for _ in range(2)]
+        shape.append(size)
+        axes.append((kernel, stride, padding, dilation))
+    arguments = dict(zip(("kernel_size", "stride", "padding", "dilation"), zip(*axes, strict=True), strict=True))
+    return shape, arguments | {"ceil_mode": draw(st.booleans())}
+
+
+@pytest.fixture(autouse=True)
+def small_units(monkeypatch):
+    """So that small tensors have several."""
+    for name in ("ROW_BYTES", "UNIT_BYTES"):
+        monkeypatch.setattr(sweep_pass, name, 512)
+    monkeypatch.setattr(sweep_pass, "LEAST_UNIT_WINDOWS", 1)
+    monkeypatch.setattr(threads, "LEAST_COST_A_THREAD", 1)
+
+
+def sprinkled(rng, shape, dtype):
+    """Ordinary values with a few awkward ones, since a large window of those alone has a dull result."""
+    return np.where(rng.random(shape) < 0.003, awkward_values(rng, shape, dtype), ordinary_values(rng, shape, dtype))
+
+
+def reference(rule, x, **arguments):
+    return run(NumpyBackend(), rule, x.ndim - 2, {"input": x}, (), **arguments)
+
+
+def assert_all_identical(backend, rule, x, into=(), **arguments):
+    wanted = reference(rule, x, **arguments)
+    for results in each_result(backend, rule, x.ndim - 2, {"input": x}, into, **arguments):
+        for got, want in zip(results, wanted, strict=True):
+            assert_identical(got, want)
+
+
+@backends
+@given(
+    case=cases(dilations=(1, 1, 1, 2, 3)),
+    dtype=some.dtypes,
+    rule=st.sampled_from([problems.max_pool, problems.min_pool]),
+    layouts=some.input_layouts("input"),
+    into=st.just(()) | some.output_layouts,
+    return_indices=st.booleans(),
+    rng=some.generators,
+)
+def test_extremes(backend, case, dtype, rule, layouts, into, return_indices, rng):
+    shape, arguments = case
+    for values in (ordinary_values, sprinkled, awkward_values):
+        x = laid_out(values(rng, shape, dtype), layouts["input"])
+        assert_all_identical(backend, rule, x, into, **arguments, return_indices=return_indices)
+
+
+@backends
+@given(
+    case=cases(),
+    dtype=st.sampled_from([np.dtype("float32"), np.dtype("uint8"), *AVERAGED_DTYPES]),
+    layouts=some.input_layouts("input"),
+    into=st.just(()) | some.output_layouts,
+    kind=st.sampled_from([{}, {}, {"count_include_pad": False}, {"divisor_override": -7}, "adaptive"]),
+    rng=some.generators,
+)
+def test_means(backend, case, dtype, layouts, into, kind, rng):
+    shape, arguments = case
+    if kind == "adaptive":
+        rule, arguments = problems.adaptive_avg_pool, {"output_size": arguments["stride"]}
+    else:
+        rule, arguments = problems.avg_pool, {name: arguments[name] for name in arguments.keys() - {"dilation"}} | kind
+    x = laid_out((awkward_values if dtype.kind in "iu" else sprinkled)(rng, shape, dtype), layouts["input"])
+    if dtype.kind in "iu":
+        assert_all_identical(backend, rule, x, into, **arguments)
+        return
+    (exact,), (magnitude,) = (reference(rule, wide, **arguments) for wide in (x.astype(float), abs(x.astype(float))))
+    for (got,) in each_result(backend, rule, x.ndim - 2, {"input": x}, into, **arguments):
+        assert_sums_close(got, exact, abs(magnitude))
+
+
+@backends
+@pytest.mark.parametrize(("dtype", "huge"), [("float32", 2e38), ("bfloat16", 2e38), ("float64", 1.5e308)])
+@pytest.mark.parametrize("kernel", [(1, 1, 32), (1, 4, 4), (1, 32, 3), (4, 4, 4)], ids=str)
+def test_a_mean_of_finite_cells_never_overflows(backend, dtype, huge, kernel):
+    x = np.full((1, 2, 4, 32, 96), huge, dtype)
+    x[0, 1, :, :, np.arange(96) % 32 >= 16] *= -1
+    size = float(x.flat[0])
+    (exact,) = reference(problems.avg_pool, np.sign(x.astype(float)), kernel_size=kernel, stride=1)
+    for (got,) in each_result(backend, problems.avg_pool, 3, {"input": x}, (), kernel_size=kernel, stride=1):
+        np.testing.assert_allclose(got.astype(float) / size, exact, atol=1e-2 if dtype == "bfloat16" else 1e-6)
+    np.testing.assert_allclose(reference(problems.avg_pool, x, kernel_size=kernel)[0][0, 0].astype(float), size)
+
+
+def test_the_choice_of_kernel_does_not_read_the_threads(monkeypatch):
+    problem, chosen = problems.avg_pool(2, TensorSpec((64, 400_000)), (2, 30_000)), []
+    for count in (1, 64, 1024):
+        monkeypatch.setattr(threads, "_threads", count)
+        program = CpuBackend().prepare(problem)
+        chosen.append((program.variants, program.cost))
+    assert chosen[0] == chosen[1] == chosen[2]
+
+
+@backends
+@pytest.mark.parametrize("layouts", [("fortran", None), ("channels_last", "row_major"), ("row_major", "channels_last")])
+def test_a_volumes_two_passes_may_have_different_layouts(backend, layouts):
+    x = laid_out(ordinary_values(np.random.default_rng(0), (1, 3, 12, 12, 10), "int16"), layouts[0])
+    window = {"kernel_size": (9, 8, 5), "stride": 1, "padding": (4, 4, 2), "output_layout": layouts[1]}
+    for rule, options in ((problems.avg_pool, {}), (problems.max_pool, {"return_indices": True})):
+        assert_all_identical(backend, rule, x, **window, **options)
+
+
+@backends
+@pytest.mark.parametrize("stride", [1, 3, 21])
+def test_the_gradient_of_a_large_mean(backend, stride):
+    window = {
+        "input_shape": (1, 2, 70, 90),
+        "kernel_size": 20,
+        "stride": stride,
+        "padding": 7,
+        "count_include_pad": False,
+    }
+    shape = (1, 2, *((size - 6) // stride + 1 for size in (70, 90)))
+    tensors = {"grad_output": np.random.default_rng(0).random(shape, np.float32)}
+    (got,), (want,) = (
+        run(each, problems.avg_pool_backward, 2, tensors, (), **window) for each in (backend, NumpyBackend())
+    )
+    assert_sums_close(got, want.astype(np.float64), want)
+
+
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+@pytest.mark.parametrize("rule", [problems.max_pool, problems.min_pool], ids=["max", "min"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_last_nan_wins_with_its_own_bits(backend, rule, dtype):
+    bits, rng = f"u{np.dtype(dtype).itemsize}", np.random.default_rng(0)
+    x = ordinary_values(rng, (1, 1, 60, 70), dtype)
+    nans = (np.array([np.nan, -np.nan], dtype).view(bits) + np.array([[0], [1], [5]], bits)).view(dtype)
+    x.flat[rng.integers(x.size, size=12)] = nans.ravel()
+    (want,) = reference(rule, x, kernel_size=25, stride=1)
+    for (got,) in each_result(backend, rule, 2, {"input": x}, (), kernel_size=25, stride=1):
+        np.testing.assert_array_equal(got.view(bits), want.view(bits))
+
+
+@backends
+def test_a_huge_value_stays_in_the_windows_that_hold_it(backend):
+    x = np.full((1, 1, 400, 60), 0.1, np.float32)
+    x[0, 0, 3, 3], x[0, 0, 9, 55] = 1e30, np.nan
+    (means,) = run(backend, problems.avg_pool, 2, {"input": x}, (), kernel_size=(301, 31), stride=1)
+    np.testing.assert_allclose(means[0, 0, 10:], 0.1, rtol=1e-6)
+    np.testing.assert_allclose(means[0, 0, :, 4:25], 0.1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+@pytest.mark.parametrize(("dtype", "kernel"), [("uint8", 2), ("uint8", 16), ("uint8", 17), ("uint16", 256)])
+def test_a_constant_divisor_rounds_as_any_other_does(backend, dtype, kernel):
+    top = np.iinfo(dtype).max
+    x = np.random.default_rng(0).integers(top - 1, top, (1, 1, kernel + 2, 900), dtype, endpoint=True)
+    x[..., : kernel + 9] = top
+    x[..., -kernel - 9 :] = top - np.arange(kernel + 9) % 2  # ties
+    assert_all_identical(backend, problems.avg_pool, x, kernel_size=kernel, stride=(2, 7))
+
+
+@pytest.mark.parametrize("backend", [CpuBackend, lambda: EmulatedGpu().backend()], ids=["cpu", "gpu-schedule"])
+@pytest.mark.parametrize("shape", [(10**7,), (4096, 4096), (256, 256, 256)], ids=len)
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [(problems.max_pool, {}), (problems.min_pool, {"return_indices": True}), (problems.avg_pool, {})],
+)
+def test_the_work_does_not_grow_with_a_windows_area(backend, shape, rule, options):
+    problem = rule(len(shape), TensorSpec(shape, "uint8"), 201, 1, 100, **options)
+    assert backend().prepare(problem).cost <= 40 * len(shape) * math.prod(shape)
