@@ -1,12 +1,14 @@
 """The back ends that the one suite runs on."""
 
 import functools
+from collections import defaultdict
 from unittest import mock
 
 import pytest
 
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.choose import offers
+from opserve_kernels.cuda.choose import ALGORITHMS as CUDA_ALGORITHMS
 from opserve_kernels.runtime import threads
 from opserve_kernels.runtime.backend import prepare
 from tests.compare import assert_identical
@@ -18,7 +20,7 @@ from tests.kernels.strategies import with_outputs
 FACTORIES = {
     "numpy": FencedNumpyBackend,
     # However small a problem is, these give it kernels of its own, and the "general" ones never do.
-    "llvm": lambda: FencedCpuBackend(least_taps=0),
+    "llvm": lambda: FencedCpuBackend(least_taps=0, algorithm="tile"),
     "llvm-general": lambda: FencedCpuBackend(max_kernels=0),
     "emulated-cuda": lambda: EmulatedGpu().backend(),
     "emulated-cuda-general": lambda: EmulatedGpu().backend(max_kernels=0),
@@ -50,7 +52,9 @@ def run(backend, rule, rank, tensors, output_layouts, **arguments):
 
 
 def algorithms_for(backend, problem):
-    return list(offers(problem, specialise=True))
+    if backend.device == "cpu":
+        return list(offers(problem, specialise=True))
+    return [algorithm.__name__ for algorithm in CUDA_ALGORITHMS if algorithm(problem, defaultdict(lambda: 1))]
 
 
 def each_result(backend, rule, rank, tensors, output_layouts, **arguments):

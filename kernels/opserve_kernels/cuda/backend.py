@@ -96,7 +96,7 @@ class CudaBackend(DeviceMemory):
                 tensors[name][...] = self.upload(result)
 
         copied_bytes = sum(spec.nbytes for spec in problem.inputs.values()) + problem.output_bytes
-        return Program(run, reference.taps, reference.scratch_bytes + copied_bytes)
+        return Program(run, reference.cost, reference.scratch_bytes + copied_bytes)
 
     def memory_held(self) -> int:
         """Bytes of live arrays on the device, and of the blocks that CuPy keeps for reuse."""

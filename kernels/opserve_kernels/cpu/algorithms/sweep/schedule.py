@@ -19,6 +19,8 @@ from ...statistics.base import MOST_SHORT_POSITIONS, Statistic
 from ..schedule import Schedule
 from .sweep_pass import SweepPass, is_one_cell
 
+ORDINARY_SCRATCH_BYTES = 64 << 20  # a sweep holds whole rows of a window
+
 
 def _sweepable(problem: Problem, specialise: bool) -> Statistic | None:
     statistic = statistic_of(problem)
@@ -30,7 +32,10 @@ def _sweepable(problem: Problem, specialise: bool) -> Statistic | None:
     return replace(statistic, long_positions=math.prod(axis.size for axis in problem.axes) >= MOST_SHORT_POSITIONS)
 
 
-def _schedule(problem: Problem, passes: Sequence[SweepPass], between: TensorSpec | None = None) -> Schedule:
+def _schedule(problem: Problem, passes: Sequence[SweepPass], between: TensorSpec | None = None) -> Schedule | None:
+    saves_work = problem.taps >= 8 * problem.inputs["input"].size
+    if max(each.scratch.nbytes for each in passes) > ORDINARY_SCRATCH_BYTES and not saves_work:
+        return None
     has_indices = "indices" in problem.outputs
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:

@@ -1,0 +1,123 @@
+"""How well the CPU's chooser chooses: on drawn poolings, every algorithm that applies is timed on one thread.
+
+python -m benchmarks.chooser [--count N] [--seed S]
+"""
+
+import argparse
+import functools
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import opserve_kernels as ok
+from benchmarks.timing import interleaved, print_header, processor, table_row
+from opserve_core.operators import OPERATORS
+from opserve_core.problem import Problem
+from opserve_kernels.cpu.backend import CpuBackend
+from opserve_kernels.cpu.choose import offers
+
+HOPELESS = 20  # an algorithm whose cost is this many times the least is not timed
+backend_taking = functools.cache(lambda algorithm: CpuBackend(algorithm=algorithm))
+
+
+class Drawn(NamedTuple):
+    problem: Problem
+    input: Any
+    label: str
+
+
+def noise(rng: np.random.Generator, shape: list[int], dtype: str) -> Any:
+    return (rng.random(shape, np.float32) * 250).astype(dtype)
+
+
+def drawn_input(rng: np.random.Generator) -> tuple[list[int], str]:
+    """A shape and its format: half are pictures, volumes and signals, and half are a network's layers."""
+
+    def between(least: int, most: int) -> int:
+        return round(math.exp(rng.uniform(math.log(least), math.log(most))))
+
+    side = between(7, 120)
+    channels = 8 * between(2, max(2, 250_000 // side**2))
+    return [
+        ([between(200, 1500), between(200, 2500)], "HW"),
+        ([between(200, 1500), between(200, 2500)], "HW"),
+        ([between(200, 900), between(200, 1200), int(rng.integers(3, 5))], "HWC"),
+        ([between(20, 100), between(40, 200), between(40, 200)], "DHW"),
+        ([between(1, 8), between(20_000, 500_000)], "CW"),
+        ([channels, side, side], "CHW"),
+        ([channels, side, side], "CHW"),
+        ([side, side, min(channels, 1024)], "HWC"),
+        ([between(4, 32), between(8, 24), side, side], "CDHW"),
+    ][rng.integers(9)]
+
+
+def drawn_problems(seed: int) -> Iterator[Drawn]:
+    rng = np.random.default_rng(seed)
+    while True:
+        shape, data_format = drawn_input(rng)
+        dtype = str(rng.choice(["float32"] * 4 + ["uint8", "uint8", "uint16", "uint16", "float16", "float64"]))
+        name, kernel = (
+            str(rng.choice(["maxpool", "avgpool"])),
+            int(rng.choice([2, 2, 3, 3, 3, 4, 5, 5, 7, 9, 11, 15, 31])),
+        )
+        stride = int(rng.choice([1, 1, 1, 2, kernel]))
+        fields: dict[str, Any] = {"kernel_size": kernel, "stride": stride, "padding": kernel // 2 * (stride < kernel)}
+        if rng.random() < 0.1:
+            name, fields = f"adaptive_{name}", {"output_size": int(rng.choice([1, 1, 3, 7]))}
+        if "max" in name:
+            fields["return_indices"] = bool(rng.random() < 0.25)
+        operator = OPERATORS[f"{name}{len(data_format.replace('C', ''))}d"]
+        try:
+            problem = operator.problem(input=ok.TensorSpec(shape, dtype), data_format=data_format, **fields)
+        except ok.ArgumentError:  # the window is larger than the input
+            continue
+        label = (
+            f"{operator.name} {dtype} {data_format} {'x'.join(map(str, shape))} {' '.join(map(str, fields.values()))}"
+        )
+        yield Drawn(problem, noise(rng, shape, dtype), label)
+
+
+def timed(drawn: Drawn) -> tuple[dict[str, float], dict[str, float]]:
+    """Each algorithm's cost, and its time in nanoseconds."""
+    costs = {name: schedule.cost for name, schedule in offers(drawn.problem, specialise=True).items()}
+    costs = {name: cost for name, cost in costs.items() if cost < HOPELESS * min(costs.values())}
+    calls = {name: functools.partial(ok.Plan(drawn.problem, backend_taking(name)), drawn.input) for name in costs}
+    return costs, {name: 1e9 * seconds for name, seconds in interleaved(calls, 7).items()}
+
+
+def largest_drop() -> tuple[float, str]:
+    """The least share of a smaller window's time that a larger one takes, at stride 1."""
+    drops = []
+    for dtype in ("uint8", "uint16", "float32"):
+        image = noise(np.random.default_rng(0), [1080, 1920], dtype)
+        for pool in (ok.max_pool2d, ok.avg_pool2d):
+            seconds = interleaved({k: functools.partial(pool, image, k, 1, k // 2) for k in (*range(2, 16), 21, 31)}, 7)
+            pairs = ((small, large) for small in seconds for large in seconds if small < large)
+            drops += [(seconds[b] / seconds[a], f"{pool.__name__} of {dtype}, k{b} over k{a}") for a, b in pairs]
+    return min(drops)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--count", type=int, default=120)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    ok.set_num_threads(1)
+    print(processor())
+    print_header("The chooser", ["problem", "chosen", "its time over its cost", "fastest", "chosen over fastest"])
+    losses = []
+    for _, drawn in zip(range(options.count), drawn_problems(options.seed), strict=False):
+        costs, times = timed(drawn)
+        chosen, fastest = min(costs, key=costs.__getitem__), min(times, key=times.__getitem__)
+        losses.append(times[chosen] / times[fastest])
+        cells = [drawn.label, chosen, f"{times[chosen] / costs[chosen]:.2f}", fastest, f"{losses[-1]:.2f}"]
+        print(table_row(cells), flush=True)
+    print(f"\nThe chosen over the fastest: {statistics.mean(losses):.2f} on average, {max(losses):.2f} at worst")
+    print("A larger window's time over a smaller one's: at least {:.2f} ({})".format(*largest_drop()))
+
+
+if __name__ == "__main__":
+    main()
