@@ -70,10 +70,10 @@ def test_the_limit_is_on_the_inflated_body(tight, route):
 def test_each_limit_is_named_with_its_value(tight):
     url = f"{tight.url}/maxpool2d"
     assert_past(post(url, {"input": sample((1, 1, 500, 500)), "kernel_size": 1}), "--max-output-bytes is 2097152")
-    large_window = {"input": sample((1, 99, 99)), "kernel_size": 31, "stride": 1, "device": "cpu"}
-    large_filter = large_window | {"weight": sample((1, 1, 31, 31))}
+    large_window = {"input": sample((1, 250, 250)), "kernel_size": 101, "stride": 1, "device": "cpu"}
+    large_filter = large_window | {"weight": sample((1, 1, 101, 101))}
     assert_past(post(f"{tight.url}/depthwise_conv2d", large_filter), "--max-work is 3000000")
-    assert call(url, large_window)["output"].shape == (1, 69, 69)
+    assert call(url, large_window)["output"].shape == (1, 150, 150)
     assert_invalid(post(f"{tight.url}/maxpool3d", {"input": ONE[None], "kernel_size": 1}), "input", "--max-rank is 4")
     for form in ("base64", "msgpack"):
         assert_past(post(url, SMALL | {"padding": [[[[[0]]]]]}, form), "--max-nesting is 5")

@@ -1,4 +1,4 @@
-"""What things cost, in one unit of work: a tap, which is roughly a nanosecond at the worst.
+"""What things cost, in one unit of work: about a nanosecond on one thread, as the kernels' choosers count it.
 
 A task's work alone says whether it runs on the event loop, on a light worker or on a heavy one.
 """

@@ -24,7 +24,7 @@ def _largest(job: Job, of_steps: Sequence[int]) -> str:
 
 def _check_work(job: Job, work: int, of_steps: Sequence[int], settings: Settings) -> None:
     if work > settings.max_work:
-        raise past_limit(settings, "max_work", f"the work of {work} taps is too much{_largest(job, of_steps)}")
+        raise past_limit(settings, "max_work", f"the work, {work}, is too much{_largest(job, of_steps)}")
 
 
 def check_job(job: Job, settings: Settings) -> None:
