@@ -22,6 +22,9 @@ class FencedPool(BufferPool):
         super().__init__(limit=0)
         self.at_the_end = itertools.cycle([True, False, False, True, True, False, True])
 
+    def take(self, nbytes, pin=None):
+        return self.empty(TensorSpec([nbytes], "uint8"))
+
     def empty(self, spec):
         if not spec.size:
             return super().empty(spec)

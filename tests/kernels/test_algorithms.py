@@ -47,8 +47,8 @@ def cases(draw, dilations=(1,)):
 @pytest.fixture(autouse=True)
 def small_units(monkeypatch):
     """So that small tensors have several."""
-    for name in ("ROW_BYTES", "UNIT_BYTES"):
-        monkeypatch.setattr(sweep_pass, name, 512)
+    monkeypatch.setattr(sweep_pass, "LIVE_BYTES", 4096)
+    monkeypatch.setattr(sweep_pass, "UNIT_BYTES", 1024)
     monkeypatch.setattr(sweep_pass, "LEAST_UNIT_WINDOWS", 1)
     monkeypatch.setattr(threads, "LEAST_COST_A_THREAD", 1)
     monkeypatch.setattr(threads, "_threads", 3)

@@ -34,7 +34,7 @@ def _sweepable(problem: Problem, specialise: bool) -> Statistic | None:
 
 def _schedule(problem: Problem, passes: Sequence[SweepPass], between: TensorSpec | None = None) -> Schedule | None:
     saves_work = problem.taps >= 8 * problem.inputs["input"].size
-    if max(each.scratch.nbytes for each in passes) > ORDINARY_SCRATCH_BYTES and not saves_work:
+    if max(each.scratch_bytes for each in passes) > ORDINARY_SCRATCH_BYTES and not saves_work:
         return None
     has_indices = "indices" in problem.outputs
 
@@ -46,7 +46,7 @@ def _schedule(problem: Problem, passes: Sequence[SweepPass], between: TensorSpec
             source = address_of(held)
         passes[-1].run(kernels[-1], source, address_of(tensors["output"]), indices, buffers)
 
-    scratch_bytes = max(each.scratch.nbytes * min(each.units, get_num_threads()) for each in passes)
+    scratch_bytes = max(each.scratch_bytes * min(each.units, get_num_threads()) for each in passes)
     scratch_bytes += between.nbytes if between else 0
     return Schedule([each.blueprint for each in passes], run, sum(each.cost for each in passes), scratch_bytes)
 

@@ -29,8 +29,8 @@ MOST_ROWS_TOGETHER = 25  # of a window, in all its slices
 MOST_WINDOWS_TOGETHER = 4
 # A shuffle takes every n-th cell of `stride` vectors. Past this, taking them one by one is as good.
 MOST_SHUFFLED_STRIDE = 8
-# Of states in a row of a unit. Several such rows are to stay in the first-level cache.
-ROW_BYTES = 8 << 10
+# Of the rows of a unit that are in use at once, which are to stay in the first-level cache.
+LIVE_BYTES = 32 << 10
 SUFFIX_BYTES = 4 << 20  # of a unit, unless its windows need more
 # A unit reads again the cells that it shares with its neighbours, so it is this many windows across, or more.
 LEAST_UNIT_WINDOWS = 4
@@ -88,7 +88,8 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     has_suffixes = slides and not variant.statistic.can_subtract
     suffixes = min(height.most_taps, math.ceil(height.size / height.dilation)) if has_suffixes else 0
     cell_bytes = sum(part.itemsize for part in variant.statistic.parts) * variant.channels
-    row_cells = min(ROW_BYTES, SUFFIX_BYTES / max(1, suffixes)) / cell_bytes
+    live_rows = min(16, down.rows * down.slices + 2 * down.windows - 1) if down.windows > 1 else 8 if slides else 4
+    row_cells = min(LIVE_BYTES / live_rows, SUFFIX_BYTES / max(1, suffixes)) / cell_bytes
     shared_cells = max(0, width.span - _step(width))
     cells = max(row_cells - shared_cells, (LEAST_UNIT_WINDOWS - 1) * shared_cells)
     columns = _even_piece(width.out, min(row_cells, UNIT_BYTES / width.span) if in_place else cells / _step(width))
@@ -175,15 +176,12 @@ class SweepPass:
             for down in _ways_down(depth, height, along, bool(spacings.source))
         ]
         self.cost, variant, sizes = min(ways, key=lambda way: way[0])
-        self.blueprint, self.scratch = (
-            Blueprint(write_sweep_kernel, variant),
-            TensorSpec([_scratch_bytes(variant, sizes)], "uint8"),
-        )
+        self.blueprint, self.scratch_bytes = Blueprint(write_sweep_kernel, variant), _scratch_bytes(variant, sizes)
         self._sizes, self.units = Packed(sizes), math.prod(sizes.grid())
 
     def run(self, kernel: BoundKernel, source: int, target: int, indices: int, buffers: BufferPool) -> None:
         def task(start: int, stop: int) -> None:
-            scratch = buffers.empty(self.scratch)
+            scratch = buffers.take(self.scratch_bytes)
             kernel(self._sizes.address, source, aligned_address_of(scratch), target, indices, start, stop)
 
         run_split(task, self.units, self.cost)
