@@ -18,6 +18,7 @@ from opserve_core.operators import OPERATORS
 from opserve_core.problem import Problem
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.cpu.choose import offers
+from opserve_kernels.runtime.kernel_cache import LEAST_TAPS_TO_SPECIALISE
 
 HOPELESS = 20  # an algorithm whose cost is this many times the least is not timed
 backend_taking = functools.cache(lambda algorithm: CpuBackend(algorithm=algorithm))
@@ -73,6 +74,8 @@ def drawn_problems(seed: int) -> Iterator[Drawn]:
         try:
             problem = operator.problem(input=ok.TensorSpec(shape, dtype), data_format=data_format, **fields)
         except ok.ArgumentError:  # the window is larger than the input
+            continue
+        if problem.taps < LEAST_TAPS_TO_SPECIALISE:  # there is no choice
             continue
         label = (
             f"{operator.name} {dtype} {data_format} {'x'.join(map(str, shape))} {' '.join(map(str, fields.values()))}"

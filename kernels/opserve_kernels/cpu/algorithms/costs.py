@@ -4,20 +4,22 @@ An algorithm counts the simple vector instructions that it would run, and dearer
 `python -m benchmarks.chooser` shows how near the model comes.
 """
 
+import math
 from collections.abc import Iterable
 
-from opserve_core.dtypes import Dtype
+from opserve_core.dtypes import FLOAT_DTYPES, Dtype
 from opserve_core.tensors import TensorSpec
 
 from ..jit.elements import takes_masks
 from ..jit.machine import machine
 
-INSTRUCTION_NANOSECONDS = 0.15
-BYTE_NANOSECONDS = 0.03  # read or written
+INSTRUCTION_NANOSECONDS = 0.145
+BYTE_NANOSECONDS = 0.04  # read or written
+CACHE_BYTES = 2 << 20
 # In instructions:
-LOOP = 20  # starting one, and leaving it at a turn that was not foreseen
-COPY = 60  # of some lanes through the stack
-LANE = 4  # read or written alone
+LOOP = 6  # starting one
+COPY = 45  # of some lanes through the stack
+LANE = 2.5  # read or written alone
 
 
 def access(dtype: Dtype, lanes: int, spacing: int, *, masked: bool = False) -> float:
@@ -26,8 +28,12 @@ def access(dtype: Dtype, lanes: int, spacing: int, *, masked: bool = False) -> f
         return LANE * lanes
     if masked and not takes_masks(dtype):
         return COPY
-    return machine().registers_for(lanes * spacing * dtype.itemsize) * spacing + masked
+    widening = machine().registers_for(4 * lanes) * 2 * (dtype in FLOAT_DTYPES and dtype.itemsize == 2)
+    return machine().registers_for(lanes * spacing * dtype.itemsize) * min(2, spacing) + widening + masked
 
 
-def nanoseconds(instructions: float, tensors: Iterable[TensorSpec]) -> float:
-    return instructions * INSTRUCTION_NANOSECONDS + sum(spec.nbytes for spec in tensors) * BYTE_NANOSECONDS
+def nanoseconds(instructions: float, tensors: Iterable[TensorSpec], scattering: float = 1) -> float:
+    """Arithmetic and memory partly overlap. `scattering` is how much slower than in order the memory is visited."""
+    nbytes = sum(spec.nbytes for spec in tensors)
+    memory = nbytes * BYTE_NANOSECONDS * (scattering if nbytes > CACHE_BYTES else 1)
+    return math.hypot(instructions * INSTRUCTION_NANOSECONDS, memory)

@@ -75,7 +75,7 @@ class _SpreadInputGradient:
         channels = result.shape[1]
         self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, axes, gradient.byte_strides))
         filter_rows = gradient.size * axes[0].kernel * axes[1].kernel
-        self.cost = nanoseconds(filter_rows * (2 * LOOP + axes[2].kernel), [result, gradient])
+        self.cost = nanoseconds(filter_rows * (8 * LOOP + axes[2].kernel), [result, gradient])
         self.blueprints = [
             Blueprint(write_spread_kernel, SpreadVariant(gradient.dtype, axes[2].dilation > 1), is_general=True)
         ]

@@ -1,30 +1,38 @@
-"""The instructions that a pass over strips takes."""
+"""What a pass over strips costs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
+from opserve_core.tensors import TensorSpec
 from opserve_core.windows import taps_per_window
 
-from ..costs import LOOP, access
+from ..costs import LOOP, access, nanoseconds
 from .variants import WindowSizes, WindowVariant
 
-STRIP = 100  # finding its place and its masks
-GENERAL_TAP = 12  # the same for one tap, without a tile
+# In instructions:
+STRIP = 70  # finding its place and its masks
+GENERAL_TAP = 18  # the same for one tap, without a tile
+ROW = 3  # the addresses and prefetches of one that a tile reads, or that is written
+RUN_BYTES = 30  # their time is lost wherever a unit's next row starts
 
 
-def instructions(variant: WindowVariant, sizes: WindowSizes) -> float:
+def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[TensorSpec]) -> float:
     (depth, height, width), lanes, statistic = sizes.axes, variant.lanes, variant.statistic
     if statistic:
         statistic = replace(statistic, in_order=True) if variant.tile else replace(statistic.careful, long_chains=True)
     merge = statistic.merge_instructions(lanes) if statistic else variant.vectors
+    live = sizes.channels if variant.across_channels else width.out
+    strips = math.ceil(live / lanes)
     written = [(variant.dtype, variant.spacings.target), (variant.index_dtype, variant.spacings.indices)]
-    finish = sum(access(dtype, lanes, spacing) + 4 for dtype, spacing in written if dtype)
+    finish = sum(access(dtype, lanes, spacing) + ROW for dtype, spacing in written if dtype)
+    finish += access(variant.dtype, lanes, 1, masked=True) * (live % lanes > 0) / strips
     finish += statistic.finish_instructions(lanes) if statistic else 0
     if variant.tile:
         tall, wide = variant.tile.window[1:]
         read = access(variant.dtype, lanes, 1 if variant.across_channels else width.stride) + 1
         read += variant.vectors * sum(map(wide.may_pad, wide.offsets)) / wide.kernel
-        source_row = 6 + width.kernel * read + (width.kernel * merge if statistic else 0)
+        source_row = ROW + width.kernel * read + (width.kernel * merge if statistic else 0)
         new_rows = min(height.kernel, tall.extent - tall.carried_rows)
         merges = height.kernel * (1 if statistic else width.kernel)
         row = depth.kernel * (new_rows * source_row + merges * merge) + finish
@@ -37,12 +45,9 @@ def instructions(variant: WindowVariant, sizes: WindowSizes) -> float:
         taps = real_taps if statistic else taps_per_window(sizes.axes)
         tap = (GENERAL_TAP + read) / variant.sums_at_once + merge
         row, first_rows = 2 * LOOP + taps / width.kernel * LOOP + taps * tap + finish, 0
-    if variant.across_channels:
-        across = math.ceil(sizes.channels / lanes) * width.out
-    else:
-        across = sizes.channels * math.ceil(width.out / lanes)
-    bands = math.ceil(height.out / sizes.unit_rows)
-    total: float = (
-        sizes.batch * sizes.multiplier * depth.out * across * (bands * (STRIP + first_rows) + height.out * row)
+    strips *= sizes.batch * sizes.multiplier * depth.out * (width.out if variant.across_channels else sizes.channels)
+    instructions = strips * (math.ceil(height.out / sizes.unit_rows) * (STRIP + first_rows) + height.out * row)
+    is_cut = sizes.unit_columns < width.out and height.out > 1
+    return nanoseconds(
+        instructions, tensors, 1 + is_cut * RUN_BYTES / (sizes.unit_columns * width.stride * variant.dtype.itemsize)
     )
-    return total

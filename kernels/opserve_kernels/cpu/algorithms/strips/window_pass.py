@@ -15,10 +15,9 @@ from ...jit.elements import Spacings, fixed_spacing
 from ...jit.packing import Packed
 from ...statistics.base import MOST_SHORT_POSITIONS, Statistic
 from ...windows import NO_PARAMETERS, Parameters
-from ..costs import nanoseconds
 from ..schedule import Blueprint
 from . import tiling, units
-from .cost import instructions
+from .cost import cost_of
 from .kernel import write_window_kernel
 from .variants import PaddingRule, WindowSizes, WindowVariant
 
@@ -136,7 +135,7 @@ class WindowPass:
         rules = list(PaddingRule) if variant.is_weighted else [PaddingRule.EITHER]
         self._packed = {rule: Packed(replace(sizes, axes=tuple(exact_axes), padding_rule=rule)) for rule in rules}
         self.units: int = math.prod(sizes.grid())
-        self.cost = nanoseconds(instructions(variant, sizes), tensors)
+        self.cost = cost_of(variant, sizes, tensors)
 
     def numbers(self, padding_rule: PaddingRule = PaddingRule.EITHER) -> int:
         """The address of its sizes, which is a kernel's first argument."""

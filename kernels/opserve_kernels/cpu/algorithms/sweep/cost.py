@@ -1,15 +1,21 @@
-"""The instructions that one pass of the sweep takes."""
+"""What one pass of the sweep costs."""
 
 import math
+from collections.abc import Sequence
 
+from opserve_core.tensors import TensorSpec
 from opserve_core.windows import Axis
 
-from ..costs import LOOP, access
+from ..costs import LOOP, access, nanoseconds
 from .rows import passes_for, takes_prefixes
 from .unit import lanes_for
 from .variants import Method, SweepSizes, SweepVariant
 
-UNIT = 150  # finding its place
+# In instructions:
+UNIT = 900  # finding its place, and starting on rows that nothing has prefetched
+ROW = 42  # finding the place of an output row, or of a window that is scanned
+KEEP = 3  # storing a register in a buffer
+SCATTERING = 1.25  # reading and writing take turns
 
 
 def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int, elements: float) -> float:
@@ -24,7 +30,7 @@ def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int
     last_read = access(statistic.dtype, lanes, variant.spacings.source, masked=True) * (elements % lanes > 0)
 
     def rows_at_once(count: float) -> float:
-        return 2 * LOOP + vectors * (count * (read + watch + 1) + 3 * registers) + count * last_read
+        return 2 * LOOP + vectors * (count * (read + watch + 1) + (KEEP + 1) * registers) + count * last_read
 
     slices, rows = (axis.overlap * axis.size / axis.out for axis in (depth, height))
     if down.method is Method.SLIDING:
@@ -35,7 +41,7 @@ def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int
     if down.method is Method.IN_PLACE:
         return vectors * (read + watch)
     reads = down.slices * (down.rows + down.windows - 1) / down.windows
-    together = LOOP + vectors * (reads * read + down.slices * (watch + 1) + 2 * merge + 2 * registers)
+    together = LOOP + vectors * (reads * read + down.slices * (watch + 1) + 2 * merge + KEEP * registers)
     at_borders = 1 - (1 - min(1, (down.rows + down.windows) / height.out)) * (1 - (down.slices - 1) / depth.size)
     share = 1 if elements < lanes else at_borders
     return (1 - share) * together + share * slices * rows * rows_at_once(1)
@@ -44,12 +50,12 @@ def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int
 def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
     statistic, along, lanes = variant.statistic, variant.along, lanes_for(variant.statistic)
     channels, registers = variant.channels, statistic.registers(lanes)
-    merge = statistic.merge_instructions(lanes) + 2 * registers  # with its load, which seldom is aligned
+    merge = statistic.merge_instructions(lanes) + registers  # with its load
     if not along.run_taps:
         reads = math.ceil(width.overlap * width.size / width.out * channels / lanes)
-        return outputs * (2 * LOOP + (reads + math.log2(max(1, lanes / channels))) * merge)
+        return outputs * (ROW + (reads + math.log2(max(1, lanes / channels))) * merge)
     *earlier, last = (len(each.runs) + len(each.taps) for each in passes_for(along.run_taps, statistic.picks_a_cell))
-    passes = sum(loads * merge + 2 * registers for loads in earlier)
+    passes = sum(loads * merge + KEEP * registers for loads in earlier)
     if takes_prefixes(variant, lanes):
         passes, last = (3 + math.log2(lanes / channels)) * 3 * registers, 2
     if along.stride == 1 or (along.stride and channels <= lanes):
@@ -60,7 +66,7 @@ def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
     return LOOP * (len(earlier) + 1) + math.ceil(spanned / lanes) * passes + last_pass
 
 
-def instructions(variant: SweepVariant, sizes: SweepSizes) -> float:
+def cost_of(variant: SweepVariant, sizes: SweepSizes, tensors: Sequence[TensorSpec]) -> float:
     statistic, lanes, (depth, height, width) = variant.statistic, lanes_for(variant.statistic), sizes.axes
     step = width.stride / width.parts
     elements = min(width.size, (sizes.unit_columns - 1) * step + max(width.most_taps, width.extent // width.parts))
@@ -72,10 +78,11 @@ def instructions(variant: SweepVariant, sizes: SweepSizes) -> float:
     )
     write += 0 if variant.writes_states else statistic.finish_instructions(lanes)
     results = sizes.unit_columns * variant.channels
-    row = _down_a_row(variant, depth, height, sizes.unit_rows, elements) + _along_a_row(
-        variant, width, sizes.unit_columns
+    row = (
+        ROW
+        + _down_a_row(variant, depth, height, sizes.unit_rows, elements)
+        + _along_a_row(variant, width, sizes.unit_columns)
     )
     row += math.ceil(results / lanes) * write + last_write * (results % lanes > 0)
     *slices, bands, spans = sizes.grid()
-    total: float = math.prod(slices) * spans * (bands * UNIT + height.out * row)
-    return total
+    return nanoseconds(math.prod(slices) * spans * (bands * UNIT + height.out * row), tensors, SCATTERING)

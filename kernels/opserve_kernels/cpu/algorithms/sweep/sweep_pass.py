@@ -16,9 +16,8 @@ from ...jit.machine import machine
 from ...jit.packing import Packed, aligned_address_of
 from ...statistics.base import MOST_SHORT_CHAIN, MOST_SHORT_POSITIONS, Statistic
 from ...windows import Parameters
-from ..costs import nanoseconds
 from ..schedule import Blueprint
-from .cost import instructions
+from .cost import cost_of
 from .dimensions import Dimension, arranged
 from .kernel import write_sweep_kernel
 from .rows import passes_for
@@ -168,7 +167,7 @@ class SweepPass:
                 variant = replace(variant, statistic=replace(statistic, long_chains=True))
             cut = _with_units(variant, sizes)
             scratch = TensorSpec([_scratch_bytes(variant, cut)], "uint8")
-            return nanoseconds(instructions(variant, cut), [*tensors, scratch]), variant, cut
+            return cost_of(variant, cut, [*tensors, scratch]), variant, cut
 
         ways = [
             planned(along, down)
