@@ -58,14 +58,15 @@ bench-ray: $(RAY_VENV)/.installed-ray
 bench: $(VENV)/.group-parity $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.chooser
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.starts
 	$(BIN)/python -m benchmarks.volumes
 
 bench-load: $(VENV)/.group-test
-	$(BIN)/python -m benchmarks.stalls
-	$(BIN)/python -m benchmarks.dear_requests
+	$(BIN)/python -m harness.stalls
+	$(BIN)/python -m harness.dear_requests
 	$(BIN)/python -m benchmarks.flood
 
 bench-gpu: $(VENV)/.group-parity $(VENV)/.extra-$(GPU_EXTRA)

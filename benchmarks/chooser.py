@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import opserve_kernels as ok
-from benchmarks.timing import interleaved, print_header, processor, table_row
+from harness.timing import interleaved, print_header, processor, table_row
 from opserve_core.operators import OPERATORS
 from opserve_core.problem import Problem
 from opserve_kernels.cpu.backend import CpuBackend

@@ -23,7 +23,7 @@ import torch.nn.functional as F
 
 import opserve_kernels as ok
 from benchmarks.layers import AVERAGES, LAYERS, ONE_INPUT, Layer
-from benchmarks.timing import interleaved, print_header, processor, summary, table_row, wall_seconds
+from harness.timing import interleaved, print_header, processor, summary, table_row, wall_seconds
 
 SECTIONS = ["row-major", "averages", "one-input", "channels-last", "other", "backward"]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}

@@ -9,7 +9,6 @@ It starts its own server with default settings, and fails if a bound is broken. 
 import argparse
 import collections
 import http.client
-import re
 import statistics
 import sys
 import time
@@ -20,17 +19,13 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.calls import assert_serves, http_client
+from harness.probe import memory
+from harness.server import Server, running_server
 from opserve_core import wire
-from tests.server import Server, running_server
-from tests.service.calls import assert_serves, http_client
 
 MOST_RESIDENT_BYTES = 1.5e9
 MOST_SMALL_SECONDS = 0.5
-
-
-def memory(server: Server, field: str) -> int:
-    """Resident bytes: VmRSS now, or VmHWM at their peak."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0])
 
 
 class Pooling:

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 
 import opserve_kernels as ok
 from benchmarks.layers import LAYERS, Layer
-from benchmarks.timing import interleaved, print_header, processor, summary, table_row
+from harness.server import running_server
+from harness.timing import interleaved, print_header, processor, summary, table_row
 from opserve_client import Client
 from opserve_kernels.cuda.discovery import discover
 from opserve_kernels.cuda.library import import_cupy
-from tests.server import running_server
 
 CALLS_PER_TIMING = 5  # queued back to back, so that Python's share hides behind the previous kernel
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}

@@ -15,7 +15,7 @@ import tensorstore
 from scipy import ndimage
 
 import opserve_kernels as ok
-from benchmarks.timing import interleaved, print_header, processor, summary, table_row, wall_seconds
+from harness.timing import interleaved, print_header, processor, summary, table_row, wall_seconds
 
 INPUTS = {
     "grey": ((3000, 4000), "HW"),

@@ -11,8 +11,8 @@ import statistics
 import torch
 
 import opserve_kernels
-from benchmarks.models import MODELS
-from benchmarks.timing import print_header, processor, summary, table_row, wall_seconds
+from harness.models import MODELS
+from harness.timing import print_header, processor, summary, table_row, wall_seconds
 from opserve_client.torch import convert
 
 USES = {"batch 1": (1, False), "batch 8": (8, False), "training, batch 4": (4, True)}

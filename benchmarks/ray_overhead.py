@@ -6,9 +6,9 @@ import functools
 import numpy as np
 
 import opserve_kernels
+from harness.ray_cluster import running_cluster
+from harness.server import running_server
 from opserve_client import Client
-from tests.ray.cluster import running_cluster
-from tests.server import running_server
 
 from .timing import interleaved, print_header, processor, table_row
 

@@ -23,9 +23,9 @@ import msgpack
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.timing import interleaved, print_header, processor, table_row
+from harness.server import running_server
+from harness.timing import interleaved, print_header, processor, table_row
 from opserve_client import AsyncClient, Client
-from tests.server import running_server
 
 SHAPES = {"8 KB": (1, 8, 16, 16), "3 MB": (1, 64, 112, 112), "51 MB": (16, 64, 112, 112)}
 

@@ -16,12 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.flood import Pooling, memory
+from benchmarks.flood import Pooling
+from harness.probe import memory
+from harness import calls, oracle
+from harness.cases import CASES, DTYPES
+from harness.server import running_server, wait_until
 from opserve_core import wire
-from tests import oracle
-from tests.server import running_server, wait_until
-from tests.service import calls
-from tests.service.test_operators import CASES, DTYPES
 
 MOST_GROWTH = 1.1
 # Each route that takes no body, and something that its reply must hold.

@@ -13,12 +13,12 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from benchmarks.timing import print_header, processor, table_row
+from harness.timing import print_header, processor, table_row
 
 # LLVM is loaded before the clock starts. A repeat of the calls is taken off, which leaves what their kernels took.
 KERNELS = """
 import numpy as np, opserve_kernels as ops, opserve_kernels.cpu.backend
-from benchmarks.timing import wall_seconds
+from harness.timing import wall_seconds
 x, weight = np.ones((1, 16, 64, 64), np.float32), np.ones((16, 1, 3, 3), np.float32)
 
 def calls():

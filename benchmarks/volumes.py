@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from benchmarks.timing import print_header, processor, table_row
-from tests.server import OPSERVE, running_server
+from harness.server import OPSERVE, running_server
+from harness.timing import print_header, processor, table_row
 
 SIDE = 9
 SCRIPT = """

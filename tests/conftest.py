@@ -23,7 +23,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def default_server():
     """One real service, with default settings, for all tests that only send it requests."""
-    from tests.server import running_server
+    from harness.server import running_server
 
     with running_server() as server:
         yield server

@@ -4,8 +4,8 @@ import contextlib
 import socket
 import subprocess
 
+from harness.server import wait_until
 from tests.programs import require
-from tests.server import wait_until
 
 CONFIGURATION = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;

@@ -15,8 +15,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from harness.server import REPOSITORY, environment
 from tests.programs import require
-from tests.server import REPOSITORY, environment
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 DOCUMENTED_URL = "http://127.0.0.1:8000"

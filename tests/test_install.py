@@ -10,8 +10,8 @@ import httpx
 import numpy as np
 import pytest
 
+from harness.server import REPOSITORY, running_server
 from opserve_client import Client
-from tests.server import REPOSITORY, running_server
 
 pytestmark = pytest.mark.install
 

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from harness.server import OPSERVE, environment, running_server
 from opserve.cli import files
 from opserve.cli.flags import parse_value
 from opserve.cli.usage import Mistake
@@ -20,7 +21,6 @@ from opserve_client import Client
 from opserve_core.operators import OPERATORS
 from opserve_kernels.api import one_off
 from tests.compare import assert_identical
-from tests.server import OPSERVE, environment, running_server
 
 X = np.array([[[1, 9, 2, 3], [4, 5, 8, 7], [6, 0, 3, 2], [1, 2, 4, 11]]], np.float32)
 POOLED, INDICES = [[[9, 8], [6, 11]]], [[[1, 6], [8, 15]]]

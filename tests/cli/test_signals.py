@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import zarr
 
+from harness.server import environment
 from tests.cli.conftest import snapshot
-from tests.server import environment
 
 # The command sends itself the signal twice, as an impatient user would, whenever it has called the given function.
 SIGNAL_AFTER = """

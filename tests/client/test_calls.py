@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import opserve_kernels
+from harness import oracle
+from harness.server import running_server
 from opserve_client import (
     AsyncClient,
     Client,
@@ -20,11 +22,9 @@ from opserve_client import (
     _dispatch,
 )
 from opserve_core.dtypes import ALL_DTYPES
-from tests import oracle
 from tests.compare import assert_identical
 from tests.deploy.tools import self_signed
 from tests.kernels.strategies import LAYOUTS, awkward_values, laid_out
-from tests.server import running_server
 
 OPERATORS = [name for name in opserve_kernels.__all__ if hasattr(getattr(opserve_kernels, name), "plan")]
 X = np.random.default_rng(0).standard_normal((2, 3, 6, 8), "float32")

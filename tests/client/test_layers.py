@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import opserve_kernels
+from harness import oracle
 from opserve_client import Client, InvalidArgumentError, adept, nn
-from tests import oracle
 from tests.compare import assert_identical
 
 ranks = pytest.mark.parametrize("rank", [1, 2, 3])

@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 
 import opserve_client
-from tests.server import REPOSITORY
+from harness.server import REPOSITORY
 
 USE_EVERYTHING = """
 import sys

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 import pytest
 
+from harness.server import environment
 from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_core.tensors import dense_strides
@@ -17,7 +18,6 @@ from opserve_kernels.cuda.source import OPTIONS, compile_variant
 from opserve_kernels.cuda.variants import source_of
 from tests import problems
 from tests.cuda.requirements import real_cupy
-from tests.server import environment
 
 
 @pytest.fixture

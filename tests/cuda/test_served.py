@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from harness.server import OPSERVE, running_server
 from opserve_client import Client, OpserveError
 from tests.compare import assert_identical
 from tests.cuda.requirements import real_gpu
-from tests.server import OPSERVE, running_server
 
 ON_THE_EMULATOR = """if True:
     from opserve.cli import main

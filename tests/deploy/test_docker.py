@@ -8,8 +8,8 @@ import tomllib
 
 import pytest
 
+from harness.server import environment, running_server, wait_until
 from tests.deploy.tools import ROOT, cache_mount, image, image_environment, output_of, self_signed, settings_from
-from tests.server import environment, running_server, wait_until
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 targets = pytest.mark.parametrize("target", ["cpu", "gpu"])

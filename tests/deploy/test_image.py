@@ -8,9 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
+from harness.server import START_SECONDS, Server, wait_until
 from opserve_client import Client
 from tests.deploy.engines import available_engine
-from tests.server import START_SECONDS, Server, wait_until
 
 pytestmark = pytest.mark.image
 
@@ -23,11 +23,11 @@ COMPILE_A_KERNEL = """
 from opserve_core.operators import OPERATORS
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda.library import import_cupy
-from opserve_kernels.cuda.schedules.operators import schedule_for
+from opserve_kernels.cuda.choose import choose
 from opserve_kernels.cuda.source import compile_variant
 
 problem = OPERATORS["maxpool2d"].problem(input=TensorSpec((8, 64, 112, 112), "float16"), kernel_size=3, stride=2)
-(launch,) = schedule_for(problem, dict.fromkeys(["input", "output", "indices"], 16), True).steps
+(launch,) = choose(problem, dict.fromkeys(["input", "output", "indices"], 16), True).steps
 cupy = import_cupy()
 cupy.cuda.compiler._get_arch_for_options_for_nvrtc = lambda _: ("-arch=sm_90", "cubin")  # there is no device to ask
 print(compile_variant(cupy, launch.variant)[1:4])

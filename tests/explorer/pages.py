@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from tests.server import environment
+from harness.server import environment
 
 
 def settle(page):

@@ -6,9 +6,9 @@ import itertools
 import numpy as np
 import pytest
 
+from harness.server import running_server
 from tests.explorer.pages import choose, drop, grid, last_picture, marked, run_copied, settle, values
 from tests.proxy import behind_nginx
-from tests.server import running_server
 
 pytestmark = pytest.mark.browser
 

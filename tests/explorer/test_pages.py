@@ -4,9 +4,9 @@ import httpx
 import numpy as np
 import pytest
 
+from harness.server import running_server
 from opserve_core.operators import OPERATORS
 from tests.explorer.pages import choose, drop, grid, last_picture, marked, run_copied, settle, values
-from tests.server import running_server
 
 pytestmark = pytest.mark.browser
 

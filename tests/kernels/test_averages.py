@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import oracle
 from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_kernels import ArgumentError, TensorSpec
-from tests import oracle, problems
+from tests import problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.kernels import strategies as some
 from tests.kernels.backends import run

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 import opserve_kernels
+from harness.server import environment
 from opserve_kernels.cuda.source import compile_variant
 from opserve_kernels.cuda.variants import Variant
 from opserve_kernels.runtime import disk_cache
 from opserve_kernels.runtime.disk_cache import stored_or_compiled
 from tests.cuda.requirements import real_cupy
-from tests.server import environment
 
 # Prints how many kernels LLVM compiled, then a digest of the results.
 CALLS = """

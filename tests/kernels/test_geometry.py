@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness import oracle
 from opserve_kernels import ArgumentError, TensorSpec
-from tests import oracle, problems
+from tests import problems
 
 X, INDICES = TensorSpec((1, 2, 5, 6)), TensorSpec((1, 2, 5, 6), "int64")
 WEIGHT = TensorSpec((2, 1, 3, 3))

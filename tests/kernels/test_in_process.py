@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opserve_kernels as ok
-from tests import oracle
+from harness import oracle
 from tests.compare import assert_identical
 from tests.kernels.strategies import LAYOUTS, laid_out
 

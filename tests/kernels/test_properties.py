@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import oracle
 from opserve_kernels import ArgumentError
-from tests import oracle, problems
+from tests import problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.kernels import strategies as some
 from tests.kernels.backends import run

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 
 import opserve_client.torch as ours
 import opserve_kernels
-from benchmarks.models import MODELS
+from harness.models import MODELS
 from opserve_client import AsyncClient, InvalidArgumentError
 from opserve_client.torch import convert
 

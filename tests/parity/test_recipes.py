@@ -15,8 +15,8 @@ from scipy import ndimage
 from skimage import data, measure
 
 import opserve_kernels
+from harness.server import REPOSITORY
 from opserve_core.operators import OPERATORS
-from tests.server import REPOSITORY
 
 pytestmark = pytest.mark.parity
 

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opserve_client.torch as ours
 import opserve_kernels
+from harness.server import running_server
 from opserve_client import Client, InvalidArgumentError
 from opserve_client.torch import convert
 from tests.cuda.requirements import real_gpu
-from tests.server import running_server
 
 pytestmark = pytest.mark.parity
 

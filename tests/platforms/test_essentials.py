@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import opserve_kernels
+from harness.server import running_server
 from opserve_client import Client
 from opserve_kernels.testing import assert_correct
-from tests.server import running_server
 
 IMAGES = (1, 7, 70, 90)  # large enough to get kernels of their own
 

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
+from harness.server import OPSERVE, environment
 from opserve_kernels.testing import assert_correct
-from tests.server import OPSERVE, environment
 
 
 def test_a_second_process_runs_the_first_ones_kernels(tmp_path):

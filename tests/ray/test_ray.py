@@ -7,10 +7,10 @@ import httpx
 import numpy as np
 import pytest
 
+from harness.ray_cluster import running_cluster
+from harness.server import wait_until
 from opserve_client import Client, InvalidArgumentError, UnauthorizedError
 from tests.compare import assert_identical
-from tests.ray.cluster import running_cluster
-from tests.server import wait_until
 
 KEY = "sesame"
 CALLERS = 8

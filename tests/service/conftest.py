@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server import running_server
+from harness.server import running_server
 
 FAULTY = (sys.executable, "-m", "tests.service.faulty")
 

@@ -6,8 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.server import REPOSITORY, environment, wait_until
-from tests.service.calls import (
+from harness.calls import (
     SMALL,
     assert_refused,
     assert_serves,
@@ -19,6 +18,7 @@ from tests.service.calls import (
     results,
     sample,
 )
+from harness.server import REPOSITORY, environment, wait_until
 from tests.service.test_pipeline import POOL, REQUEST, UP
 
 HEAVY = {"input": sample((1, 64, 64)), "kernel_size": 9, "stride": 1}

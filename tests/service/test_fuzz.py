@@ -1,9 +1,9 @@
-"""Short, seeded runs of the fuzzers in benchmarks/."""
+"""Short, seeded runs of the fuzzers in harness/."""
 
 import pytest
 
-from benchmarks import dear_requests, fuzz
-from tests.server import running_server
+from harness import dear_requests, fuzz
+from harness.server import running_server
 
 
 @pytest.fixture(scope="module")

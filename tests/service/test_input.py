@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from tests.service.calls import (
+from harness.calls import (
     JSON,
     MSGPACK,
     SMALL,

@@ -5,8 +5,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.server import running_server
-from tests.service.calls import (
+from harness.calls import (
     MSGPACK,
     SMALL,
     assert_invalid,
@@ -26,6 +25,7 @@ from tests.service.calls import (
     sample,
     send,
 )
+from harness.server import running_server
 
 MIB = 1 << 20
 ONE = sample((1, 1, 1, 1))

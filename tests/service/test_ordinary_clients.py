@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import opserve_kernels as ok
+from harness.calls import JSON, MSGPACK, header, http_client
+from harness.server import running_server
 from opserve_client import Client
 from tests.proxy import behind_nginx
-from tests.server import running_server
-from tests.service.calls import JSON, MSGPACK, header, http_client
 
 SMALL = {"input": header((1, 4), data=[1, 2, 3, 4]), "kernel_size": 2}
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)

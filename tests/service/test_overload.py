@@ -5,8 +5,7 @@ import time
 
 import pytest
 
-from tests.server import wait_until
-from tests.service.calls import (
+from harness.calls import (
     MSGPACK,
     assert_refused,
     assert_serves,
@@ -22,6 +21,7 @@ from tests.service.calls import (
     sample,
     send,
 )
+from harness.server import wait_until
 
 MIB = 1 << 20
 ONE = sample((1, 1, 1, 1))

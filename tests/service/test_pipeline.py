@@ -1,11 +1,11 @@
 import pytest
 
+from harness import oracle
+from harness.calls import FORMS, assert_invalid, assert_refused, call, header, post, sample
 from opserve.engine.cost import Allowance
 from opserve.requests.planning import Planner
 from opserve.settings import Settings
-from tests import oracle
 from tests.compare import assert_identical
-from tests.service.calls import FORMS, assert_invalid, assert_refused, call, header, post, sample
 
 X, W = sample((2, 3, 6, 8)), sample((3, 1, 3, 3), seed=1)
 CONV = {"name": "conv", "op": "depthwise_conv2d", "input": "x", "weight": "w", "padding": 1}

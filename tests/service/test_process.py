@@ -10,11 +10,7 @@ import httpx
 import pytest
 from starlette.testclient import TestClient
 
-from opserve.hosts.uvicorn.server import warn_if_open
-from opserve.http.app import create_app
-from opserve.settings import Settings, flag
-from tests.server import OPSERVE, REPOSITORY, environment, running_server, wait_until
-from tests.service.calls import (
+from harness.calls import (
     MSGPACK,
     SMALL,
     assert_refused,
@@ -29,6 +25,10 @@ from tests.service.calls import (
     sample,
     to_wire,
 )
+from harness.server import OPSERVE, REPOSITORY, environment, running_server, wait_until
+from opserve.hosts.uvicorn.server import warn_if_open
+from opserve.http.app import create_app
+from opserve.settings import Settings, flag
 
 NUMPY = {"OPSERVE_CPU_BACKEND": "numpy"}
 HELD = {"input": sample((1, 200, 200)), "kernel_size": 2, "device": "cpu"}

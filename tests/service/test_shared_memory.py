@@ -18,11 +18,11 @@ import tritonclient.http as triton
 from tritonclient.utils import shared_memory as triton_memory
 
 import opserve_kernels as ok
+from harness.calls import header, http_client, sample
+from harness.server import environment, running_server, wait_until
 from opserve_client import AsyncClient, Client, InvalidArgumentError, OpserveError
 from tests.compare import assert_identical
 from tests.programs import require
-from tests.server import environment, running_server, wait_until
-from tests.service.calls import header, http_client, sample
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

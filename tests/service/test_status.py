@@ -5,8 +5,8 @@ import re
 import jsonschema
 import pytest
 
-from tests.service.calls import JSON, MSGPACK, SMALL, http_client, message_of, metric, pack, post, send
-from tests.service.test_operators import CASES
+from harness.calls import JSON, MSGPACK, SMALL, http_client, message_of, metric, pack, post, send
+from harness.cases import CASES
 
 
 @pytest.fixture(scope="module")

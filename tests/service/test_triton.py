@@ -7,10 +7,10 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests import oracle
+from harness import oracle
+from harness.calls import SMALL, assert_invalid, assert_refused, sample, send
+from harness.cases import CASES, DTYPES
 from tests.compare import assert_identical
-from tests.service.calls import SMALL, assert_invalid, assert_refused, sample, send
-from tests.service.test_operators import CASES, DTYPES
 
 X = sample((2, 3, 6, 7))
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import calls
+from harness.oracle import as_result
 from opserve_core import wire
 from opserve_core.dtypes import DTYPES
 from tests.compare import assert_identical
-from tests.oracle import as_result
-from tests.service import calls
 
 MEDIA_TYPES = [wire.JSON, wire.MSGPACK]
 VIEWS = {

@@ -16,12 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opserve_kernels
+from harness.server import running_server
 from opserve_client import AsyncClient, Client, InvalidArgumentError, TooLargeError, UnauthorizedError
 from opserve_core.splitting.threads import PIECES_AT_ONCE
 from opserve_core.tensors import TensorSpec, live_strides
 from tests.client.conftest import connect, no_ambient_settings  # noqa: F401
 from tests.compare import assert_identical
-from tests.server import running_server
 from tests.splitting.calls import FAMILIES, assert_same_results, calls
 
 LIMITS = {"max_body_bytes": 40_000, "max_output_bytes": 60_000, "max_work": 1_000_000}

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import opserve_kernels
+from harness.namespace import require_loopback_only
+from harness.server import running_server, wait_until
 from opserve_client import Client
 from opserve_client.dask import lazy
 from tests.compare import assert_identical
-from tests.namespace import require_loopback_only
-from tests.server import running_server, wait_until
 
 pytestmark = pytest.mark.cluster
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.namespace import require_loopback_only
-from tests.server import START_SECONDS, Server, environment, wait_until
+from harness.namespace import require_loopback_only
+from harness.server import START_SECONDS, Server, environment, wait_until
 
 # Without these, and the bootstrap file below, Ray's start looks up the node's address and asks cloud metadata servers.
 OFFLINE = {

@@ -1,6 +1,6 @@
 """Valid requests that are cheap to send and dear to run: broadcast tensors, and extreme shapes and windows.
 
-python -m benchmarks.dear_requests [--requests 400] [--seed 0]
+python -m harness.dear_requests [--requests 400] [--seed 0]
 
 It starts its own server with default settings. A client waits briefly for each reply, then hangs up. It fails on a
 500, on a probe or a small request that takes over 0.1 s, and on work that goes on for a second after the hang-up.
@@ -13,10 +13,10 @@ import random
 import sys
 from typing import Any, NamedTuple
 
-from benchmarks.probe import probing, seconds_until_idle
-from benchmarks.stalls import MOST_PROBE_SECONDS, MOST_STOP_SECONDS, pipeline, repeated
-from tests.server import Server, running_server
-from tests.service import calls
+from harness import calls
+from harness.probe import probing, seconds_until_idle
+from harness.server import Server, running_server
+from harness.stalls import MOST_PROBE_SECONDS, MOST_STOP_SECONDS, pipeline, repeated
 
 PATIENCE_SECONDS = 0.4
 DTYPES = ("float32", "float32", "float16", "float64")

@@ -1,6 +1,6 @@
 """Callers who try to hold up the rest, each against a new server with default settings.
 
-python -m benchmarks.stalls [--only TEXT]
+python -m harness.stalls [--only TEXT]
 
 Beside each, a probe and a small request must stay under 0.1 s, and a 2 MB request must be served at its first try.
 Once the caller has left, the server must be idle within a second. It needs Linux, for /proc.
@@ -19,11 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.flood import memory
-from benchmarks.probe import probing, seconds_until_idle
-from benchmarks.timing import print_header, table_row, wall_seconds
-from tests.server import Server, running_server
-from tests.service import calls
+from harness import calls
+from harness.probe import memory, probing, seconds_until_idle
+from harness.server import Server, running_server
+from harness.timing import print_header, table_row, wall_seconds
 
 MIB = 1 << 20
 MOST_PROBE_SECONDS, MOST_STOP_SECONDS = 0.1, 1.0

@@ -1,16 +1,18 @@
 """A bystander: what a server's other callers see while something is done to it."""
 
+import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from threading import Event
 
 import psutil
 
-from tests.server import Server
-from tests.service.calls import assert_serves, http_client
+from harness.calls import assert_serves, http_client
+from harness.server import Server
 
 PAUSE_SECONDS = 0.02
 IDLE_SHARE = 0.3  # of one core
@@ -58,3 +60,8 @@ def seconds_until_idle(server: Server) -> float:
         waited = time.perf_counter() - started
         if process.cpu_percent(0.1) < 100 * IDLE_SHARE:
             return waited
+
+
+def memory(server: Server, field: str) -> int:
+    """Resident bytes: VmRSS now, or VmHWM at their peak."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0])

@@ -1,7 +1,7 @@
 """Bad bodies: valid requests in each format, with their values or their bytes mutated.
 
-python -m benchmarks.fuzz [--refusals 100000] [--seed 0]
-python -m benchmarks.fuzz --schemathesis [--examples 100]      requests drawn from the OpenAPI document
+python -m harness.fuzz [--refusals 100000] [--seed 0]
+python -m harness.fuzz --schemathesis [--examples 100]      requests drawn from the OpenAPI document
 
 It starts its own server. It fails on any reply that is neither a readable 200 nor a 4xx with the error envelope, on
 one that takes over a minute, and on an error in the log.
@@ -21,12 +21,12 @@ from typing import Any
 
 import msgpack
 
+from harness import calls
+from harness.server import running_server
 from opserve.http.triton.models import DATATYPES
 from opserve.requests import pipelines
 from opserve.requests.schemas import request_model
 from opserve_core.operators import OPERATORS
-from tests.server import running_server
-from tests.service import calls
 
 # Small limits, so that the mutations which happen to be valid stay quick.
 SERVER_FLAGS = (
