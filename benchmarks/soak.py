@@ -17,9 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.flood import Pooling
-from harness.probe import memory
 from harness import calls, oracle
 from harness.cases import CASES, DTYPES
+from harness.probe import memory
 from harness.server import running_server, wait_until
 from opserve_core import wire
 

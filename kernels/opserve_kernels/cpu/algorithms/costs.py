@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from opserve_core.dtypes import FLOAT_DTYPES, Dtype
 from opserve_core.tensors import TensorSpec
 
-from ..jit.elements import takes_masks
 from ..jit.machine import machine
 
 INSTRUCTION_NANOSECONDS = 0.145
@@ -18,15 +17,15 @@ BYTE_NANOSECONDS = 0.04  # read or written
 CACHE_BYTES = 2 << 20
 # In instructions:
 LOOP = 6  # starting one
-COPY = 45  # of some lanes through the stack
-LANE = 2.5  # read or written alone
+COPY = 30  # of some lanes through the stack
+LANE = 4  # read or written alone
 
 
 def access(dtype: Dtype, lanes: int, spacing: int, *, masked: bool = False) -> float:
     """Instructions to read or write lanes that are `spacing` elements apart, as `Element` does."""
     if not spacing:
         return LANE * lanes
-    if masked and not takes_masks(dtype):
+    if masked and dtype.itemsize < 4 and not machine().masks_are_free:
         return COPY
     widening = machine().registers_for(4 * lanes) * 2 * (dtype in FLOAT_DTYPES and dtype.itemsize == 2)
     return machine().registers_for(lanes * spacing * dtype.itemsize) * min(2, spacing) + widening + masked

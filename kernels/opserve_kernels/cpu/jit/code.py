@@ -322,10 +322,6 @@ class Code:
     def clear(self, address: Value, count: Value) -> None:
         self.call("memset", ir.VoidType(), [POINTER, I64], address.cast("inttoptr", POINTER), I8(0), count, BIT(0))
 
-    def copy(self, target: Value, source: Value, count: Value) -> None:
-        pointers = (address.cast("inttoptr", POINTER) for address in (target, source))
-        self.call("memcpy", ir.VoidType(), [POINTER, POINTER, I64], *pointers, count, BIT(0))
-
     def prefetch(self, address: Value, *, write: bool = False) -> None:
         locality, data = I32(3 if write else 2), I32(1)
         self.call(

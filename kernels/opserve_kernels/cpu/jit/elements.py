@@ -19,9 +19,9 @@ class Spacings(NamedTuple):
     indices: int
 
 
-def takes_masks(dtype: np.dtype[Any]) -> bool:
+def takes_masks(dtype: np.dtype[Any], lanes: int) -> bool:
     """Whether a masked access is fast. LLVM would else unroll it into a branch for each of many lanes."""
-    return dtype.itemsize >= 4 or machine().masks_are_free
+    return dtype.itemsize >= 4 or lanes <= 8 or machine().masks_are_free
 
 
 class Element:
@@ -76,7 +76,7 @@ class Element:
             return self.widen(code.load(address, self.stored, lanes))
         if not spacing and self.size >= 4:
             return self.gather(code.vector(I64, range(lanes)) * pitch + address, mask, fill)
-        if spacing and takes_masks(self.dtype):
+        if spacing and takes_masks(self.dtype, lanes * spacing):
             stored = code.load_masked(address, _spaced(mask, spacing), self.raw(fill, lanes * spacing))
             return self.widen(stored.pick(range(0, lanes * spacing, spacing)))
         cells = Variable(self.raw(fill, lanes))
@@ -100,7 +100,7 @@ class Element:
                 with whole:
                     code.store(address, stored)
                 with partial:
-                    if spacing and takes_masks(self.dtype):
+                    if spacing and takes_masks(self.dtype, mask.lanes * spacing):
                         code.store_masked(address, _spaced(mask, spacing), _spaced(stored, spacing))
                     else:
                         self._copy_lanes(mask, spacing, pitch, address, self._staged(stored), is_read=False)
@@ -117,12 +117,19 @@ class Element:
             in_tensor, on_stack = tensor + lane * (spacing * self.size or pitch), stack + lane * self.size
             return (on_stack, in_tensor) if is_read else (in_tensor, on_stack)
 
-        if spacing == 1:
-            code.copy(*ends(first), (end - first).max(0) * self.size)
-            return
-        with code.loop(first, end) as lane:
+        def copy(lane: Value, count: int) -> None:
             target, source = ends(lane)
-            code.store(target, code.load(source, self.stored))
+            code.store(target, code.load(source, self.stored, count))
+
+        if spacing != 1:
+            with code.loop(first, end) as lane:
+                copy(lane, 1)
+            return
+        # Not all lanes are taken, so two copies of some power of two, which may overlap, cover them.
+        for count in (1 << bit for bit in range((mask.lanes - 1).bit_length())):
+            with code.when((end - first - count).within(count)):
+                copy(first, count)
+                copy(end - count, count)
 
 
 def _spaced(vector: Value, spacing: int) -> Value:

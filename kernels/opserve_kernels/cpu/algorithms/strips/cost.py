@@ -32,7 +32,7 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
         tall, wide = variant.tile.window[1:]
         read = access(variant.dtype, lanes, 1 if variant.across_channels else width.stride) + 1
         read += variant.vectors * sum(map(wide.may_pad, wide.offsets)) / wide.kernel
-        source_row = ROW + width.kernel * read + (width.kernel * merge if statistic else 0)
+        source_row = ROW * width.stride + width.kernel * read + (width.kernel * merge if statistic else 0)
         new_rows = min(height.kernel, tall.extent - tall.carried_rows)
         merges = height.kernel * (1 if statistic else width.kernel)
         row = depth.kernel * (new_rows * source_row + merges * merge) + finish
@@ -43,7 +43,7 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
         real_taps = math.prod(min(axis.kernel, axis.size) for axis in (depth, height))
         real_taps *= min(width.kernel, width.size + lanes * width.stride)
         taps = real_taps if statistic else taps_per_window(sizes.axes)
-        tap = (GENERAL_TAP + read) / variant.sums_at_once + merge
+        tap = (GENERAL_TAP * (1 + has_own_columns) + read) / variant.sums_at_once + merge
         row, first_rows = 2 * LOOP + taps / width.kernel * LOOP + taps * tap + finish, 0
     strips *= sizes.batch * sizes.multiplier * depth.out * (width.out if variant.across_channels else sizes.channels)
     instructions = strips * (math.ceil(height.out / sizes.unit_rows) * (STRIP + first_rows) + height.out * row)

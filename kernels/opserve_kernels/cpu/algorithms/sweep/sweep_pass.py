@@ -87,7 +87,13 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     has_suffixes = slides and not variant.statistic.can_subtract
     suffixes = min(height.most_taps, math.ceil(height.size / height.dilation)) if has_suffixes else 0
     cell_bytes = sum(part.itemsize for part in variant.statistic.parts) * variant.channels
-    live_rows = min(16, down.rows * down.slices + 2 * down.windows - 1) if down.windows > 1 else 8 if slides else 4
+    live_rows = (
+        min(16, down.rows * down.slices + 2 * down.windows - 1)
+        if down.windows > 1
+        else 8
+        if slides or height.out == 1
+        else 4
+    )
     row_cells = min(LIVE_BYTES / live_rows, SUFFIX_BYTES / max(1, suffixes)) / cell_bytes
     shared_cells = max(0, width.span - _step(width))
     cells = max(row_cells - shared_cells, (LEAST_UNIT_WINDOWS - 1) * shared_cells)
@@ -102,6 +108,12 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     lines = math.ceil((buffered_cells * variant.channels + SPARE_STATES) / CACHE_LINE)
     length = (lines | 1) * CACHE_LINE  # an odd number spreads the buffers over the cache's sets
     buffers = Buffer.MERGED + down.windows + suffixes
+    if height == Axis():  # what is prefetched as the next row is then the next unit
+        source, target = (
+            (*steps[:3], steps[4] * int(columns * by), steps[4])
+            for steps, by in ((sizes.source, _step(width)), (sizes.target, 1))
+        )
+        sizes = replace(sizes, source=source, target=target)
     return replace(sizes, unit_rows=rows, unit_columns=columns, buffer_length=length, buffers=buffers)
 
 
