@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .errors import ArgumentError
 
-_MASKED = "is masked, and its hidden cells would count; give them a value first, as .filled(np.nan) does"
+_MASKED = "is masked, and its hidden cells would count; give .filled(value), and that value as nodata"
 _HAS_UNIT = "has a unit, which the result would lose; give its bare numbers (.value or .magnitude)"
 _SPARSE = "is sparse; make it dense first"
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from .data_formats import DataFormat, channels_first
+from .footprints import Footprint, taps_in
+from .missing import Missing
 from .padding_modes import PaddingMode
 from .tensors import Array, TensorSpec
 from .windows import Axis
@@ -40,6 +42,12 @@ class Problem:
     taps: int  # the arithmetic that it takes: for a window, outputs x taps
     padding_mode: PaddingMode
     divisor: Divisor
+    footprint: Footprint | None  # over the axes; None is the whole box
+    missing: Missing | None
+
+    @property
+    def taps_per_window(self) -> int:
+        return taps_in(self.axes, self.footprint)
 
     @property
     def output_bytes(self) -> int:

@@ -160,7 +160,7 @@ def count_windows(size: Any, axis: Axis, ceil_mode: bool) -> Any:
     """Along an input of this length. It only adds and divides, so the length may be a compiler's symbol."""
     room = axis.after - axis.extent
     if ceil_mode:
-        room = min(room + axis.stride - 1, -1)  # a window may hang over the end, but not start past it
+        room = max(room, min(room + axis.stride - 1, -1))  # a window may hang over the end, but not start past it
     return (size + axis.before + room) // axis.stride + 1
 
 
@@ -188,10 +188,13 @@ def window_axes(
     padding: object,
     dilation: object,
     *,
-    pooling: bool,
+    needs_real_cells: bool,
     ceil_mode: bool = False,
 ) -> tuple[Axis, ...]:
-    """Check a window against the input's spatial `sizes`, and count its positions on each axis."""
+    """Check a window against the input's spatial `sizes`, and count its positions on each axis.
+
+    Where padding holds no cells, each window `needs_real_cells`.
+    """
     names = AXIS_NAMES[len(sizes)]
     dilations = per_axis(1 if dilation is None else dilation, "dilation", len(sizes))
     bare = [Axis(*fields) for fields in zip(sizes, kernel, stride, dilations, strict=True)]
@@ -205,10 +208,10 @@ def window_axes(
                 "dilation",
             )
         axis = replace(axis, before=before, after=after)
-        if pooling:
+        if needs_real_cells:
             _check_pool_padding(axis, name, plain)
         axis = replace(axis, out=_checked_count(axis, name, ceil_mode))
-        if pooling and _has_empty_window(axis):
+        if needs_real_cells and _has_empty_window(axis):
             raise ArgumentError(
                 f"dilation {axis.dilation} steps over the input's whole {name} of {axis.size}, so a window holds "
                 "only padding; use less dilation or padding",
@@ -219,11 +222,26 @@ def window_axes(
 
 
 def pooling_axes(
-    sizes: Sequence[int], kernel_size: object, stride: object, padding: object, dilation: object, ceil_mode: object
+    sizes: Sequence[int],
+    kernel_size: object,
+    stride: object,
+    padding: object,
+    dilation: object,
+    ceil_mode: object,
+    *,
+    counts_padding: bool = False,
 ) -> tuple[Axis, ...]:
     kernel = per_axis(kernel_size, "kernel_size", len(sizes))
     steps = stride_or_kernel(stride, kernel)
-    return window_axes(sizes, kernel, steps, padding, dilation, pooling=True, ceil_mode=flag(ceil_mode, "ceil_mode"))
+    return window_axes(
+        sizes,
+        kernel,
+        steps,
+        padding,
+        dilation,
+        needs_real_cells=not counts_padding,
+        ceil_mode=flag(ceil_mode, "ceil_mode"),
+    )
 
 
 def adaptive_axes(sizes: Sequence[int], output_size: object) -> tuple[Axis, ...]:

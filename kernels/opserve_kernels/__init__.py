@@ -9,6 +9,7 @@ from opserve_core.operators import averages as _averages
 from opserve_core.operators import depthwise_conv as _conv
 from opserve_core.operators import extremes as _extremes
 from opserve_core.operators import max_unpool as _unpool
+from opserve_core.operators import ranks as _ranks
 from opserve_core.tensors import TensorSpec
 
 from .api import guest as _guest  # noqa: F401
@@ -24,6 +25,8 @@ avg_pool1d, avg_pool2d, avg_pool3d = _at_each_rank(_averages.AvgPool)
 min_pool1d, min_pool2d, min_pool3d = _at_each_rank(_extremes.MinPool[bool])
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _at_each_rank(_extremes.AdaptiveMaxPool[bool])
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _at_each_rank(_averages.AdaptiveAvgPool)
+median_pool1d, median_pool2d, median_pool3d = _at_each_rank(_ranks.MedianPool)
+mode_pool1d, mode_pool2d, mode_pool3d = _at_each_rank(_ranks.ModePool)
 max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = _at_each_rank(_extremes.MaxPoolBackward)
 max_unpool1d_backward, max_unpool2d_backward, max_unpool3d_backward = _at_each_rank(_unpool.MaxUnpoolBackward)
 depthwise_conv1d_backward, depthwise_conv2d_backward, depthwise_conv3d_backward = _at_each_rank(

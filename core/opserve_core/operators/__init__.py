@@ -8,6 +8,7 @@ from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from .extremes import AdaptiveMaxPool, AdaptiveMaxPoolBackward, MaxPool, MaxPoolBackward, MinPool, MinPoolBackward
 from .functions import FunctionMaker, One, Submit, Three, Two
 from .max_unpool import MaxUnpool, MaxUnpoolBackward
+from .ranks import MedianPool, ModePool
 
 _No: TypeAlias = Literal[False]
 _Yes: TypeAlias = Literal[True]
@@ -31,6 +32,8 @@ class Operators(Generic[One, Two, Three]):
             AdaptiveMaxPool[_No], AdaptiveMaxPool[_Yes], AdaptiveMaxPool[bool]
         )
         self.adaptive_avg_pool1d, self.adaptive_avg_pool2d, self.adaptive_avg_pool3d = make.one_result(AdaptiveAvgPool)
+        self.median_pool1d, self.median_pool2d, self.median_pool3d = make.one_result(MedianPool)
+        self.mode_pool1d, self.mode_pool2d, self.mode_pool3d = make.one_result(ModePool)
         self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = make.one_result(MaxPoolBackward)
         self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = make.one_result(
             MaxUnpoolBackward

@@ -10,6 +10,7 @@ import numpy as np
 from ..arguments import flag, integer
 from ..dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype
 from ..errors import ArgumentError
+from ..footprints import taps_in
 from ..problem import Divisor
 from ..windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
 from . import fields
@@ -17,6 +18,7 @@ from .call import Call, Work
 from .checks import check_shape, checked_input_shape
 from .examples import counting
 from .fields import BOOLEAN, About
+from .pooling import Pooling, StridedPooling, Window
 
 # Integers are summed exactly, in 64 bits.
 AVERAGED_DTYPES = (*FLOAT_DTYPES, *(dtype for dtype in INTEGER_DTYPES if dtype.itemsize <= 4))
@@ -37,35 +39,20 @@ def _divisor(count_include_pad: object, divisor_override: object) -> Divisor:
     return Divisor(fixed, counts_padding)
 
 
-def _with_fixed_count(divisor: Divisor, axes: Sequence[Axis]) -> Divisor:
-    """Where every window counts the same number of cells, kernels need not count them."""
+def _checked_divisor(divisor: Divisor, window: Window, dtype: Dtype, field: str) -> Divisor:
+    """Where every window counts the same number of cells it is fixed, and kernels need not count them."""
+    cells = taps_in(window.axes, window.footprint)
+    if cells > (most := 2**63 // (1 if dtype in FLOAT_DTYPES else np.iinfo(dtype).max + 1) - 1):
+        raise ArgumentError(f"{field} gives a window of {cells} cells; an average of {dtype} takes {most}", field)
+    if window.padding_mode:
+        divisor = divisor._replace(counts_padding=True)
 
     def counts_whole_windows(axis: Axis) -> bool:
         return axis.overhang <= axis.after if divisor.counts_padding else not (axis.before or axis.overhang)
 
-    if divisor.fixed or is_uneven(axes) or not all(map(counts_whole_windows, axes)):
+    if divisor.fixed or window.missing or is_uneven(window.axes) or not all(map(counts_whole_windows, window.axes)):
         return divisor
-    return divisor._replace(fixed=taps_per_window(axes))
-
-
-def _check_window_size(axes: Sequence[Axis], dtype: Dtype, field: str) -> None:
-    most = 2**63 // (1 if dtype in FLOAT_DTYPES else np.iinfo(dtype).max + 1) - 1
-    if (cells := taps_per_window(axes)) > most:
-        raise ArgumentError(f"{field} gives a window of {cells} cells; an average of {dtype} takes {most}", field)
-
-
-def _fixed_windows(
-    call: "AvgPool | AvgPoolBackward", sizes: Sequence[int], dtype: Dtype
-) -> tuple[tuple[Axis, ...], Divisor]:
-    axes = pooling_axes(sizes, call.kernel_size, call.stride, call.padding, 1, call.ceil_mode)
-    _check_window_size(axes, dtype, "kernel_size")
-    return axes, _with_fixed_count(_divisor(call.count_include_pad, call.divisor_override), axes)
-
-
-def _adaptive_windows(sizes: Sequence[int], output_size: object, dtype: Dtype) -> tuple[tuple[Axis, ...], Divisor]:
-    axes = adaptive_axes(sizes, output_size)
-    _check_window_size(axes, dtype, "output_size")
-    return axes, _with_fixed_count(Divisor(), axes)
+    return divisor._replace(fixed=cells)
 
 
 @dataclass
@@ -109,7 +96,9 @@ class AvgPoolBackward(AverageBackward):
     divisor_override: DivisorOverride = None
 
     def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
-        return _fixed_windows(self, sizes, self.grad_output.dtype)
+        axes = pooling_axes(sizes, self.kernel_size, self.stride, self.padding, 1, self.ceil_mode)
+        divisor = _divisor(self.count_include_pad, self.divisor_override)
+        return axes, _checked_divisor(divisor, Window(axes), self.grad_output.dtype, "kernel_size")
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:
@@ -123,46 +112,33 @@ class AdaptiveAvgPoolBackward(AverageBackward):
     summary = "The gradient of {}d adaptive average pooling"
 
     def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
-        return _adaptive_windows(sizes, outs, self.grad_output.dtype)
+        axes = adaptive_axes(sizes, outs)
+        return axes, _checked_divisor(Divisor(), Window(axes), self.grad_output.dtype, "output_size")
 
 
 @dataclass
-class Average(Call):
-    statistic, is_exact, is_separable = "mean", False, True
-
-    input: fields.Input
-
-    @abstractmethod
-    def windows(self, sizes: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]: ...
+class Average(Pooling):
+    statistic, dtypes, is_exact, is_separable = "mean", AVERAGED_DTYPES, False, True
 
     def rule(self, rank: int) -> Work:
-        data_format = self.check_tensor(self.input, "input", rank, AVERAGED_DTYPES)
-        axes, divisor = self.windows(self.input.shape[data_format.spatial])
-        output = self.result_like(self.input, data_format.resized(self.input.shape, output_sizes(axes)), data_format)
-        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, divisor=divisor)
+        work, given = super().rule(rank), vars(self)
+        divisor = _divisor(given.get("count_include_pad", False), given.get("divisor_override"))
+        window = Window(work.axes, work.padding_mode, work.footprint, work.missing)
+        field = "kernel_size" if "kernel_size" in given else "output_size"
+        return work._replace(divisor=_checked_divisor(divisor, window, self.input.dtype, field))
 
 
 @dataclass
-class AvgPool(Average):
+class AvgPool(Average, StridedPooling):
     """The mean of each window. Integers are rounded to the nearest, and ties to even."""
 
     route, function_name = "avgpool{}d", "avg_pool{}d"
     summary = "{}d average pooling"
     gradient = AvgPoolBackward
 
-    kernel_size: fields.KernelSize
-    stride: fields.PoolStride = None
-    padding: fields.Padding = 0
     ceil_mode: fields.CeilMode = False
     count_include_pad: CountIncludePad = True
     divisor_override: DivisorOverride = None
-
-    def windows(self, sizes: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
-        return _fixed_windows(self, sizes, self.input.dtype)
-
-    @staticmethod
-    def example(rank: int) -> dict[str, Any]:
-        return {"input": counting(rank, 4), "kernel_size": 2}
 
 
 @dataclass
@@ -175,8 +151,8 @@ class AdaptiveAvgPool(Average):
 
     output_size: fields.OutputSize
 
-    def windows(self, sizes: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
-        return _adaptive_windows(sizes, self.output_size, self.input.dtype)
+    def window(self, sizes: Sequence[int]) -> Window:
+        return Window(adaptive_axes(sizes, self.output_size))
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from ..data_formats import DataFormat, data_format_of, likelier_format
 from ..devices import Device
 from ..dtypes import Dtype
 from ..errors import ArgumentError, shown
+from ..footprints import Footprint
+from ..missing import Missing
 from ..padding_modes import PaddingMode
 from ..problem import Divisor, Problem
 from ..tensors import Array, Layout, TensorSpec, dense_strides, is_channels_last
@@ -39,8 +41,10 @@ class Work(NamedTuple):
     outputs: dict[str, TensorSpec]
     taps: int
     axes: tuple[Axis, ...] = ()
-    padding_mode: PaddingMode = PaddingMode.ZEROS
+    padding_mode: PaddingMode = PaddingMode.NONE
     divisor: Divisor = Divisor()
+    footprint: Footprint | None = None
+    missing: Missing | None = None
 
 
 @dataclass(kw_only=True)
@@ -143,6 +147,8 @@ class Call(ABC):
             taps=work.taps,
             padding_mode=work.padding_mode,
             divisor=work.divisor,
+            footprint=work.footprint,
+            missing=work.missing,
         )
 
     def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:

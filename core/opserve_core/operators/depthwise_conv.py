@@ -1,13 +1,14 @@
 """Depthwise convolution, and its gradients."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, TypeAlias
 
 from ..arguments import per_axis
 from ..data_formats import DataFormat
-from ..dtypes import FLOAT_DTYPES
+from ..dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype, sum_dtype
 from ..errors import ArgumentError, shown
-from ..padding_modes import MODE_NAMES, checked_padding_mode
+from ..padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
 from ..tensors import TensorSpec
 from ..windows import Axis, output_sizes, taps_per_window, window_axes
 from . import fields
@@ -20,14 +21,21 @@ Weight: TypeAlias = Annotated[Tensor, About("(C x multiplier, 1, kernel axes).")
 WeightsKernelSize: TypeAlias = Annotated[Ints | None, About("If given, it must be the weight's.", POSITIVE_PER_AXIS)]
 PaddingModeName: TypeAlias = Annotated[str, About("What the padding holds.", [one_of(*MODE_NAMES)])]
 
+CONVOLVED_DTYPES = (*FLOAT_DTYPES, *(dtype for dtype in INTEGER_DTYPES if dtype.itemsize <= 2))
+
+
+def _padding_mode(name: object, axes: Sequence[Axis]) -> PaddingMode:
+    mode = padding_mode_named(name).if_padded(axes)
+    return PaddingMode.NONE if mode is PaddingMode.ZEROS else mode
+
 
 def _window(
-    call: "DepthwiseConv | DepthwiseConvBackward", rank: int
+    call: "DepthwiseConv | DepthwiseConvBackward", rank: int, dtypes: Sequence[Dtype]
 ) -> tuple[DataFormat, tuple[Axis, ...], tuple[int, ...]]:
     """The tensors' format, the axes, and the forward output's shape."""
     input, weight = call.input, call.weight
-    data_format = call.check_tensor(input, "input", rank, FLOAT_DTYPES)
-    check_dtype(weight, "weight", [input.dtype])
+    data_format = call.check_tensor(input, "input", rank, dtypes)
+    check_dtype(weight, "weight", [input.dtype if input.dtype in FLOAT_DTYPES else sum_dtype(input.dtype)])
     channels = data_format.channels(input.shape)
     if len(weight.shape) != rank + 2 or weight.shape[1] != 1 or 0 in weight.shape or weight.shape[0] % channels:
         raise ArgumentError(
@@ -43,7 +51,9 @@ def _window(
         rule = f"differs from the weight's {list(kernel)}"
         raise ArgumentError(f"kernel_size {shown(call.kernel_size)} {rule}", "kernel_size")
     steps = per_axis(1 if call.stride is None else call.stride, "stride", rank)
-    axes = window_axes(input.shape[data_format.spatial], kernel, steps, call.padding, call.dilation, pooling=False)
+    axes = window_axes(
+        input.shape[data_format.spatial], kernel, steps, call.padding, call.dilation, needs_real_cells=False
+    )
     return data_format, axes, data_format.resized(input.shape, output_sizes(axes), weight.shape[0])
 
 
@@ -67,7 +77,7 @@ class DepthwiseConvBackward(Call):
 
     def rule(self, rank: int) -> Work:
         gradient, input, weight = self.grad_output, self.input, self.weight
-        data_format, axes, shape = _window(self, rank)
+        data_format, axes, shape = _window(self, rank, FLOAT_DTYPES)
         check_dtype(gradient, "grad_output", [input.dtype])
         check_shape(gradient, "grad_output", shape, "the forward output's")
         outputs = {
@@ -77,7 +87,7 @@ class DepthwiseConvBackward(Call):
         }
         multiplier = weight.shape[0] // data_format.channels(input.shape)
         taps = (gradient.size + input.size * multiplier) * taps_per_window(axes) + weight.size
-        return Work(data_format, outputs, taps, axes, checked_padding_mode(self.padding_mode, axes))
+        return Work(data_format, outputs, taps, axes, _padding_mode(self.padding_mode, axes))
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:
@@ -86,7 +96,10 @@ class DepthwiseConvBackward(Call):
 
 @dataclass
 class DepthwiseConv(Call):
-    """Each channel correlated with its own filters. `weight` is `(C * multiplier, 1, kernel...)`."""
+    """Each channel correlated with its own filters. `weight` is `(C * multiplier, 1, kernel...)`.
+
+    An 8 or 16-bit integer input takes a float32 weight, and its sums are rounded and saturated to its own type.
+    """
 
     route = function_name = "depthwise_conv{}d"
     summary = "{}d depthwise convolution"
@@ -103,12 +116,12 @@ class DepthwiseConv(Call):
     padding_mode: PaddingModeName = "zeros"
 
     def rule(self, rank: int) -> Work:
-        data_format, axes, shape = _window(self, rank)
+        data_format, axes, shape = _window(self, rank, CONVOLVED_DTYPES)
         if self.bias is not None:
-            check_dtype(self.bias, "bias", [self.input.dtype])
+            check_dtype(self.bias, "bias", [self.weight.dtype])
             check_shape(self.bias, "bias", self.weight.shape[:1], "one value per output channel")
         output = self.result_like(self.input, shape, data_format)
-        mode = checked_padding_mode(self.padding_mode, axes)
+        mode = _padding_mode(self.padding_mode, axes)
         return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, mode)
 
     @staticmethod

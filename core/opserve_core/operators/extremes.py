@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..arguments import flag
-from ..dtypes import ALL_DTYPES, FLOAT_DTYPES, INDEX_DTYPES, Dtype
+from ..dtypes import FLOAT_DTYPES, INDEX_DTYPES, Dtype
 from ..errors import ArgumentError, shown
 from ..tensors import Array, TensorSpec
-from ..windows import Axis, adaptive_axes, output_sizes, pooling_axes, taps_per_window
+from ..windows import Axis, adaptive_axes, output_sizes, pooling_axes
 from . import fields
 from .call import Call, Work
 from .checks import check_dtype, check_shape, checked_input_shape
 from .examples import counting, last_taps
 from .fields import BOOLEAN, About, one_of
+from .pooling import Pooling, StridedPooling, Window
 
 WantsIndices = TypeVar("WantsIndices", bound=bool)  # lets a type checker tell one result from two
 _RETURN_INDICES = About("Also say where each result is in the input.", [BOOLEAN], True)
@@ -100,16 +101,12 @@ class AdaptiveMaxPoolBackward(ExtremeBackward):
 
 
 @dataclass
-class Extreme(Call):
+class Extreme(Pooling):
     statistic, results, is_separable = "maximum", ("output", "indices"), True
 
-    input: fields.Input
     _: KW_ONLY
     indices_dtype: Annotated[DTypeLike | None, About("The indices' type.", [one_of("int64", "int32")], "int64")] = None
     indices: Array | None = None
-
-    @abstractmethod
-    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]: ...
 
     def __post_init__(self) -> None:
         if self.indices is not None and self.indices_dtype is None and getattr(self.indices, "dtype", None) == "int32":
@@ -126,38 +123,25 @@ class Extreme(Call):
         return self.indices
 
     def rule(self, rank: int) -> Work:
-        data_format = self.check_tensor(self.input, "input", rank, ALL_DTYPES)
-        sizes = self.input.shape[data_format.spatial]
-        axes = self.axes(sizes)
-        output = self.result_like(self.input, data_format.resized(self.input.shape, output_sizes(axes)), data_format)
-        outputs = {"output": output}
+        work = super().rule(rank)
         if flag(self._return_indices, "return_indices"):
-            dtype = _index_dtype("int64" if self.indices_dtype is None else self.indices_dtype, math.prod(sizes))
-            outputs["indices"] = TensorSpec(output.shape, dtype, output.strides)
-        return Work(data_format, outputs, output.size * taps_per_window(axes), axes)
+            plane, output = math.prod(axis.size for axis in work.axes), work.outputs["output"]
+            dtype = _index_dtype("int64" if self.indices_dtype is None else self.indices_dtype, plane)
+            work.outputs["indices"] = TensorSpec(output.shape, dtype, output.strides)
+        return work
 
 
 @dataclass
-class MaxPool(Extreme, Generic[WantsIndices]):
+class MaxPool(Extreme, StridedPooling, Generic[WantsIndices]):
     """The maximum of each window, and with `return_indices` its flat position in its `(n, c)` plane."""
 
     route, function_name = "maxpool{}d", "max_pool{}d"
     summary = "{}d max pooling"
     gradient = MaxPoolBackward
 
-    kernel_size: fields.KernelSize
-    stride: fields.PoolStride = None
-    padding: fields.Padding = 0
     dilation: fields.Dilation = 1
     ceil_mode: fields.CeilMode = False
     return_indices: Annotated[WantsIndices, _RETURN_INDICES] = False  # type: ignore[assignment]
-
-    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
-        return pooling_axes(sizes, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-
-    @staticmethod
-    def example(rank: int) -> dict[str, Any]:
-        return {"input": counting(rank, 4), "kernel_size": 2}
 
 
 class MinPool(MaxPool[WantsIndices]):
@@ -179,8 +163,8 @@ class AdaptiveMaxPool(Extreme, Generic[WantsIndices]):
     output_size: fields.OutputSize
     return_indices: Annotated[WantsIndices, _RETURN_INDICES] = False  # type: ignore[assignment]
 
-    def axes(self, sizes: Sequence[int]) -> tuple[Axis, ...]:
-        return adaptive_axes(sizes, self.output_size)
+    def window(self, sizes: Sequence[int]) -> Window:
+        return Window(adaptive_axes(sizes, self.output_size))
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def _reach(axis: Axis, outputs: range, mode: PaddingMode) -> _Reach:
         return _Reach(_as_they_lie(range(axis.size)), [axis.before, axis.after])
     (start, _), (_, end) = axis.bounds(outputs[0]), axis.bounds(outputs[-1])
     real = range(max(start, 0), min(end, axis.size))
-    if mode is PaddingMode.ZEROS:
+    if mode is PaddingMode.NONE:
         if not real:  # a convolution's padding may hold whole windows
             return _Reach([_Stretch(None, slice(0, end - start))], [0, 0])
         # What ceil_mode adds is not padding: an average must not count it.

@@ -30,11 +30,20 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
 _MAX_BYTES = 2**56
 
 
+def is_new_window(problem: Problem) -> bool:
+    mode = problem.padding_mode
+    if "weight" in problem.inputs:
+        return (
+            problem.inputs["input"].dtype.kind in "iu" or mode.name == "SYMMETRIC" or not mode.copies_once(problem.axes)
+        )
+    return bool(mode or problem.missing) or problem.footprint is not None
+
+
 def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
     """The schedule of each algorithm that applies, by its name."""
     specs = [*problem.inputs.values(), *problem.outputs.values()]
     lacks_the_type = specs[0].dtype == np.float16 and not machine().converts_float16
-    if lacks_the_type or max(spec.nbytes for spec in specs) > _MAX_BYTES:
+    if lacks_the_type or is_new_window(problem) or max(spec.nbytes for spec in specs) > _MAX_BYTES:
         return {}
     return {algorithm.__name__: found for algorithm in ALGORITHMS if (found := algorithm(problem, specialise))}
 

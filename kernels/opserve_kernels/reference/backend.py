@@ -12,13 +12,15 @@ from . import convolution, indexed
 from .index_check import check_indices
 from .patches import BLOCK_CELLS, Solver, Tensor
 from .statistics import mean
+from .windows import most_visited
 
 BYTES_PER_CELL = 96  # bounds the temporary arrays that are alive at once
 
 
 def _solver_for(problem: Problem) -> Solver:
     if statistic := problem.definition.statistic:
-        return Solver(importlib.import_module(f"{__package__}.statistics.{statistic}").solve)
+        held_bytes = 0 if problem.definition.is_separable else most_visited(problem) * BYTES_PER_CELL  # a whole window
+        return Solver(importlib.import_module(f"{__package__}.statistics.{statistic}").solve, held_bytes)
     if "indices" in problem.inputs:
         return indexed.solver_for(problem)
     return convolution.solver_for(problem) if "weight" in problem.inputs else Solver(mean.solve_gradient)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import sum_dtype
+from opserve_core.dtypes import limits, sum_dtype
 from opserve_core.problem import Problem
 from opserve_core.windows import Axis, unpadded
 from opserve_kernels.lowering.unpadding import add_padding_back
@@ -38,7 +38,8 @@ def conv(problem: Problem, input: Tensor, weight: Tensor, output: Tensor, bias: 
             sums += bias[box[1], None, None, None].astype(sums.dtype)
         for taps, patches in _conv_patches(problem, input, len(weight) // input.shape[1], box):
             sums += (patches * weight[taps].astype(sums.dtype)).sum(2)
-        output[box] = sums
+        is_integer = output.dtype.kind in "iu"
+        output[box] = np.nan_to_num(np.rint(sums).clip(*limits(output.dtype))) if is_integer else sums
 
 
 def _input_gradient(axes: Sequence[Axis], grad_output: Tensor, weight: Tensor, grad_input: Tensor) -> None:

@@ -36,7 +36,7 @@ class _Explainer:
             name: array if is_parameter(name) else problem.data_format.view(array)[:, :, *self._unit_axes]
             for name, array in tensors.items()
         }
-        self._mode = PaddingMode.ZEROS
+        self._mode = PaddingMode.NONE
         if "weight" in tensors:
             self._multiplier = len(tensors["weight"]) // self._tensors["input"].shape[1]
             self._mode = problem.padding_mode

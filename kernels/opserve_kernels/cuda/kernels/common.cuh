@@ -118,9 +118,9 @@ struct Grid {
   }
 };
 
-enum { ZEROS, REFLECT, REPLICATE, CIRCULAR };  // what a convolution's padding holds
+enum { NONE, REFLECT, REPLICATE, CIRCULAR };  // what a convolution's padding holds
 #ifndef PADDING_MODE
-#define PADDING_MODE ZEROS
+#define PADDING_MODE NONE
 #endif
 
 // The first tap at or after position 0, of a window that starts at `start`.
@@ -155,7 +155,7 @@ struct Window {
     const Int last = size - 1;
     if (PADDING_MODE == REFLECT) position = least(most(position, -position), 2 * last - position);
     if (PADDING_MODE == CIRCULAR) position += position < 0 ? last + 1 : position > last ? -last - 1 : 0;
-    return PADDING_MODE == ZEROS ? position : most(least(position, last), Int(0));
+    return PADDING_MODE == NONE ? position : most(least(position, last), Int(0));
   }
 };
 

@@ -119,7 +119,7 @@ DEVICE void load_span(const Launch& args, const Tensor<T>& input, const Cell& at
   const Cell real = args.copied_cell(at);
   const Row<FINE_PACK, T> row(input, {at.n, at.c, real.z, real.y, at.x});
   row.load<-PW>(values, outside);
-  if (PADDING_MODE != ZEROS)
+  if (PADDING_MODE != NONE)
     UNROLL for (int j = 0; j < SPAN; j++) if (!row.has(j - PW))
       UNROLL for (int lane = 0; lane < LANES; lane++)
         values[j][lane] = Wide(input[{at.n, at.c + lane, real.z, real.y, args.width.copied_cell(at.x + j - PW)}]);

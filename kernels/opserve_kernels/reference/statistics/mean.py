@@ -1,17 +1,20 @@
 """A window's sum over its divisor, and the gradient of that."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import OVERFLOW_SCALE
-from opserve_core.problem import Problem
+from opserve_core.dtypes import OVERFLOW_SCALE, limits
+from opserve_core.problem import Divisor, Problem
 
-from ..patches import Tensor, boxes, real_patches
+from ..patches import Box, Tensor, boxes
+from ..windows import real_patches, window_patches, with_gaps
 
 
 def divisors_at(problem: Problem, outputs: Sequence[Tensor]) -> Tensor:
-    """Of an average, for the outputs at these coordinates."""
+    """Of an average over a whole box with no cell missing, for the outputs at these coordinates."""
     fixed, counts_padding = problem.divisor
     if fixed:
         return np.array(fixed)
@@ -30,19 +33,34 @@ def _nearest_quotient(sums: Tensor, divisors: Tensor) -> Tensor:
     return np.asarray(quotient + ((rest > short) | ((rest == short) & (quotient % 2 == 1))))
 
 
+def _divisors(problem: Problem, box: Box, counts: Any, in_padding: Any) -> Any:
+    fixed, counts_padding = problem.divisor
+    if fixed or not counts_padding or problem.padding_mode:
+        return np.array(fixed) if fixed else np.maximum(counts, 1)
+    if problem.footprint is None:  # whose padding was not visited
+        outputs = np.ogrid[box[2:]]
+        in_padding = divisors_at(problem, outputs) - divisors_at(replace(problem, divisor=Divisor()), outputs)
+    return np.maximum(counts + in_padding, 1)
+
+
 def solve(problem: Problem, input: Tensor, output: Tensor) -> None:
     is_integer = input.dtype.kind in "iu"
     for box in boxes(output.shape):
         sums = scaled_sums = np.zeros(output[box].shape, np.int64 if is_integer else np.float64)
-        for patches, _, is_new in real_patches(problem.axes, input, box):
-            cells = np.where(is_new, patches.astype(sums.dtype), 0)
+        counts = in_padding = 0
+        for patches in window_patches(problem, input, box):
+            cells = np.where(patches.counted, patches.cells.astype(sums.dtype), 0)
             sums, scaled_sums = sums + cells.sum(2), scaled_sums + (cells * OVERFLOW_SCALE).sum(2)
-        divisors = divisors_at(problem, np.ogrid[box[2:]])
+            counts, in_padding = counts + patches.counted.sum(2), in_padding + patches.in_padding.sum(2)
+        divisors = _divisors(problem, box, counts, in_padding)
         if is_integer:
-            limits = np.iinfo(output.dtype)
-            output[box] = _nearest_quotient(sums, divisors).clip(limits.min, limits.max)
+            means = _nearest_quotient(sums, divisors).clip(*limits(output.dtype))
         else:
-            output[box] = np.where(np.isfinite(sums), sums / divisors, scaled_sums / divisors / OVERFLOW_SCALE)
+            means = np.where(np.isfinite(sums), sums / divisors, scaled_sums / divisors / OVERFLOW_SCALE)
+        means = means.astype(output.dtype)
+        if problem.missing:
+            means[problem.missing.matches(means)] = problem.missing.neighbour(output.dtype)
+        output[box] = with_gaps(problem, means, counts)
 
 
 def solve_gradient(problem: Problem, grad_output: Tensor, grad_input: Tensor) -> None:

@@ -70,7 +70,7 @@ class WindowPass:
         may_tile: bool = True,
         statistic: Statistic | None = None,
         parameters: Parameters = NO_PARAMETERS,
-        padding_mode: PaddingMode = PaddingMode.ZEROS,
+        padding_mode: PaddingMode = PaddingMode.NONE,
         for_weight_gradient: bool = False,
         bias_stride: int | None = None,
     ) -> None:

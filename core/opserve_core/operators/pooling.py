@@ -1,0 +1,80 @@
+"""What all pooling shares, and the windows that slide by a stride."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple, SupportsFloat, SupportsIndex
+
+from ..dtypes import ALL_DTYPES, Dtype
+from ..footprints import Footprint, checked_footprint, taps_in
+from ..missing import Missing, checked_missing
+from ..padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
+from ..windows import Axis, output_sizes, pooling_axes
+from . import fields
+from .call import Call, Work
+from .examples import counting
+from .fields import BOOLEAN, About, list_of, one_of
+
+_CELL = {"anyOf": [BOOLEAN, {"type": "integer", "minimum": 0, "maximum": 1}]}
+_FOOTPRINT = About(
+    'Which cells of the window count: "disc", or booleans in the shape of kernel_size.',
+    [one_of("disc"), list_of(_CELL), list_of(list_of(_CELL)), list_of(list_of(list_of(_CELL)))],
+)
+_PADDING_MODE = About("What the padding holds. By default it holds no cells.", [one_of(*MODE_NAMES)])
+_NODATA = About(
+    "Cells with this value are left out, and a window with too few others gives it.",
+    [{"type": "number"}, one_of("NaN", "Infinity", "-Infinity")],
+)
+_MIN_COUNT = About("With nodata: the fewest cells that give a result.", [{"type": "integer", "minimum": 1}])
+
+
+class Window(NamedTuple):
+    axes: tuple[Axis, ...]
+    padding_mode: PaddingMode = PaddingMode.NONE
+    footprint: Footprint | None = None
+    missing: Missing | None = None
+
+
+@dataclass
+class Pooling(Call):
+    dtypes: ClassVar[Sequence[Dtype]] = ALL_DTYPES
+
+    input: fields.Input
+
+    @abstractmethod
+    def window(self, sizes: Sequence[int]) -> Window:
+        """Over an input of these spatial sizes."""
+
+    def rule(self, rank: int) -> Work:
+        data_format = self.check_tensor(self.input, "input", rank, self.dtypes)
+        window = self.window(self.input.shape[data_format.spatial])
+        shape = data_format.resized(self.input.shape, output_sizes(window.axes))
+        output = self.result_like(self.input, shape, data_format)
+        taps = output.size * taps_in(window.axes, window.footprint)
+        return Work(data_format, {"output": output}, taps, **window._asdict())
+
+
+@dataclass
+class StridedPooling(Pooling):
+    kernel_size: fields.KernelSize
+    stride: fields.PoolStride = None
+    padding: fields.Padding = 0
+    _: KW_ONLY
+    footprint: Annotated[Any, _FOOTPRINT] = None
+    padding_mode: Annotated[str | None, _PADDING_MODE] = None
+    nodata: Annotated[SupportsFloat | str | None, _NODATA] = None
+    min_count: Annotated[SupportsIndex, _MIN_COUNT] = 1
+
+    def window(self, sizes: Sequence[int]) -> Window:
+        given, mode = vars(self), padding_mode_named(self.padding_mode)
+        dilation, ceil_mode = given.get("dilation"), given["ceil_mode"]  # each has them in PyTorch's places
+        axes = pooling_axes(
+            sizes, self.kernel_size, self.stride, self.padding, dilation, ceil_mode, counts_padding=bool(mode)
+        )
+        footprint = checked_footprint(self.footprint, axes, counts_padding=bool(mode))
+        missing = checked_missing(self.nodata, self.min_count, self.input.dtype)
+        return Window(axes, mode.if_padded(axes), footprint, missing)
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return {"input": counting(rank, 4), "kernel_size": 2}
