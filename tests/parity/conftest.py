@@ -4,7 +4,18 @@ import pytest
 
 from opserve_client import Client
 
-NEEDED = ("astropy", "cv2", "expecttest", "huggingface_hub", "onnx", "safetensors", "skimage", "tensorstore", "torch")
+NEEDED = (
+    "astropy",
+    "bottleneck",
+    "cv2",
+    "expecttest",
+    "huggingface_hub",
+    "onnx",
+    "safetensors",
+    "skimage",
+    "tensorstore",
+    "torch",
+)
 
 
 def pytest_ignore_collect(config):
