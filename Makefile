@@ -12,9 +12,14 @@ GPU := $(if $(CUDA),$(VENV)/.extra-$(CUDA))
 # A network with nothing but loopback, for Ray and Dask. Every process in it ends with the command.
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
 	sh -c 'PATH="$$PATH:/usr/sbin:/sbin" ip link set lo up && "$$@"' -
+# Holds opserve to AVX2, and each peer that has a setting for it. OpenCV has IPP inside, and PyTorch oneDNN and MKL.
+ON_AVX2 := OPSERVE_CPU_TARGET=x86-64-v3 OPENCV_CPU_DISABLE=AVX512F,AVX512-SKX,AVX512-CLX OPENCV_IPP=avx2 \
+	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 \
+	NPY_DISABLE_CPU_FEATURES=X86_V4,AVX512_ICL,AVX512_SPR
+KERNEL_TABLES := bench-cpu bench-images bench-windows bench-chooser
 
 .PHONY: run test parity lint test-gpu test-browser test-cluster test-image test-ray test-install test-windows test-arm
-.PHONY: bench bench-load bench-gpu bench-ray
+.PHONY: bench bench-load bench-gpu bench-ray $(KERNEL_TABLES)
 
 run: $(VENV)/.installed $(GPU)
 	$(BIN)/opserve serve $(ARGS)
@@ -55,10 +60,12 @@ test-ray: $(RAY_VENV)/.installed-ray
 bench-ray: $(RAY_VENV)/.installed-ray
 	$(ISOLATED) $(RAY_VENV)/bin/python -m benchmarks.ray_overhead $(ARGS)
 
-bench: $(VENV)/.group-parity $(VENV)/.group-bench
-	$(BIN)/python -m benchmarks.cpu
-	$(BIN)/python -m benchmarks.images
-	$(BIN)/python -m benchmarks.chooser
+# A processor with AVX-512 runs each table again as one without it would.
+$(KERNEL_TABLES): bench-%: $(VENV)/.group-parity $(VENV)/.group-bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+	if grep -qs avx512bw /proc/cpuinfo; then $(ON_AVX2) $(BIN)/python -m benchmarks.$* $(ARGS); fi
+
+bench: $(KERNEL_TABLES)
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.starts

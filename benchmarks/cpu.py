@@ -23,13 +23,21 @@ import torch.nn.functional as F
 
 import opserve_kernels as ok
 from benchmarks.layers import AVERAGES, LAYERS, ONE_INPUT, Layer
-from harness.timing import interleaved, print_header, processor, summary, table_row, wall_seconds
+from harness.timing import (
+    in_repeats,
+    interleaved,
+    print_header,
+    print_peers_not_held,
+    processor,
+    summary,
+    table_row,
+    wall_seconds,
+)
 
 SECTIONS = ["row-major", "averages", "one-input", "channels-last", "other", "backward"]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # Idle peers spin for a while before they sleep, and would take a core from whichever call is timed next.
 SETTLE_SECONDS = 0.02
-LEAST_SECONDS = 5e-4  # a shorter call is timed several times in a row
 
 
 def as_numpy(tensor: torch.Tensor) -> Any:
@@ -80,10 +88,7 @@ def memory_copy(moved_bytes: int) -> Callable[[], None]:
 
 
 def race(calls: dict[str, Callable[[], Any]], threads: int) -> dict[str, float]:
-    repeats = max(1, round(LEAST_SECONDS / min(wall_seconds(calls["ours"]) for _ in range(3))))
-
-    def repeated(call: Callable[[], object]) -> float:
-        return timeit.timeit(call, number=repeats) / repeats
+    repeated = in_repeats(min(wall_seconds(calls["ours"]) for _ in range(3)))
 
     def settled(call: Callable[[], object]) -> float:
         time.sleep(SETTLE_SECONDS)
@@ -258,6 +263,8 @@ def main() -> None:
     )
     sections = options.sections or SECTIONS
     print(f"{processor()}, {os.cpu_count()} cores; PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}")
+    print(f"PyTorch's own kernels use {torch.backends.cpu.get_cpu_capability()}")
+    print_peers_not_held("ONNX Runtime")
     if "row-major" in sections:
         rows = row_major(layers)
         if options.json:

@@ -1,17 +1,28 @@
 """Timing rivals side by side, and printing the result."""
 
+import math
+import os
 import platform
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+
+LEAST_SECONDS = 1e-3  # a shorter call is timed several times in a row
 
 
 def wall_seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def in_repeats(seconds_each: float) -> Callable[[Callable[[], object]], float]:
+    """Like `wall_seconds`, for calls of about this length."""
+    repeats = math.ceil(LEAST_SECONDS / seconds_each)
+    return lambda call: timeit.timeit(call, number=repeats) / repeats
 
 
 def interleaved(
@@ -40,6 +51,16 @@ def summary(ratios: Sequence[float]) -> str:
 
 
 def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()
+    """Its name, and the instruction set that kernels use."""
+    path = Path("/proc/cpuinfo")
+    info = path.read_text() if path.exists() else ""
+    named = re.search(r"model name\s*: (.*)", info)
+    name = named[1] if named else platform.machine()
+    if target := os.environ.get("OPSERVE_CPU_TARGET"):
+        return f"{name}, held to {target}"
+    return name + (", with AVX-512" if "avx512bw" in info else ", with AVX2" if "avx2" in info else "")
+
+
+def print_peers_not_held(names: str) -> None:
+    if os.environ.get("OPSERVE_CPU_TARGET"):
+        print(f"No setting holds these to an instruction set: {names}")
