@@ -97,7 +97,7 @@ def _output_edges(splitter: PlaneSplitter, input: Lazy) -> _Edges:
     if isinstance(splitter, WindowSplitter):
         cuts = [splitter.cuts_over(axis, along) for axis, along in enumerate(cuts)]
     elif splitter.options.get("kernel_size") is None:  # an index may then point anywhere in its plane
-        cuts[splitter.data_format.spatial] = [[]] * splitter.problem.rank
+        cuts = list(splitter.data_format.with_spatial(cuts, [[]] * splitter.problem.rank))
     else:
         # Unpooling's chunks are runs of the output, as many of them as the input has chunks.
         most_cells = math.prod(splitter.shape) / input.npartitions

@@ -112,6 +112,18 @@ class Array:
         """The device's memory as it is now, without waiting for any stream."""
         return np.ndarray(self.shape, self.dtype, self.data.mem.pages, self.data.ptr - self.data.mem.ptr, self.strides)
 
+    def _viewed(self, view):
+        return type(self)(view.shape, view.dtype, self.data + (view.ctypes.data - self.data.ptr), view.strides)
+
+    def transpose(self, order):
+        return self._viewed(self.peek().transpose(order))
+
+    def reshape(self, shape):
+        return self._viewed(self.peek().reshape(shape, copy=False))
+
+    def __getitem__(self, key):
+        return self._viewed(self.peek()[key])
+
     def __setitem__(self, key, value):
         self.gpu.stream.queue.append(lambda: self.peek().__setitem__(key, value.peek() if value else value))
 

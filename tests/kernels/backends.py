@@ -9,8 +9,8 @@ import pytest
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.choose import offers
 from opserve_kernels.cuda.choose import ALGORITHMS as CUDA_ALGORITHMS
+from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.runtime import threads
-from opserve_kernels.runtime.backend import prepare
 from tests.compare import assert_identical
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.requirements import real_gpu

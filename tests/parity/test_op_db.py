@@ -43,7 +43,7 @@ def samples_of(info, dtype, most):
 
 
 def named(operator, sample):
-    names = [name for name in operator.definition.fields() if name != "data_format"]
+    names = [name for name in operator.definition.fields() if name not in ("data_format", "axes")]
     return dict(zip(names, (sample.input, *sample.args), strict=False)) | sample.kwargs
 
 

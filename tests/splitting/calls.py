@@ -117,7 +117,7 @@ def _unpooling(draw, in_windows):
         options |= window | {"dilation": 1, "ceil_mode": False}
     input, data_format = pool.tensors["input"], DataFormat(options["data_format"])
     indices = _results_if_valid(pool._replace(options=options))["indices"]
-    sizes = input.shape[data_format.spatial]
+    sizes = data_format.spatial_part(input.shape)
     if not in_windows and draw(st.booleans()):
         indices = rng.integers(0, draw(st.sampled_from([np.prod(sizes), 1])), indices.shape, indices.dtype)
     options = window | {"data_format": data_format.letters, "output_size": draw(st.sampled_from([sizes, input.shape]))}

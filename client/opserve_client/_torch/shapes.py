@@ -37,7 +37,7 @@ def _spec_of(tensor: Any, field: str) -> TensorSpec:
 
 def layout_for(operator: Operator, arguments: Mapping[str, Any]) -> Layout | None:
     """Of the results. Models count on PyTorch's habit: it keeps channels-last only in batches of planes and volumes."""
-    if arguments.get("data_format") is not None:
+    if arguments.get("data_format") is not None or arguments.get("axes") is not None:
         return None
     model = arguments[operator.tensors[0]]
     if operator.rank == 1 or model.ndim != operator.rank + 2:
@@ -56,11 +56,11 @@ def _problem_of(operator: Operator, arguments: Mapping[str, Any]) -> Problem:
 
 def _output_sizes(problem: Problem, arguments: Mapping[str, Any]) -> Sequence[Any]:
     """Along the spatial axes, of a forward operator."""
-    spatial, asked = problem.data_format.spatial, arguments.get("output_size")
-    sizes, examples = arguments["input"].shape[spatial], problem.outputs["output"].shape[spatial]
+    spatial_part, asked = problem.data_format.spatial_part, arguments.get("output_size")
+    sizes, examples = spatial_part(arguments["input"].shape), spatial_part(problem.outputs["output"].shape)
     if problem.definition is MaxUnpool:
         if asked is not None:
-            return list(asked if len(asked) == problem.rank else asked[spatial])
+            return list(asked if len(asked) == problem.rank else spatial_part(asked))
         steps = stride_or_kernel(arguments.get("stride"), per_axis(arguments["kernel_size"], "kernel_size", len(sizes)))
         return [out + (size - _example(size)) * step for size, out, step in zip(sizes, examples, steps, strict=True)]
     if asked is not None:

@@ -14,7 +14,7 @@ from ..footprints import taps_in
 from ..problem import Divisor
 from ..windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
 from . import fields
-from .call import Call, Work
+from .call import CallWithAxes, Work
 from .checks import check_shape, checked_input_shape
 from .examples import counting
 from .fields import BOOLEAN, About
@@ -56,7 +56,7 @@ def _checked_divisor(divisor: Divisor, window: Window, dtype: Dtype, field: str)
 
 
 @dataclass
-class AverageBackward(Call):
+class AverageBackward(CallWithAxes):
     results, is_exact, is_separable = ("grad_input",), False, True
 
     grad_output: fields.GradOutput
@@ -69,8 +69,8 @@ class AverageBackward(Call):
     def rule(self, rank: int) -> Work:
         gradient = self.grad_output
         data_format = self.check_tensor(gradient, "grad_output", rank, FLOAT_DTYPES)
-        shape = checked_input_shape(self.input_shape, data_format, rank)
-        axes, divisor = self.windows(shape[data_format.spatial], gradient.shape[data_format.spatial])
+        shape = checked_input_shape(self.input_shape, data_format)
+        axes, divisor = self.windows(data_format.spatial_part(shape), data_format.spatial_part(gradient.shape))
         check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
         result = self.result_like(gradient, shape, data_format)
         taps = gradient.size + result.size * taps_per_window([axis.transposed() for axis in axes])

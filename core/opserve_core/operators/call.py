@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, get_args, get_type_hints
 
-from ..data_formats import DataFormat, data_format_of, likelier_format
+from ..data_formats import DataFormat, data_format_of, format_along, likelier_format
 from ..devices import Device
 from ..dtypes import Dtype
 from ..errors import ArgumentError, shown
@@ -19,7 +19,7 @@ from ..problem import Divisor, Problem
 from ..tensors import Array, Layout, TensorSpec, dense_strides, is_channels_last
 from ..windows import Axis
 from .checks import check_dtype
-from .fields import About, DataFormatName, Schema
+from .fields import About, Axes, DataFormatName, Schema
 
 
 class Field(NamedTuple):
@@ -176,6 +176,26 @@ class Call(ABC):
         channels_last = is_channels_last(data_format.volume(model)) if layout is None else layout == "channels_last"
         fastest = data_format.letters.index("C") if channels_last else -1
         return TensorSpec(shape, model.dtype, dense_strides(shape, fastest))
+
+
+@dataclass(kw_only=True)
+class CallWithAxes(Call):
+    """A call that treats all planes alike, so that any of its tensors' axes may be the spatial ones."""
+
+    axes: Axes = None
+
+    def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:
+        return super()._advice_on_axes(rank, refused_field) if self.axes is None else ""
+
+    def check_tensor(self, spec: TensorSpec, field: str, rank: int, dtypes: Sequence[Dtype]) -> DataFormat:
+        if self.axes is None:
+            return super().check_tensor(spec, field, rank, dtypes)
+        if self.data_format is not None:
+            raise ArgumentError("axes and data_format both say which axes are spatial; give one of them", "axes")
+        if self.output_layout == "channels_last":
+            raise ArgumentError("with axes there are no channels; leave out output_layout", "output_layout")
+        check_dtype(spec, field, dtypes)
+        return format_along(spec.shape, field, rank, self.axes)
 
 
 class Operator(NamedTuple):

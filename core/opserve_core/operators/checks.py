@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..arguments import as_list, lengths
-from ..data_formats import DataFormat, data_format_of
+from ..data_formats import DataFormat
 from ..dtypes import COMPLEX_ADVICE, Dtype
 from ..errors import ArgumentError, shown
 from ..tensors import TensorSpec
@@ -33,9 +33,9 @@ def check_shape(spec: TensorSpec, field: str, shape: tuple[int, ...], reason: st
         raise ArgumentError(f"{field} has shape {shown(list(spec.shape))}; it must be {list(shape)}, {reason}", field)
 
 
-def checked_input_shape(input_shape: object, data_format: DataFormat, rank: int) -> tuple[int, ...]:
+def checked_input_shape(input_shape: object, data_format: DataFormat) -> tuple[int, ...]:
     """A gradient's `input_shape`, which has the axes of its `grad_output`."""
     lone = as_list(input_shape) is None and len(data_format.letters) == 1
     shape = lengths([input_shape] if lone else input_shape, "input_shape", [len(data_format.letters)])
-    data_format_of(shape, "input_shape", rank, data_format.letters)
+    data_format.check_not_empty(shape, "input_shape")
     return shape

@@ -52,7 +52,7 @@ def _window(
         raise ArgumentError(f"kernel_size {shown(call.kernel_size)} {rule}", "kernel_size")
     steps = per_axis(1 if call.stride is None else call.stride, "stride", rank)
     axes = window_axes(
-        input.shape[data_format.spatial], kernel, steps, call.padding, call.dilation, needs_real_cells=False
+        data_format.spatial_part(input.shape), kernel, steps, call.padding, call.dilation, needs_real_cells=False
     )
     return data_format, axes, data_format.resized(input.shape, output_sizes(axes), weight.shape[0])
 

@@ -15,7 +15,7 @@ from ..errors import ArgumentError, shown
 from ..tensors import Array, TensorSpec
 from ..windows import Axis, adaptive_axes, output_sizes, pooling_axes
 from . import fields
-from .call import Call, Work
+from .call import CallWithAxes, Work
 from .checks import check_dtype, check_shape, checked_input_shape
 from .examples import counting, last_taps
 from .fields import BOOLEAN, About, one_of
@@ -35,7 +35,7 @@ def _index_dtype(name: DTypeLike, plane: int) -> Dtype:
 
 
 @dataclass
-class ExtremeBackward(Call):
+class ExtremeBackward(CallWithAxes):
     results, is_exact, indices_point_into = ("grad_input",), False, "grad_input"
 
     grad_output: fields.GradOutput
@@ -43,15 +43,15 @@ class ExtremeBackward(Call):
     input_shape: fields.InputShape
 
     @abstractmethod
-    def axes(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
+    def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
         """From the spatial sizes of the forward call's input, and of `grad_output`."""
 
     def rule(self, rank: int) -> Work:
         gradient = self.grad_output
         data_format = self.check_tensor(gradient, "grad_output", rank, FLOAT_DTYPES)
         check_dtype(self.indices, "indices", INDEX_DTYPES)
-        shape = checked_input_shape(self.input_shape, data_format, rank)
-        axes = self.axes(shape[data_format.spatial], gradient.shape[data_format.spatial])
+        shape = checked_input_shape(self.input_shape, data_format)
+        axes = self.windows(data_format.spatial_part(shape), data_format.spatial_part(gradient.shape))
         check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
         check_shape(self.indices, "indices", gradient.shape, "like grad_output")
         result = self.result_like(gradient, shape, data_format)
@@ -75,7 +75,7 @@ class MaxPoolBackward(ExtremeBackward):
     dilation: fields.Dilation = 1
     ceil_mode: fields.CeilMode = False
 
-    def axes(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
+    def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
         return pooling_axes(sizes, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
     @staticmethod
@@ -96,7 +96,7 @@ class AdaptiveMaxPoolBackward(ExtremeBackward):
     route, function_name = "adaptive_maxpool{}d_backward", "adaptive_max_pool{}d_backward"
     summary = "The gradient of {}d adaptive max pooling"
 
-    def axes(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
+    def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
         return adaptive_axes(sizes, outs)
 
 

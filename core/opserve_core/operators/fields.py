@@ -69,3 +69,11 @@ OutputSize: TypeAlias = Annotated[
 DataFormatName: TypeAlias = Annotated[
     str | None, About('The tensors\' axes as letters, such as "HW", "HWC" or "NHWC".', [{"type": "string"}])
 ]
+Axes: TypeAlias = Annotated[
+    Ints | None,
+    About(
+        "The axes that the window moves along, in ascending order; negative ones count from the end. "
+        "The others are carried through.",
+        [{"type": "integer"}, list_of({"type": "integer"})],
+    ),
+]

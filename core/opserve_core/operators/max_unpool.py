@@ -10,7 +10,7 @@ from ..dtypes import ALL_DTYPES, INDEX_DTYPES
 from ..errors import ArgumentError
 from ..windows import AXIS_NAMES, stride_or_kernel
 from . import fields
-from .call import Call, Work
+from .call import CallWithAxes, Work
 from .checks import check_dtype, check_shape
 from .examples import counting, last_taps
 from .fields import CELLS, PER_AXIS, POSITIVE_PER_AXIS, About, Ints, list_of
@@ -22,12 +22,12 @@ _OUTPUT_SIZE = About("The spatial sizes, or the whole shape.", [list_of(CELLS)])
 
 def _wanted_sizes(output_size: object, shape: tuple[int, ...], data_format: DataFormat) -> tuple[int, ...]:
     """The spatial sizes in an `output_size`, for an input of `shape`."""
-    rank = len(shape[data_format.spatial])
+    rank = len(data_format.spatial_part(shape))
     lone = rank == 1 and as_list(output_size) is None
     wanted = lengths([output_size] if lone else output_size, "output_size", sorted({rank, len(shape)}))
     if len(wanted) == rank:
         return wanted
-    sizes = wanted[data_format.spatial]
+    sizes = data_format.spatial_part(wanted)
     if wanted != (whole := data_format.resized(shape, sizes)):
         rule = f"must have the input's batch and channels, as {list(whole)} does"
         raise ArgumentError(f"output_size {list(wanted)} {rule}", "output_size")
@@ -65,7 +65,7 @@ def _unpooled_sizes(
 
 
 @dataclass
-class MaxUnpoolBackward(Call):
+class MaxUnpoolBackward(CallWithAxes):
     """The gradient of unpooling's input: the output gradient at each index."""
 
     route, function_name = "maxunpool{}d_backward", "max_unpool{}d_backward"
@@ -78,7 +78,7 @@ class MaxUnpoolBackward(Call):
     def rule(self, rank: int) -> Work:
         data_format = self.check_tensor(self.grad_output, "grad_output", rank, ALL_DTYPES)
         indices_format = self.check_tensor(self.indices, "indices", rank, INDEX_DTYPES)
-        shape = data_format.resized(self.grad_output.shape, self.indices.shape[indices_format.spatial])
+        shape = data_format.resized(self.grad_output.shape, indices_format.spatial_part(self.indices.shape))
         check_shape(self.indices, "indices", shape, "with the batch and channels of grad_output")
         result = self.result_like(self.grad_output, shape, data_format)
         return Work(data_format, {"grad_input": result}, result.size)
@@ -89,7 +89,7 @@ class MaxUnpoolBackward(Call):
 
 
 @dataclass
-class MaxUnpool(Call):
+class MaxUnpool(CallWithAxes):
     """Zeros, with each value written at its index. Of duplicates, the last wins."""
 
     route, function_name = "maxunpool{}d", "max_unpool{}d"
@@ -109,7 +109,9 @@ class MaxUnpool(Call):
         check_dtype(self.indices, "indices", INDEX_DTYPES)
         check_shape(self.indices, "indices", input.shape, "like input")
         wanted = None if self.output_size is None else _wanted_sizes(self.output_size, input.shape, data_format)
-        sizes = _unpooled_sizes(input.shape[data_format.spatial], self.kernel_size, self.stride, self.padding, wanted)
+        sizes = _unpooled_sizes(
+            data_format.spatial_part(input.shape), self.kernel_size, self.stride, self.padding, wanted
+        )
         if 0 in sizes and input.size:
             field = "padding" if self.output_size is None else "output_size"
             raise ArgumentError(f"{field} gives an empty output plane {list(sizes)}, where no indices can point", field)

@@ -11,7 +11,7 @@ from ..missing import Missing, checked_missing
 from ..padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
 from ..windows import Axis, output_sizes, pooling_axes
 from . import fields
-from .call import Call, Work
+from .call import CallWithAxes, Work
 from .examples import counting
 from .fields import BOOLEAN, About, list_of, one_of
 
@@ -36,7 +36,7 @@ class Window(NamedTuple):
 
 
 @dataclass
-class Pooling(Call):
+class Pooling(CallWithAxes):
     dtypes: ClassVar[Sequence[Dtype]] = ALL_DTYPES
 
     input: fields.Input
@@ -47,7 +47,7 @@ class Pooling(Call):
 
     def rule(self, rank: int) -> Work:
         data_format = self.check_tensor(self.input, "input", rank, self.dtypes)
-        window = self.window(self.input.shape[data_format.spatial])
+        window = self.window(data_format.spatial_part(self.input.shape))
         shape = data_format.resized(self.input.shape, output_sizes(window.axes))
         output = self.result_like(self.input, shape, data_format)
         taps = output.size * taps_in(window.axes, window.footprint)

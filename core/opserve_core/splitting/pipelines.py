@@ -28,7 +28,7 @@ class PipelineSplitter(Splitter):
             except ArgumentError as error:
                 raise ArgumentError(f"steps[{at}] ({step['name']!r}): {error}", error.field) from None
         self.outputs = {name: self._specs[name] for name in request["outputs"]}
-        batches = {step.shape[0] if "N" in step.data_format.letters else None for step in self._steps}
+        batches = {step.shape[0] if 0 in step.data_format.batch else None for step in self._steps}
         batch = batches.pop() if len(batches) == 1 else None
         # A weight's gradient is whole only once all pieces are added, so no step may read it.
         is_read_early = any(is_parameter(name) for name in self._batched - inputs.keys())

@@ -23,7 +23,7 @@ class PlaneSplitter(Splitter):
         self.outputs, self._specs = problem.outputs, {**problem.inputs, **problem.outputs}
         channels = self.data_format.channels((problem.inputs.get("input") or problem.inputs["grad_output"]).shape)
         result_shape = next(iter(problem.outputs.values())).shape
-        self.shape = self.data_format.resized(result_shape, result_shape[self.data_format.spatial], channels)
+        self.shape = self.data_format.resized(result_shape, self.data_format.spatial_part(result_shape), channels)
 
     def piece(self, box: Box) -> Piece:
         options = dict(self.options)
@@ -43,11 +43,11 @@ class PlaneSplitter(Splitter):
             own_axis = 0 if is_parameter(name) else at
             per_channel = shape[own_axis] // self.shape[at]
             ranges[own_axis] = range(box[at].start * per_channel, box[at].stop * per_channel)
-        if "N" in letters and not is_parameter(name):
-            ranges[0] = box[0]
-        if spatial is not None and not is_parameter(name):
-            ranges[self.data_format.spatial] = spatial
-        return tuple(ranges)
+        if is_parameter(name):
+            return tuple(ranges)
+        for at in self.data_format.batch:
+            ranges[at] = box[at]
+        return tuple(ranges) if spatial is None else self.data_format.with_spatial(ranges, spatial)
 
     def cuttable_axes(self, lengths: Sequence[int]) -> list[int]:
         axes = [at for at, letter in enumerate(self.data_format.letters) if letter in "NC" and lengths[at] > 1]

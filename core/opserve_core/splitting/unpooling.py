@@ -72,7 +72,7 @@ class _Run(Piece):
         if not self.windows:
             return
         bad, rest = (indices < 0) | (indices >= math.prod(window.size for window in self.windows)), indices
-        pooled = np.ix_(*box)[self.data_format.spatial]
+        pooled = self.data_format.spatial_part(np.ix_(*box))
         for window, outputs in zip(self.windows[::-1], pooled[::-1], strict=True):
             rest, position = np.divmod(rest, window.size)
             start, end = window.bounds(outputs)
@@ -89,13 +89,13 @@ class UnpoolSplitter(PlaneSplitter):
 
     def __init__(self, problem: Problem, options: Mapping[str, Any]) -> None:
         super().__init__(problem, options)
-        self._sizes = self.shape[self.data_format.spatial]
-        self._pooled_sizes = problem.inputs["input"].shape[self.data_format.spatial]
+        self._sizes = self.data_format.spatial_part(self.shape)
+        self._pooled_sizes = self.data_format.spatial_part(problem.inputs["input"].shape)
         self._surveyed: tuple[Box, list[_Block]] = ((), [])  # the latest plane
 
     def piece(self, box: Box, read: Read | None = None) -> Piece:
         """Without `read`, a plane may be cut only if the call has a `kernel_size`."""
-        spatial = box[self.data_format.spatial]
+        spatial = self.data_format.spatial_part(box)
         if shape_of(spatial) == self._sizes:
             return super().piece(box)
         options = {name: value for name, value in self.options.items() if name not in _WINDOW_FIELDS}
@@ -121,9 +121,9 @@ class UnpoolSplitter(PlaneSplitter):
 
     def pieces(self, lengths: Sequence[int], read: Read) -> Iterator[Piece]:
         """Plane by plane, so that each is surveyed once."""
-        in_order, own_order = self.data_format.volume_order, self.data_format.own_order
-        for box in grid(in_order(self.shape, 1), in_order(lengths, 1)):
-            yield self.piece(own_order(box), read)
+        order = self.data_format.order
+        for box in grid([self.shape[axis] for axis in order], [lengths[axis] for axis in order]):
+            yield self.piece(tuple(box[order.index(axis)] for axis in range(len(order))), read)
 
     def _windows(self) -> list[Axis]:
         rank = self.problem.rank
@@ -150,11 +150,10 @@ class UnpoolSplitter(PlaneSplitter):
 
     def cuttable_axes(self, lengths: Sequence[int]) -> list[int]:
         """One at a time, so that a piece is whole planes or a run within one."""
-        in_order = self.data_format.volume_order(range(len(lengths)), absent=-1)
-        return [axis for axis in in_order if axis >= 0 and lengths[axis] > 1][:1]
+        return [axis for axis in self.data_format.order if lengths[axis] > 1][:1]
 
     def _largest_box(self, name: str, lengths: Sequence[int]) -> Box:
-        sizes = tuple(lengths[self.data_format.spatial])
+        sizes = self.data_format.spatial_part(lengths)
         if sizes == self._sizes:
             return super()._largest_box(name, lengths)
         # A run has at most one value for each cell. Its indices are int64, whatever the call's are.

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..boxes import Box, shape_of, whole_box
+from ..data_formats import DataFormat
 from ..padding_modes import PaddingMode
 from ..problem import Problem
 from ..tensors import TensorSpec
@@ -77,7 +78,7 @@ def _rebase(indices: NDArray[Any], box: Box, sizes: Sequence[int]) -> None:
 class _WindowPiece(Piece):
     stretches: Sequence[Sequence[_Stretch]]  # of the input, along each axis
     whole_input: TensorSpec
-    spatial: slice
+    data_format: DataFormat
 
     def inputs(self, read: Read) -> Arrays:
         parameters = {name: read(name, boxes[0]) for name, boxes in self.reads.items() if name != "input"}
@@ -97,7 +98,7 @@ class _WindowPiece(Piece):
     def rebased(self, results: Arrays) -> Arrays:
         if "indices" in results:
             [box] = self.reads["input"]
-            _rebase(results["indices"], box[self.spatial], self.whole_input.shape[self.spatial])
+            _rebase(results["indices"], *map(self.data_format.spatial_part, (box, self.whole_input.shape)))
         return results
 
 
@@ -106,24 +107,23 @@ class WindowSplitter(PlaneSplitter):
 
     def __init__(self, problem: Problem, options: Mapping[str, Any]) -> None:
         super().__init__(problem, options)
-        self._axes = dict(enumerate(problem.axes[-problem.rank :], self.data_format.spatial.start))
+        self._axes = dict(zip(self.data_format.spatial, problem.axes[-problem.rank :], strict=True))
         self._fields = problem.definition.fields()
         self._mode = problem.padding_mode
 
     def piece(self, box: Box) -> Piece:
-        spatial, options = self.data_format.spatial, dict(self.options)
+        spatial, options = self.data_format.spatial_part(box), dict(self.options)
         reaches = [_reach(axis, box[at], self._mode) for at, axis in self._axes.items()]
         if "padding" in self._fields:
             options["padding"] = [reach.padding for reach in reaches]
         else:
-            options["output_size"] = list(shape_of(box[spatial]))
-        stretches = [_as_they_lie(along) for along in box]
-        stretches[spatial] = [reach.stretches for reach in reaches]
+            options["output_size"] = list(shape_of(spatial))
+        stretches = self.data_format.with_spatial(list(map(_as_they_lie, box)), [reach.stretches for reach in reaches])
         boxes: list[Any] = list(itertools.product(*([part.cells for part in along] for along in stretches)))
         reads = {name: [self.box_of(name, box)] for name in self.problem.inputs}
         reads["input"] = [] if None in boxes[0] else boxes
-        writes = {name: self.box_of(name, box, box[spatial]) for name in self.problem.outputs}
-        return _WindowPiece(box, options, reads, writes, stretches, self.problem.inputs["input"], spatial)
+        writes = {name: self.box_of(name, box, spatial) for name in self.problem.outputs}
+        return _WindowPiece(box, options, reads, writes, stretches, self.problem.inputs["input"], self.data_format)
 
     def cuttable_axes(self, lengths: Sequence[int]) -> list[int]:
         return [at for at, length in enumerate(lengths) if length > 1]

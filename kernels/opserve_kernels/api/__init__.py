@@ -5,8 +5,9 @@
 from opserve_kernels.cuda.backend import CudaBackend
 from opserve_kernels.cuda.discovery import discover
 from opserve_kernels.cuda.operators.pooling import MOST_SCANNED_TAPS
+from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.reference.backend import NumpyBackend
-from opserve_kernels.runtime.backend import BYTES_PER_PASS, BYTES_PER_TENSOR, Backend, Program, prepare
+from opserve_kernels.runtime.backend import BYTES_PER_PASS, BYTES_PER_TENSOR, Backend, Program
 from opserve_kernels.runtime.buffers import IDLE_SECONDS, POOLED_BYTES, BufferPool, Bytes
 from opserve_kernels.runtime.caches import SizedCache
 from opserve_kernels.runtime.kernel_cache import Kernel, KernelGroup, Variant

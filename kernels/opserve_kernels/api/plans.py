@@ -10,7 +10,8 @@ from opserve_core.errors import ArgumentError
 from opserve_core.problem import Problem
 from opserve_core.targets import check_target, named_targets
 from opserve_core.tensors import Array, TensorSpec, live_strides
-from opserve_kernels.runtime.backend import BYTES_PER_PASS, Backend, Program, prepare
+from opserve_kernels.lowering.axes import prepare
+from opserve_kernels.runtime.backend import BYTES_PER_PASS, Backend, Program
 from opserve_kernels.runtime.caches import SizedCache
 
 from .arrays import as_view, home_of_all

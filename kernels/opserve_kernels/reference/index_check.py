@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from opserve_core.errors import ArgumentError
 from opserve_core.problem import Problem
+from opserve_kernels.lowering.axes import BadIndex
 from opserve_kernels.runtime.blocks import blocks
 
 
@@ -35,7 +36,7 @@ def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
             position = problem.data_format.own_order(found.tolist())
             value = int(indices[position])
             rule = "is not a tap of its window" if 0 <= value < plane else f"is outside its plane; use 0 to {plane - 1}"
-            raise ArgumentError(f"{problem.name}: the value {value} at indices{list(position)} {rule}", "indices")
+            raise BadIndex(problem.name, value, position, rule)
 
 
 def refuse_indices(problem: Problem, indices: NDArray[Any]) -> NoReturn:

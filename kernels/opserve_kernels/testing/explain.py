@@ -32,6 +32,7 @@ class _Explainer:
     def __init__(self, problem: Problem, tensors: Arrays) -> None:
         self._problem, self._rank, self._axes = problem, problem.rank, problem.axes[-problem.rank :]
         self._unit_axes = (0,) * (3 - problem.rank)
+        self._shape = next(iter(problem.outputs.values())).shape
         self._tensors = {
             name: array if is_parameter(name) else problem.data_format.view(array)[:, :, *self._unit_axes]
             for name, array in tensors.items()
@@ -44,11 +45,11 @@ class _Explainer:
     def place_of(self, name: str, own: Place) -> Place:
         if is_parameter(name):
             return own
-        at = self._problem.data_format.volume_order(own, 0)
+        at = self._problem.data_format.place_in_view(own, self._shape)
         return at[:2] + at[-self._rank :]
 
     def _own_order(self, at: Place) -> Place:
-        return self._problem.data_format.own_order((*at[:2], *self._unit_axes, *at[2:]))
+        return self._problem.data_format.own_place((*at[:2], *self._unit_axes, *at[2:]), self._shape)
 
     def _value(self, name: str, at: Place) -> str:
         return f"{element(name, at if is_parameter(name) else self._own_order(at))} = {self._tensors[name][at]!s}"

@@ -19,7 +19,7 @@ def say_if_misread(field: str, shape: tuple[int, ...], rank: int) -> None:
     """For a tensor that was given no data format."""
     if (likelier := likelier_format(shape, rank)) and 0 not in shape:
         read_as = data_format_of(shape, field, rank, None)
-        sizes = " x ".join(map(str, shape[read_as.spatial]))
+        sizes = " x ".join(map(str, read_as.spatial_part(shape)))
         note(
             f"{flag(field)} {list(shape)} is read as {read_as.letters}: {read_as.channels(shape)} channels of "
             f"{sizes}. If its channels are last, give --data-format {likelier}."

@@ -1,0 +1,116 @@
+"""A problem with `axes`, as ordinary ones over `(N, C, spatial axes)`. Nothing is copied.
+
+Carried axes are joined into groups, wherever every tensor's strides allow. The innermost group becomes the channels,
+and the largest other one the batch. If more are left, the back end is called for each of their places:
+
+    shape   (a, b, H, c, W, d, e)
+    groups   ab       c     de        for i in range(c): solve N = a * b, C = d * e
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opserve_core.data_formats import channels_first, format_names
+from opserve_core.errors import ArgumentError
+from opserve_core.problem import Problem
+from opserve_core.tensors import Array, TensorSpec
+from opserve_kernels.runtime import backend as backends
+from opserve_kernels.runtime.backend import Backend, Program
+from opserve_kernels.runtime.stopping import current_stop_flag
+
+COST_OF_A_CALL = 10_000  # nanoseconds, to take the views and enter a program
+
+_Group: TypeAlias = list[int]  # axes that can be walked as one, outermost first
+
+
+class BadIndex(ArgumentError):
+    """It keeps the parts of its sentence, so that it can be said again in the caller's axes."""
+
+    def __init__(self, operator: str, value: int, position: Sequence[int], rule: str) -> None:
+        super().__init__(f"{operator}: the value {value} at indices{list(position)} {rule}", "indices")
+        self.value, self.position, self.rule = value, position, rule
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArgumentError, (str(self), self.field)
+
+
+def _groups(carried: Sequence[int], specs: Sequence[TensorSpec]) -> list[_Group]:
+    """From the first tensor's outermost to its innermost. Axes of length 1 are in none."""
+    shape, strides = specs[0].shape, specs[0].strides
+    groups: list[_Group] = []
+    for axis in sorted((at for at in carried if shape[at] > 1), key=lambda at: -(abs(strides[at]) or math.inf)):
+        if groups and all(spec.strides[groups[-1][-1]] == spec.strides[axis] * shape[axis] for spec in specs):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    return groups
+
+
+class _Regrouping:
+    """Sees each of a problem's tensors as `(looped groups, N, C, spatial axes)`."""
+
+    def __init__(self, problem: Problem) -> None:
+        specs = [*problem.inputs.values(), *problem.outputs.values()]
+        self._format, self._shape = problem.data_format, specs[0].shape
+        *outer, channels = _groups(self._format.batch, specs) or [[]]
+        *looped, batch = sorted(outer, key=self._length) or [[]]
+        self._groups = [*looped, batch, channels]
+        self._lengths = tuple(map(self._length, self._groups))
+        self.loops = self._lengths[:-2]
+        self._grouped = [axis for group in self._groups for axis in group]
+        units = [axis for axis in self._format.batch if axis not in self._grouped]
+        self._order = [*units, *self._grouped, *self._format.spatial]
+
+    def _length(self, group: _Group) -> int:
+        return math.prod(self._shape[axis] for axis in group)
+
+    def inner_specs(self, specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+        return {name: self._inner_spec(spec) for name, spec in specs.items()}
+
+    def _inner_spec(self, spec: TensorSpec) -> TensorSpec:
+        steps = [spec.strides[group[-1]] if group else 0 for group in self._groups[-2:]]
+        sizes, strides = map(self._format.spatial_part, (spec.shape, spec.strides))
+        return TensorSpec((*self._lengths[-2:], *sizes), spec.dtype, (*steps, *strides))
+
+    def view(self, array: Array) -> Array:
+        return array.transpose(self._order).reshape(self._lengths + self._format.spatial_part(array.shape))
+
+    def own_place(self, place_in_view: Sequence[int]) -> list[int]:
+        count = len(self._groups)
+        plane = np.ravel_multi_index(place_in_view[:count], self._lengths)
+        carried = np.unravel_index(plane, [self._shape[axis] for axis in self._grouped])
+        found = dict(zip((*self._grouped, *self._format.spatial), (*carried, *place_in_view[count:]), strict=True))
+        return [int(found.get(axis, 0)) for axis in range(len(self._shape))]
+
+
+def prepare(problem: Problem, backend: Backend) -> Program:
+    """The program for any problem, to be run inside `backend.activate()`."""
+    is_empty = not next(iter(problem.inputs.values())).size
+    if is_empty or problem.data_format.letters in format_names(problem.rank):
+        return backends.prepare(problem, backend)
+    regrouping = _Regrouping(problem)
+    calls = math.prod(regrouping.loops)
+    inner = dataclasses.replace(
+        problem,
+        data_format=channels_first(problem.rank),
+        inputs=regrouping.inner_specs(problem.inputs),
+        outputs=regrouping.inner_specs(problem.outputs),
+        taps=problem.taps // calls,
+    )
+    program = backends.prepare(inner, backend)
+
+    def run(tensors: Mapping[str, Array]) -> None:
+        views, stop_flag = {name: regrouping.view(array) for name, array in tensors.items()}, current_stop_flag()
+        for place in np.ndindex(regrouping.loops):
+            stop_flag.check()
+            try:
+                program.run({name: view[place] for name, view in views.items()})
+            except BadIndex as bad:
+                position = regrouping.own_place((*place, *bad.position))
+                raise BadIndex(problem.name, bad.value, position, bad.rule) from None
+
+    return program._replace(run=run, cost=calls * program.cost + (calls - 1) * COST_OF_A_CALL)
