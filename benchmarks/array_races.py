@@ -119,7 +119,7 @@ def _checked_seconds(race: Race, peer: Filter | OnCrop, ours: Any) -> float:
     if not sides:
         return seconds
     # SciPy first builds a table, whatever the area. A smaller crop tells that time apart, so that it is not scaled.
-    smaller = _corner(x, (side // 2 for side in sides))
+    smaller = _corner(x, (side // 2 for side in x.shape[: len(sides)]))
     per_cell = (seconds - min(wall_seconds(lambda: filter(smaller)) for _ in range(2))) / (x.size - smaller.size)
     return seconds + per_cell * (race.x.size - x.size)
 

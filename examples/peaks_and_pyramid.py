@@ -12,14 +12,14 @@ from pathlib import Path
 import dask.array
 import numpy as np
 from scipy import ndimage
-from skimage import data
+from skimage import data, morphology
 
 import opserve_kernels
 from opserve_client import Client
 from opserve_client.dask import lazy
 
 CHUNK_SIDE = 256
-PEAK_WINDOW = 15
+PEAK_RADIUS = 7
 LEAST_BRIGHTNESS = 128
 
 
@@ -31,14 +31,18 @@ def main() -> None:
     ops = lazy(Client(options.url) if options.url else opserve_kernels)
     sky = dask.array.from_array(data.hubble_deep_field(), (CHUNK_SIDE, CHUNK_SIDE, 3))
 
-    # A peak is a cell that wins its own window. Indices settle the ties on a saturated star.
-    brightness = sky.max(axis=2)
-    brightest, winners = ops.max_pool2d(brightness, PEAK_WINDOW, stride=1, padding="same", return_indices=True)
+    # A median removes hot pixels. A peak is then a cell that wins the disc around it: indices settle the ties.
+    grey = sky.max(axis=2)
+    brightness = ops.median_pool2d(grey, 3, stride=1, padding="same", padding_mode="symmetric")
+    brightest, winners = ops.max_pool2d(
+        brightness, 2 * PEAK_RADIUS + 1, stride=1, padding="same", footprint="disc", return_indices=True
+    )
     own_indices = dask.array.arange(brightness.size).reshape(brightness.shape)
     peaks = dask.array.argwhere((winners == own_indices) & (brightness >= LEAST_BRIGHTNESS)).compute()
     print(f"{len(peaks)} peaks, the first at row {peaks[0, 0]} and column {peaks[0, 1]}")
-    np.testing.assert_array_equal(brightest, ndimage.maximum_filter(brightness.compute(), PEAK_WINDOW), strict=True)
-    print("the maximum filter equals SciPy's")
+    by_scipy = ndimage.maximum_filter(ndimage.median_filter(grey.compute(), 3), footprint=morphology.disk(PEAK_RADIUS))
+    np.testing.assert_array_equal(brightest, by_scipy, strict=True)
+    print("the median's maximum over a disc equals SciPy's")
 
     level, number = sky, 0
     while min(level.shape[:2]) > 64:

@@ -7,12 +7,14 @@ They may use `x`, `k`, the libraries in `PEERS`, and the names that the Python b
 import functools
 import re
 
+import bottleneck
 import cv2
 import numpy as np
 import pytest
 import tensorstore
+import xarray
 from scipy import ndimage
-from skimage import data, measure
+from skimage import data, measure, morphology
 
 import opserve_kernels
 from harness.server import REPOSITORY
@@ -20,11 +22,13 @@ from opserve_core.operators import OPERATORS
 
 pytestmark = pytest.mark.parity
 
-PEERS = {"cv2": cv2, "measure": measure, "ndimage": ndimage, "np": np, "tensorstore": tensorstore}
+LIBRARIES = (bottleneck, cv2, measure, morphology, ndimage, tensorstore, xarray)
+PEERS = {library.__name__.rpartition(".")[2]: library for library in LIBRARIES} | {"np": np}
 SECTION = (REPOSITORY / "docs/arrays.md").read_text(encoding="utf-8").split("## From other libraries")[1]
 [DEFINITIONS] = re.findall(r"```python\n(.*?)```", SECTION, re.S)
 ROWS = [line.strip("|").split("|") for line in SECTION.splitlines() if line.startswith("|")][2:]
 RECIPES = [(peer, ours.strip(" `"), int(most)) for peers, ours, most in ROWS for peer in peers.split("`")[1::2]]
+FUNCTION_NAMES = [operator.function_name for operator in OPERATORS.values()]
 
 COLOUR = data.astronaut()[100:113, 180:197]  # no window divides these sides
 GREY = COLOUR[..., 1].copy()
@@ -34,10 +38,10 @@ PICTURES = [GREY, COLOUR, GREY * np.float32(1.7) - 200, COLOUR * np.float32(1.7)
 @pytest.mark.parametrize(("peer", "ours", "most_difference"), RECIPES)
 def test_a_recipe_gives_what_its_peer_gives(peer, ours, most_difference):
     for x in PICTURES:
-        functions = {
-            name: functools.partial(getattr(opserve_kernels, name), data_format="HWC"[: x.ndim])
-            for name in (operator.function_name for operator in OPERATORS.values())
-        }
+        functions = {name: getattr(opserve_kernels, name) for name in FUNCTION_NAMES}
+        for name in FUNCTION_NAMES:
+            if name.endswith("2d"):
+                functions[name] = functools.partial(functions[name], data_format="HWC"[: x.ndim])
         for k in (4, 5):
             exec(DEFINITIONS, names := {"x": x, "k": k, **PEERS, **functions})
             got, want = eval(ours, names), np.asarray(eval(peer, names))
