@@ -1,8 +1,10 @@
 """A request for each operator, with the results that the oracle gives."""
 
 import operator as compare
+import statistics
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from harness import oracle
 from harness.calls import sample
@@ -25,6 +27,15 @@ DTYPES = [
 ]
 
 
+def ranked(x, rank, pick):
+    """Over windows of three cells a side with stride 2, symmetric padding, a disc, and 0 for a missing cell."""
+    padded = np.pad(x, [(0, 0)] * 2 + [(1, 1)] * rank, "symmetric")
+    disc = np.abs(np.indices([3] * rank) - 1).sum(0) <= 1
+    windows = sliding_window_view(padded, disc.shape, range(2, 2 + rank))
+    windows = windows[:, :, *[slice(None, None, 2)] * rank, disc]
+    return np.apply_along_axis(lambda cells: pick(sorted(cells[cells != 0]) or np.zeros(1, x.dtype)), -1, windows)
+
+
 def cases(rank):
     """For each operator of a rank: its request, and its results."""
     x, weight, bias = sample((2, 3, *SIZES[rank])), sample((6, 1, *[3] * rank), seed=1), sample((6,), seed=2)
@@ -41,7 +52,11 @@ def cases(rank):
     outs = [size - 1 for size in SIZES[rank]]  # every window is then two cells long, so that means are exact
     adaptive = oracle.adaptive_windows(SIZES[rank], outs)
     pairs, (most, most_at) = {cell: (real, len(real)) for cell, real in adaptive.items()}, oracle.picks(x, adaptive)
+    labels = sample(x.shape, "uint8") % 4
+    with_gaps = fields | {"footprint": "disc", "padding_mode": "symmetric", "nodata": 0}
     return {
+        f"medianpool{rank}d": ({"input": x, **with_gaps}, {"output": ranked(x, rank, statistics.median_low)}),
+        f"modepool{rank}d": ({"input": labels, **with_gaps}, {"output": ranked(labels, rank, statistics.mode)}),
         f"maxpool{rank}d": ({"input": x, **fields}, {"output": y, "indices": indices}),
         f"maxunpool{rank}d": (
             {"input": y, "indices": indices, "output_size": x.shape, **fields},

@@ -20,6 +20,7 @@ from harness.stalls import MOST_PROBE_SECONDS, MOST_STOP_SECONDS, pipeline, repe
 
 PATIENCE_SECONDS = 0.4
 DTYPES = ("float32", "float32", "float16", "float64")
+LABEL_DTYPES = ("int8", "int16", "int64")
 
 
 class Generator(random.Random):
@@ -60,12 +61,21 @@ class Generator(random.Random):
         dilated = {"dilation": [self._up_to(max(1, size // k)) for size, k in zip(sizes, kernel, strict=True)]}
         adaptive = {"output_size": [self._up_to(2 * size) for size in sizes]}
         adapted = {"grad_output": [batch, channels, *adaptive["output_size"]]}
-        mode = {"padding_mode": self.choice(["zeros", "zeros", "reflect", "replicate", "circular"])}
+        mode = {"padding_mode": self.choice(["zeros", "zeros", "reflect", "replicate", "circular", "symmetric"])}
+        extras = [
+            {"footprint": "disc", "kernel_size": [k | 1 for k in kernel], "padding": "same"},
+            {"nodata": 1, "min_count": self._up_to(math.prod(kernel))},
+            mode | {"padding": [self._up_to(4 * size) for size in sizes]},
+        ]
+        general = window | {name: value for extra in extras if self.random() < 0.5 for name, value in extra.items()}
         return self.choice(
             [
                 (f"maxpool{rank}d", {"input": shape}, window | picks),
                 (f"minpool{rank}d", {"input": shape}, window | picks | dilated),
                 (f"avgpool{rank}d", {"input": shape}, window | counts),
+                (f"{self.choice(['max', 'min', 'avg'])}pool{rank}d", {"input": shape}, general),
+                (f"medianpool{rank}d", {"input": shape}, general),
+                (f"modepool{rank}d", {"input": shape}, general),
                 (f"adaptive_maxpool{rank}d", {"input": shape}, adaptive | picks),
                 (f"adaptive_avgpool{rank}d", {"input": shape}, adaptive),
                 (f"avgpool{rank}d_backward", {"grad_output": pooled}, window | counts | {"input_shape": shape}),
@@ -87,7 +97,8 @@ class Generator(random.Random):
         )
 
     def request(self) -> tuple[str, dict[str, Any]]:
-        (operator, shapes, fields), dtype = self._call(), self.choice(DTYPES)
+        operator, shapes, fields = self._call()
+        dtype = self.choice(LABEL_DTYPES if operator.startswith("mode") else DTYPES)
         tensors = {name: self._tensor(shape, "int32" if name == "indices" else dtype) for name, shape in shapes.items()}
         layout = {"output_layout": self.choice(["row_major", "channels_last"])}
         if self.random() < 0.7:

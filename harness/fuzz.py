@@ -27,6 +27,7 @@ from opserve.http.triton.models import DATATYPES
 from opserve.requests import pipelines
 from opserve.requests.schemas import request_model
 from opserve_core.operators import OPERATORS
+from opserve_core.padding_modes import MODE_NAMES
 
 # Small limits, so that the mutations which happen to be valid stay quick.
 SERVER_FLAGS = (
@@ -43,6 +44,7 @@ ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 7, 255, 1000, 2**15, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, 2**64 - 1),
     *(-(2**63), 10**30, 0.5, 2.0, -0.0, 1e308, float("nan"), float("inf")),
     *("", "NaN", "same", "cuda", "cuda:7", "3,3", "[[", "\ud800", "é\0", "x" * 300, "AAAA", "channels_last"),
+    *("disc", "symmetric", "zeros", "-Infinity", "[[0,1],[1,1]]", [[True, False], [False, True]], [[1], [0, 1]]),
     *("uint8", "float16", "bfloat16", "float64", "int32", "int64", "FP16", "x", "pool.output", "maxpool1d"),
     *(
         b"",
@@ -132,6 +134,10 @@ class Mutator(random.Random):
                 {"kernel_size": size, "padding": size // 2, "stride": other},
                 {"dilation": size, "padding": self.choice(["same", size]), "stride": other},
                 {"padding": size, "stride": other},
+                {"kernel_size": size | 1, "padding": "same", "stride": other, "footprint": "disc"},
+                {"kernel_size": other, "padding": size, "padding_mode": self.choice(MODE_NAMES)},
+                {"nodata": self.choice([0, size, "NaN"]), "min_count": other},
+                {"axes": self.choice([-1, size, [0, 2], [0, 1, 3]])},
                 {"stride": size, "output_layout": "channels_last"},
             ]
         )

@@ -15,6 +15,8 @@ FAMILIES = {
     "maxpool": "Max pool",
     "minpool": "Min pool",
     "avgpool": "Average",
+    "medianpool": "Median",
+    "modepool": "Mode",
     "adaptive_maxpool": "Adaptive max",
     "adaptive_avgpool": "Adaptive average",
     "maxunpool": "Unpool",
@@ -32,8 +34,8 @@ def test_the_grids_and_the_copied_code_give_the_services_answer(page, ops, famil
     if family == "depthwise_conv":
         weight = np.float32(values(page, "weight")).reshape(1, 1, *[3] * rank)
         want = getattr(ops, f"depthwise_conv{rank}d")(x, weight, stride=2, padding=1)
-    elif family.endswith("avgpool"):
-        want = getattr(ops, function)(x, *window)
+    elif family.endswith(("avgpool", "medianpool", "modepool")):
+        want = getattr(ops, function)(x.astype(np.int32) if family == "modepool" else x, *window)
     else:
         want, indices = getattr(ops, function.replace("unpool", "pool"))(x, *window, return_indices=True)
         assert values(page, "indices") == indices.ravel().tolist()
@@ -71,6 +73,51 @@ def test_the_readout_works_out_averages_and_copied_padding(page):
     choose(page, "Convolve")
     page.select_option("[name=padding_mode]", "circular")
     assert values(settle(page), "input") == [8, 2, 4, 6, 8, 2]
+
+
+def readout_of(page, cell):
+    grid(page, "output").locator(f"[data-cell='{cell}']").hover()
+    return page.text_content("#readout")
+
+
+def test_a_footprint_is_drawn_and_its_cells_can_be_switched(page):
+    assert not page.locator("#footprint").is_visible()
+    page.get_by_text("Which cells count").click()
+    page.select_option("#footprint", "disc")
+    choose(page, "Median", size="3", padding="0", input="9 1 9\n2 3 4\n9 5 9")
+    assert readout_of(page, "0,0") == "output[0, 0] = 3, the middle of 1, 2, 3, 4, 5"
+    page.get_by_label("footprint[0, 1]").click()
+    assert readout_of(settle(page), "0,0") == "output[0, 0] = 3, the lower middle of 2, 3, 4, 5"
+    assert marked(settle(page.reload() and page), "input", "tap") == ["1,0", "1,1", "1,2", "2,1"]
+    assert page.locator("[aria-pressed=true]:visible").count() == 4
+    grid(page, "input").locator("[data-cell='0,0']").hover()
+    assert page.text_content("#readout") == "input[0, 0] is in no window"
+    assert run_copied(page, "curl")[1] == run_copied(page, "Python")[1] == [3]
+    page.select_option("#footprint", "disc")
+    choose(page, kernel_size="2")
+    assert "needs a middle cell" in page.text_content("#footprint-error")
+
+
+def test_the_readout_tells_which_cells_count(page):
+    page.get_by_text("Which cells count").click()
+    choose(page, "Average", "1d", size="4", stride="1", input="-1 nan -3 -3", nodata="nan")
+    assert marked(page, "input", "missing") == ["1"]
+    assert readout_of(page, "0") == "output[0] = -0.5 = (-1) / 2"
+    choose(page, min_count="2")
+    assert readout_of(page, "0") == "output[0] = NaN, which is nodata: its window has 1 counted cell, and needs 2"
+    np.testing.assert_equal(run_copied(page, "Python")[1], [np.nan, -2, -3, -2])
+    choose(page, input="-1 -1 -3 -3", nodata="-2")
+    assert readout_of(page, "3").startswith("output[3] = -1.9999999 = (-3 + -3) / 3, moved")
+    page.select_option("#pool_padding_mode", "zeros")
+    choose(page, "Max pool")
+    assert readout_of(page, "0") == "output[0] = 0, from the padding, whose index is -1"
+    assert marked(page, "input", "winner") == []
+    choose(page, "Mode")
+    assert readout_of(page, "1") == "output[1] = -1, which fills 2 of 3 counted cells"
+    choose(page, input="1 2 3 4", padding="9")
+    for mode, in_numpy in (("symmetric", "symmetric"), ("reflect", "reflect"), ("circular", "wrap")):
+        page.select_option("#pool_padding_mode", mode)
+        assert values(settle(page), "input") == np.pad([1, 2, 3, 4], 9, in_numpy).tolist()
 
 
 def test_same_padding_ceil_mode_and_special_values(page):

@@ -17,6 +17,7 @@ WORK_TO_RUN_A_PASS = 1 << 15  # the Python around one call of a kernel
 WORK_TO_PLAN_A_PASS = 1 << 16
 WORK_TO_CHECK_A_STEP = 1 << 17
 WORK_TO_CHECK_A_TENSOR = 1 << 14
+WORK_PER_FOOTPRINT_CELL = 1 << 4  # to make and check it, and again to plan for it
 WORK_PER_LIST_ITEM = 1 << 7  # of a request or a reply
 WORK_PER_TEXT_BYTE = 1 << 3  # that a parser reads
 

@@ -15,7 +15,15 @@ from opserve_kernels.api import (
     prepare,
 )
 
-from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, WORK_TO_PLAN_A_PASS, Allowance, Cost, cost_of
+from .cost import (
+    MOST_INLINE_WORK,
+    MOST_LIGHT_WORK,
+    WORK_PER_FOOTPRINT_CELL,
+    WORK_TO_PLAN_A_PASS,
+    Allowance,
+    Cost,
+    cost_of,
+)
 from .jobs import Job
 from .workers import WorkerPool
 
@@ -42,8 +50,9 @@ class Device:
 
     def plan(self, job: Job, allowance: Allowance) -> PlannedJob:
         programs, passes = [], 0
+        least_work = MOST_INLINE_WORK + WORK_PER_FOOTPRINT_CELL * job.footprint_cells
         for problem in job.problems:
-            allowance.require(MOST_INLINE_WORK + (passes + 1) * WORK_TO_PLAN_A_PASS)
+            allowance.require(least_work + (passes + 1) * WORK_TO_PLAN_A_PASS)
             programs.append(prepare(problem, self.backend))
             passes += programs[-1].passes
         cost, cache = cost_of(job.problems, programs), self.backend.kernels

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    """Cancelling any of its coroutines stops that work. But for `place`, use it on the event loop alone."""
+    """Cancelling any of its coroutines stops that work. Use it on the event loop alone."""
 
     devices: Devices  # once it has started
 
@@ -106,18 +106,24 @@ class Engine:
             except TooDear as found:
                 work = found.work
 
-    def place(self, job: Job) -> Device:
+    async def place(self, job: Job, ticket: Ticket) -> Device:
         """Where a job is to run, if it is within the limits."""
-        device = self.devices.choose(job)
+        device = self.devices.named_by(job)
         check_job(job, self.settings)
-        return device
+        if device:
+            return device
+        on_cpu = await self._plan(job, self.devices.cpu, ticket)
+        return self.devices.quickest(job, sum(program.cost for program in on_cpu.programs))
+
+    async def _plan(self, job: Job, device: Device, ticket: Ticket) -> PlannedJob:
+        return device.planned.get(job) or await self.perform_unmeasured(functools.partial(device.plan, job), ticket)
 
     async def run(self, job: Job, device: Device, given: Arrays, ticket: Ticket, further_bytes: int = 0) -> Outcome:
         """`given` is as for `Job.run`. `further_bytes` is what the caller needs beside the results, to send them on."""
         is_cpu = device is self.devices.cpu
         if not is_cpu and self.devices.lost.is_set():
             raise DeviceLostError
-        planned = device.planned.get(job) or await self.perform_unmeasured(functools.partial(device.plan, job), ticket)
+        planned = await self._plan(job, device, ticket)
         cost = planned.cost
         check_cost(job, cost, self.settings)
         kernels = await self._kernels(device, planned, ticket)

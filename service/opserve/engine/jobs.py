@@ -15,6 +15,8 @@ from .cost import least_work
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
+BYTES_PER_FOOTPRINT_CELL = 16  # with what a back end derives from it, such as its offset
+
 
 @dataclass(frozen=True)
 class Step:
@@ -39,6 +41,7 @@ class Job:
         self.problems = [step.problem for step in steps]
         self.least_work = list(map(least_work, self.problems))  # of each step; a device says what it really takes
         self.output_size = sum(spec.size for spec in self.outputs.values())
+        self.footprint_cells = sum(problem.footprint.size for problem in self.problems if problem.footprint is not None)
         self.moved_bytes = sum(spec.nbytes for spec in (*inputs.values(), *self.outputs.values()))
 
         last_use = {name: step for step in steps for name in step.names.values() if name not in self.outputs}
@@ -52,7 +55,8 @@ class Job:
     @property
     def cached_bytes(self) -> int:
         """What a cache holds by keeping it."""
-        return BYTES_PER_TENSOR * (len(self.tensors) + 2 * len(self.steps))
+        footprint_bytes = BYTES_PER_FOOTPRINT_CELL * self.footprint_cells
+        return BYTES_PER_TENSOR * (len(self.tensors) + 2 * len(self.steps)) + footprint_bytes
 
     def run(self, backend: Backend, programs: Sequence[Program], given: Arrays) -> Arrays:
         """Host arrays in and out. Everything between stays on the device, until its last use.

@@ -17,8 +17,7 @@ from .jobs import Job
 from .opening import open_cpu, open_gpus
 
 # Round figures behind "auto".
-CPU_TAPS_PER_SECOND = {"llvm": 4e9, "numpy": 5e7}  # of one thread
-SEPARABLE_TAPS_PER_CELL = 4  # of the input and the results, for a window of any size
+CPU_WORK_PER_SECOND = {"llvm": 1e9, "numpy": 5e7}  # of one thread
 BUS_BYTES_PER_SECOND = 20e9
 GPU_ROUND_TRIP_SECONDS = 3e-4
 GPU_THREAD_TAPS_PER_SECOND = 2e7
@@ -26,12 +25,9 @@ GPU_THREAD_TAPS_PER_SECOND = 2e7
 log = logging.getLogger(__name__)
 
 
-def _compiled_taps(problem: Problem) -> int:
-    cells = sum(spec.size for spec in (*problem.inputs.values(), *problem.outputs.values()))
-    return min(problem.taps, SEPARABLE_TAPS_PER_CELL * cells) if problem.definition.is_separable else problem.taps
-
-
 def _scanned_by_one_thread(problem: Problem) -> int:
+    if problem.footprint is not None:
+        return problem.taps_per_window
     taps = math.prod(min(axis.most_taps, axis.size) for axis in problem.axes)
     return min(taps, MOST_SCANNED_TAPS * taps.bit_length()) if problem.definition.is_separable else taps
 
@@ -56,21 +52,21 @@ class Devices:
         self.all = [self.cpu, *self.gpus]
         self.lost = threading.Event()
         threads = opserve_kernels.get_num_threads() if settings.cpu_backend == "llvm" else 1
-        self._cpu_taps_per_second = CPU_TAPS_PER_SECOND[settings.cpu_backend] * threads
+        self._cpu_work_per_second = CPU_WORK_PER_SECOND[settings.cpu_backend] * threads
 
-    def choose(self, job: Job) -> Device:
+    def named_by(self, job: Job) -> Device | None:
+        """None if the choice is left to `quickest`."""
         name = self.default if job.device == "auto" else job.device
         if name == "cpu":
             return self.cpu
         if name != "auto":
             return self._named_gpu(name)
-        if not self.gpus or self.lost.is_set():
-            return self.cpu
+        return None if self.gpus and not self.lost.is_set() else self.cpu
+
+    def quickest(self, job: Job, cpu_work: int) -> Device:
         gpu = self._named_gpu("cuda")
         fits = job.moved_bytes + job.peak_bytes < gpu.memory_bytes // 2
-        is_compiled = self.cpu.backend.kernels is not None
-        taps = sum(_compiled_taps(problem) if is_compiled else problem.taps for problem in job.problems)
-        return gpu if fits and _gpu_seconds(job) < taps / self._cpu_taps_per_second else self.cpu
+        return gpu if fits and _gpu_seconds(job) < cpu_work / self._cpu_work_per_second else self.cpu
 
     def _named_gpu(self, name: str) -> Gpu:
         if matches := [gpu for gpu in self.gpus if name in ("cuda", gpu.name)]:

@@ -103,7 +103,9 @@ class Endpoint(ABC):
 
     async def _run(self, parsed: ParsedRequest, exchange: Exchange, ticket: Ticket, stages: _Stages) -> Reply:
         engine, job, listed = self.engine, parsed.job, parsed.listed_values
-        device = engine.place(job)
+        if job.footprint_cells:
+            await ticket.add_input(job.footprint_cells, pooled=False)
+        device = await engine.place(job, ticket)
         if listed > engine.settings.max_list_items:
             claim = f"the reply would list {listed} values; {self.advice_on_lists}"
             raise past_limit(engine.settings, "max_list_items", claim)

@@ -107,7 +107,7 @@ class _OneOperator(_Native):
 class _Shapes(_OneOperator):
     def plan(self, message: Message, reply_type: str, allowance: Allowance) -> Reply:
         job = self.planner.call(self.operator, message, allowance)
-        self.engine.devices.choose(job)  # to refuse a device that is not there
+        self.engine.devices.named_by(job)  # to refuse a device that is not there
         return _reply({name: _header(spec, job.with_strides) for name, spec in job.outputs.items()}, reply_type)
 
 

@@ -12,17 +12,19 @@ from opserve_core.operators import Operator
 from opserve_core.problem import Problem
 from opserve_core.tensors import Layout, TensorSpec, live_strides
 
-from ..engine.cost import WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
+from ..engine.cost import WORK_PER_FOOTPRINT_CELL, WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
 from ..engine.jobs import Job, Step
 from ..errors import Refusal
 from ..settings import Settings
 from .decoding import Message
+from .footprints import check_footprint_form, footprint_cells
 from .schemas import Placement, TensorHeader, header_model
 from .validation import validate
 
 
 def problem_of(operator: Operator, request: BaseModel, specs: Mapping[str, TensorSpec], **overrides: object) -> Problem:
     options = {name: value for name, value in request if name in operator.definition.option_names()}
+    check_footprint_form(options.get("footprint"))
     return operator.problem(**specs, **(options | overrides))
 
 
@@ -55,6 +57,7 @@ def plan_call(operator: Operator, message: Message, allowance: Allowance, settin
     allowance.require(WORK_TO_CHECK_A_STEP + WORK_TO_CHECK_A_TENSOR)
     request = validate(header_model(operator), message)
     assert isinstance(request, Placement)
+    allowance.require(WORK_PER_FOOTPRINT_CELL * footprint_cells(request, operator.rank))
     headers = {name: getattr(request, name) for name in operator.tensors}
     inputs = {name: spec_of(header, name, name, settings) for name, header in headers.items() if header}
     layout = reply_layout(request, message.get("data_format"))

@@ -6,17 +6,19 @@ from typing import Any
 from pydantic import BaseModel
 
 from opserve_core.errors import ArgumentError, shown
-from opserve_core.operators import OPERATORS
+from opserve_core.footprints import MOST_FOOTPRINT_CELLS
+from opserve_core.operators import OPERATORS, Operator
 from opserve_core.operators.examples import counting
 from opserve_core.tensors import TensorSpec
 from opserve_kernels.api import current_stop_flag
 
-from ..engine.cost import WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
+from ..engine.cost import WORK_PER_FOOTPRINT_CELL, WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
 from ..engine.jobs import Job, Step, blame
 from ..errors import Refusal
 from ..settings import Settings
 from .calls import job_of, problem_of, reply_layout, spec_of
 from .decoding import Message
+from .footprints import footprint_cells
 from .schemas import Name, Pipeline, Placement, StepHead, TensorHeader, step_model
 from .validation import suggestion, validate
 
@@ -52,6 +54,7 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
         inputs[name] = spec_of(header, f"tensor {shown(name)}", "tensors", settings)
     known, steps, names = dict(inputs), [], set[str]()
     returned = {name.rpartition(".")[0] for name in request.outputs}
+    cells = 0  # of all the footprints so far
     for at, fields in enumerate(request.steps):
         given_name = fields.get("name")
         label = f"steps[{at}] ({shown(given_name)})" if isinstance(given_name, str) else f"steps[{at}]"
@@ -60,9 +63,15 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
             if head.name in names:
                 raise ArgumentError("an earlier step has this name", "name")
             names.add(head.name)
+            operator, step = _checked_step(head, fields)
+            if (cells := cells + footprint_cells(step, operator.rank)) > MOST_FOOTPRINT_CELLS:
+                sentence = f"{label}: the steps' footprints have {cells} cells; the most is {MOST_FOOTPRINT_CELLS}"
+                raise Refusal("too_large", sentence, "footprint")
+            allowance.require(WORK_PER_FOOTPRINT_CELL * cells)
             # A result that nobody is sent keeps its input's layout, which is the faster one to write.
             layout = reply_layout(request, request.data_format) if head.name in returned else None
-            steps.append(_plan_step(head, fields, known, label, output_layout=layout, data_format=request.data_format))
+            shared = {"output_layout": layout, "data_format": request.data_format}
+            steps.append(_plan_step(operator, step, known, label, **shared))
         except ArgumentError as error:
             raise blame(label, error) from None
     results = dict.fromkeys(name for name in known if name not in inputs)
@@ -73,14 +82,21 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
     return job_of(inputs, [_without_unread_indices(step, read) for step in steps], request.outputs, request)
 
 
-def _plan_step(head: StepHead, fields: Message, known: dict[str, TensorSpec], label: str, **shared: object) -> Step:
-    """Check one step against the `known` tensors, and add its results to them."""
+def _checked_step(head: StepHead, fields: Message) -> tuple[Operator, StepHead]:
     if head.op not in OPERATORS:
         raise ArgumentError(f"op {shown(head.op)} is not an operator; {suggestion(head.op, OPERATORS)}", "op")
     for field in {*Placement.model_fields, "data_format"} & fields.keys():
         raise ArgumentError(f"{field} is the whole pipeline's; put it beside steps", field)
     operator = OPERATORS[head.op]
     request = validate(step_model(operator), fields)
+    assert isinstance(request, StepHead)
+    return operator, request
+
+
+def _plan_step(
+    operator: Operator, request: StepHead, known: dict[str, TensorSpec], label: str, **shared: object
+) -> Step:
+    """Check one step against the `known` tensors, and add its results to them."""
     names = {role: name for role in operator.tensors if (name := getattr(request, role))}
     for role, name in names.items():
         if name not in known:
@@ -88,7 +104,7 @@ def _plan_step(head: StepHead, fields: Message, known: dict[str, TensorSpec], la
             raise ArgumentError(f"{role} {shown(name)} {rule}", role)
     problem = problem_of(operator, request, {role: known[name] for role, name in names.items()}, **shared)
     for role, spec in problem.outputs.items():
-        names[role] = f"{head.name}.{role}"
+        names[role] = f"{request.name}.{role}"
         if names[role] in known:
             raise ArgumentError(f"its result {shown(names[role])} has the name of a tensor", "name")
         known[names[role]] = spec

@@ -2,6 +2,7 @@
 
 import { Refusal } from "./api.js";
 import { byId, element } from "./dom.js";
+import { readFootprint, showFootprint } from "./footprint.js";
 import { count, range } from "./geometry.js";
 import { recall, remember } from "./memory.js";
 
@@ -14,17 +15,22 @@ const SLIDERS = {
   dilation: { min: 1, max: 4, value: 1 },
   output_size: { min: 1, max: 12, value: 4 },
 };
-const EXTREME_FIELDS = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"];
+const WINDOW_FIELDS = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"];
+const COUNTING_FIELDS = ["footprint", "pool_padding_mode", "nodata", "min_count"];
+const POOLING_FIELDS = [...WINDOW_FIELDS, ...COUNTING_FIELDS];
 const FIELDS_OF = {
-  maxpool: EXTREME_FIELDS,
-  minpool: EXTREME_FIELDS,
-  avgpool: ["kernel_size", "stride", "padding", "ceil_mode", "count_include_pad"],
+  maxpool: POOLING_FIELDS,
+  minpool: POOLING_FIELDS,
+  medianpool: POOLING_FIELDS,
+  modepool: POOLING_FIELDS,
+  avgpool: ["kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", ...COUNTING_FIELDS],
   adaptive_maxpool: ["output_size"],
   adaptive_avgpool: ["output_size"],
-  maxunpool: EXTREME_FIELDS,
+  maxunpool: WINDOW_FIELDS,
   depthwise_conv: ["kernel_size", "stride", "padding", "dilation", "padding_mode"],
 };
-const DEFAULTS = { ceil_mode: false, count_include_pad: true, padding_mode: "zeros" }; // a request leaves these out
+// A request leaves these out.
+const DEFAULTS = { ceil_mode: false, count_include_pad: true, padding_mode: "zeros", min_count: 1 };
 const SPECIAL = { nan: "NaN", inf: "Infinity", infinity: "Infinity", "-inf": "-Infinity", "-infinity": "-Infinity" };
 
 const form = byId("controls");
@@ -53,7 +59,17 @@ function readField(name) {
   return entries.length === 1 && !Array.isArray(entries[0]) ? entries[0] : entries;
 }
 
+/** A number as a tensor's list spells it. Other text goes to the service as it is. */
+function readNumber(word) {
+  if (Number.isFinite(Number(word))) return Number(word);
+  return Object.hasOwn(SPECIAL, word.toLowerCase()) ? SPECIAL[word.toLowerCase()] : word;
+}
+
+const readKernel = () => lengths(readField("kernel_size"), Number(chosen("rank")));
+
 function readOption(name) {
+  if (name === "footprint") return readFootprint(readKernel());
+  if (COUNTING_FIELDS.includes(name)) return chosen(name).trim() ? readNumber(chosen(name).trim()) : DEFAULTS[name];
   if (name in SLIDERS) return readField(name);
   return form.elements[name].type === "checkbox" ? form.elements[name].checked : chosen(name);
 }
@@ -73,8 +89,9 @@ function readSizes() {
 }
 
 function fillValues(sizes) {
+  const distinct = chosen("family") === "modepool" ? 4 : 100; // a mode needs values that repeat
   let state = seed * 7919;
-  const next = () => String((state = (state * 48271) % 2147483647) % 100).padStart(2);
+  const next = () => String((state = (state * 48271) % 2147483647) % distinct).padStart(2);
   const rows = range(count(sizes.slice(0, -1))).map(() => range(sizes.at(-1)).map(next).join(" "));
   byId("input").value = rows.join("\n");
 }
@@ -83,16 +100,16 @@ function readValues() {
   const words = byId("input")
     .value.split(/[\s,;[\]]+/)
     .filter(Boolean);
-  return words.map((word) => {
-    if (Number.isFinite(Number(word))) return Number(word);
-    return Object.hasOwn(SPECIAL, word.toLowerCase()) ? SPECIAL[word.toLowerCase()] : word;
-  });
+  return words.map(readNumber);
 }
+
+export const dtypeFor = (family) => (family === "modepool" ? "int32" : "float32");
 
 /** The operator and its window, which the grid and the picture share. */
 export function readOperator() {
   const options = FIELDS_OF[chosen("family")].map((name) => [name, readOption(name)]);
-  const window = Object.fromEntries(options.filter(([name, value]) => value !== DEFAULTS[name]));
+  const given = options.filter(([name, value]) => value !== DEFAULTS[name]);
+  const window = Object.fromEntries(given.map(([name, value]) => [name.replace("pool_", ""), value]));
   return { family: chosen("family"), rank: Number(chosen("rank")), filter: chosen("filter"), window };
 }
 
@@ -104,7 +121,7 @@ export function readInput() {
     const need = `an input of ${sizes.join(" × ")} needs ${count(sizes)}`;
     throw new Refusal(`there are ${data.length} values, but ${need}; change either, or press Shuffle`, "input");
   }
-  return { dtype: "float32", shape: [1, 1, ...sizes], data };
+  return { dtype: dtypeFor(chosen("family")), shape: [1, 1, ...sizes], data };
 }
 
 export function chooseRank(rank) {
@@ -114,6 +131,7 @@ export function chooseRank(rank) {
 function showOwnFields() {
   const shown = ["size", ...FIELDS_OF[chosen("family")], ...(chosen("family") === "depthwise_conv" ? ["filter"] : [])];
   for (const row of form.querySelectorAll("[data-field]")) row.hidden = !shown.includes(row.dataset.field);
+  showFootprint(readKernel());
 }
 
 const controls = () => [...form.querySelectorAll("input, select, textarea")];
@@ -133,6 +151,7 @@ function recallForm() {
 export function setUpControls(onChange) {
   for (const [name, slider] of Object.entries(SLIDERS)) addSlider(name, slider);
   recallForm();
+  byId("counted").open = COUNTING_FIELDS.some((name) => readOption(name) !== DEFAULTS[name]);
   showOwnFields();
   const changed = () => {
     showOwnFields();

@@ -4,7 +4,7 @@ import { Refusal } from "./api.js";
 import { byId } from "./dom.js";
 import { cells, clamp, count, inside, tapsOf, windowAxes, windowHolding } from "./geometry.js";
 import { Grid, numberText } from "./grid.js";
-import { isOverhang, named, needsCeilMode, outputText, paddedValue } from "./readout.js";
+import { isNodata, isOverhang, named, needsCeilMode, outputText, paddedValue } from "./readout.js";
 import { planeOf, readout, valueAt, winnerOf } from "./readout.js";
 
 const MOST_DRAWN_CELLS = 4096;
@@ -34,9 +34,10 @@ function tensorGrid(name, tensor, onPoint, overrides = () => ({})) {
 function paddedGrid(request, axes, onPoint) {
   const { input } = request;
   const describe = (cell) => {
-    const value = paddedValue(request, cell);
+    const value = paddedValue(request, cell, axes);
     const text = value === undefined ? "" : numberText(value);
-    return inside(cell, planeOf(input)) ? { text } : { text, kind: isOverhang(cell, axes) ? "overhang" : "padding" };
+    const place = inside(cell, planeOf(input)) ? "" : isOverhang(cell, axes) ? "overhang" : "padding";
+    return { text, kind: isNodata(request, value) ? `${place} missing` : place };
   };
   const [sizes, starts] = [axes.map(({ drawn }) => drawn), axes.map(({ before }) => -before)];
   return new Grid({ title: titled("input", input), sizes, starts, describe, onPoint });
@@ -67,7 +68,11 @@ class Diagram {
     [this.#steps, this.#axes, this.#outputName] = [steps, axes, unpooling ? "pooled" : "output"];
     const pointAt = (name) => (cell, isTap) => this.#point(name, cell, isTap);
     const ceilMark = (cell) => (needsCeilMode(cell, axes) ? { kind: "overhang" } : {});
-    const outputCell = (cell) => ({ text: outputText(reply, cell), ...ceilMark(cell) });
+    const outputCell = (cell) => ({
+      text: outputText(steps[0], cell),
+      ...(isNodata(request, valueAt(reply.output, cell)) ? { kind: "missing" } : {}),
+      ...ceilMark(cell),
+    });
     this.#grids = {
       input: paddedGrid(request, axes, pointAt("input")),
       weight: request.weight && tensorGrid("weight", request.weight),
@@ -84,6 +89,7 @@ class Diagram {
     byId("grids").replaceChildren(...Object.values(this.#grids).flatMap((grid) => grid?.node ?? []));
     byId("grids").classList.toggle("volumes", this.#isVolume);
     byId("ceil-hint").hidden = !this.#axes.some(({ out, fitting }) => out > fitting);
+    byId("nodata-hint").hidden = !("nodata" in this.#steps[0].request);
     byId("depth-row").hidden = !this.#isVolume;
     byId("depth").max = this.#axes[0].out - 1;
     byId("depth").oninput = ({ target }) => this.#select([target.valueAsNumber, ...selected.slice(1)]);
@@ -108,7 +114,7 @@ class Diagram {
     const atThisDepth = (output) => (this.#isVolume && output ? [selected[0], ...output.slice(1)] : output);
     const wins = (output) => winnerOf(pooling, atThisDepth(output)).join() === cell.join();
     const source = gridName === "unpooled" && cells(planeOf(pooling.reply.output)).findLast(wins);
-    return atThisDepth(source || windowHolding(cell, this.#axes));
+    return atThisDepth(source || windowHolding(cell, this.#axes, pooling.request.footprint));
   }
 
   #point(gridName, cell, isTap) {
@@ -142,10 +148,11 @@ class Diagram {
     [selected, this.#marked] = [cell, cell.join()];
     const { input, output, indices, unpooled } = this.#grids;
     const hadFocus = output.node.contains(document.activeElement);
-    const taps = tapsOf(cell, this.#axes);
-    this.#mark([cell], taps, indices ? [winnerOf(this.#steps[0], cell)] : []);
+    const taps = tapsOf(cell, this.#axes, this.#steps[0].request.footprint);
+    const winner = winnerOf(this.#steps[0], cell);
+    this.#mark([cell], taps, winner ? [winner] : []);
     if (this.#isVolume) {
-      for (const grid of [input, unpooled]) grid?.showSlicesOf(taps);
+      for (const grid of [input, unpooled]) grid?.showSlicesOf(winner ? [...taps, winner] : taps);
       for (const grid of [output, indices]) grid?.showSlicesOf([cell]);
       byId("depth").value = cell[0];
     }

@@ -14,6 +14,7 @@ export const figure = (caption, content) => element("figure", {}, element("figca
 export function showRefusal({ message, field }) {
   (byId(`${field}-error`) ?? byId("request-error")).textContent = message;
   byId(field)?.setAttribute("aria-invalid", "true");
+  byId(field)?.closest("details")?.setAttribute("open", "");
 }
 
 export function clearRefusals() {

@@ -1,6 +1,7 @@
 // Where things are drawn. Values and indices are never worked out here: they come from the service.
 
 export const count = (sizes) => sizes.reduce((product, size) => product * size, 1);
+export const sum = (terms) => terms.reduce((total, term) => total + term, 0);
 export const range = (length, start = 0) => Array.from({ length }, (_, at) => start + at);
 export const flatten = (cell, sizes) => cell.reduce((flat, at, axis) => flat * sizes[axis] + at, 0);
 export const unflatten = (flat, sizes) =>
@@ -46,28 +47,46 @@ export const windowAxes = (window, sizes, outputSizes) =>
     "output_size" in window ? adaptiveAxis(size, outputSizes[axis]) : fixedAxis(window, axis, size, outputSizes[axis]),
   );
 
-/** The input cells under an output's window, in the weight's order. */
-export function tapsOf(output, axes) {
-  const along = axes.map(({ positionsOf }, axis) => positionsOf(output[axis]));
-  return cells(along.map(({ length }) => length)).map((tap) => tap.map((at, axis) => along[axis][at]));
+/** Whether a tap is under a request's footprint. */
+export function isUnder(footprint, tap, kernel) {
+  if (footprint !== "disc") return !footprint || Boolean(tap.reduce((part, at) => part[at], footprint));
+  const radii = kernel.map((length) => length >> 1);
+  const unit = count(radii.filter(Boolean)); // every radius divides it, so the test is exact
+  const squares = radii.map((radius, axis) => (((tap[axis] - radius) * unit) / (radius || 1)) ** 2);
+  return sum(squares) <= unit ** 2;
 }
 
-function outputHolding(position, { out, positionsOf }) {
+/** Every choice of one entry from each list, in scan order. */
+const product = (lists) =>
+  cells(lists.map(({ length }) => length)).map((choice) => choice.map((at, axis) => lists[axis][at]));
+
+/** The input cells under an output's window, in the weight's order. */
+export function tapsOf(output, axes, footprint) {
+  const along = axes.map(({ positionsOf }, axis) => positionsOf(output[axis]));
+  const kernel = along.map(({ length }) => length);
+  const taps = cells(kernel);
+  return product(along).filter((_, at) => isUnder(footprint, taps[at], kernel));
+}
+
+function outputsHolding(position, { out, positionsOf }) {
   const offCentre = (output) => Math.abs(positionsOf(output)[0] + positionsOf(output).at(-1) - 2 * position);
   const holding = range(out).filter((output) => positionsOf(output).includes(position));
-  return holding.sort((first, second) => offCentre(first) - offCentre(second))[0];
+  return holding.sort((first, second) => offCentre(first) - offCentre(second));
 }
 
 /** Of the outputs whose windows hold an input cell, the one that is centred nearest to it. Null if there is none. */
-export function windowHolding(cell, axes) {
-  const output = axes.map((axis, at) => outputHolding(cell[at], axis));
-  return output.includes(undefined) ? null : output;
+export function windowHolding(cell, axes, footprint) {
+  const holds = (output) => tapsOf(output, axes, footprint).some((tap) => tap.join() === cell.join());
+  return product(axes.map((axis, at) => outputsHolding(cell[at], axis))).find(holds) ?? null;
 }
 
+const wrapped = (at, period) => ((at % period) + period) % period;
+
 const COPIED = {
-  reflect: (at, size) => size - 1 - Math.abs(size - 1 - Math.abs(at)),
+  reflect: (at, size) => size - 1 - Math.abs(size - 1 - wrapped(at, 2 * size - 2 || 1)),
+  symmetric: (at, size) => Math.min(wrapped(at, 2 * size), wrapped(-1 - at, 2 * size)),
   replicate: (at, size) => clamp(at, 0, size - 1),
-  circular: (at, size) => (at + size) % size,
+  circular: wrapped,
 };
 
 /** The cell that a place in the padding copies. With zeros, it stays where it is. */

@@ -1,10 +1,11 @@
 // A picture as a (1, 3, H, W) tensor, through the chosen operator and back onto a canvas.
 
+import { dtypeFor } from "./controls.js";
 import { byId, element, figure } from "./dom.js";
 import { givesDifferences, runOperator } from "./operators.js";
 
 const LONGEST_SIDE = 1024;
-const ARRAYS = { uint8: Uint8Array, float32: Float32Array };
+const ARRAYS = { uint8: Uint8Array, int32: Int32Array, float32: Float32Array };
 
 function newCanvas(width, height, label = "") {
   return element("canvas", { width, height, role: "img", "aria-label": label, class: width < 272 ? "coarse" : "" });
@@ -76,7 +77,9 @@ export async function drawPicture(choice, signal) {
     return;
   }
   const { name, pixels } = picture;
-  const input = toTensor(pixels, choice.family === "depthwise_conv" ? "float32" : "uint8");
+  const { nodata = 0 } = choice.window;
+  const fitsBytes = choice.family !== "depthwise_conv" && Uint8Array.of(nodata)[0] === nodata;
+  const input = toTensor(pixels, fitsBytes ? "uint8" : dtypeFor(choice.family));
   const steps = await runOperator(choice, input, signal);
   const brightness = givesDifferences(choice) ? Math.abs : (value) => value;
   const results = steps.map(({ route, reply }) => framed(route, toPixels(reply.output, brightness)));

@@ -2,7 +2,9 @@
 
 import functools
 import json
-from typing import Annotated, Any
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, Field, Strict
 
@@ -31,6 +33,8 @@ _PLACE_PARAMETERS = ("shared_memory_region", "shared_memory_offset")
 _LONGEST_LIST = 256
 _MOST_ENTRIES = 256  # far more than any operator has; each costs time with the GIL held
 _BRACKETS = str.maketrans("()", "[]")
+
+Parse: TypeAlias = Callable[[str], Message]  # raises ValueError for what is not JSON
 
 
 class _TensorParameters(BaseModel):
@@ -63,20 +67,22 @@ class _Request(BaseModel):
     outputs: Annotated[list[_Output], Field(fail_fast=True, max_length=_MOST_ENTRIES)] | None = None
 
 
-def _field_value(value: object) -> object:
+def _field_value(value: object, parse: Parse = json.loads, longest: int = _LONGEST_LIST) -> object:
     """A parameter cannot be a list, so lists come as text: "3,3", or "[1,2],[0,1]" for pairs."""
-    if not isinstance(value, str) or len(value) > _LONGEST_LIST:
+    if not isinstance(value, str) or len(value) > longest:
         return value
     try:
-        entries = json.loads(f"[{value.lower().translate(_BRACKETS)}]")
+        entries = parse(f'{{"entries": [{value.lower().translate(_BRACKETS)}]}}')["entries"]
     except ValueError:
         return value
     return entries[0] if len(entries) == 1 else entries
 
 
-def _fields(request: _Request) -> Message:
+def _fields(request: _Request, parse_long_text: Parse) -> Message:
     given = (request.parameters or {}).items()
     fields = {k: _field_value(v) for k, v in given if k not in _RESERVED and not k.startswith(_RESERVED_PREFIXES)}
+    if isinstance(footprint := fields.get("footprint"), str):
+        fields["footprint"] = _field_value(footprint, parse_long_text, longest=sys.maxsize)
     if fields.get("output_layout") not in (None, "row_major"):
         raise ArgumentError("this protocol has no strides, so output_layout can only be row_major", "output_layout")
     for tensor in (*request.inputs, *(request.outputs or ())):
@@ -170,6 +176,13 @@ class Infer(Endpoint):
                 return loan_for(exchange, self.engine, tensor.name)
         return None
 
+    def _parse_within_limits(self, allowance: Allowance, text: str) -> Message:
+        body = memoryview(text.encode())
+        try:
+            return decode(body, wire.JSON, self.engine.settings, allowance, "use a smaller footprint")
+        except Refusal as refusal:
+            raise ValueError if refusal.code == "malformed_body" else refusal from None
+
     def _parse(self, operator: Operator, exchange: Exchange, body: memoryview, allowance: Allowance) -> ParsedRequest:
         declared = exchange.headers.get(HEADER_LENGTH)
         header_length = b"%d" % len(body) if declared is None else declared
@@ -180,7 +193,8 @@ class Infer(Endpoint):
         header = decode(body[:split], wire.JSON, self.engine.settings, allowance, self.advice_on_lists)
         request = validate(_Request, header)
         loan = self._loan(exchange, request)
-        message = _fields(request) | _tensors(operator, request, body[split:], loan)
+        fields = _fields(request, functools.partial(self._parse_within_limits, allowance))
+        message = fields | _tensors(operator, request, body[split:], loan)
         asked = {output.name: output.parameter("binary_data") for output in request.outputs or ()}
         if asked and "indices" in operator.results:
             message.setdefault("return_indices", "indices" in asked)

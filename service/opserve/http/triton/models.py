@@ -24,10 +24,11 @@ def operator_at(path_params: Mapping[str, str]) -> Operator:
     return OPERATORS[name]
 
 
-def _tensor(name: str, rank: int) -> dict[str, Any]:
+def _tensor(name: str, operator: Operator) -> dict[str, Any]:
     """The protocol gives a tensor one type and one rank, so these are the usual ones. The others work too."""
-    axes = 1 if name.endswith("bias") else rank + 2
-    return {"name": name, "datatype": "INT64" if name == "indices" else "FP32", "shape": [-1] * axes}
+    axes = 1 if name.endswith("bias") else operator.rank + 2
+    dtype = "int64" if name == "indices" else operator.example.get("input", {}).get("dtype", "float32")
+    return {"name": name, "datatype": DATATYPES[dtype], "shape": [-1] * axes}
 
 
 def metadata(operator: Operator) -> dict[str, Any]:
@@ -35,14 +36,14 @@ def metadata(operator: Operator) -> dict[str, Any]:
         "name": operator.name,
         "versions": [VERSION],
         "platform": PLATFORM,
-        "inputs": [_tensor(name, operator.rank) for name in operator.tensors],
-        "outputs": [_tensor(name, operator.rank) for name in operator.results],
+        "inputs": [_tensor(name, operator) for name in operator.tensors],
+        "outputs": [_tensor(name, operator) for name in operator.results],
     }
 
 
 def config(operator: Operator) -> dict[str, Any]:
     def entry(name: str) -> dict[str, Any]:
-        tensor = _tensor(name, operator.rank)
+        tensor = _tensor(name, operator)
         return {"name": name, "data_type": f"TYPE_{tensor['datatype']}", "dims": tensor["shape"]}
 
     fields = operator.definition.fields()

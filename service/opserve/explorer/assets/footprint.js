@@ -1,0 +1,62 @@
+// The footprint's cells, which can be switched on and off.
+
+import { byId, element } from "./dom.js";
+import { cells, count, isUnder, range } from "./geometry.js";
+import { recall, remember } from "./memory.js";
+
+const MOST_CELLS = 729;
+
+let leftOut = new Set(recall("left out") ?? []); // of a drawn footprint, by position, so they outlast a change of size
+let shownKernel = null;
+
+function nested(kernel, tap = []) {
+  if (tap.length === kernel.length) return leftOut.has(tap.join()) ? 0 : 1;
+  return range(kernel[tap.length]).map((at) => nested(kernel, [...tap, at]));
+}
+
+const isDrawable = (kernel) => kernel !== null && count(kernel) <= MOST_CELLS;
+
+/** As a request has it. */
+export function readFootprint(kernel) {
+  const choice = byId("footprint").value;
+  if (choice === "box") return undefined;
+  // A footprint of the wrong shape is refused by the service, which says why.
+  return choice === "disc" ? choice : isDrawable(kernel) ? nested(kernel) : [];
+}
+
+function toggle(tap, kernel) {
+  const footprint = readFootprint(kernel);
+  const stateChanges = (other) => other.join() === tap.join();
+  const off = cells(kernel).filter((other) => isUnder(footprint, other, kernel) === stateChanges(other));
+  leftOut = new Set(off.map(String));
+  remember("left out", [...leftOut]);
+  byId("footprint").value = "drawn";
+  byId("footprint").dispatchEvent(new Event("input", { bubbles: true }));
+}
+
+function buttons(kernel, tap = []) {
+  if (tap.length === kernel.length) {
+    const button = element("button", { type: "button", "aria-label": `footprint[${tap.join(", ")}]` });
+    button.addEventListener("click", () => toggle(tap, kernel));
+    return button;
+  }
+  const parts = range(kernel[tap.length]).map((at) => buttons(kernel, [...tap, at]));
+  if (tap.length === kernel.length - 1) return element("div", { class: "cells" }, parts);
+  return tap.length === kernel.length - 2 ? element("div", {}, parts) : parts;
+}
+
+/** `kernel` is null while its box holds no window. */
+export function showFootprint(kernel) {
+  const holder = byId("footprint-cells");
+  if (!isDrawable(kernel)) {
+    shownKernel = null;
+    holder.replaceChildren(element("p", { class: "hint" }, `Cells can be drawn in a window of up to ${MOST_CELLS}.`));
+    return;
+  }
+  if (shownKernel !== kernel.join()) holder.replaceChildren(...[buttons(kernel)].flat()); // else the focus stays
+  shownKernel = kernel.join();
+  const [footprint, taps] = [readFootprint(kernel), cells(kernel)];
+  holder.querySelectorAll("button").forEach((button, at) => {
+    button.setAttribute("aria-pressed", isUnder(footprint, taps[at], kernel));
+  });
+}
