@@ -6,6 +6,7 @@ Tensors are batched. A window is a list with one `(kernel, stride, dilation, bef
 import itertools
 import math
 import operator
+from collections import Counter
 from fractions import Fraction
 
 import numpy as np
@@ -17,9 +18,9 @@ class Refused(Exception):
 
 def out_length(size, kernel, stride, dilation, before, after, ceil_mode=False):
     room = size + before + after - (dilation * (kernel - 1) + 1)
-    out = (-(-room // stride) if ceil_mode else room // stride) + 1
-    if ceil_mode and (out - 1) * stride >= size + before:
-        out -= 1
+    out = room // stride + 1
+    if ceil_mode and room % stride and out * stride < size + before:  # one more, unless it starts past the input
+        out += 1
     if out < 1:
         raise Refused("no window fits")
     return out
@@ -70,17 +71,8 @@ def max_pool(x, window, ceil_mode=False, beats=operator.gt):
 
 def picks(x, real, beats=operator.gt):
     """The best of each output's `real` positions, and which that is."""
-    outs = tuple(last + 1 for last in max(real))
-    output, indices = np.empty(x.shape[:2] + outs, x.dtype), np.empty(x.shape[:2] + outs, np.int64)
-    for plane in np.ndindex(x.shape[:2]):
-        values, stored = numbers(as_result(x[plane])), as_result(x[plane]).ravel()
-        for cell, positions in real.items():
-            best = positions[0]
-            for at in positions:
-                if beats(values[at], values[best]) or math.isnan(values[at]):
-                    best = at
-            output[plane + cell], indices[plane + cell] = stored[best], best
-    return output, indices
+    windows = {cell: (positions, 0) for cell, positions in real.items()}
+    return counted_picks(x, windows, "max" if beats is operator.gt else "min")
 
 
 def max_pool_backward(grad_output, indices, input_shape):
@@ -102,19 +94,19 @@ def mean_windows(sizes, window, ceil_mode=False, count_include_pad=True, divisor
     return found
 
 
+def _quotient(total, divisor, dtype):
+    if dtype.kind not in "iu":
+        return total / divisor
+    return min(max(round(Fraction(total, divisor)), np.iinfo(dtype).min), np.iinfo(dtype).max)
+
+
 def means(x, windows):
     """Floats in float64, not rounded. Integers in their own type."""
-    is_integer = x.dtype.kind in "iu"
-    output = np.empty((*x.shape[:2], *(last + 1 for last in max(windows))), x.dtype if is_integer else np.float64)
+    output = np.empty(_output_shape(x, windows), x.dtype if x.dtype.kind in "iu" else np.float64)
     for plane in np.ndindex(x.shape[:2]):
         values = numbers(x[plane])
         for cell, (positions, divisor) in windows.items():
-            total = sum(values[at] for at in positions)
-            if is_integer:
-                limits = np.iinfo(x.dtype)
-                output[plane + cell] = min(max(round(Fraction(total, divisor)), limits.min), limits.max)
-            else:
-                output[plane + cell] = total / divisor
+            output[plane + cell] = _quotient(sum(values[at] for at in positions), divisor, x.dtype)
     return output
 
 
@@ -147,7 +139,98 @@ def _padded_positions(sizes, window, mode):
     pads = [axis[3:] for axis in window]
     if mode == "zeros":
         return np.pad(positions.astype(object), pads, constant_values=None)
-    return np.pad(positions, pads, {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode])
+    return np.pad(positions, pads, {"replicate": "edge", "circular": "wrap"}.get(mode, mode))
+
+
+def disc(kernel):
+    def is_inside(tap):
+        return sum(Fraction(2 * at - (k - 1), k - 1) ** 2 for at, k in zip(tap, kernel, strict=True) if k > 1) <= 1
+
+    return np.reshape([is_inside(tap) for tap in np.ndindex(*kernel)], kernel)
+
+
+def footprint_windows(sizes, window, ceil_mode=False, footprint=None, padding_mode=None):
+    """For each output: the flat positions of its cells, with -1 for a padded zero, and its padding that holds none."""
+    padded = _padded_positions(sizes, window, padding_mode or "zeros")
+    unpadded, sources = [(*axis[:3], 0, 0) for axis in window], padded.ravel().tolist()
+    footprint = disc([axis[0] for axis in window]) if isinstance(footprint, str) else footprint
+    found = {}
+    for cell in np.ndindex(out_shape(sizes, window, ceil_mode)):
+        taps = taps_of(cell, padded.shape, unpadded)
+        under = [sources[at] for tap, at in taps if at is not None and (footprint is None or footprint[tap])]
+        positions = [-1 if at is None else at for at in under if padding_mode or at is not None]
+        if not positions:
+            raise Refused("a window holds only padding")
+        found[cell] = positions, len(under) - len(positions)
+    return found
+
+
+def counted_cells(x, windows, nodata):
+    """For each place in the output: its counted cells as (value, position), and its padding that holds none."""
+    for plane in np.ndindex(x.shape[:2]):
+        values = [*numbers(as_result(x[plane])), 0]  # position -1 is the padded zero
+        is_missing = [value == nodata or (nodata != nodata and value != value) for value in values]
+        for cell, (positions, empty_padding) in windows.items():
+            yield plane + cell, [(values[at], at) for at in positions if not is_missing[at]], empty_padding
+
+
+def _extreme(beats):
+    def pick(cells):
+        best = cells[0]
+        for cell in cells:
+            if beats(cell[0], best[0]) or math.isnan(cell[0]):
+                best = cell
+        return best
+
+    return pick
+
+
+def _median(cells):
+    nans = [cell for cell in cells if math.isnan(cell[0])]
+    in_order = sorted(cells, key=lambda cell: (cell[0], math.copysign(1, cell[0])))
+    return nans[0] if nans else in_order[(len(cells) - 1) // 2]
+
+
+def _mode(cells):
+    counts = Counter(value for value, _ in cells)
+    return min(cells, key=lambda cell: (-counts[cell[0]], cell[0]))
+
+
+PICKS = {"max": _extreme(operator.gt), "min": _extreme(operator.lt), "median": _median, "mode": _mode}
+
+
+def _output_shape(x, windows):
+    return (*x.shape[:2], *(last + 1 for last in max(windows)))
+
+
+def counted_picks(x, windows, statistic, nodata=None, min_count=1):
+    """The cell that one of `PICKS` takes from each of the `footprint_windows`, and its position."""
+    output, indices = np.empty(_output_shape(x, windows), x.dtype), np.empty(_output_shape(x, windows), np.int64)
+    for place, cells, _ in counted_cells(x, windows, nodata):
+        output[place], indices[place] = PICKS[statistic](cells) if len(cells) >= min_count else (nodata, -1)
+    return output, indices
+
+
+def next_value(value, dtype):
+    """The type's next value up or, where no finite one is, down."""
+    if dtype.kind in "iu":
+        return value + 1 if value < np.iinfo(dtype).max else value - 1
+    with np.errstate(all="ignore"):
+        up, down = (float(np.nextafter(dtype.type(value), dtype.type(end))) for end in (math.inf, -math.inf))
+    return down if up == math.inf else up
+
+
+def counted_means(x, windows, nodata=None, min_count=1, count_include_pad=True, divisor_override=None):
+    """Of the `footprint_windows`. Floats in float64, not rounded. Integers in their own type."""
+    output = np.empty(_output_shape(x, windows), x.dtype if x.dtype.kind in "iu" else np.float64)
+    for place, cells, empty_padding in counted_cells(x, windows, nodata):
+        if len(cells) < min_count:
+            output[place] = nodata
+            continue
+        divisor = divisor_override or len(cells) + (empty_padding if count_include_pad else 0)
+        mean = _quotient(sum(value for value, _ in cells), divisor, x.dtype)
+        output[place] = next_value(nodata, output.dtype) if mean == nodata else mean
+    return output
 
 
 def _conv_terms(x, weight, window, mode):

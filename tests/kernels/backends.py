@@ -61,7 +61,7 @@ def each_result(backend, rule, rank, tensors, output_layouts, **arguments):
     """As `run`, for each algorithm that applies. On the CPU, their bits must not depend on the threads."""
     specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
     problem, outputs = with_outputs(rule(rank, **specs, **arguments), output_layouts)
-    for algorithm in algorithms_for(backend, problem):
+    for algorithm in algorithms_for(backend, problem) or [None]:
         with mock.patch.object(backend, "algorithm", algorithm):
             results = solve(backend, problem, tensors, outputs)
             if backend.device == "cpu":

@@ -1,11 +1,12 @@
 """Every back end against the oracle, over geometry, dtypes, layouts and special values."""
 
+import functools
 import math
 import operator
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import oracle
@@ -144,12 +145,6 @@ def test_adaptive_max_pool_and_its_backward(backend, case, dtype, layouts, into,
         assert f"{near} at indices{list(at)}" in str(refusal.value)
 
 
-def fitting_mode(mode, case):
-    """The mode, or one that takes any padding if the case has too much for it."""
-    spare = min(size - max(axis[3:]) for size, axis in zip(case.shape[2:], case.window, strict=True))
-    return mode if spare >= {"reflect": 1, "circular": 0}.get(mode, spare) else "replicate"
-
-
 def conv_tensors(rng, case, dtype, multiplier, layouts, special):
     channels = case.shape[1] * multiplier
     shapes = {
@@ -164,21 +159,20 @@ def conv_tensors(rng, case, dtype, multiplier, layouts, special):
     return {name: laid_out(array, layouts[name]) for name, array in tensors.items()}
 
 
-conv_cases = given(
+conv_cases = functools.partial(
+    given,
     case=some.cases(pooling=False),
-    dtype=some.float_dtypes,
     multiplier=st.sampled_from([1, 1, 1, 2, 3]),
     layouts=some.input_layouts("input", "weight", "bias", "grad_output"),
     into=some.output_layouts,
     special=st.sampled_from([None, None, None, "input", "weight", "grad_output"]),
-    mode=st.sampled_from(["zeros", "zeros", "zeros", "reflect", "reflect", "circular", "circular", "replicate"]),
+    mode=st.sampled_from(["zeros", "zeros", "zeros", "reflect", "symmetric", "circular", "replicate"]),
     rng=some.generators,
 )
 
 
-@conv_cases
+@conv_cases(dtype=some.float_dtypes)
 def test_conv(backend, case, dtype, multiplier, layouts, into, special, mode, rng):
-    mode = fitting_mode(mode, case)
     tensors = conv_tensors(rng, case, dtype, multiplier, layouts, special)
     tensors = {name: tensors[name] for name in ["input", "weight", "bias"][: rng.choice([2, 3])]}
     (got,) = run(backend, problems.depthwise_conv, case.rank, tensors, into, **case.arguments, padding_mode=mode)
@@ -188,9 +182,22 @@ def test_conv(backend, case, dtype, multiplier, layouts, into, special, mode, rn
     assert_sums_close(got, oracle.depthwise_conv(x, weight, bias, case.window, mode), magnitude)
 
 
-@conv_cases
+@settings(max_examples=settings.default.max_examples // 3)
+@conv_cases(dtype=st.sampled_from(["uint8", "int8", "uint16", "int16"]).map(np.dtype))
+def test_conv_of_integers(backend, case, dtype, multiplier, layouts, into, special, mode, rng):
+    floats = conv_tensors(rng, case, "float32", multiplier, layouts, special)
+    # Sums of quarters are exact in any order, and often tie.
+    weight, bias = (laid_out(np.rint(floats[name] * 2) / 4, layouts[name]) for name in ("weight", "bias"))
+    for values in (ordinary_values, awkward_values):
+        x = laid_out(values(rng, case.shape, dtype), layouts["input"])
+        tensors = {"input": x, "weight": weight, "bias": bias}
+        (got,) = run(backend, problems.depthwise_conv, case.rank, tensors, into, **case.arguments, padding_mode=mode)
+        sums = np.nan_to_num(oracle.depthwise_conv(x, weight, bias, case.window, mode))
+        assert_identical(got, np.rint(sums).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype))
+
+
+@conv_cases(dtype=some.float_dtypes)
 def test_conv_backward(backend, case, dtype, multiplier, layouts, into, special, mode, rng):
-    mode = fitting_mode(mode, case)
     tensors = conv_tensors(rng, case, dtype, multiplier, layouts, special)
     del tensors["bias"]
     results = run(
