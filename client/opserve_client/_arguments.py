@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.errors import ArgumentError
 from opserve_core.operators import Call, Operator
+from opserve_core.plain_arrays import reading, to_numpy
 from opserve_core.problem import Problem
 from opserve_core.splitting.storage import spec_of
+from opserve_core.wire.lists import to_list
 
 from .errors import invalid
 
@@ -47,13 +50,38 @@ def _plain(value: Any, depth: int) -> Any:
     raise TypeError
 
 
+def _plain_footprint(value: Any) -> Any:
+    """As 0 and 1, which are shorter than false and true."""
+    with reading("footprint", "is not an array of booleans"):
+        cells = to_numpy(value, "footprint")
+    is_valid = cells.dtype.kind in "biuf" and ((cells == 0) | (cells == 1)).all()
+    return cells.astype(np.uint8).tolist() if is_valid else _plain(cells, depth=3)
+
+
+def _plain_nodata(value: Any) -> Any:
+    number = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(number, float):
+        return to_list(np.array([number]))[0]
+    if isinstance(number, int) and -(2**63) <= number < 2**64:
+        return number
+    raise TypeError
+
+
+def _plain_field(name: str, value: Any) -> Any:
+    if name == "footprint" and not isinstance(value, str):
+        return _plain_footprint(value)
+    return _plain_nodata(value) if name == "nodata" and not isinstance(value, str) else _plain(value, depth=2)
+
+
 def plain_fields(operator: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that are set, with NumPy's and PyTorch's scalars and arrays as Python's own."""
     plain = {}
     for name, value in fields.items():
         if value is not None:
             try:
-                plain[name] = _plain(value, depth=2)
+                plain[name] = _plain_field(name, value)
+            except ArgumentError as error:
+                raise invalid(f"{operator}: {error}", name) from None
             except TypeError:
                 raise invalid(f"{operator}: {name} cannot be {reprlib.repr(value)}", name) from None
     return plain

@@ -6,11 +6,10 @@ import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from opserve_core.data_formats import DataFormat, format_names
+from opserve_core.data_formats import DataFormat, format_along, format_names
 from opserve_core.dtypes import FLOAT_DTYPES
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import OPERATORS, Operator
-from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_core.padding_modes import MODE_NAMES
 from opserve_kernels import Plan, TensorSpec
 from opserve_kernels.reference.backend import NumpyBackend
@@ -34,8 +33,12 @@ class Call(NamedTuple):
         return dict(zip(self.operator.results, results if isinstance(results, tuple) else [results], strict=False))
 
 
+def problem_of(call):
+    return call.operator.problem(**{name: TensorSpec.of(a) for name, a in call.tensors.items()}, **call.options)
+
+
 def run_whole(call):
-    problem = call.operator.problem(**{name: TensorSpec.of(a) for name, a in call.tensors.items()}, **call.options)
+    problem = problem_of(call)
     results = Plan(problem, NumpyBackend())(*(call.tensors[name] for name in problem.inputs))
     return dict(zip(problem.outputs, results if isinstance(results, tuple) else [results], strict=True))
 
@@ -49,13 +52,14 @@ def assert_same_results(call, got):
         return
     wide = {name: a.astype("float64") if a.dtype in FLOAT_DTYPES else a for name, a in call.tensors.items()}
     exact = run_whole(call._replace(tensors=wide))
-    magnitudes = run_whole(call._replace(tensors={name: np.abs(array) for name, array in wide.items()}))
+    absolute = {"nodata": abs(call.options["nodata"])} if "nodata" in call.options else {}
+    magnitudes = run_whole(Call(call.operator, {name: np.abs(a) for name, a in wide.items()}, call.options | absolute))
     for name in want:
         assert got[name].dtype == want[name].dtype
         assert_sums_close(got[name], exact[name], np.abs(magnitudes[name]))
 
 
-def _window(draw, fields, sizes, pooling):
+def _window(draw, fields, sizes):
     def per_axis(*choices):
         return [draw(st.sampled_from(choices)) for _ in sizes]
 
@@ -64,40 +68,68 @@ def _window(draw, fields, sizes, pooling):
     if "dilation" in fields:
         options["dilation"] = per_axis(1, 1, 2, 3)
     extents = [(side - 1) * step + 1 for side, step in zip(kernel, options.get("dilation", [1] * 3), strict=False)]
-    pairs = [[draw(st.integers(0, extent - 1 if pooling else extent + 2)) for _ in "ab"] for extent in extents]
+    modes = (
+        MODE_NAMES if "weight" in fields else [None, None, None, *MODE_NAMES] if "padding_mode" in fields else [None]
+    )
+    if mode := draw(st.sampled_from(modes)):
+        options["padding_mode"] = mode
+    pairs = [[draw(st.integers(0, extent + 3 if mode else extent - 1)) for _ in "ab"] for extent in extents]
+    if "footprint" in fields and draw(st.booleans()):
+        cells = draw(kernel_strategies.generators).random(kernel) < 0.7
+        options["footprint"] = "disc" if all(side % 2 for side in kernel) and draw(st.booleans()) else cells
     options["padding"] = draw(st.sampled_from([pairs, pairs, pairs, "same", "valid", [side // 2 for side in kernel]]))
     choices = {
         "ceil_mode": [False, True],
         "count_include_pad": [True, False],
         "divisor_override": [None, None, 3],
-        "padding_mode": MODE_NAMES,
     }
     return options | {field: draw(st.sampled_from(values)) for field, values in choices.items() if field in fields}
 
 
+def _missing(draw, rng, input):
+    """It makes holes in the input."""
+    nodata = draw(st.sampled_from([np.nan, -np.inf, 0] if input.dtype in FLOAT_DTYPES else [0, 1]))
+    input[rng.random(input.shape) < 0.4] = nodata
+    return {"nodata": nodata, "min_count": draw(st.sampled_from([1, 1, 2, 4]))}
+
+
 @st.composite
-def _forward_calls(draw, family):
+def _forward_calls(draw, family, has_gradient=False):
     rank, rng = draw(st.sampled_from([2, 1, 3])), draw(kernel_strategies.generators)
     operator = OPERATORS[family.format(rank)]
-    fields, data_format = operator.definition.fields(), DataFormat(draw(st.sampled_from(format_names(rank))))
-    sizes = [draw(st.integers(1, 28 // rank + 2)) for _ in range(rank)]
-    shape = data_format.own_order([draw(st.integers(1, 3)), draw(st.integers(1, 3)), *[1] * (3 - rank), *sizes])
-    options = {"data_format": data_format.letters}
+    fields, sizes = set(operator.definition.fields()), [draw(st.integers(1, 28 // rank + 2)) for _ in range(rank)]
+    if has_gradient:
+        fields -= {"footprint", "padding_mode", "nodata"}
+    if "axes" in fields and draw(st.booleans()):
+        count = rank + draw(st.integers(0, 3))
+        options = {"axes": sorted(rng.choice(count, rank, replace=False).tolist())}
+        data_format = format_along([1] * count, "input", rank, options["axes"])
+    else:
+        data_format = DataFormat(draw(st.sampled_from(format_names(rank))))
+        options = {"data_format": data_format.letters}
+    shape = data_format.resized([draw(st.integers(1, 3)) for _ in data_format.letters], sizes)
     if "weight" in fields:
         dtype = draw(kernel_strategies.float_dtypes)
-        options |= _window(draw, fields, sizes, pooling=False)
+        options |= _window(draw, fields, sizes)
         filters = data_format.channels(shape) * (draw(st.integers(1, 2)) if "C" in data_format.letters else 1)
         shapes = {"input": shape, "weight": (filters, 1, *options["kernel_size"]), "bias": (filters,)}
-        return Call(operator, {name: ordinary_values(rng, shape, dtype) for name, shape in shapes.items()}, options)
+        tensors = {name: ordinary_values(rng, shape, dtype) for name, shape in shapes.items()}
+        if not has_gradient and draw(st.booleans()):  # in eighths, every sum is exact
+            tensors = {name: rng.integers(-4, 5, shape).astype("float32") / 8 for name, shape in shapes.items()}
+            tensors["input"] = rng.integers(0, 128, shape).astype(draw(st.sampled_from(["u1", "i1", "u2", "i2"])))
+        return Call(operator, tensors, options)
     if "kernel_size" in fields:
-        options |= _window(draw, fields, sizes, pooling=True)
+        options |= _window(draw, fields, sizes)
     else:
         options["output_size"] = [draw(st.sampled_from([None, 1, 2, 3, 4, 6, size + 2, 2 * size])) for size in sizes]
-    if not operator.definition.is_exact:
-        return Call(operator, {"input": ordinary_values(rng, shape, draw(st.sampled_from(AVERAGED_DTYPES)))}, options)
-    options |= {"return_indices": draw(st.sampled_from([True, True, False]))}
-    options |= {"indices_dtype": draw(kernel_strategies.index_dtypes)}
-    return Call(operator, {"input": awkward_values(rng, shape, draw(kernel_strategies.dtypes))}, options)
+    values = awkward_values if operator.definition.is_exact else ordinary_values
+    input = np.array(values(rng, shape, draw(st.sampled_from(operator.definition.dtypes))))
+    if "nodata" in fields and draw(st.booleans()):
+        options |= _missing(draw, rng, input)
+    if "return_indices" in fields:
+        options |= {"return_indices": draw(st.sampled_from([True, True, False]))}
+        options |= {"indices_dtype": draw(kernel_strategies.index_dtypes)}
+    return Call(operator, {"input": input}, options)
 
 
 def _results_if_valid(call):
@@ -108,25 +140,27 @@ def _results_if_valid(call):
 
 
 def _unpooling(draw, in_windows):
-    pool, rng = draw(_forward_calls("maxpool{}d")), draw(kernel_strategies.generators)
+    pool, rng = draw(_forward_calls("maxpool{}d", has_gradient=True)), draw(kernel_strategies.generators)
     options = pool.options | {"return_indices": True}
     window = {}
     if in_windows or draw(st.booleans()):
         window = {"kernel_size": options["kernel_size"], "stride": options["stride"]}
         window["padding"] = [side // 2 for side in options["kernel_size"]]
         options |= window | {"dilation": 1, "ceil_mode": False}
-    input, data_format = pool.tensors["input"], DataFormat(options["data_format"])
-    indices = _results_if_valid(pool._replace(options=options))["indices"]
+    pool = pool._replace(options=options)
+    indices = _results_if_valid(pool)["indices"]
+    input, data_format = pool.tensors["input"], problem_of(pool).data_format
+    window |= {field: options[field] for field in ("data_format", "axes") if field in options}
     sizes = data_format.spatial_part(input.shape)
     if not in_windows and draw(st.booleans()):
         indices = rng.integers(0, draw(st.sampled_from([np.prod(sizes), 1])), indices.shape, indices.dtype)
-    options = window | {"data_format": data_format.letters, "output_size": draw(st.sampled_from([sizes, input.shape]))}
+    options = window | {"output_size": draw(st.sampled_from([sizes, input.shape]))}
     tensors = {"input": ordinary_values(rng, indices.shape, input.dtype), "indices": indices}
     return Call(OPERATORS[f"maxunpool{pool.operator.rank}d"], tensors, options)
 
 
 def _gradient(draw, family):
-    forward, rng = draw(calls(family.removesuffix("_backward"))), draw(kernel_strategies.generators)
+    forward, rng = draw(calls(family.removesuffix("_backward"), has_gradient=True)), draw(kernel_strategies.generators)
     # Each piece's share of a weight's gradient is rounded to its type, which is too rough in a half type.
     dtype = draw(st.sampled_from(["float32", "float64"]))
     tensors = {n: a if n == "indices" else ordinary_values(rng, a.shape, dtype) for n, a in forward.tensors.items()}
@@ -140,10 +174,10 @@ def _gradient(draw, family):
 
 
 @st.composite
-def calls(draw, family, in_windows=False):
+def calls(draw, family, in_windows=False, has_gradient=False):
     """`in_windows` keeps each of unpooling's indices inside its own window."""
     if family.endswith("backward"):
         return _gradient(draw, family)
-    call = _unpooling(draw, in_windows) if "unpool" in family else draw(_forward_calls(family))
+    call = _unpooling(draw, in_windows) if "unpool" in family else draw(_forward_calls(family, has_gradient))
     _results_if_valid(call)
     return call

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._library import autograd
 
-from opserve_core.operators import OPERATORS, Operator, averages, depthwise_conv, extremes, max_unpool
+from opserve_core.operators import OPERATORS, Operator, averages, depthwise_conv, extremes, max_unpool, ranks
 from opserve_core.operators.functions import as_tuple
 
 from .._arguments import plain_fields
@@ -27,6 +27,7 @@ from .shapes import empty_results
 _library = torch.library.Library("opserve", "DEF")
 _fields_in = functools.lru_cache(1024)(ast.literal_eval)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+_UNTAKEN_FIELDS = ("axes", "footprint", "padding_mode", "nodata", "min_count")  # a convolution has its padding_mode
 
 
 def _autocast_dtype(operator: Operator, device_type: str) -> Any:
@@ -94,6 +95,9 @@ class TorchOperator:
         given = dict(zip((*self.tensor_names, self._sizes_field), (*tensors, sizes), strict=True))
         arguments = {name: value for name, value in given.items() if value is not None}
         arguments.update(_fields_in(fields))
+        for field in _UNTAKEN_FIELDS:
+            if field in arguments and not (field == "padding_mode" and "weight" in arguments):
+                raise invalid(f"torch.ops.opserve.{self._name} takes no {field}; call the function itself", field)
         if self.gives_indices:
             arguments.setdefault("return_indices", False)
         return arguments
@@ -121,7 +125,8 @@ class TorchOperator:
             )
 
     def _autocast(self, device_type: str, *inputs: Any) -> Any:
-        dtype = _autocast_dtype(self.operator, device_type)
+        # An integer image's weight must stay float32.
+        dtype = _autocast_dtype(self.operator, device_type) if inputs[0].is_floating_point() else None
 
         def cast(value: Any) -> Any:
             is_eligible = torch.is_tensor(value) and value.is_floating_point() and value.dtype != torch.float64
@@ -182,4 +187,8 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         return None, None, None, *ctx.target.gradients(ctx, grad_output, ctx.needs_input_grad[3:])
 
 
-TORCH_OPERATORS = {name: TorchOperator(operator) for name, operator in OPERATORS.items()}  # by route
+TORCH_OPERATORS = {  # by route. Medians and modes have no layers
+    name: TorchOperator(operator)
+    for name, operator in OPERATORS.items()
+    if not issubclass(operator.definition, ranks.MedianPool)
+}

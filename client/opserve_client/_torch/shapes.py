@@ -37,7 +37,7 @@ def _spec_of(tensor: Any, field: str) -> TensorSpec:
 
 def layout_for(operator: Operator, arguments: Mapping[str, Any]) -> Layout | None:
     """Of the results. Models count on PyTorch's habit: it keeps channels-last only in batches of planes and volumes."""
-    if arguments.get("data_format") is not None or arguments.get("axes") is not None:
+    if arguments.get("data_format") is not None:
         return None
     model = arguments[operator.tensors[0]]
     if operator.rank == 1 or model.ndim != operator.rank + 2:

@@ -10,7 +10,7 @@ from ..problem import Problem, is_parameter
 from ..tensors import TensorSpec
 from .pieces import Piece, Size, Splitter
 
-SEPARABLE_TAPS_PER_CELL = 64  # more than compiled pooling takes for any ordinary window
+TAPS_PER_STEP = 64  # more than compiled pooling takes to move a box by a cell, or to take a cell into a median
 
 
 class PlaneSplitter(Splitter):
@@ -66,7 +66,14 @@ class PlaneSplitter(Splitter):
         input_bytes, output_bytes = bytes_of(self.problem.inputs), bytes_of(self.problem.outputs)
         memory_work = (input_bytes + output_bytes) // BYTES_PER_WORK
         taps = self.problem.taps * math.prod(lengths) // max(1, math.prod(self.shape))
-        if not self.problem.definition.is_separable:
-            return Size(input_bytes, output_bytes, max(taps, memory_work), max(taps, memory_work))
-        likely_taps = min(taps, SEPARABLE_TAPS_PER_CELL * max(cells.values()))
-        return Size(input_bytes, output_bytes, max(likely_taps, memory_work), memory_work)
+        likely_taps = min(taps, self._likely_taps_per_cell() * max(cells.values()))
+        return Size(input_bytes, output_bytes, int(max(likely_taps, memory_work)), memory_work)
+
+    def _likely_taps_per_cell(self) -> float:
+        definition, sides = self.problem.definition, [axis.most_taps for axis in self.problem.axes]
+        if definition.is_separable and self.problem.footprint is None:
+            return TAPS_PER_STEP
+        if definition.statistic is None:
+            return math.inf
+        # As a median's or a footprint's window moves, a side of it enters; in a volume, a face.
+        return TAPS_PER_STEP * max(*sides, math.prod(sides) // max(sides))

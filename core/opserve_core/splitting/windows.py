@@ -8,7 +8,6 @@ A range of outputs needs the cells under its windows, so neighbouring pieces rea
 """
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..boxes import Box, shape_of, whole_box
+from ..boxes import Box, runs, shape_of, slices_of, whole_box
 from ..data_formats import DataFormat
 from ..padding_modes import PaddingMode
 from ..problem import Problem
@@ -25,81 +24,94 @@ from ..windows import Axis
 from .pieces import Arrays, Piece, Read
 from .planes import PlaneSplitter
 
+REBASED_CELLS = 1 << 15  # at a time, so that the temporary arrays stay in the cache
+
 
 class _Stretch(NamedTuple):
     """Along one axis, a part of a piece's input: the cells themselves, or padding that is written out."""
 
-    cells: range | None  # None gives zeros, and one cell is repeated
+    cells: range
     place: slice  # in the piece
-    step: int = 1  # -1 where it is mirrored
+    picks: NDArray[Any] | None = None  # for padding: which of the cells each of its places copies
 
 
 class _Reach(NamedTuple):
-    stretches: list[_Stretch]
-    padding: list[int]
+    """A piece's input along one axis."""
+
+    positions: range  # in the whole's input, and past its ends where padding is written out
+    stretches: Sequence[_Stretch]  # what these leave out is zeros
+    padding: Sequence[int] = (0, 0)
+
+    @property
+    def has_only_real_cells(self) -> bool:
+        return [(stretch.cells, stretch.picks is None) for stretch in self.stretches] == [(self.positions, True)]
 
 
-def _as_they_lie(cells: range) -> list[_Stretch]:
-    return [_Stretch(cells, slice(0, len(cells)))]
+def _as_they_lie(cells: range, padding: Sequence[int] = (0, 0)) -> _Reach:
+    return _Reach(cells, [_Stretch(cells, slice(0, len(cells)))], padding)
 
 
 def _reach(axis: Axis, outputs: range, mode: PaddingMode) -> _Reach:
     if len(outputs) == axis.out:
-        return _Reach(_as_they_lie(range(axis.size)), [axis.before, axis.after])
+        return _as_they_lie(range(axis.size), (axis.before, axis.after))
     (start, _), (_, end) = axis.bounds(outputs[0]), axis.bounds(outputs[-1])
+    end = min(end, axis.size + axis.after)  # what ceil_mode adds is not padding, and never counts
     real = range(max(start, 0), min(end, axis.size))
-    if mode is PaddingMode.NONE:
-        if not real:  # a convolution's padding may hold whole windows
-            return _Reach([_Stretch(None, slice(0, end - start))], [0, 0])
-        # What ceil_mode adds is not padding: an average must not count it.
-        return _Reach(_as_they_lie(real), [real.start - start, min(end - real.stop, axis.after)])
-    # The cells that such padding copies may lie outside the piece.
-    stretches = []
-    for part in filter(None, (range(start, min(end, 0)), real, range(max(start, axis.size), end))):
-        first, last = (int(mode.copied_cell(position, axis.size)) for position in (part[0], part[-1]))
-        cells = range(min(first, last), max(first, last) + 1)
-        stretches.append(_Stretch(cells, slice(part.start - start, part.stop - start), -1 if last < first else 1))
-    return _Reach(stretches, [0, 0])
-
-
-def _rebase(indices: NDArray[Any], box: Box, sizes: Sequence[int]) -> None:
-    """From positions within `box` to positions within its plane, in place."""
-    lengths = shape_of(box)
-    shift: Any = int(np.ravel_multi_index([along.start for along in box], sizes))
-    for at in range(1, len(box)):
-        if skipped := (sizes[at] - lengths[at]) * math.prod(sizes[at + 1 :]):  # at each wrap of this axis
-            wraps = indices // math.prod(lengths[at:])
-            wraps *= skipped
-            shift = np.add(wraps, shift, out=wraps)
-    indices += shift
+    if mode is PaddingMode.NONE and real:  # a convolution's padding may hold whole windows
+        return _as_they_lie(real, (real.start - start, end - real.stop))
+    # The padding is written out, since the cells that it copies may lie outside the piece.
+    stretches = [_Stretch(real, slice(real.start - start, real.stop - start))] if real else []
+    if mode not in (PaddingMode.NONE, PaddingMode.ZEROS):
+        for side in filter(None, (range(start, min(end, 0)), range(max(start, axis.size), end))):
+            copied = mode.copied_cell(np.arange(side.start, side.stop), axis.size)
+            cells = range(copied.min(), copied.max() + 1)
+            stretches.append(_Stretch(cells, slice(side.start - start, side.stop - start), copied - cells.start))
+    return _Reach(range(start, end), stretches)
 
 
 @dataclass(frozen=True)
 class _WindowPiece(Piece):
-    stretches: Sequence[Sequence[_Stretch]]  # of the input, along each axis
+    reaches: Sequence[_Reach]  # along each of the input's axes
     whole_input: TensorSpec
     data_format: DataFormat
+    mode: PaddingMode
 
     def inputs(self, read: Read) -> Arrays:
         parameters = {name: read(name, boxes[0]) for name, boxes in self.reads.items() if name != "input"}
         return {"input": self._input(read)} | parameters
 
     def _input(self, read: Read) -> NDArray[Any]:
-        boxes, shape = self.reads["input"], tuple(along[-1].place.stop for along in self.stretches)
-        if len(boxes) == 1 and shape_of(boxes[0]) == shape and all(along[0].step == 1 for along in self.stretches):
-            return read("input", boxes[0])
-        joined = np.zeros(shape, self.whole_input.dtype)
-        # A piece of nothing but zeros has no boxes.
-        for box, parts in zip(boxes, itertools.product(*self.stretches), strict=False):
-            _, places, steps = zip(*parts, strict=True)
-            joined[places] = read("input", box)[tuple(slice(None, None, step) for step in steps)]
+        if all(reach.has_only_real_cells for reach in self.reaches):
+            return read("input", self.reads["input"][0])
+        joined = np.zeros([len(reach.positions) for reach in self.reaches], self.whole_input.dtype)
+        for stretches in itertools.product(*(reach.stretches for reach in self.reaches)):
+            box, places, picks = zip(*stretches, strict=True)
+            cells = read("input", box)
+            for axis, picked in enumerate(picks):
+                cells = cells if picked is None else cells.take(picked, axis)
+            joined[places] = cells
         return joined
 
     def rebased(self, results: Arrays) -> Arrays:
-        if "indices" in results:
-            [box] = self.reads["input"]
-            _rebase(results["indices"], *map(self.data_format.spatial_part, (box, self.whole_input.shape)))
+        spans = self.data_format.spatial_part(list(zip(self.reaches, self.whole_input.shape, strict=True)))
+        if "indices" in results and any(reach.positions != range(size) for reach, size in spans):
+            indices = results["indices"]
+            for block in map(slices_of, runs(indices.shape, REBASED_CELLS)):
+                indices[block] = self._in_whole_plane(indices[block].astype(np.int64), spans)
         return results
+
+    def _in_whole_plane(self, indices: NDArray[np.int64], spans: Sequence[tuple[_Reach, int]]) -> NDArray[np.int64]:
+        """-1 stays, and is also given for padding of zeros."""
+        is_cell, rebased, step = indices >= 0, np.zeros_like(indices), 1
+        for reach, size in reversed(spans):
+            outer = indices // len(reach.positions)
+            position = indices - outer * len(reach.positions) + reach.positions.start
+            if not reach.has_only_real_cells:
+                position = self.mode.copied_cell(position, size)
+                is_cell &= (position >= 0) & (position < size)
+            rebased += position * step
+            indices, step = outer, step * size
+        return np.where(is_cell, rebased, -1)
 
 
 class WindowSplitter(PlaneSplitter):
@@ -115,15 +127,15 @@ class WindowSplitter(PlaneSplitter):
         spatial, options = self.data_format.spatial_part(box), dict(self.options)
         reaches = [_reach(axis, box[at], self._mode) for at, axis in self._axes.items()]
         if "padding" in self._fields:
-            options["padding"] = [reach.padding for reach in reaches]
+            options["padding"] = [list(reach.padding) for reach in reaches]
         else:
             options["output_size"] = list(shape_of(spatial))
-        stretches = self.data_format.with_spatial(list(map(_as_they_lie, box)), [reach.stretches for reach in reaches])
-        boxes: list[Any] = list(itertools.product(*([part.cells for part in along] for along in stretches)))
+        along_all = self.data_format.with_spatial(list(map(_as_they_lie, box)), reaches)
         reads = {name: [self.box_of(name, box)] for name in self.problem.inputs}
-        reads["input"] = [] if None in boxes[0] else boxes
+        reads["input"] = list(itertools.product(*([part.cells for part in reach.stretches] for reach in along_all)))
         writes = {name: self.box_of(name, box, spatial) for name in self.problem.outputs}
-        return _WindowPiece(box, options, reads, writes, stretches, self.problem.inputs["input"], self.data_format)
+        whole_input = self.problem.inputs["input"]
+        return _WindowPiece(box, options, reads, writes, along_all, whole_input, self.data_format, self._mode)
 
     def cuttable_axes(self, lengths: Sequence[int]) -> list[int]:
         return [at for at, length in enumerate(lengths) if length > 1]

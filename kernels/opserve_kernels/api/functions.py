@@ -1,6 +1,7 @@
 """The operators as in-process calls."""
 
 import dataclasses
+import pickle
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -10,11 +11,14 @@ import numpy as np
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import Call, Operator
 from opserve_core.operators.functions import RANKS, Arguments, AtEachRank, Function, definition_of
+from opserve_core.plain_arrays import reading, to_numpy
 from opserve_core.tensors import Array, TensorSpec
 
 from .arrays import as_array, is_foreign
 from .devices import backend_for, home_of, resolve
 from .plans import Plan, cached_plans, remember
+
+_SELF_CONTAINED = (type(None), str, list, tuple, np.ndarray)
 
 
 class InProcessFunction(Function[Arguments, Any]):
@@ -39,8 +43,17 @@ class InProcessFunction(Function[Arguments, Any]):
         return plan._run_on_host(arrays)
 
     def _key(self, call: Call) -> tuple[Any, ...]:
-        """Its start, to which each tensor's layout is added. Lists cannot be hashed, and True must not pass for 1."""
-        return repr(self._options_of(call)), self
+        """Its start, to which each tensor's layout is added.
+
+        The options are pickled, because lists cannot be hashed, True equals 1, and an array's repr leaves out values.
+        """
+        if not isinstance(footprint := getattr(call, "footprint", None), _SELF_CONTAINED):
+            with reading("footprint", "is not an array of booleans"):
+                vars(call)["footprint"] = to_numpy(footprint, "footprint")  # a stored array is pickled as its path
+        try:
+            return pickle.dumps(self._options_of(call)), self
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return object(), self  # like no other call
 
     def _check_and_run(self, operator: Operator, call: Call) -> Any:
         arrays: dict[str, Array] = {name: as_array(value, name) for name, value in call.tensors().items()}

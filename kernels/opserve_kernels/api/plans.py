@@ -36,6 +36,7 @@ class Plan:
         self._program = self._program_into(*problem.outputs.values())
         self._outputs, self._is_on_host = list(problem.outputs.items()), backend.device == "cpu"
         self._cached_bytes = KEPT_OUTPUT_LAYOUTS * self._program.passes * BYTES_PER_PASS  # the most that it holds
+        self._cached_bytes += 0 if problem.footprint is None else problem.footprint.nbytes
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
