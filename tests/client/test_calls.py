@@ -42,6 +42,8 @@ def arguments_for(name):
     return {
         "max_pool": (x, 2, 2, 1, 2, True, True),
         "max_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
+        "median_pool": (x, 2, 2, 1, 2, True),
+        "mode_pool": (x.astype("int8"), 2, 2, 1, 2, True),
         "min_pool": (x, 2, 2, 1, 2, True, True),
         "min_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
         "avg_pool": (x, 3, 2, 1, True, False, 4),

@@ -137,7 +137,7 @@ def test_unpooling_refusals(arguments, field):
         ("weight", TensorSpec((2, 1, 3, 3), "float64")),
         ("bias", TensorSpec((4,))),
         ("bias", TensorSpec((2,), "float16")),
-        ("input", TensorSpec((1, 2, 5, 6), "uint8")),
+        ("input", TensorSpec((1, 2, 5, 6), "int32")),
         ("kernel_size", 2),
         ("stride", []),
     ],

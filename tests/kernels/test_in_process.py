@@ -165,3 +165,28 @@ def test_a_repeated_call_is_still_checked():
     for wrong in ({"kernel_size": True}, {"kernel_size": 1, "out": x}, {"kernel_size": 1, "device": "tpu"}):
         with pytest.raises(ok.ArgumentError):
             ok.max_pool2d(x, **wrong)
+
+
+class Stored:
+    """Like an array in a file: its values can change while its repr and its pickle do not."""
+
+    def __init__(self, cells):
+        self.cells = cells
+
+    def __array__(self, dtype=None, copy=None):
+        return self.cells
+
+    def __reduce__(self):
+        return Stored, (None,)
+
+
+@pytest.mark.parametrize("form", [np.asarray, list, Stored])
+def test_footprints_that_print_alike_share_no_plan(form):
+    x = np.arange(1200, dtype="int16")[None]
+    for place in (500, 600):
+        assert ok.max_pool2d(x, x.shape, footprint=form(x == place)).item() == place
+
+
+def test_nodata_that_prints_alike_shares_no_plan():
+    x = np.array([0.1, 0.1 + 1e-12])
+    assert [ok.max_pool1d(x, 2, nodata=np.array(value)).item() for value in x] == [x[1], x[0]]

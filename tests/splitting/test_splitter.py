@@ -97,3 +97,11 @@ def test_a_bad_index_in_a_cut_plane_is_named_by_its_own_place():
     pieces = splitter_for(problem, {"kernel_size": 2}).pieces((1, 2, 8), Storage(tensors, {}, {}).read)
     with pytest.raises(ArgumentError, match=r"48 at indices\[1, 2, 1\] is outside its plane; use 0 to 47"):
         list(pieces)
+
+
+def test_a_medians_work_follows_its_side_and_only_its_memory_is_sure():
+    def size(side):
+        return chosen("medianpool2d", (2000, 2000), "uint8", kernel_size=side, stride=1, padding="same")[0].whole_size
+
+    assert size(201).work == 3 * size(67).work < 2000 * 2000 * 201**2
+    assert size(201).least_work == 2 * 2000 * 2000 // 8
