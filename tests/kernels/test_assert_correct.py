@@ -59,6 +59,67 @@ def test_a_flipped_kernel_is_recognised():
     assert complaint("depthwise_conv2d_backward", results, grad_output=mine, **call).count("a flipped kernel") == 2
 
 
+def test_scipys_median_padding_and_footprint_are_recognised():
+    x = np.float32([5, 1, 4, 2, 9]).reshape(1, 5, 1).repeat(2, 0).repeat(3, 2)
+    text = complaint("medianpool1d", {"output": x[:, [2, 2]]}, input=x, kernel_size=4, stride=1, axes=1)
+    assert "the upper of two middles" in text and "it is number 2, the lower of the two middles" in text
+    call = {"input": X, "kernel_size": 3, "stride": 1, "padding": 1}
+    mine = ok.median_pool2d(**call, padding_mode="symmetric")
+    assert 'SciPy calls "reflect"' in complaint("medianpool2d", {"output": mine}, **call, padding_mode="reflect")
+    mine = ok.max_pool2d(**call, footprint=np.tri(3))
+    assert "mirrored footprint" in complaint("maxpool2d", {"output": mine}, **call, footprint=np.tri(3).T)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "explained"),
+    [
+        ("avgpool1d", {}, ["pad -1 (-7) . pad", "divided by 3, and rounded"]),
+        ("avgpool1d", {"count_include_pad": False}, ["divided by 1,"]),
+        ("avgpool1d", {"footprint": None}, ["pad -1 (-7) -3 pad", "divided by 4,"]),
+        ("avgpool1d", {"footprint": None, "padding_mode": "circular"}, ["-3 -1 (-7) -3 -1", "divided by 4,"]),
+        ("maxpool1d", {"padding_mode": "zeros"}, ["0 -1 (-7) . 0", "a zero of the padding, whose index is -1"]),
+        ("minpool1d", {"min_count": 2}, ["Counted cells: 1. That is below min_count, 2", "the index -1"]),
+        ("modepool1d", {"padding_mode": "replicate"}, ["Counted cells: 3. The commonest value fills 2."]),
+    ],
+)
+def test_cells_that_do_not_count_are_shown_as_such(name, fields, explained):
+    call = {"input": np.int8([-1, -7, -3]), "kernel_size": 5, "padding": 1, "nodata": -7, "footprint": [1, 1, 1, 0, 1]}
+    text = " ".join(complaint(name, {"output": np.int8([99])}, **call | fields).split())
+    assert all(words in text for words in explained), text
+
+
+@pytest.mark.parametrize("nodata", [-9999, 0.1, 0, 2, np.nan, -np.inf])
+def test_a_mean_with_gaps_is_judged_by_its_counted_cells(nodata):
+    x = np.float32([nodata, nodata, nodata, 5, 1, 3, -1, 1, 9999, -9998, -2, -2])
+    call = {"input": x, "kernel_size": 2, "nodata": nodata}
+    right = ok.avg_pool1d(**call)
+    assert_correct("avgpool1d", {"output": right}, **call)
+    wrong = [(0, np.nextafter(np.float32(nodata), np.float32(7)) if nodata == nodata else 0), (1, 5.0001), (5, -1.9999)]
+    for at, value in wrong + [(at, nodata) for at in range(1, 6)]:
+        mine = right.copy()
+        mine[at] = value
+        assert f"output[{at}] is" in complaint("avgpool1d", {"output": mine}, **call)
+
+
+def test_integer_convolution_may_round_either_way_only_where_float32_can():
+    def passes(cells, weight, result):
+        call = {"input": np.uint8([[cells]]), "weight": np.float32([[weight]])}
+        try:
+            assert_correct("depthwise_conv1d", {"output": np.uint8([[[result]]])}, **call)
+        except AssertionError as failure:
+            assert "saturated to uint8" in str(failure)
+            return False
+        return True
+
+    for cells, weight, right in [
+        ([2, 3], [0.5, 0.5], [2]),
+        ([10, 15], [0.1, 0.1], [2, 3]),
+        ([10, 16], [0.1, 0.1], [3]),
+        ([9, 1], [-0.3, 0.1], [0]),
+    ]:
+        assert [result for result in range(5) if passes(cells, weight, result)] == right
+
+
 def test_the_tolerance_that_is_offered_is_just_enough():
     mine, call = ok.depthwise_conv2d(X, WEIGHT), {"input": X, "weight": WEIGHT}
     mine[0, 0, 0, 0] += 0.01

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import FLOAT_DTYPES, sum_dtype
+from opserve_core.dtypes import FLOAT_DTYPES, limits, sum_dtype
 from opserve_core.errors import ArgumentError, shown
+from opserve_core.missing import Missing
 from opserve_core.operators import Operator
 from opserve_core.problem import Problem, is_parameter
 from opserve_core.splitting.pieces import Arrays
 from opserve_core.tensors import TensorSpec
-from opserve_core.windows import taps_per_window
 from opserve_kernels.api.one_off import compute
 from opserve_kernels.reference.backend import NumpyBackend
 
@@ -59,13 +59,17 @@ class Summed(NamedTuple):
     magnitudes: NDArray[np.float64]  # the sums of the terms' magnitudes
     rounding: NDArray[np.float64]  # of the result to its dtype
     allowed: NDArray[np.float64]  # the rounding included
+    missing: Missing | None = None
 
     def errors(self, yours: NDArray[Any]) -> NDArray[np.float64]:
-        """Infinite where only one side is a number."""
+        """Infinite where only one side is a number, or only one is nodata."""
         rounded = self.values.astype(yours.dtype)  # a sum may round to infinity
         same = (np.isinf(rounded) & (yours == rounded)) | ((yours != yours) & np.isnan(self.values))
         errors = np.nan_to_num(np.abs(yours.astype(np.float64) - self.values), nan=np.inf, posinf=np.inf)
-        return np.asarray(np.where(same, 0, errors))
+        errors = np.where(same, 0, errors)
+        if self.missing:
+            errors[self.missing.matches(yours) != self.missing.matches(self.values)] = np.inf
+        return np.asarray(errors)
 
     def wrong(self, yours: NDArray[Any]) -> NDArray[np.bool_]:
         errors = self.errors(yours)
@@ -77,36 +81,93 @@ class Summed(NamedTuple):
         return np.asarray(np.where(np.isinf(excess) | (excess == 0), excess, excess / self.magnitudes))
 
 
+class Rounded(NamedTuple):
+    """Float sums, rounded to integers. One that is near a half may go either way."""
+
+    values: NDArray[Any]
+    least: NDArray[Any]
+    most: NDArray[Any]
+
+    def wrong(self, yours: NDArray[Any]) -> NDArray[np.bool_]:
+        return np.asarray((yours < self.least) | (yours > self.most))
+
+
+Answer: TypeAlias = Exact | Summed | Rounded
+
+
 def _terms_in(name: str, problem: Problem) -> int:
     """The most that one element of a result sums."""
     if is_parameter(name):
         return problem.inputs["grad_output"].size // problem.outputs[name].shape[0]
-    taps = taps_per_window(problem.axes)
+    taps = problem.taps_per_window
     if name == "grad_input" and "weight" in problem.inputs:
         return taps * problem.inputs["weight"].shape[0] // problem.volume("input").shape[1]
     return taps
 
 
-def _sums(question: Question, dtype: np.dtype[Any], tolerance: float | None) -> dict[str, Summed]:
+def _exact_sums_and_magnitudes(question: Question) -> tuple[Arrays, Arrays]:
     wide = {name: array.astype(np.float64) for name, array in question.tensors.items() if name != "indices"}
-    exact = question.with_tensors(**wide).results()
-    absolute = question.with_tensors(**{name: np.abs(array) for name, array in wide.items()}).results()
-    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    epsilon, problem = float(np.finfo(sum_dtype(dtype)).eps), question.problem()
+    absolute = {name: np.abs(array) for name, array in wide.items()}
+    exact = of_magnitudes = question
+    if missing := question.problem().missing:
+        marker = -abs(missing.nodata)  # no other cell's magnitude equals it
+        absolute["input"][missing.matches(wide["input"])] = marker
+        exact, of_magnitudes = question.with_options(nodata=missing.nodata), question.with_options(nodata=marker)
+    magnitudes = of_magnitudes.with_tensors(**absolute).results()
+    return exact.with_tensors(**wide).results(), {name: np.abs(array) for name, array in magnitudes.items()}
+
+
+def _usual_slack(values: NDArray[Any], magnitudes: NDArray[Any], terms: int, dtype: np.dtype[Any]) -> Any:
+    """Each addition rounds a running total of about the result's size, and those errors add up as a random walk."""
+    return float(np.finfo(sum_dtype(dtype)).eps) * (SUM_EPSILONS * magnitudes + math.sqrt(terms) / 2 * np.abs(values))
+
+
+def _with_gaps(means: Summed, missing: Missing, dtype: np.dtype[Any]) -> Summed:
+    """A gap is exact. A mean that rounds to nodata moves to the next value, so it may be a step further off."""
+    is_gap, neighbour = missing.matches(means.values), missing.neighbour(dtype)
+    is_near = np.abs(means.values - missing.nodata) <= means.allowed
+    step = np.where(is_near, abs(neighbour - missing.nodata), 0)
+    values = np.where(missing.matches(means.values.astype(dtype)) & ~is_gap, neighbour, means.values)
+    rounding, allowed = (np.where(is_gap, 0, margin + step) for margin in (means.rounding, means.allowed))
+    return Summed(values, means.magnitudes, rounding, allowed, missing)
+
+
+def _sums(question: Question, dtype: np.dtype[Any], tolerance: float | None) -> dict[str, Summed]:
+    exact, all_magnitudes = _exact_sums_and_magnitudes(question)
+    precision, problem = ml_dtypes.finfo(dtype), question.problem()  # type: ignore[no-untyped-call]
     sums = {}
     for name, values in exact.items():
-        magnitudes = np.abs(absolute[name])
-        rounding = float(limits.eps) / 2 * np.abs(values) + float(limits.smallest_subnormal)
-        if tolerance is None:
-            # Each addition rounds a running total of about the result's size, and those errors add up as a random walk.
-            slack = epsilon * (SUM_EPSILONS * magnitudes + math.sqrt(_terms_in(name, problem)) / 2 * np.abs(values))
-        else:
-            slack = tolerance * magnitudes
-        sums[name] = Summed(values, magnitudes, rounding, rounding + slack)
+        magnitudes, terms = all_magnitudes[name], _terms_in(name, problem)
+        rounding = float(precision.eps) / 2 * np.abs(values) + float(precision.smallest_subnormal)
+        slack = _usual_slack(values, magnitudes, terms, dtype) if tolerance is None else tolerance * magnitudes
+        summed = Summed(values, magnitudes, rounding, rounding + slack)
+        sums[name] = _with_gaps(summed, problem.missing, dtype) if problem.missing else summed
     return sums
 
 
-def answers_to(question: Question, tolerance: float | None) -> Mapping[str, Exact | Summed]:
+def _most_exact_magnitude(parameters: NDArray[np.float32]) -> float:
+    """Whole multiples of these all lie on one binary grid, on which float32 counts 2^24 steps without rounding."""
+    ratios = (float(value).as_integer_ratio() for value in np.unique(parameters[np.isfinite(parameters)]))
+    return 2**24 / max((denominator for _, denominator in ratios), default=1)
+
+
+def _rounded_sums(question: Question, tolerance: float | None) -> Rounded:
+    """Of a convolution of integers."""
+    sums, magnitudes = (results["output"] for results in _exact_sums_and_magnitudes(question))
+    dtype, terms = question.tensors["input"].dtype, question.problem().taps_per_window + 1  # with a bias
+    if tolerance is None:
+        parameters = np.concatenate([array.ravel() for name, array in question.tensors.items() if is_parameter(name)])
+        worst_case = terms * 2.0**-24 * magnitudes
+        slack = np.minimum(worst_case, _usual_slack(sums, magnitudes, terms, parameters.dtype))
+        slack[magnitudes <= _most_exact_magnitude(parameters)] = 0
+    else:
+        slack = tolerance * magnitudes
+    values = question.results()["output"]
+    least, most = (np.rint(sums + error).clip(*limits(dtype)) for error in (-slack, slack))
+    return Rounded(values, np.fmin(least, values).astype(dtype), np.fmax(most, values).astype(dtype))
+
+
+def answers_to(question: Question, tolerance: float | None) -> Mapping[str, Answer]:
     problem = question.problem()
     dtype = next(iter(problem.outputs.values())).dtype
     if tolerance is not None and not (isinstance(tolerance, int | float | np.floating) and 0 <= tolerance < math.inf):
@@ -114,6 +175,8 @@ def answers_to(question: Question, tolerance: float | None) -> Mapping[str, Exac
         raise ArgumentError(f"tolerance {shown(tolerance)}: {rule}", "tolerance")
     if not problem.definition.is_exact and dtype in FLOAT_DTYPES:
         return _sums(question, dtype, tolerance)
+    if "weight" in problem.inputs:
+        return {"output": _rounded_sums(question, tolerance)}
     if tolerance is not None:
         rule = "is exact, and is compared bit for bit; drop the tolerance"
         raise ArgumentError(f"{problem.name} of {dtype} {rule}", "tolerance")

@@ -1,19 +1,30 @@
 """What other libraries compute under the same names. A result that follows one of them is no accident."""
 
-import functools
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.errors import ArgumentError
 from opserve_core.operators import averages, extremes
+from opserve_core.padding_modes import PaddingMode
 from opserve_core.problem import Problem
+from opserve_kernels.reference.windows import has_too_few, sorted_windows
 
-from .answers import Exact, Question, Summed, answers_to
+from .answers import Answer, Exact, Question, Summed, answers_to
 
-Answers: TypeAlias = Mapping[str, Exact | Summed]
+Answers: TypeAlias = Mapping[str, Answer]
 Conventions: TypeAlias = Iterator[tuple[str, Answers]]  # each one in words, with its results
+
+_PADDINGS = {
+    "zeros": 'holds zeros, which SciPy calls "constant"',
+    "symmetric": 'mirrors the input with its edge cell, which SciPy calls "reflect" and takes by default',
+    "reflect": 'mirrors the input without its edge cell, which SciPy calls "mirror"',
+    "replicate": 'repeats the edge cell, which SciPy calls "nearest"',
+    "circular": 'goes round the input, which SciPy calls "wrap"',
+}
 
 
 def _indices_if_the_last_wins(question: Question, problem: Problem) -> NDArray[Any]:
@@ -25,55 +36,73 @@ def _indices_if_the_last_wins(question: Question, problem: Problem) -> NDArray[A
         ranks = np.where(input != input, len(distinct), -ranks)  # NaN wins either way
     keys = ranks * input.size + np.arange(input.size).reshape(input.shape)
     keys = -keys if problem.definition is extremes.MinPool else keys
+    if problem.missing:
+        unused = int(keys.max()) + 1
+        keys, question = np.where(problem.missing.matches(input), unused, keys), question.with_options(nodata=unused)
     return question.with_tensors(input=keys).results()["indices"]
 
 
-def _touches_padding(problem: Problem) -> NDArray[np.bool_]:
-    """For each window, over the three spatial axes."""
-    bounds = [axis.bounds(np.arange(axis.out)) for axis in problem.axes]
-    along = [(start < 0) | (end > axis.size) for (start, end), axis in zip(bounds, problem.axes, strict=True)]
-    return np.asarray(functools.reduce(np.logical_or.outer, along))
+def _in_own_order(volumes: NDArray[Any], problem: Problem) -> NDArray[Any]:
+    """A result over `(N, C, D, H, W)`, with the caller's axes."""
+    order, shape = problem.data_format.order, problem.outputs["output"].shape
+    return volumes.reshape([shape[at] for at in order]).transpose(np.argsort(order))
 
 
 def _of_extremes(question: Question, problem: Problem, right: Answers) -> Conventions:
     def offset_as_in_onnx(indices: NDArray[Any]) -> Exact:
-        indices = indices.astype(np.int64, order="C")
         volumes, plane_cells = problem.data_format.view(indices), np.prod([axis.size for axis in problem.axes])
-        volumes += plane_cells * np.arange(np.prod(volumes.shape[:2])).reshape(*volumes.shape[:2], 1, 1, 1)
-        return Exact(indices)
+        starts = plane_cells * np.arange(np.prod(volumes.shape[:2])).reshape(*volumes.shape[:2], 1, 1, 1)
+        return Exact(_in_own_order(np.where(volumes < 0, volumes, volumes + starts), problem))
 
     onnx = "ONNX's indices, which count through the whole tensor; here they count within one plane"
-    last_wins = "ties going to the last cell; here the first wins"
-    of_the_last = _indices_if_the_last_wins(question, problem)
     yield onnx, {"indices": offset_as_in_onnx(right["indices"].values)}
-    yield last_wins, {"indices": Exact(of_the_last)}
-    yield f"{onnx}; and with {last_wins}", {"indices": offset_as_in_onnx(of_the_last)}
+    if not problem.padding_mode:  # whose cells have no positions of their own to settle ties
+        last_wins = "ties going to the last cell; here the first wins"
+        of_the_last = _indices_if_the_last_wins(question, problem)
+        yield last_wins, {"indices": Exact(of_the_last)}
+        yield f"{onnx}; and with {last_wins}", {"indices": offset_as_in_onnx(of_the_last)}
 
-    output = right["output"].values.copy()
-    volumes = problem.data_format.view(output)
-    loses_to_zero = volumes > 0 if problem.definition is extremes.MinPool else volumes < 0
-    volumes[loses_to_zero & _touches_padding(problem)] = 0
-    yield "padding that holds zeros; here padding never wins", {"output": Exact(output)}
+
+def _of_medians(question: Question, problem: Problem, right: Answers) -> Conventions:
+    medians = problem.data_format.view(right["output"].values).copy()
+    input = problem.data_format.view(question.tensors["input"])
+    for box, cells, counts in sorted_windows(problem, input, medians.shape):
+        stays = has_too_few(problem, counts[:, :, 0]) | (medians[box] != medians[box])
+        medians[box] = np.where(stays, medians[box], np.take_along_axis(cells, counts // 2, 2)[:, :, 0])
+    upper = "the upper of two middles, as in SciPy; here it is the lower"
+    yield upper, {"output": Exact(_in_own_order(medians, problem))}
 
 
 def _of_convolutions(question: Question, tolerance: float | None) -> Conventions:
     weight = question.tensors["weight"]
     spatial = tuple(range(2, weight.ndim))
     flipped = dict(answers_to(question.with_tensors(weight=np.flip(weight, spatial)), tolerance))
-    if "grad_weight" in flipped:
-        flipped["grad_weight"] = Summed(*(np.flip(array, spatial) for array in flipped["grad_weight"]))
+    if isinstance(sums := flipped.get("grad_weight"), Summed):
+        values, magnitudes, rounding, allowed = (np.flip(array, spatial) for array in sums[:4])
+        flipped["grad_weight"] = Summed(values, magnitudes, rounding, allowed)
     yield "a flipped kernel, as in a true convolution; here it is not flipped", flipped
-    zero_padded = question.with_options(padding_mode="zeros")
-    yield "padding that holds zeros, whatever the padding_mode", answers_to(zero_padded, tolerance)
+
+
+def _other_options(problem: Problem) -> Iterator[tuple[str, dict[str, Any]]]:
+    if problem.definition in (averages.AvgPool, averages.AvgPoolBackward):
+        for counts, words in ((True, "padding counted as zeros"), (False, "padding left out of the divisor")):
+            yield f"{words}, as with count_include_pad={counts}", {"count_include_pad": counts}
+    if "padding_mode" in problem.definition.fields() and PaddingMode.ZEROS.if_padded(problem.axes):
+        for mode, words in _PADDINGS.items():
+            yield f'padding that {words}; here that is padding_mode="{mode}"', {"padding_mode": mode}
+    if problem.footprint is not None:
+        mirrored = np.flip(problem.footprint).reshape(problem.footprint.shape[-problem.rank :])
+        yield "a mirrored footprint, as in SciPy's grey_dilation; here it is not mirrored", {"footprint": mirrored}
 
 
 def conventions(question: Question, right: Answers, tolerance: float | None) -> Conventions:
     problem = question.problem()
     if issubclass(problem.definition, extremes.Extreme):
         yield from _of_extremes(question, problem, right)
+    elif problem.definition.statistic == "median":
+        yield from _of_medians(question, problem, right)
     elif "weight" in problem.inputs:
         yield from _of_convolutions(question, tolerance)
-    elif problem.definition in (averages.AvgPool, averages.AvgPoolBackward):
-        for counts, words in ((True, "padding counted as zeros"), (False, "padding left out of the divisor")):
-            other = question.with_options(count_include_pad=counts)
-            yield f"{words}, as with count_include_pad={counts}", answers_to(other, tolerance)
+    for words, options in _other_options(problem):
+        with contextlib.suppress(ArgumentError):  # a mirrored footprint may leave a window empty
+            yield words, answers_to(question.with_options(**options), tolerance)

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from opserve_core.operators import averages, extremes
+from opserve_core.operators import averages, extremes, ranks
 from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
 from opserve_core.padding_modes import PaddingMode
@@ -15,6 +17,7 @@ from opserve_core.splitting.pieces import Arrays
 from opserve_core.tables import table
 from opserve_core.windows import AXIS_NAMES, Axis
 from opserve_kernels.reference.statistics.mean import divisors_at
+from opserve_kernels.reference.windows import has_too_few, window_patches
 
 Place: TypeAlias = tuple[int, ...]
 
@@ -24,6 +27,14 @@ MOST_TERMS = 27
 
 def element(name: str, at: Iterable[object]) -> str:
     return f"{name}[{', '.join(map(str, at))}]"
+
+
+class _Contents(NamedTuple):
+    """Of one window, under its footprint."""
+
+    counted: NDArray[Any]
+    gaps: int  # cells that equal nodata
+    in_padding: int  # of a window with a footprint: taps over padding that holds no cells
 
 
 class _Explainer:
@@ -37,10 +48,9 @@ class _Explainer:
             name: array if is_parameter(name) else problem.data_format.view(array)[:, :, *self._unit_axes]
             for name, array in tensors.items()
         }
-        self._mode = PaddingMode.NONE
+        self._mode = problem.padding_mode
         if "weight" in tensors:
             self._multiplier = len(tensors["weight"]) // self._tensors["input"].shape[1]
-            self._mode = problem.padding_mode
 
     def place_of(self, name: str, own: Place) -> Place:
         if is_parameter(name):
@@ -67,21 +77,35 @@ class _Explainer:
     def _pointed_at(self, at: Place, plane: Sequence[int]) -> Place:
         return (*at[:2], *map(int, np.unravel_index(self._tensors["indices"][at], plane)))
 
+    def _contents(self, at: Place) -> _Contents:
+        problem, input = self._problem, self._tensors["input"][:, :, *[None] * len(self._unit_axes)]
+        box = tuple(slice(cell, cell + 1) for cell in (*at[:2], *self._unit_axes, *at[2:]))
+        blocks = list(window_patches(replace(problem, missing=None), input, box))
+        cells = np.concatenate([block.cells[block.counted] for block in blocks])
+        counted = cells[~problem.missing.matches(cells)] if problem.missing else cells
+        return _Contents(counted, len(cells) - len(counted), sum(int(block.in_padding.sum()) for block in blocks))
+
     def _window(self, plane: Place, at: Place, winner: Place = (), weights: Place = ()) -> Iterator[str]:
         """The taps of output `at`, with their positions in the input's `plane` along the edges."""
         windows = [range(*axis.bounds(cell), axis.dilation) for axis, cell in zip(self._axes, at[2:], strict=True)]
         positions = [window[:MOST_TAPS] for window in windows]
+        footprint, missing = self._problem.footprint, self._problem.missing
 
         def text(taps: Place) -> str:
-            cell = tuple(
-                self._mode.copied_cell(along[tap], axis.size)
-                for along, tap, axis in zip(positions, taps, self._axes, strict=True)
-            )
+            places = [(along[tap], axis) for along, tap, axis in zip(positions, taps, self._axes, strict=True)]
+            cell = tuple(self._mode.copied_cell(position, axis.size) for position, axis in places)
             real = all(0 <= position < axis.size for position, axis in zip(cell, self._axes, strict=True))
-            value = str(self._tensors["input"][*plane, *cell]) if real else "pad"
+            overhangs = any(position >= axis.size + axis.after for position, axis in places)
+            holds_a_cell = not overhangs and (real or bool(self._mode))
+            held = self._tensors["input"][*plane, *cell] if real else self._tensors["input"].dtype.type(0)
+            value = str(held) if holds_a_cell else "pad"
             if weights:
                 return f"{value} * {self._tensors['weight'][*weights, *taps]!s}"
-            return f"[{value}]" if (*plane, *cell) == winner else f"{value} "
+            if footprint is not None and not footprint[*self._unit_axes, *taps]:
+                return ". "
+            if holds_a_cell and missing and missing.matches(np.asarray(held)):
+                return f"({value})"
+            return f"[{value}]" if holds_a_cell and (*plane, *cell) == winner else f"{value} "
 
         cut = f", cut to {MOST_TAPS} taps an axis" if windows != positions else ""
         yield f"Its window in {self._input_plane(plane)}{', times the weight' if weights else ''}{cut}:"
@@ -90,14 +114,55 @@ class _Explainer:
             label = ", ".join(str(along[tap]) for along, tap in zip(positions, outer, strict=False))
             rows.append([label and f"{label}:", *(text((*outer, tap)) for tap in range(len(positions[-1])))])
         yield from (f"  {line}" for line in table(rows, ">"))
+        if footprint is not None:
+            yield "A dot is outside the footprint."
+        if missing:
+            yield "A cell in parentheses is nodata, and does not count."
 
     def window(self, name: str, at: Place) -> Iterator[str]:
         return self._window(at[:2], at)
 
+    def _pooled(self, at: Place, outcome: Callable[[_Contents], str], winner: Place = ()) -> Iterator[str]:
+        yield from self._window(at[:2], at, winner=winner)
+        contents, missing = self._contents(at), self._problem.missing
+        if missing and has_too_few(self._problem, count := len(contents.counted)):
+            index = ", with the index -1" if "indices" in self._tensors else ""
+            yield f"Counted cells: {count}. That is below min_count, {missing.min_count}, so it gives nodata{index}."
+        else:
+            yield outcome(contents)
+
     def average(self, name: str, at: Place) -> Iterator[str]:
-        yield from self.window(name, at)
-        rounding = ", and rounded to the nearest, with ties to even" if self._tensors[name].dtype.kind in "iu" else ""
-        yield f"The window's sum is divided by {self._divisor(at[2:])}{rounding}."
+        problem, dtype = self._problem, self._tensors["input"].dtype
+        rounding = ", and rounded to the nearest, with ties to even" if dtype.kind in "iu" else ""
+
+        def outcome(contents: _Contents) -> str:
+            if problem.footprint is None:
+                divisor = self._divisor(at[2:]) - contents.gaps
+            else:
+                divisor = len(contents.counted) + contents.in_padding * problem.divisor.counts_padding
+            may_have_moved = problem.missing and self._tensors[name][at] == problem.missing.neighbour(dtype)
+            move = " A mean that equals nodata moves to the next value." if may_have_moved else ""
+            return f"The window's sum is divided by {problem.divisor.fixed or divisor}{rounding}.{move}"
+
+        return self._pooled(at, outcome)
+
+    def median(self, name: str, at: Place) -> Iterator[str]:
+        def outcome(contents: _Contents) -> str:
+            cells = contents.counted
+            if (cells != cells).any():
+                return "A counted NaN gives NaN."
+            middle = "middle" if len(cells) % 2 else "lower of the two middles"
+            return f"Counted cells: {len(cells)}. In order, it is number {(len(cells) + 1) // 2}, the {middle}."
+
+        return self._pooled(at, outcome)
+
+    def mode(self, name: str, at: Place) -> Iterator[str]:
+        def outcome(contents: _Contents) -> str:
+            _, times = np.unique(contents.counted, return_counts=True)
+            tie = ", and is the smallest of those that do" if (times == times.max()).sum() > 1 else ""
+            return f"Counted cells: {times.sum()}. The commonest value fills {times.max()}{tie}."
+
+        return self._pooled(at, outcome)
 
     def average_backward(self, name: str, at: Place) -> Iterator[str]:
         bounds = [axis.transposed().bounds(cell) for axis, cell in zip(self._axes, at[2:], strict=True)]
@@ -109,15 +174,19 @@ class _Explainer:
         )
 
     def pool(self, name: str, at: Place) -> Iterator[str]:
+        if (index := self._tensors["indices"][at]) < 0:
+            return self._pooled(at, lambda _: "The winner is a zero of the padding, whose index is -1.")
         winner = self._pointed_at(at, [axis.size for axis in self._axes])
-        yield from self._window(at[:2], at, winner=winner)
-        yield f"The winner is {self._value('input', winner)}, at index {self._tensors['indices'][at]} of its plane."
+        sentence = f"The winner is {self._value('input', winner)}, at index {index} of its plane."
+        return self._pooled(at, lambda _: sentence, winner)
 
     def conv(self, name: str, at: Place) -> Iterator[str]:
         image, channel = at[:2]
         yield from self._window((image, channel // self._multiplier), at, weights=(channel, 0))
         if "bias" in self._tensors:
             yield f"Plus {self._value('bias', (channel,))}."
+        if (dtype := self._tensors["input"].dtype).kind in "iu":
+            yield f"The sum is rounded to the nearest, with ties to even, and saturated to {dtype}."
 
     def _sent_here(self, source: str, name: str, at: Place, rule: str) -> Iterator[str]:
         plane = at[:2]
@@ -182,6 +251,8 @@ _EXPLANATIONS: dict[type, Callable[[_Explainer, str, Place], Iterator[str]]] = {
     extremes.ExtremeBackward: _Explainer.pool_backward,
     averages.Average: _Explainer.average,
     averages.AverageBackward: _Explainer.average_backward,
+    ranks.ModePool: _Explainer.mode,
+    ranks.MedianPool: _Explainer.median,
     MaxUnpool: _Explainer.unpool,
     MaxUnpoolBackward: _Explainer.unpool_backward,
     DepthwiseConv: _Explainer.conv,

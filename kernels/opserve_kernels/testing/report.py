@@ -11,7 +11,7 @@ from opserve_core.dtypes import INDEX_DTYPES
 from opserve_core.problem import Problem
 from opserve_core.splitting.pieces import Arrays
 
-from .answers import Exact, Question, Summed, answers_to
+from .answers import Answer, Question, Rounded, Summed, answers_to
 from .conventions import conventions
 from .explain import Place, element, explain
 
@@ -40,7 +40,14 @@ def _rounded_up(number: float) -> str:
     return f"{(math.floor(number / step) + 1) * step:.2g}"
 
 
-def _worst_error(name: str, yours: NDArray[Any], answer: Exact | Summed, wrong: NDArray[np.bool_]) -> Iterator[str]:
+def _right_value(answer: Answer, at: Place) -> str:
+    if isinstance(answer, Rounded) and answer.least[at] < answer.most[at]:
+        return f"from {answer.least[at]} to {answer.most[at]}"
+    margin = f" give or take {answer.allowed[at]:.2g}" if isinstance(answer, Summed) and answer.allowed[at] else ""
+    return f"{answer.values[at]!s}{margin}"
+
+
+def _worst_error(name: str, yours: NDArray[Any], answer: Answer, wrong: NDArray[np.bool_]) -> Iterator[str]:
     if name == "indices":
         return
     if isinstance(answer, Summed):
@@ -49,7 +56,8 @@ def _worst_error(name: str, yours: NDArray[Any], answer: Exact | Summed, wrong: 
             f"A tolerance of {_rounded_up(needed)} would pass." if 0 < needed < math.inf else "No tolerance would pass."
         )
     else:
-        errors, remedy = np.abs(yours.astype(np.float64) - answer.values.astype(np.float64)), "It must be exact."
+        errors = np.abs(yours.astype(np.float64) - answer.values.astype(np.float64))
+        remedy = "That is more than rounding explains." if isinstance(answer, Rounded) else "It must be exact."
     at = _place_of_largest(np.where(wrong, errors, -1))
     yield f"The worst error is {errors[at]:.3g}, at {element(name, at)}. {remedy}"
 
@@ -66,8 +74,7 @@ def report_on(question: Question, results: Arrays, tolerance: float | None) -> R
             passed = False
         elif (wrong := answer.wrong(yours)).any():
             at = _place_of_largest(wrong)
-            margin = f" give or take {answer.allowed[at]:.2g}" if isinstance(answer, Summed) else ""
-            first = f"{element(name, at)} is {yours[at]!s}; it must be {answer.values[at]!s}{margin}"
+            first = f"{element(name, at)} is {yours[at]!s}; it must be {_right_value(answer, at)}"
             details = [first, *explain(problem, known, name, at), *_worst_error(name, yours, answer, wrong)]
             for words, others in conventions(question, answers, tolerance):
                 if name in others and not others[name].wrong(yours).any():
@@ -77,6 +84,6 @@ def report_on(question: Question, results: Arrays, tolerance: float | None) -> R
             lines += [f"  {line}" for line in details]
             passed = False
         else:
-            how = "within rounding" if isinstance(answer, Summed) else "exactly"
+            how = "within rounding" if isinstance(answer, Summed | Rounded) else "exactly"
             lines.append(f"{name}: all {yours.size} elements are right, {how}")
     return Report(passed, "\n".join(lines))
