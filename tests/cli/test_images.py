@@ -221,3 +221,50 @@ def test_without_the_extra_it_says_what_to_install(opserve, monkeypatch):
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
     np.save("grey", pixels((6, 6)))
     assert '".[images]"' in opserve("run maxpool2d --input grey.npy -k 2 -o o.png").err
+
+
+@pytest.mark.parametrize("operator", ["modepool2d", "medianpool2d"])
+def test_a_mode_or_median_keeps_indices_and_palette(opserve, operator):
+    colours = [[200, 0, 0], [0, 8, 0], [0, 0, 7], [200, 0, 0]]
+    save_png(2, 3, [b"\x1f" * 2, b"\x6c" * 2], PLTE=np.uint8(colours).tobytes(), tRNS=b"\xff\5")
+    assert opserve(f"run {operator} --input in.png -k 2 -o o.png")[::2] == (0, "")
+    assert imagecodecs.imread("o.png").tolist() == [[[0, 8, 0, 5], [200, 0, 0, 255]] * 2]
+    assert opserve(f"verify {operator} --input in.png -k 2 --output o.png").status == 0
+    assert "does not keep the input's transparency" in opserve(f"run {operator} --input o.png -k 1 -o o.tif").err
+    *_, palette, cells = look_of("o.tif")
+    assert (cells, (np.transpose(palette)[:4] >> 8).tolist()) == ([[1, 3] * 2], colours)
+    assert "use a mode" in opserve("run avgpool2d --input o.tif -k 1 --nodata 0 -o mean.tif").err
+
+
+def test_axes_overrule_a_pictures_own_and_integers_are_convolved(opserve):
+    picture = pixels((6, 8, 3))
+    imagecodecs.imwrite("in.png", picture)
+    np.save("in", picture)
+    for name in ("in.png", "in.npy"):
+        assert opserve(f"run maxpool1d --input {name} -k 2 --axes -3 -o o.png")[::2] == (0, "")
+        np.testing.assert_array_equal(imagecodecs.imread("o.png"), picture.reshape(3, 2, 8, 3).max(1))
+    np.save("w", np.full((3, 1, 1, 1), 2, np.float32))
+    assert opserve("run depthwise_conv2d --input in.png --weight w.npy -o o.png")[::2] == (0, "")
+    np.testing.assert_array_equal(imagecodecs.imread("o.png"), np.minimum(2 * picture.astype(int), 255))
+    assert opserve("verify depthwise_conv2d --input in.png --weight w.npy --output o.png").status == 0
+
+
+@pytest.mark.parametrize(
+    ("footprint", "nodata"),
+    [
+        ("disc", "nan"),
+        ("'0,1,0; 1,1,1; 0,1,0'", "-9999"),
+        ("'0 1 0;1 1 1;0 1 0;'", "-inf"),
+        ("[[0,1,0],[1,1,1],[0,1,0]]", "-.5"),
+        ("f.npy", "NaN"),
+        ("f.png", "-3.4e38"),
+    ],
+)
+def test_a_footprint_and_nodata_as_people_type_them(opserve, footprint, nodata):
+    np.save("f", cross := np.uint8([[0, 1, 0], [1, 1, 1], [0, 1, 0]]))
+    imagecodecs.imwrite("f.png", 255 * cross)
+    np.save("x", np.float32([[99, 1, 99], [2, float(nodata), 4], [99, 5, 99]]))
+    flags = f"avgpool2d --input x.npy -k 3 --footprint {footprint} --nodata {nodata} --min-count 4"
+    assert opserve(f"run {flags} -o y.npy")[::2] == (0, "")
+    assert np.load("y.npy").tolist() == [[3]]
+    assert "footprint: 5 of 9 cells" in opserve(f"shape {flags}").out

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from harness.calls import FORMS, assert_invalid, assert_refused, call, header, post, results, send
+from harness.calls import FORMS, assert_invalid, assert_refused, call, header, post, results, sample, send
 from opserve.engine.cost import MOST_LIGHT_WORK, Allowance, TooDear
 from opserve.requests.planning import Planner
 from opserve.settings import Settings
@@ -64,3 +64,20 @@ def test_large_footprints_are_heavy_work_and_are_not_kept(server_url):
     with pytest.raises(TooDear):
         planner.pipeline(discs(8, 301), light)
     assert_refused(post(f"{server_url}/pipeline", discs(64, 1501)), 413, "too_large", "steps[1]", field="footprint")
+
+
+def test_axes_of_a_call_a_pipeline_and_a_step(server_url):
+    x = sample((4, 3, 2, 6, 2))
+    want = x.reshape(2, 2, 3, 2, 6, 2).max(1)
+    assert (
+        infer(server_url, "maxpool1d", x, kernel_size=2, axes=0).json()["outputs"][0]["data"] == want.ravel().tolist()
+    )
+    steps = [
+        {"name": "a", "op": "maxpool1d", "input": "x", "kernel_size": 2},
+        {"name": "b", "op": "minpool1d", "input": "a.output", "kernel_size": 6, "axes": [-2]},
+    ]
+    request = {"tensors": {"x": x}, "steps": steps, "outputs": ["b.output"], "axes": 0}
+    np.testing.assert_equal(call(f"{server_url}/pipeline", request)["outputs"]["b.output"], want.min(3, keepdims=True))
+    assert_invalid(post(f"{server_url}/pipeline", request | {"data_format": "NCW"}), "axes", "give one of them")
+    steps[1] = {"name": "b", "op": "depthwise_conv1d", "input": "x", "weight": "x"}
+    assert_invalid(post(f"{server_url}/pipeline", request), "axes", "depthwise_conv1d takes no axes")

@@ -31,6 +31,11 @@ class Arrangement(NamedTuple):
     data_format: str | None
     description: Description
     order: Sequence[int] = ()  # of the files' axes, if their names decided it
+    axes: Any = None  # the value of --axes
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"data_format": self.data_format, "axes": self.axes}
 
     def _reorders(self, name: str, shape: Sequence[int]) -> bool:
         return list(self.order) != sorted(self.order) and len(shape) == len(self.order) and not is_parameter(name)
@@ -53,6 +58,9 @@ class Arrangement(NamedTuple):
 
     def picture_axes(self, data_format: DataFormat, shape: tuple[int, ...]) -> str:
         """For a PNG or a TIFF of a result. Where the input's names will not do, the data format's are used."""
+        if self.axes is not None:  # which moves no axis, and gives none a name
+            has_samples = len(shape) > 2 and data_format.letters[-1] == "N" and shape[-1] <= MOST_COLOURS
+            return self.description.axes or ("YXS" if has_samples else "YX").rjust(len(shape), "Q")[-len(shape) :]
         parts = data_format.letters.translate(_IMAGE_LETTERS)
         axes = self.description.axes or ""
         if not (self.order and "Y" in axes and "X" in axes):
@@ -81,6 +89,7 @@ def arrange(description: Description, shape: tuple[int, ...], rank: int) -> Arra
         fits = candidates and len(axes) - len(candidates) <= 2
         advice = f"use a {len(candidates)}d operator" if fits else "save fewer of them"
         overruling = ", or say what they are with --data-format" if rank <= len(axes) <= rank + 2 else ""
+        overruling = ", or choose among them with --axes" if len(axes) > rank + 2 else overruling
         named = ", ".join(map(str, names)) if names else axes
         raise ValueError(f"its axes {named}, of {list(shape)}, do not fit a {rank}d operator; {advice}{overruling}")
     has_channels = len(others) == 2 or any(axes[at] in ("SCQ" if names else "SC") for at in others)

@@ -35,6 +35,8 @@ class Description(NamedTuple):
     axis_names: tuple[str | None, ...] | None = None  # if the file has its own
     colours: Colours | None = None
     orientation: int = 1
+    keeps_indices: bool = False  # whether a PNG with a palette is read and written as indices, and not as colours
+    opacities: bytes = b""  # of the first colours of a PNG's palette
     dropped: tuple[str, ...] = ()  # what the input said and this no longer does, for a note to the user
 
     def dropping(self, *meanings: str | None) -> "Description":

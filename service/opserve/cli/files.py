@@ -77,7 +77,7 @@ def _open_zarr(path: Path, member: str | None, field: str) -> Any:
     return arrays[_member_name(arrays, member, field)]
 
 
-def _read(text: str, field: str) -> Image:
+def _read(text: str, field: str, keeps_indices: bool) -> Image:
     name, member = path_and_member(text)
     path = Path(os.path.expanduser(name))
     if is_zarr(path):
@@ -87,7 +87,7 @@ def _read(text: str, field: str) -> Image:
     with path.open("rb") as opened:
         file = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
         if suffix_of(name) in images.FORMATS:
-            return images.read(suffix_of(name), file)
+            return images.read(suffix_of(name), file, keeps_indices)
         # NumPy takes any other file for a pickle, and advises loading it as one.
         if not (start := file.peek(6)).startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
             others = "as a .zarr, .png or .tif (pickles are refused)"
@@ -109,11 +109,11 @@ def _cause(error: Exception) -> object:
     return "it is cut short" if "greater than file size" in str(error) else error
 
 
-def load(text: str, field: str) -> Image:
-    """The array that a flag names."""
+def load(text: str, field: str, keeps_indices: bool = False) -> Image:
+    """The array that a flag names. `Description` explains `keeps_indices`."""
     # NumPy warns of a header that Python 2 wrote.
     with blaming(f"{flag(field)} {text}"), warnings.catch_warnings(action="ignore", category=UserWarning):
-        array, description = _read(text, field)
+        array, description = _read(text, field, keeps_indices)
     if isinstance(array, np.ndarray) and array.dtype == "V2":
         array = array.view(BFLOAT16)  # the format has no name for it, so numpy.save writes it as two raw bytes
     return Image(array, description)

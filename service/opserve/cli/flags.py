@@ -1,7 +1,6 @@
-"""An operator's fields as flags, and the text of a flag as a field's value."""
+"""An operator's fields as flags."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any
@@ -15,24 +14,14 @@ from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 
 from ..settings import flag
 from .usage import Mistake, parameter
+from .values import parse_footprint, parse_number, parse_value
 
 _SHORT = {"kernel_size": ["-k"], "stride": ["-s"], "padding": ["-p"], "dilation": ["-d"]}
+_PARSERS: dict[str, Callable[[str], Any]] = {"nodata": parse_number, "footprint": parse_footprint}
+_METAVARS = {"nodata": "NUMBER", "footprint": "CELLS", "min_count": "INT"}
+_FOOTPRINTS = " --footprint takes disc, rows such as '0,1,0; 1,1,1; 0,1,0', a nested list, or a file."
 _VALUES = "A window flag takes 3, or one value per axis: 3,5 or 3x5 or '[3, 5]'."
 _PADDINGS = " --padding also takes same, valid, or before:after for each axis: 0:1,0:1."
-
-
-def parse_value(text: str) -> Any:
-    """A number or list, however it was typed. Anything else stays text, for the operator to take or refuse."""
-    listed = text.strip().lower().translate(str.maketrans("()x\N{MULTIPLICATION SIGN}", "[],,"))
-    listed = listed.replace("none", "null")
-    listed = re.sub(r"(\d+):(\d+)", r"[\1,\2]", listed)
-    listed = re.sub(r"(?<=[\d\]])\s+(?=[\d\[])", ",", listed)
-    try:
-        entries = json.loads(re.sub(r",\s*]", "]", f"[{listed}]"))
-    except (ValueError, RecursionError):
-        return text.strip()
-    lone_pair = re.fullmatch(r"\d+:\d+", text.strip())
-    return entries[0] if len(entries) == 1 and not lone_pair else entries
 
 
 def option(
@@ -54,7 +43,7 @@ def operator_options(operator: Operator, tensor_metavar: str, without: Collectio
             switch = typer.Option(f"{flag(name)}/{flag('no_' + name)}", help=about)
             others.append(parameter(name, Annotated[bool, switch], field.default))
         else:
-            metavar = "NAME" if field.forms[0]["type"] == "string" else "INTS"
+            metavar = _METAVARS.get(name, "NAME" if field.forms[0]["type"] == "string" else "INTS")
             default = None if required or field.default is None else str(field.default)
             others.append(option(name, metavar, about, *_SHORT.get(name, ()), default=default, required=required))
     return tensors + others
@@ -67,7 +56,7 @@ def plan(operator: Operator, specs: Mapping[str, TensorSpec], flags: Mapping[str
 def window_fields(operator: Operator, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The operator's fields that are not tensors."""
     return {
-        name: parse_value(flags[name]) if isinstance(flags[name], str) else flags[name]
+        name: _PARSERS.get(name, parse_value)(flags[name]) if isinstance(flags[name], str) else flags[name]
         for name in operator.definition.option_names()
         if flags.get(name) is not None
     }
@@ -100,6 +89,7 @@ def build_command(
     callback.__annotations__ = {option.name: option.annotation for option in options}
     forms = [form for field in operator.definition.fields().values() for form in field.forms]
     values = (_VALUES if POSITIVE in forms else "") + (_PADDINGS if PAIRS in forms else "")
+    values += _FOOTPRINTS if "footprint" in operator.definition.fields() else ""
     invocation = " ".join(["opserve", verb, operator.name, *example])
     single = typer.Typer(add_completion=False, rich_markup_mode=None)
     single.command(

@@ -15,9 +15,9 @@ from .description import Description, Image
 FORMATS: dict[str, Any] = {".png": png, ".tif": tiff, ".tiff": tiff}
 
 
-def read(suffix: str, file: BinaryIO) -> Image:
-    image: Image = FORMATS[suffix].read(file)
-    return image
+def read(suffix: str, file: BinaryIO, keeps_indices: bool) -> Image:
+    array, description = png.read(file, keeps_indices) if suffix == ".png" else tiff.read(file)
+    return Image(array, description._replace(keeps_indices=keeps_indices))
 
 
 def fit(suffix: str, spec: TensorSpec, description: Description) -> Description:

@@ -5,6 +5,7 @@ import zlib
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opserve_core.data_formats import MOST_COLOURS
 from opserve_core.tensors import TensorSpec
@@ -14,6 +15,7 @@ from .extras import library
 from .palettes import painted
 
 _SIGNATURE_BYTES, _HEADER_END = 8, 33
+_COLOUR_TYPE_AT, _INDEXED = 9, 3  # in the header
 _NOT_CARRIED = {b"iCCP": "colour profile", b"acTL": "later frames"}
 
 
@@ -50,10 +52,34 @@ def _exif_with(orientation: int) -> bytes:
     return b"II" + struct.pack("<HI", 42, 8) + struct.pack("<HHHIII", 1, ORIENTATION_TAG, 3, 1, orientation, 0)
 
 
-def read(file: BinaryIO) -> Image:
+def _indices_in(png: bytes, chunks: dict[bytes, memoryview]) -> Image:
+    """The decoder gives them as the red of a palette in which every colour is its own index."""
+    given, opacities = bytes(chunks[b"PLTE"]), bytes(chunks.get(b"tRNS", b""))
+    greys = np.arange(len(given) // 3, dtype=np.uint8).repeat(3).tobytes()
+    indices = _imagecodecs().png_decode(png.replace(_chunk(b"PLTE", given), _chunk(b"PLTE", greys), 1))[..., 0]
+    palette = np.frombuffer(given.ljust(3 * 256, b"\0"), np.uint8).reshape(256, 3).T.astype(np.uint16) * 257
+    return Image(indices, Description("YX", colours=Colours("palette", palette=palette), opacities=opacities))
+
+
+def _with_palette(grey_png: bytes, palette: NDArray[np.uint16], opacities: bytes) -> bytes:
+    header = bytearray(_chunks(grey_png)[b"IHDR"])
+    header[_COLOUR_TYPE_AT] = _INDEXED
+    tables = _chunk(b"PLTE", (palette.T >> 8).astype(np.uint8).tobytes())
+    tables += _chunk(b"tRNS", opacities) if opacities else b""
+    return grey_png[:_SIGNATURE_BYTES] + _chunk(b"IHDR", bytes(header)) + tables + grey_png[_HEADER_END:]
+
+
+def _stays_indexed(description: Description, dtype: np.dtype[Any]) -> bool:
+    colours = description.colours or Colours()
+    return description.keeps_indices and colours.palette is not None and colours.samples == 1 and dtype == np.uint8
+
+
+def read(file: BinaryIO, keeps_indices: bool) -> Image:
     png = file.read()
     pixels, chunks = _imagecodecs().png_decode(png), _chunks(png)
     description = Description("YXS"[: pixels.ndim], colours=Colours.usual(pixels.shape[2] if pixels.ndim == 3 else 1))
+    if keeps_indices and chunks[b"IHDR"][_COLOUR_TYPE_AT] == _INDEXED:
+        pixels, description = _indices_in(png, chunks)
     if b"eXIf" in chunks:
         try:
             description = description._replace(orientation=_orientation_in(chunks[b"eXIf"]))
@@ -72,7 +98,7 @@ def fit(spec: TensorSpec, description: Description) -> Description:
         rule = f"a PNG holds one picture of up to {MOST_COLOURS} colours"
         raise ValueError(f"{rule}, and the result is {list(spec.shape)}; write a .tif or a .npy")
     usual = Colours.usual(others[0][1] if others else 1)
-    if (colours := description.colours) is None:
+    if (colours := description.colours) is None or (usual.samples == 1 and _stays_indexed(description, spec.dtype)):
         return description
     if colours.photometric in ("miniswhite", "palette") and usual.samples == 1:  # `write` converts these
         return description.dropping(f"{colours.special_meaning}, but looks the same")
@@ -85,12 +111,15 @@ def fit(spec: TensorSpec, description: Description) -> Description:
 
 def write(file: BinaryIO, image: Image) -> None:
     colours = image.description.colours or Colours()
-    pixels, description = image if colours.palette is None else painted(image)
+    palette = colours.palette if _stays_indexed(image.description, image.array.dtype) else None
+    pixels, description = image if colours.palette is palette else painted(image)
     axes = description.axes or ""
     picture = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
     picture = np.ascontiguousarray(picture.reshape(*picture.shape[:2], -1))
     if colours.photometric == "miniswhite":
         picture = ~picture
     png = _imagecodecs().png_encode(picture * np.uint8(255) if picture.dtype == bool else picture)
+    if palette is not None:
+        png = _with_palette(png, palette, description.opacities)
     exif = _chunk(b"eXIf", _exif_with(description.orientation)) if description.orientation != 1 else b""
     file.writelines([png[:_HEADER_END], exif, png[_HEADER_END:]])

@@ -24,6 +24,7 @@ from .progress import progress_bars
 from .stored_arrays import Transposed
 from .tensors import load_tensors
 from .usage import ApiKey, Mistake, Url, note, parameter
+from .values import names_a_file
 
 
 def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
@@ -62,10 +63,12 @@ def _describe_result(output: Output, problem: Problem, arrangement: Arrangement)
 
 
 def _run(operator: Operator, flags: dict[str, Any]) -> None:
-    output = Output(flags["output"], [flags[name] for name in operator.tensors if flags[name]], flags["overwrite"])
+    inputs = [flags[name] for name in operator.tensors if flags[name]]
+    inputs += filter(names_a_file, [flags.get("footprint") or ""])
+    output = Output(flags["output"], inputs, flags["overwrite"])
     with output.drafting():
         sources, arrangement = load_tensors(operator, operator.tensors, flags)
-        flags = flags | {"data_format": arrangement.data_format}
+        flags = flags | arrangement.fields
         if not output.holds_several:
             flags["return_indices"] = False
         problem = plan(operator, specs_of(sources), flags)  # for a service too: a mistake should not cost an upload

@@ -5,20 +5,20 @@ from typing import Any
 
 import typer
 
-from opserve_core.dtypes import DTYPES
+from opserve_core.dtypes import DTYPES, FLOAT_DTYPES
 from opserve_core.operators import Operator
-from opserve_core.problem import Problem
+from opserve_core.problem import Problem, is_parameter
 from opserve_core.tables import table
 from opserve_core.windows import AXIS_NAMES, Axis
 from opserve_kernels import TensorSpec
 
 from ..requests.validation import suggestion
 from ..settings import flag
-from .files import format_of, path_and_member
-from .flags import build_command, example_flags, operator_options, option, parse_value, plan
+from .flags import build_command, example_flags, operator_options, option, plan
 from .local import specs_of
 from .tensors import load_tensors, say_if_misread
 from .usage import Mistake, size_text
+from .values import names_a_file, parse_value
 
 _COLUMNS = "axis", "input", "padding", "kernel", "dilation", "span", "stride", "output"
 
@@ -28,6 +28,8 @@ def _spec(field: str, text: str, dtype: str) -> TensorSpec:
     shape = value if isinstance(value, list) else [value]
     if not all(type(length) is int and 0 <= length < 2**63 for length in shape):
         raise Mistake(f"{flag(field)} {text}: give a shape, such as 8,64,112,112, or a file")
+    if is_parameter(field) and DTYPES[dtype] not in FLOAT_DTYPES:
+        dtype = "float32"
     return TensorSpec(shape, "int64" if field == "indices" else DTYPES[dtype])
 
 
@@ -58,19 +60,22 @@ def _row(name: str, axis: Axis) -> tuple[object, ...]:
 def _geometry(problem: Problem) -> list[str]:
     axes = dict(zip(AXIS_NAMES[problem.rank], problem.axes[-problem.rank :], strict=True))
     rows = [_row(name, axis) for name, axis in axes.items()]
-    return ["", *table([_COLUMNS, *rows]), *(remark for item in axes.items() for remark in _remarks(*item))]
+    remarks = [remark for item in axes.items() for remark in _remarks(*item)]
+    if problem.footprint is not None:
+        remarks.append(f"footprint: {problem.taps_per_window} of {problem.footprint.size} cells")
+    return ["", *table([_COLUMNS, *rows]), *remarks]
 
 
 def _shape(operator: Operator, flags: dict[str, Any]) -> None:
     if (dtype := flags["dtype"]) not in DTYPES:
         raise Mistake(f"--dtype {dtype} is unknown; {suggestion(dtype, DTYPES)}")
     given = [field for field in operator.tensors if flags[field] is not None]
-    files = [field for field in given if format_of(path_and_member(flags[field])[0])]
+    files = [field for field in given if names_a_file(flags[field])]
     specs = {field: _spec(field, flags[field], dtype) for field in given if field not in files}
     if files:
         arrays, arrangement = load_tensors(operator, files, flags)
-        specs, flags = specs | specs_of(arrays), flags | {"data_format": arrangement.data_format}
-    elif flags["data_format"] is None:
+        specs, flags = specs | specs_of(arrays), flags | arrangement.fields
+    elif flags["data_format"] is None and flags.get("axes") is None:
         say_if_misread(given[0], specs[given[0]].shape, operator.rank)
     problem = plan(operator, specs, flags)
     tensors = [*problem.inputs.items(), *problem.outputs.items()]
@@ -79,9 +84,10 @@ def _shape(operator: Operator, flags: dict[str, Any]) -> None:
 
 
 def command(operator: Operator) -> Any:
+    usual_dtype = operator.example.get("input", {}).get("dtype", "float32")
     options = [
         *operator_options(operator, "SHAPE"),
-        option("dtype", "NAME", "The dtype of tensors that are given as shapes.", default="float32"),
+        option("dtype", "NAME", "The dtype of tensors that are given as shapes.", default=usual_dtype),
     ]
     example = example_flags(operator, lambda _, tensor: ",".join(map(str, tensor["shape"])))
     return build_command("shape", operator, _shape, options, "A SHAPE is 8,3,32,32, 8x3x32x32 or a file.", example)

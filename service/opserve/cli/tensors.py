@@ -13,6 +13,7 @@ from .description import Image
 from .files import blaming, load
 from .palettes import has_labels, painted
 from .usage import Mistake, note
+from .values import parse_value
 
 
 def say_if_misread(field: str, shape: tuple[int, ...], rank: int) -> None:
@@ -36,18 +37,31 @@ def _ready_for_sums(image: Image, culprit: str) -> Image:
     return painted(image)
 
 
+def _counted_from_the_start(axes: Any, count: int) -> Any:
+    if isinstance(axes, list):
+        return [_counted_from_the_start(axis, count) for axis in axes]
+    return axes + count if type(axes) is int and -count <= axes < 0 else axes
+
+
 def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, Any]) -> tuple[Tensors, Arrangement]:
     """The tensors of the fields that have a flag. The first file that names its axes speaks for all."""
-    images = {field: load(flags[field], field) for field in fields if flags[field] is not None}
-    data_format = flags["data_format"]
+    keeps_indices = operator.definition.statistic in ("median", "mode")
+    images = {field: load(flags[field], field, keeps_indices) for field in fields if flags[field] is not None}
+    data_format, axes = flags["data_format"], None if flags.get("axes") is None else parse_value(flags["axes"])
     if not operator.definition.is_exact:
-        if data_format and any(has_labels(image.description.colours) for image in images.values()):
-            data_format = data_format.upper().replace("C", "N") + "C"  # the colours become an axis
+        if labels := next((image for image in images.values() if has_labels(image.description.colours)), None):
+            if flags.get("nodata") is not None:
+                raise Mistake("--nodata names an index, but a palette's mean is of its colours; use a mode or a median")
+            # The colours become an axis.
+            data_format = data_format and data_format.upper().replace("C", "N") + "C"
+            axes = _counted_from_the_start(axes, labels.array.ndim)
         images = {field: _ready_for_sums(image, f"{flag(field)} {flags[field]}") for field, image in images.items()}
     named = (field for field, image in images.items() if image.description.axes and not is_parameter(field))
     field = next(named, next(iter(images)))
     array, description = images[field]
-    if data_format is None and description.axes:
+    if axes is not None:
+        arrangement = Arrangement(data_format, description, axes=axes)
+    elif data_format is None and description.axes:
         with blaming(f"{flag(field)} {flags[field]}"):
             arrangement = arrange(description, array.shape, operator.rank)
     else:

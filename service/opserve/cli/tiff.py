@@ -60,7 +60,7 @@ def read(file: BinaryIO) -> Image:
 def fit(spec: TensorSpec, description: Description) -> Description:
     _tifffile()
     if description.colours:
-        return description
+        return description.dropping("transparency" if description.opacities else None)
     samples = description.samples(spec.shape)
     bands = Colours("minisblack", samples, ("unspecified",) * (samples - 1))
     return description._replace(colours=Colours.usual(samples) if samples in (3, 4) else bands)

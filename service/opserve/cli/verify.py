@@ -28,7 +28,7 @@ def _verify(operator: Operator, flags: dict[str, Any]) -> None:
     results = {name: in_memory(array) for name, array in given.items() if name in operator.results}
     if not results:
         raise Mistake(f"give a result to check: {' or '.join(map(flag, operator.results))}")
-    options = window_fields(operator, flags | {"data_format": arrangement.data_format})
+    options = window_fields(operator, flags | arrangement.fields)
     report = report_on(Question(operator, tensors, options), results, _tolerance(flags["tolerance"]))
     typer.echo(report.text)
     raise typer.Exit(0 if report.passed else 1)

@@ -63,7 +63,7 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
             if head.name in names:
                 raise ArgumentError("an earlier step has this name", "name")
             names.add(head.name)
-            operator, step = _checked_step(head, fields)
+            operator, step = _checked_step(head, fields, request.axes)
             if (cells := cells + footprint_cells(step, operator.rank)) > MOST_FOOTPRINT_CELLS:
                 sentence = f"{label}: the steps' footprints have {cells} cells; the most is {MOST_FOOTPRINT_CELLS}"
                 raise Refusal("too_large", sentence, "footprint")
@@ -82,12 +82,16 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
     return job_of(inputs, [_without_unread_indices(step, read) for step in steps], request.outputs, request)
 
 
-def _checked_step(head: StepHead, fields: Message) -> tuple[Operator, StepHead]:
+def _checked_step(head: StepHead, fields: Message, axes: object) -> tuple[Operator, StepHead]:
     if head.op not in OPERATORS:
         raise ArgumentError(f"op {shown(head.op)} is not an operator; {suggestion(head.op, OPERATORS)}", "op")
     for field in {*Placement.model_fields, "data_format"} & fields.keys():
         raise ArgumentError(f"{field} is the whole pipeline's; put it beside steps", field)
     operator = OPERATORS[head.op]
+    if axes is not None and fields.get("axes") is None:
+        if "axes" not in operator.definition.fields():
+            raise ArgumentError(f"{head.op} takes no axes; give them to the other steps, or use data_format", "axes")
+        fields = fields | {"axes": axes}
     request = validate(step_model(operator), fields)
     assert isinstance(request, StepHead)
     return operator, request

@@ -87,6 +87,7 @@ class StepHead(Fields):
 
 class Pipeline(Placement, Generic[T]):
     data_format: SkipValidation[str | None] = Field(None, description="The axes of every step's tensors.")
+    axes: SkipValidation[int | list[int] | None] = Field(None, description="For the steps that have none of their own.")
     tensors: dict[Name, T] = Field(description="The inputs, by name.")
     steps: list[dict[str, Any]] = Field(min_length=1, fail_fast=True, description="Run in order.")
     outputs: list[Name] = Field(min_length=1, fail_fast=True, description="The steps' results to send back.")
