@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opserve_core.errors import ArgumentError
+from opserve_core.missing import as_number
 from opserve_core.operators import Call, Operator
 from opserve_core.plain_arrays import reading, to_numpy
 from opserve_core.problem import Problem
@@ -59,7 +60,7 @@ def _plain_footprint(value: Any) -> Any:
 
 
 def _plain_nodata(value: Any) -> Any:
-    number = value.tolist() if hasattr(value, "tolist") else value
+    number = as_number(value)
     if isinstance(number, float):
         return to_list(np.array([number]))[0]
     if isinstance(number, int) and -(2**63) <= number < 2**64:

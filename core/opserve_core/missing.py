@@ -28,9 +28,14 @@ class Missing(NamedTuple):
         return down if up == np.inf else up
 
 
+def as_number(nodata: Any) -> Any:
+    """Any library's scalar as Python's own. NumPy's masked constant, which would pass for 0, stays as it is."""
+    return nodata.item() if getattr(nodata, "shape", None) == () and nodata is not np.ma.masked else nodata
+
+
 def _value_of(nodata: Any, dtype: Dtype) -> Any:
     """It is spelled, and rounded, as in a tensor's list."""
-    number = nodata.item() if getattr(nodata, "shape", None) == () else nodata
+    number = as_number(nodata)
     try:
         value = from_list([number], dtype, [1]).item() if isinstance(number, int | float | str) else None
     except WireError:

@@ -84,6 +84,7 @@ def test_a_bad_index_is_named_in_the_format():
         (lambda: ok.depthwise_conv2d(np.ones((9, 9, 3)), np.ones((3, 1, 3, 3))), "weight", 'give data_format "HWC"'),
         (lambda: ok.depthwise_conv2d(np.ones((9, 9)), np.ones((2, 1, 3, 3))), "weight", "give one filter"),
         (lambda: ok.depthwise_conv1d(np.ones(3), np.ones((1, 1, 3)), padding_mode="wrap"), "padding_mode", "circular"),
+        (lambda: ok.max_pool2d(PHOTOGRAPH, 2, nodata=np.ma.masked), "nodata", "masked is not a value"),
         (lambda: ok.adaptive_avg_pool2d(PHOTOGRAPH, (0, 2)), "output_size", "use 1 to"),
     ],
 )

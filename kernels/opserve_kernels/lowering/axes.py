@@ -82,9 +82,9 @@ class _Regrouping:
     def own_place(self, place_in_view: Sequence[int]) -> list[int]:
         count = len(self._groups)
         plane = np.ravel_multi_index(place_in_view[:count], self._lengths)
-        carried = np.unravel_index(plane, [self._shape[axis] for axis in self._grouped])
+        carried = map(int, np.unravel_index(plane, [self._shape[axis] for axis in self._grouped]))
         found = dict(zip((*self._grouped, *self._format.spatial), (*carried, *place_in_view[count:]), strict=True))
-        return [int(found.get(axis, 0)) for axis in range(len(self._shape))]
+        return [found.get(axis, 0) for axis in range(len(self._shape))]
 
 
 def prepare(problem: Problem, backend: Backend) -> Program:
