@@ -30,6 +30,24 @@ def test_a_forced_algorithm_runs_only_where_it_applies(emulated, algorithm):
     assert kernel_files(backend, problems.max_pool(2, IMAGES, 3, 9)) == {"general.cu"}
 
 
+@pytest.mark.parametrize("options", [{"nodata": 0}, {"padding_mode": "symmetric"}], ids=str)
+def test_a_large_box_keeps_its_pyramid(emulated, options):
+    assert kernel_files(emulated.backend(), problems.avg_pool(2, IMAGES, 31, 1, 15, **options)) == {"pyramid.cu"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "reads"),
+    [
+        (problems.median_pool, {}, 25 * (16 + 2)),
+        (problems.mode_pool, {}, 25 * (25 + 1)),
+        (problems.max_pool, {"footprint": "disc"}, 25),
+    ],
+)
+def test_the_cost_counts_every_scan_of_a_windows_box(emulated, rule, options, reads):
+    problem = rule(2, TensorSpec((1, 50, 50), "int16"), 5, **options)
+    assert emulated.backend().prepare(problem).cost == 100 * reads
+
+
 def test_a_statistic_is_found_by_its_files_name(monkeypatch):
     problem = problems.max_pool(2, IMAGES, 3)
     assert has_kernels(problem)

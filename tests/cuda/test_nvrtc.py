@@ -11,6 +11,7 @@ import pytest
 from harness.server import environment
 from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from opserve_core.operators.averages import AVERAGED_DTYPES
+from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
 from opserve_core.tensors import dense_strides
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda.choose import choose
@@ -56,11 +57,22 @@ def pooling_family(x, kernel=3, stride=2, indices_dtype="int64"):
 
 def convolution_family(x, kernel=3, stride=1, padding_mode="zeros"):
     rank = len(x.shape) - 2
-    weight = TensorSpec((x.shape[1], 1, *[kernel] * rank), x.dtype)
+    weight = TensorSpec((x.shape[1], 1, *[kernel] * rank), x.dtype if x.dtype in FLOAT_DTYPES else "float32")
     yield (conv := problems.depthwise_conv(rank, x, weight, None, stride, kernel // 2, padding_mode=padding_mode))
-    yield problems.depthwise_conv_backward(
-        rank, conv.outputs["output"], x, weight, stride, kernel // 2, padding_mode=padding_mode
-    )
+    if x.dtype in FLOAT_DTYPES:
+        gradient = conv.outputs["output"]
+        yield problems.depthwise_conv_backward(
+            rank, gradient, x, weight, stride, kernel // 2, padding_mode=padding_mode
+        )
+
+
+def filter_family(x):
+    yield problems.median_pool(2, x, 5, 1, 2, footprint="disc", nodata=0)
+    yield problems.max_pool(2, x, 31, 1, 15, return_indices=True, padding_mode="zeros", nodata=0)
+    if x.dtype in AVERAGED_DTYPES:
+        yield problems.avg_pool(2, x, 5, 1, 2, footprint="disc", padding_mode="symmetric", nodata=0)
+    if x.dtype not in FLOAT_DTYPES:
+        yield problems.mode_pool(2, x, 2)
 
 
 def variants(family):
@@ -81,7 +93,7 @@ def tiles(family):
 def test_every_kernel_compiles_keeping_subnormals_and_with_no_float_atomics(cupy_targeting, dtype):
     cupy = cupy_targeting("compute_75")  # the oldest that CUDA 13 has
     x = activations(dtype, False)
-    family = [*pooling_family(x), *(convolution_family(x) if dtype in FLOAT_DTYPES else ())]
+    family = [*pooling_family(x), *filter_family(x), *(convolution_family(x) if dtype in CONVOLVED_DTYPES else ())]
     if dtype.name in ("uint8", "float16", "float32", "float64"):  # a layout's code depends only on a type's size
         family += pooling_family(activations(dtype, True), 2, 2, "int32")
         if dtype in FLOAT_DTYPES:

@@ -278,6 +278,16 @@ def test_modes(backend, example):
 
 
 @backends
+@pytest.mark.parametrize("padding_mode", [None, "zeros", "symmetric"])
+def test_a_large_box_with_holes(backend, padding_mode):
+    arguments = {"kernel_size": (19, 150), "stride": (2, 7), "padding": (9, 75), "ceil_mode": True}
+    arguments |= {"padding_mode": padding_mode, "nodata": -1, "min_count": 600}
+    for x in inputs(np.random.default_rng(0), (1, 2, 22, 170), np.dtype("int16"), **arguments):
+        assert_all_identical(backend, problems.avg_pool, x, **arguments)
+        assert_all_identical(backend, problems.min_pool, x, **arguments, return_indices=True)
+
+
+@backends
 @pytest.mark.parametrize("statistic", ["median", "mode"])
 @pytest.mark.parametrize(
     ("dtype", "kernel", "others_end"), [("uint8", (1, 300), 50), ("uint8", (260, 270), 30), ("int16", (260, 270), 30)]

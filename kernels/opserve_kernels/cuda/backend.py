@@ -184,6 +184,7 @@ class _Runner:
             name: self._backend.zeros(spec) if name in schedule.zeroed else self._backend.empty(spec)
             for name, spec in schedule.scratch.items()
         }
+        scratch |= {name: self._backend.upload(table) for name, table in schedule.tables.items()}
         if not self._run(schedule.steps, {**tensors, **scratch}):
             refuse_indices(self._problem, self._backend.download(tensors["indices"]))
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.dtypes import BOOL, FLOAT_DTYPES, Dtype, limits, sum_dtype
+from opserve_core.missing import Missing
 from opserve_core.problem import Divisor
 from opserve_core.tensors import TensorSpec, is_channels_last
 from opserve_core.windows import Axis
@@ -58,6 +59,13 @@ def _grid_words(grid: Grid, bits: int) -> list[int]:
     return [math.prod(grid.shape), grid.channels_last, *(word for radix in radices for word in _divider(radix, bits))]
 
 
+def _missing_words(missing: Missing | None, dtype: Dtype) -> list[int]:
+    if missing is None:
+        return [0, 0, 0]
+    cells = np.array([missing.nodata, missing.neighbour(dtype)], dtype)
+    return [*cells.view(f"u{dtype.itemsize}").tolist(), missing.min_count]
+
+
 def type_macros(dtype: Dtype, index: Dtype = ABSENT.spec.dtype, result: Dtype | None = None) -> dict[str, int | str]:
     if dtype in FLOAT_DTYPES:
         wide, lowest, highest = sum_dtype(dtype).name, "__int_as_float(0xff800000)", "__int_as_float(0x7f800000)"
@@ -67,7 +75,7 @@ def type_macros(dtype: Dtype, index: Dtype = ABSENT.spec.dtype, result: Dtype | 
         lowest, highest = f"({least + 1} - 1)", f"{most}ULL"  # C++ has no literal for the lowest int64
     types = {"ELEMENT": dtype, "RESULT": dtype if result is None else result, "INDEX": index}
     names = {macro: "boolean" if each == BOOL else each.name for macro, each in types.items()}
-    return {**names, "WIDE": wide, "LOWEST": lowest, "HIGHEST": highest}
+    return {**names, "WIDE": wide, "LOWEST": lowest, "HIGHEST": highest, "IS_INTEGER": int(dtype not in FLOAT_DTYPES)}
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,7 @@ class Launch:
     multiplier: int = 1
     statistic: str | None = None
     divisor: Divisor = Divisor()  # noqa: RUF009 (it is immutable)
+    missing: Missing | None = None
     own_fields: Sequence[int] = ()  # a named tuple of what follows the tensors in this kernel's `Arguments`
     bits: int = 64
 
@@ -103,7 +112,11 @@ class Launch:
         for axis in self.axes:
             words += [axis.size, axis.kernel, axis.dilation, axis.before, axis.after]
             words += _divider(axis.stride, bits) + _divider(axis.parts, bits)
-        words += [self.divisor.fixed, self.divisor.counts_padding]
+        words += [
+            self.divisor.fixed,
+            self.divisor.counts_padding,
+            *_missing_words(self.missing, self.operands[0].spec.dtype),
+        ]
         for name, spec in self.operands:
             if name:
                 slots[len(words)] = name

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from numpy.typing import DTypeLike
 
+from opserve_core.footprints import Footprint
 from opserve_core.problem import Problem
 from opserve_core.tensors import TensorSpec, dense_volume
 from opserve_core.windows import Axis
@@ -27,6 +28,7 @@ class Schedule:
         self.steps: list[Launch] = []
         self.scratch: dict[str, TensorSpec] = {}
         self.zeroed: set[str] = set()
+        self.tables: dict[str, Footprint] = {}  # host arrays that each run uploads
 
     @property
     def launches(self) -> list[Launch]:
@@ -47,6 +49,11 @@ class Schedule:
         name = f"scratch{len(self.scratch)}"
         self.scratch[name], self.alignments[name] = dense_volume(shape, dtype, channels_last), ACCESS_BYTES
         return Operand(name, self.scratch[name])
+
+    def add_table(self, table: Footprint) -> Operand:
+        name, volume = f"table{len(self.tables)}", table[None, None]
+        self.tables[name] = volume
+        return Operand(name, TensorSpec.of(volume))
 
     def tile(self, kind: TileKind, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> Tile | None:
         return choose_tile(kind, axes, fine.spec, multiplier) if self._uses_tiles else None

@@ -23,7 +23,8 @@ def has_statistic(name: str | None) -> bool:
 def source_of(variant: Variant) -> str:
     paths = ["kernels/common.cuh"] if variant.is_general else ["kernels/common.cuh", "kernels/tiles.cuh"]
     if variant.statistic:
-        paths += [f"statistics/{variant.statistic}.cuh", "kernels/pooling.cuh"]
+        paths += ["kernels/window.cuh", f"statistics/{variant.statistic}.cuh"]
+        paths += [] if variant.file == "selection.cu" else ["kernels/pooling.cuh"]
     paths += [f"kernels/{variant.file}", "kernels/entry.cu"]
     macros = [f"#define {name} {value}" for name, value in variant.macros]
     texts = [f'#line 1 "{path}"\n{(files(__package__) / path).read_text("utf-8")}' for path in paths]

@@ -9,11 +9,11 @@ from opserve_core.problem import Problem
 from opserve_core.windows import Axis, kept_axis
 
 from ..launches import ABSENT, Grid, Operand
-from ..operators.pooling import MOST_SCANNED_TAPS, pools, real_taps, start_pooling
+from ..operators.pooling import MOST_SCANNED_TAPS, axes_over_cells, merges_boxes, real_taps, start_pooling
 from ..schedule import Schedule
 
 FAN = 8
-NO_SUMMARIES = (ABSENT, ABSENT)
+NO_SUMMARIES = (ABSENT, ABSENT, ABSENT)
 
 
 class Stretches(NamedTuple):
@@ -40,24 +40,29 @@ def _with_length(shape: Sequence[int], place: int, length: int) -> tuple[int, ..
 
 def pyramid(problem: Problem, alignments: Mapping[str, int]) -> Schedule | None:
     schedule = Schedule(problem, alignments)
-    if not pools(problem) or real_taps((pooling := start_pooling(schedule)).axes) <= MOST_SCANNED_TAPS:
+    if not merges_boxes(problem):
         return None
-    input, _, indices = pooling.operands
+    pooling = start_pooling(schedule)
+    if real_taps(axes := axes_over_cells(problem, pooling.axes)) <= MOST_SCANNED_TAPS:
+        return None
+    input, _, indices, _ = pooling.operands
     channels_last, cell_bytes = input.is_channels_last, input.spec.dtype.itemsize
     stored_bytes = cell_bytes if pooling.macros["PICKS_A_CELL"] else max(8, 2 * cell_bytes)
     merging = replace(pooling, file="pyramid.cu", macros={**pooling.macros, "STORED_BYTES": stored_bytes})
 
-    def add_summaries(shape: Sequence[int]) -> tuple[Operand, Operand]:
+    def add_summaries(shape: Sequence[int]) -> tuple[Operand, Operand, Operand]:
         positions = ABSENT if indices is ABSENT else schedule.add_scratch(shape, "int64", channels_last)
-        return schedule.add_scratch(shape, f"V{stored_bytes}", channels_last), positions
+        counts = schedule.add_scratch(shape, "int64", channels_last) if problem.missing else ABSENT
+        return schedule.add_scratch(shape, f"V{stored_bytes}", channels_last), positions, counts
 
     def add_merge(shape: Sequence[int], summaries: Sequence[Operand], stretches: Stretches) -> None:
         operands, threads = [*pooling.operands, *summaries], Grid(shape, channels_last)
         schedule.add_step(replace(merging, operands=operands, threads=threads, own_fields=stretches))
 
     # Width first and depth last, which keeps the order of ties.
-    passes = [(place, axis) for place, axis in enumerate(pooling.axes, start=2) if axis != kept_axis(axis.size)][::-1]
-    shape, earlier, schedule.cost = input.spec.shape, NO_SUMMARIES, 0
+    passes = [(place, axis) for place, axis in enumerate(axes, start=2) if axis != kept_axis(axis.size)][::-1]
+    shape = (*input.spec.shape[:2], *(axis.size for axis in axes))
+    earlier, schedule.cost = NO_SUMMARIES, 0
     for number, (place, axis) in enumerate(passes, start=1):
         lengths = _level_lengths(axis)
         levels = add_summaries(_with_length(shape, place, sum(lengths))) if lengths else NO_SUMMARIES

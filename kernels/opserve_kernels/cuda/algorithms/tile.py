@@ -7,7 +7,7 @@ from opserve_core.problem import Problem
 
 from ..launches import ABSENT
 from ..operators import SCHEDULERS
-from ..operators.pooling import pools, start_pooling
+from ..operators.pooling import merges_boxes, pools, start_pooling
 from ..schedule import Schedule
 from ..tiles import POOLING, tile_grid
 
@@ -17,8 +17,10 @@ def tile(problem: Problem, alignments: Mapping[str, int]) -> Schedule | None:
     if not pools(problem):
         SCHEDULERS[problem.definition](schedule)
         return None if all(launch.variant.is_general for launch in schedule.launches) else schedule
+    if not merges_boxes(problem) or problem.padding_mode or problem.missing:
+        return None
     pooling = start_pooling(schedule)
-    input, output, indices = pooling.operands
+    input, output, indices, _ = pooling.operands
     if not (block := schedule.tile(POOLING, pooling.axes, input)):
         return None
     macros = {**pooling.macros, "FEW_CELLS": 1, "INDEXED": int(indices is not ABSENT)}

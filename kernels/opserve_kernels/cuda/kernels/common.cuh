@@ -118,7 +118,7 @@ struct Grid {
   }
 };
 
-enum { NONE, REFLECT, REPLICATE, CIRCULAR };  // what a convolution's padding holds
+enum { NONE, ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC };  // what padding holds
 #ifndef PADDING_MODE
 #define PADDING_MODE NONE
 #endif
@@ -143,6 +143,9 @@ struct Window {
   DEVICE Taps real_taps(int64 out) const {
     return {parts.value > 1 ? real_start(out) : first_real(start(out), dilation), real_end(out), Int(dilation)};
   }
+  DEVICE Taps padded_taps(int64 out) const {
+    return {Int(start(out)), Int(least(start(out) + extent(), size + after)), Int(dilation)};
+  }
 
   // How many of a window's cells an average counts. A tile's spare outputs lie past the input, and get 1.
   DEVICE Int counted(Int out, bool counts_padding) const {
@@ -150,12 +153,19 @@ struct Window {
     return most(Int(1), counts_padding ? with_padding : real_end(out) - real_start(out));
   }
 
-  // The cell that a position holds. Past the padding, as a tile's spare outputs are, that is any real cell.
+  // After how many positions padding that wraps or mirrors repeats itself.
+  DEVICE Unsigned period() const {
+    return PADDING_MODE == CIRCULAR ? size : PADDING_MODE == SYMMETRIC ? 2 * size : most(1LL, 2 * size - 2);
+  }
+  // The other place in a period that holds the same cell, where padding mirrors.
+  DEVICE Int mirrored(Unsigned phase) const { return period() - phase - (PADDING_MODE == SYMMETRIC); }
+
+  // The cell that a position holds. Where it holds none, a position stays in the padding.
   DEVICE Int copied_cell(Int position) const {
-    const Int last = size - 1;
-    if (PADDING_MODE == REFLECT) position = least(most(position, -position), 2 * last - position);
-    if (PADDING_MODE == CIRCULAR) position += position < 0 ? last + 1 : position > last ? -last - 1 : 0;
-    return PADDING_MODE == NONE ? position : most(least(position, last), Int(0));
+    if (PADDING_MODE == NONE || PADDING_MODE == ZEROS || Unsigned(position) < Unsigned(size)) return position;
+    if (PADDING_MODE == REPLICATE) return position < 0 ? 0 : size - 1;
+    const Unsigned phase = position < 0 ? period() - 1 - (-1 - position) % period() : position % period();
+    return phase < Unsigned(size) ? phase : mirrored(phase);
   }
 };
 
@@ -164,11 +174,15 @@ struct Launch {
   Divider multiplier;
   Window depth, height, width;  // a tile also has most of these as macros
   int64 fixed_divisor, counts_padding;
+  alignas(8) T nodata;
+  alignas(8) T nodata_neighbour;
+  int64 min_count;
 
+  DEVICE int64 cells_in(const Cell& out, bool padding_too) const {
+    return depth.counted(out.z, padding_too) * height.counted(out.y, padding_too) * width.counted(out.x, padding_too);
+  }
   DEVICE int64 divisor_of(const Cell& out) const {
-    if (fixed_divisor) return fixed_divisor;
-    return depth.counted(out.z, counts_padding) * height.counted(out.y, counts_padding) *
-           width.counted(out.x, counts_padding);
+    return fixed_divisor ? fixed_divisor : cells_in(out, counts_padding);
   }
 
   DEVICE Cell copied_cell(const Cell& at) const {

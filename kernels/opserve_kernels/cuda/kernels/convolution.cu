@@ -2,8 +2,16 @@
 //
 //   output[o] = bias + the sum over the taps k of input[o * stride - padding + k * dilation] * weight[k]
 
+// An integer's sum, saturated and rounded to the nearest with ties to even. NaN gives 0.
+DEVICE Wide storable(Wide sum) {
+  constexpr Wide NO_FRACTION = 0x1.8p23f;  // a float32 this large has no bits left for one
+  if (!IS_INTEGER) return sum;
+  return sum == sum ? least(most(sum, Wide(LOWEST)), Wide(HIGHEST)) + NO_FRACTION - NO_FRACTION : 0;
+}
+
 struct Arguments : Launch {
-  Tensor<T> input, output, weight, bias;
+  Tensor<T> input, output;
+  Tensor<Either<IS_INTEGER, float32, T>> weight, bias;
 
   DEVICE Wide bias_of(Int channel) const { return bias.data ? Wide(bias[bias.plane(0, channel)]) : 0; }
 };
@@ -26,6 +34,7 @@ DEVICE void work(const Arguments& args, const Cell& thread) {
           sums[i][j][lane] += cells[j * SW + kw * DW][lane] * weights[(row - i * SH) / DH][kw][lane];
     }
   }
+  EACH_OUTPUT sums[i][j][lane] = storable(sums[i][j][lane]);
   store_tile<COARSE_PACK>(args.output, out, sums);
 }
 
@@ -37,7 +46,7 @@ DEVICE void work(const Arguments& args, const Cell& out) {
     for (tap.y = 0; tap.y < args.height.kernel; tap.y++)
       for (tap.x = 0; tap.x < args.width.kernel; tap.x++)
         sum += args.input.or_zero(args.cell_under(out, tap)) * Wide(args.weight[tap]);
-  args.output[out] = T(sum);
+  args.output[out] = T(storable(sum));
 }
 
 #endif

@@ -1,4 +1,4 @@
-// What the pooling algorithms share. A file of statistics/ comes before this one, and defines:
+// Merging a window from its parts. A file of statistics/ comes before this one, and defines:
 //
 //   State                      what is known of some cells
 //   neutral()                  a cell that changes no state, as padding must not
@@ -7,16 +7,11 @@
 //   finish(state, divisor)     the result for a whole window
 //   replaces(later, earlier)   only if it PICKS_A_CELL, and so has an index: whether `merge` picks the later one
 
-struct Pooling : Launch {
-  Tensor<T> input;
-  Tensor<Result> output;
-  Tensor<Index> indices;
-};
-
-// A state, and the flat position of the cell that it picked. Start one as `neutral()` at the first real tap.
+// A state, the flat position of the cell that it picked, and how many cells it counts. Start one as `neutral()`.
 struct Summary {
   State state;
   Int position;
+  int64 count;
 
   DEVICE void add(const Summary& later) {
 #if PICKS_A_CELL
@@ -24,8 +19,13 @@ struct Summary {
 #endif
     state = merge(state, later.state);
   }
-  DEVICE void write(const Pooling& args, const Cell& out) const {
-    args.output[out] = Result(finish(state, args.divisor_of(out)));
-    if (args.indices.data) args.indices[out] = Index(position);
+  // As `add`, for a summary that was not started with its first cell's position.
+  DEVICE void append(const Summary& later) {
+    if (!count) position = later.position;
+    count += later.count;
+    add(later);
+  }
+  DEVICE void write(const Pooling& args, const Cell& out, int64 empty_taps) const {
+    args.write(out, Result(finish(state, args.divisor_for(out, count, empty_taps))), position, count);
   }
 };

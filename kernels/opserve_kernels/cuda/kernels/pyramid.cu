@@ -6,6 +6,7 @@
 //   cells       . . . . . . . . . . .
 //
 // Dilated taps have a pyramid for each phase: run r of a level lies at r * dilation + phase. The levels lie end to end.
+// Padding with a mode is taken as a part of the input.
 
 constexpr int FAN = 8;
 using Stored = Either<PICKS_A_CELL, T, State>;
@@ -14,11 +15,15 @@ static_assert(sizeof(Stored) <= STORED_BYTES, "the host leaves too little room f
 struct Summaries {
   Tensor<Stored> states;
   Tensor<int64> positions;  // absent without indices
+  Tensor<int64> counts;     // absent unless cells can be missing
 
-  DEVICE Summary operator[](const Cell& at) const { return {State(states[at]), positions.data ? positions[at] : 0}; }
+  DEVICE Summary operator[](const Cell& at) const {
+    return {State(states[at]), positions.data ? positions[at] : 0, MISSING ? counts[at] : 1};
+  }
   DEVICE void store(const Cell& at, const Summary& summary) const {
     states[at] = Stored(summary.state);
     if (positions.data) positions[at] = summary.position;
+    if (MISSING) counts[at] = summary.count;
   }
 };
 
@@ -29,14 +34,19 @@ struct Arguments : Pooling {
   DEVICE Cell moved(const Cell& at, Int to) const {
     return {at.n, at.c, axis == D ? to : at.z, axis == H ? to : at.y, axis == W ? to : at.x};
   }
-  DEVICE Summary read(Int level, const Cell& at) const {
+  DEVICE Summary part(Int level, Cell at) const {
     if (level) return pyramid[at];
-    return earlier.states.data ? earlier[at] : Summary{lift(Wide(input[at])), input.flat(at.z, at.y, at.x)};
+    if (earlier.states.data) return earlier[at];
+    if (PADDING_MODE != NONE) at.z -= depth.before, at.y -= height.before, at.x -= width.before;
+    Summary found = {lift(neutral())};
+    read(at, [&](T cell, Int position) { found = {lift(Wide(cell)), position, 1}; });
+    return found;
   }
 };
 
 DEVICE void work(const Arguments& args, const Cell& at) {
-  const Window window = args.axis == D ? args.depth : args.axis == H ? args.height : args.width;
+  Window window = args.axis == D ? args.depth : args.axis == H ? args.height : args.width;
+  if (PADDING_MODE != NONE) window.size += window.before + window.after, window.before = window.after = 0;
   const Int out = args.axis == D ? at.z : args.axis == H ? at.y : at.x, step = window.dilation;
   const Int run_start = out / step * args.run_cells * step + out % step;
   const Taps taps =
@@ -50,11 +60,9 @@ DEVICE void work(const Arguments& args, const Cell& at) {
       if (level) level_start += runs * step;
       runs /= FAN, run /= FAN, reach *= FAN;
     }
-    const Summary part = args.read(level, args.moved(at, level_start + run * step + position % step));
-    if (position == taps.first) total.position = part.position;
-    total.add(part);
+    total.append(args.part(level, args.moved(at, level_start + run * step + position % step)));
     position += reach;
   }
   if (args.results.states.data) args.results.store(args.moved(at, args.results_start + out), total);
-  else total.write(args, at);
+  else total.write(args, at, args.empty_taps_of_box(at));
 }

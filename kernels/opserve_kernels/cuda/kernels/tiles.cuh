@@ -131,12 +131,12 @@ DEVICE void store_tile(const Tensor<E>& tensor, const Cell& at, const V (&values
 }
 
 // One band of a dense weight, which is laid out [tap][channel] if CHANNELS_LAST and [channel][tap] if not.
-template <class V>
-DEVICE void load_band(const Tensor<T>& weight, Int channel, int kd, int top, V (&taps)[BAND][KW][LANES]) {
+template <class E, class V>
+DEVICE void load_band(const Tensor<E>& weight, Int channel, int kd, int top, V (&taps)[BAND][KW][LANES]) {
   const Int step = CHANNELS_LAST ? weight.size[C] : 1;
-  T* const first = weight.data + channel * (CHANNELS_LAST ? 1 : KD * KH * KW) + (kd * KH + top) * KW * step;
+  E* const first = weight.data + channel * (CHANNELS_LAST ? 1 : KD * KH * KW) + (kd * KH + top) * KW * step;
   UNROLL for (int kh = 0; kh < BAND; kh++) UNROLL for (int kw = 0; kw < KW; kw++) {
-    const Pack<T, LANES> pack = fetch<LANES>(weight, advance(first, kh * KW + kw, step), true, T(0.f));
+    const Pack<E, LANES> pack = fetch<LANES>(weight, advance(first, kh * KW + kw, step), true, E(0.f));
     UNROLL for (int lane = 0; lane < LANES; lane++) taps[kh][kw][lane] = V(pack.item[lane]);
   }
 }

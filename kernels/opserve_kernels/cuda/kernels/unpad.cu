@@ -5,25 +5,26 @@ struct Arguments : Launch {
   Tensor<T> result;
 };
 
-// The positions along an axis that hold one cell, from left to right: a run of padding, the cell, and another run.
+// The positions along the padded axis that hold one cell: a series, and where padding mirrors a second one.
 struct Copies {
-  Int cell, left, left_count, right, right_count;
+  Int step, first, forward_count, first_mirrored = 0, mirrored_count = 0;
 
-  DEVICE Copies(const Window& window, Int cell) : cell(cell) {
-    const Int size = window.size;
+  DEVICE Copies(const Window& window, Int cell) {
+    const Int length = window.before + window.size + window.after, position = window.before + cell;
     if (PADDING_MODE == REPLICATE) {
-      left = -window.before, left_count = cell == 0 ? window.before : 0;
-      right = size, right_count = cell == size - 1 ? window.after : 0;
-    } else {
-      left = PADDING_MODE == REFLECT ? -cell : cell - size;
-      right = PADDING_MODE == REFLECT ? 2 * (size - 1) - cell : cell + size;
-      left_count = left < 0 && left >= -window.before, right_count = right >= size && right < size + window.after;
+      step = 1, first = cell == 0 ? 0 : position;
+      forward_count = (cell == window.size - 1 ? length : position + 1) - first;
+      return;
     }
+    step = window.period(), first = position % step, forward_count = (length - first + step - 1) / step;
+    first_mirrored = (window.before + window.mirrored(cell)) % step;
+    if (PADDING_MODE != CIRCULAR && first_mirrored != first)
+      mirrored_count = (length - first_mirrored + step - 1) / step;
   }
 
-  DEVICE Int count() const { return left_count + 1 + right_count; }
+  DEVICE Int count() const { return forward_count + mirrored_count; }
   DEVICE Int operator[](Int i) const {
-    return i < left_count ? left + i : i == left_count ? cell : right + (i - left_count - 1);
+    return i < forward_count ? first + i * step : first_mirrored + (i - forward_count) * step;
   }
 };
 
@@ -32,8 +33,6 @@ DEVICE void work(const Arguments& args, const Cell& at) {
   double sum = 0;
   for (Int z = 0; z < depth.count(); z++)
     for (Int y = 0; y < height.count(); y++)
-      for (Int x = 0; x < width.count(); x++)
-        sum += args.padded[{
-            at.n, at.c, depth[z] + args.depth.before, height[y] + args.height.before, width[x] + args.width.before}];
+      for (Int x = 0; x < width.count(); x++) sum += args.padded[{at.n, at.c, depth[z], height[y], width[x]}];
   args.result[at] = T(Wide(sum));
 }

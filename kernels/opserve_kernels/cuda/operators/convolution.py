@@ -18,7 +18,8 @@ FAN_IN = 64
 
 def _macros(schedule: Schedule) -> dict[str, int | str]:
     problem = schedule.problem
-    return type_macros(problem.inputs["input"].dtype) | {"PADDING_MODE": problem.padding_mode.name}
+    dtype = problem.inputs["input"].dtype
+    return type_macros(dtype) | {"WIDE": sum_dtype(dtype).name, "PADDING_MODE": problem.padding_mode.name}
 
 
 def _weight_for(schedule: Schedule, tile: Tile | None) -> Operand:
@@ -50,6 +51,7 @@ def schedule_conv_backward(schedule: Schedule) -> None:
         padded = schedule.add_scratch(shape, sum_dtype(result.spec.dtype), result.is_channels_last)
         _input_gradient(schedule, unpadded(axes), gradient, padded)
         schedule.add_step(Launch("unpad.cu", _macros(schedule), [padded, result], each_cell(result), axes))
+        schedule.cost += (padded.spec.size - result.spec.size) * schedule.problem.inputs["weight"].size // shape[1]
     else:
         _input_gradient(schedule, axes, gradient, result)
     _weight_gradient(schedule, gradient)

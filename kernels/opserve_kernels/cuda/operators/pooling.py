@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from opserve_core.operators.averages import AverageBackward
 from opserve_core.problem import Problem
-from opserve_core.windows import Axis
+from opserve_core.windows import Axis, unpadded
 from opserve_kernels.lowering.average_gradient import gradient_as_pooling
 
-from ..launches import Grid, Launch, each_cell, type_macros
+from ..launches import ABSENT, Grid, Launch, each_cell, type_macros
 from ..schedule import Schedule
 from ..variants import has_statistic
 
@@ -21,6 +21,16 @@ def real_taps(axes: Sequence[Axis]) -> int:
 
 def pools(problem: Problem) -> bool:
     return issubclass(problem.definition, AverageBackward) or has_statistic(problem.definition.statistic)
+
+
+def merges_boxes(problem: Problem) -> bool:
+    """Whether it is a pooling whose windows can be merged one axis at a time."""
+    return pools(problem) and problem.definition.is_separable and problem.footprint is None
+
+
+def axes_over_cells(problem: Problem, axes: Sequence[Axis]) -> Sequence[Axis]:
+    """With any padding that holds cells as a part of the input."""
+    return unpadded(axes) if problem.padding_mode else axes
 
 
 def start_pooling(schedule: Schedule) -> Launch:
@@ -38,6 +48,16 @@ def start_pooling(schedule: Schedule) -> Launch:
             schedule.add_step(share)
     macros = type_macros(input.spec.dtype, indices.spec.dtype, output.spec.dtype)
     macros |= {"PICKS_A_CELL": int("indices" in pooling.definition.results), "FEW_CELLS": 0}
-    operands, threads = [input, output, indices], Grid(output.spec.shape, input.is_channels_last)
-    statistic, divisor = pooling.definition.statistic, pooling.divisor
-    return Launch("general.cu", macros, operands, threads, pooling.axes, statistic=statistic, divisor=divisor)
+    footprint = ABSENT if problem.footprint is None else schedule.add_table(problem.footprint)
+    macros |= {"PADDING_MODE": problem.padding_mode.name, "FOOTPRINT": int(footprint is not ABSENT)}
+    macros |= {"MISSING": int(problem.missing is not None)}
+    return Launch(
+        "general.cu" if pooling.definition.is_separable else "selection.cu",
+        macros,
+        [input, output, indices, footprint],
+        Grid(output.spec.shape, input.is_channels_last),
+        pooling.axes,
+        statistic=pooling.definition.statistic,
+        divisor=pooling.divisor,
+        missing=problem.missing,
+    )

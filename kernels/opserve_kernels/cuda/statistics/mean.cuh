@@ -1,6 +1,5 @@
 // The sum of the cells over the divisor. Sums have 64 bits, so that a large window loses nothing, or 32 for FEW_CELLS.
 
-constexpr bool IS_INTEGER = Wide(0.5) == 0;
 using Sum = Either<FEW_CELLS && !(IS_INTEGER && sizeof(T) > 2), Wide, Either<IS_INTEGER, int64, float64>>;
 
 // Finite cells can overflow a sum with no more range than theirs. A second sum, of scaled cells, then stands in for it.

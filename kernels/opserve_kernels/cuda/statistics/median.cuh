@@ -1,0 +1,25 @@
+// The lower middle cell, or NaN if there is one. Each scan settles one bit of its key, from the highest down.
+
+constexpr uint64 TOP_BIT = 1ULL << (8 * sizeof(T) - 1);
+
+// Keys have the order of their cells, with -0.0 below +0.0.
+DEVICE uint64 key_of(T cell) {
+  if (IS_INTEGER) return uint64(Wide(cell)) - uint64(Wide(LOWEST));
+  uint64 bits = 0;
+  memcpy(&bits, &cell, sizeof cell);
+  return bits & TOP_BIT ? ~bits & (TOP_BIT - 1) : bits | TOP_BIT;
+}
+
+DEVICE Wide select(const Pooling& args, const Cell& out, int64 count) {
+  uint64 key = 0;
+  ROLLED for (uint64 bit = TOP_BIT; bit; bit >>= 1) {
+    int64 below = 0;
+    args.scan(out, [&](T cell, Int) { below += key_of(cell) < (key | bit); });
+    if (below <= (count - 1) / 2) key |= bit;
+  }
+  Wide median = 0;
+  args.scan(out, [&](T cell, Int) {
+    if (Wide(cell) != Wide(cell) || (key_of(cell) == key && median == median)) median = Wide(cell);
+  });
+  return median;
+}
