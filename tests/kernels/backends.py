@@ -1,7 +1,6 @@
 """The back ends that the one suite runs on."""
 
 import functools
-from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -54,7 +53,8 @@ def run(backend, rule, rank, tensors, output_layouts, **arguments):
 def algorithms_for(backend, problem):
     if backend.device == "cpu":
         return list(offers(problem, specialise=True))
-    return [algorithm.__name__ for algorithm in CUDA_ALGORITHMS if algorithm(problem, defaultdict(lambda: 1))]
+    alignments = dict.fromkeys([*problem.inputs, *problem.outputs], 1)
+    return [algorithm.__name__ for algorithm in CUDA_ALGORITHMS if algorithm(problem, alignments)]
 
 
 def each_result(backend, rule, rank, tensors, output_layouts, **arguments):
