@@ -258,13 +258,15 @@ def test_axes_overrule_a_pictures_own_and_integers_are_convolved(opserve):
         ("[[0,1,0],[1,1,1],[0,1,0]]", "-.5"),
         ("f.npy", "NaN"),
         ("f.png", "-3.4e38"),
+        ("f.csv", "0"),
     ],
 )
-def test_a_footprint_and_nodata_as_people_type_them(opserve, footprint, nodata):
+def test_a_footprint_and_nodata_as_people_type_them(opserve, where, footprint, nodata):
     np.save("f", cross := np.uint8([[0, 1, 0], [1, 1, 1], [0, 1, 0]]))
+    Path("f.csv").write_text("0;1;0\r\n1;1;1\r\n0;1;0\r\n\r\n", "utf-8-sig", newline="")
     imagecodecs.imwrite("f.png", 255 * cross)
     np.save("x", np.float32([[99, 1, 99], [2, float(nodata), 4], [99, 5, 99]]))
     flags = f"avgpool2d --input x.npy -k 3 --footprint {footprint} --nodata {nodata} --min-count 4"
-    assert opserve(f"run {flags} -o y.npy")[::2] == (0, "")
+    assert opserve(f"run {flags} -o y.npy {where}")[::2] == (0, "")
     assert np.load("y.npy").tolist() == [[3]]
     assert "footprint: 5 of 9 cells" in opserve(f"shape {flags}").out
