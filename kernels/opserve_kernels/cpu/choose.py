@@ -11,10 +11,20 @@ from opserve_core.problem import Problem
 from .algorithms.gradients.average import through_pooling
 from .algorithms.gradients.convolution import conv_backward
 from .algorithms.indexed.schedule import indexed
+from .algorithms.padded import through_padded_copy
 from .algorithms.schedule import Schedule
+from .algorithms.staged.histogram import histogram
+from .algorithms.staged.network import network
+from .algorithms.staged.ranks import ranks
+from .algorithms.staged.runs import runs
 from .algorithms.strips.schedule import general, tile
 from .algorithms.sweep.schedule import sweep, two_sweeps
 from .jit.machine import machine
+
+
+def padded(problem: Problem, specialise: bool) -> Schedule | None:
+    return through_padded_copy(problem, functools.partial(choose, specialise=specialise))
+
 
 # Each takes a problem, and whether that may have kernels of its own.
 ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
@@ -22,6 +32,11 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     sweep,
     two_sweeps,
     general,
+    runs,
+    network,
+    ranks,
+    histogram,
+    padded,
     indexed,
     conv_backward,
 ]
@@ -30,20 +45,22 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
 _MAX_BYTES = 2**56
 
 
-def is_new_window(problem: Problem) -> bool:
-    mode = problem.padding_mode
-    if "weight" in problem.inputs:
-        return (
-            problem.inputs["input"].dtype.kind in "iu" or mode.name == "SYMMETRIC" or not mode.copies_once(problem.axes)
-        )
-    return bool(mode or problem.missing) or problem.footprint is not None
-
-
 def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
     """The schedule of each algorithm that applies, by its name."""
     specs = [*problem.inputs.values(), *problem.outputs.values()]
     lacks_the_type = specs[0].dtype == np.float16 and not machine().converts_float16
-    if lacks_the_type or is_new_window(problem) or max(spec.nbytes for spec in specs) > _MAX_BYTES:
+    if (
+        lacks_the_type
+        or (
+            problem.inputs.get("weight")
+            and (
+                specs[0].dtype.kind in "iu"
+                or problem.padding_mode.name == "SYMMETRIC"
+                or (problem.definition.is_gradient() and not problem.padding_mode.copies_once(problem.axes))
+            )
+        )
+        or max(spec.nbytes for spec in specs) > _MAX_BYTES
+    ):
         return {}
     return {algorithm.__name__: found for algorithm in ALGORITHMS if (found := algorithm(problem, specialise))}
 

@@ -1,11 +1,12 @@
 """Where windows lie, in a kernel's run-time values."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from opserve_core.problem import Problem
 
-from .jit.code import F64, I64, Operand, Value
+from .jit.code import F64, I32, I64, Operand, Value
 
 
 def address_at(base: Value, strides: Sequence[Value], cell: Sequence[Value]) -> Value:
@@ -15,6 +16,12 @@ def address_at(base: Value, strides: Sequence[Value], cell: Sequence[Value]) -> 
 def piece(number: Value, length: Value, whole: Value) -> tuple[Value, Value]:
     """The start and end of one of the pieces of `length` into which `whole` is cut."""
     return number * length, ((number + 1) * length).min(whole)
+
+
+def cells_at(first_cell: Value, offset: Value, channels: int, lanes: int, is_long: bool) -> Value:
+    """The cell of each lane, for interleaved elements that start `offset` after those of `first_cell`."""
+    lane = offset.code.vector(I32, range(lanes))
+    return ((lane + offset % channels) // channels).resized(I64 if is_long else I32) + (first_cell + offset // channels)
 
 
 def window_start(axis: Any, cell: Operand) -> Value:
@@ -41,32 +48,37 @@ class Parameters(NamedTuple):
 
     fixed_divisor: Any = 0
     counts_padding: Any = 0
+    min_count: Any = 1
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
-        return cls(*problem.divisor)
+        return cls(*problem.divisor, problem.missing.min_count if problem.missing else 1)
 
 
 NO_PARAMETERS = Parameters()
 
 
-class Windows(NamedTuple):
+@dataclass(frozen=True)
+class Windows:
     """Those of a vector of outputs, which are being finished."""
 
     axes: Sequence[Any]
     outputs: Sequence[Value]  # their place along each axis
     is_uneven: bool
     parameters: Parameters
+    counted: Value | None = None  # how many of their cells were not missing, if any can be
 
-    def lengths(self) -> list[Value]:
-        """How many cells an average counts along each axis."""
-        return list(map(self._length, self.axes, self.outputs))
+    def sizes(self, counts_padding: Operand) -> tuple[Value, Value]:
+        """Two factors of how many cells they have: one that all lanes share, and each lane's own."""
 
-    def _length(self, axis: Any, output: Value) -> Value:
-        if self.is_uneven:
-            start, end = real_bounds(axis, output)
-        else:
-            start, counts_padding = window_start(axis, output), self.parameters.counts_padding
-            end = (start + axis.extent).min(axis.size + counts_padding * axis.after)
-            start = start.max(0 - counts_padding * axis.before)
-        return (end - start).max(1)  # spare lanes lie past the input, and must not divide by zero
+        def length(axis: Any, output: Value) -> Value:
+            if self.is_uneven:
+                start, end = real_bounds(axis, output)
+            else:
+                start = window_start(axis, output)
+                end = (start + axis.extent).min(axis.size + axis.after * counts_padding)
+                start = start.max(0 - axis.before * counts_padding)
+            return (end - start).max(1)  # spare lanes lie past the input, and must not divide by zero
+
+        slices, rows, columns = map(length, self.axes, self.outputs)
+        return slices * rows, columns

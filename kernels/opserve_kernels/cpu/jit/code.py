@@ -126,6 +126,18 @@ class Value:
         """All lanes as one, by LLVM's name for the operation."""
         return self.code.call(f"vector.reduce.{operation}", self.scalar, [self.raw.type], self) if self.lanes else self
 
+    def ones(self) -> "Value":
+        """How many bits of an integer are set."""
+        return self.code.emit("ctpop", self)
+
+    def as_count(self) -> "Value":
+        """An unsigned integer, or a truth as 0 or 1, in 64 bits."""
+        return self.cast("zext", I64)
+
+    def bits(self) -> "Value":
+        """A mask as one integer, with a bit for each lane."""
+        return self.code.emit("bitcast", self, ir.IntType(self.lanes))
+
     def any(self) -> "Value":
         return self.reduced("or")
 
@@ -139,9 +151,8 @@ class Value:
 
     def true_span(self) -> tuple["Value", "Value"]:
         """A mask's first true lane, and the one after its last."""
-        bits = self.code.emit("bitcast", self, ir.IntType(self.lanes))
         to_integer = "zext" if self.lanes < 64 else "trunc"
-        before, after = (self.code.emit(count, bits, BIT(0)).cast(to_integer, I64) for count in ("cttz", "ctlz"))
+        before, after = (self.code.emit(count, self.bits(), BIT(0)).cast(to_integer, I64) for count in ("cttz", "ctlz"))
         return before, self.lanes - after
 
     def total(self) -> "Value":
@@ -233,17 +244,10 @@ class Code:
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         start, stop, step = self.unify(start, stop, step)
-        test, body, end = (self.builder.append_basic_block(name) for name in ("test", "body", "end"))
         counter = Variable(start)
-        self.builder.branch(test)
-        self.builder.position_at_end(test)
-        at = counter.value
-        self.builder.cbranch((at < stop).raw, body, end)
-        self.builder.position_at_end(body)
-        yield at
-        counter.value = at + step
-        self.builder.branch(test)
-        self.builder.position_at_end(end)
+        with self.repeat_while(lambda: counter.value < stop):
+            yield (at := counter.value)
+            counter.value = at + step
 
     @contextmanager
     def stoppable_loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
@@ -253,6 +257,33 @@ class Code:
             self.return_if_stopped()
             with self.loop(first, (first + stretch).min(stop), step) as at:
                 yield at
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test, body, end = (self.builder.append_basic_block(name) for name in ("test", "body", "end"))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().raw, body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        return self.vector(I16, range(lanes)) < count.max(0).min(lanes)
+
+    def each_vector(self, count: Value, lanes: int, body: Callable[[Value, Value], object], step: int = 0) -> None:
+        """Call `body(offset, mask)` over `count` elements. Only the last calls have masks, which can be slow."""
+        step = step or lanes
+        whole = (count - lanes + step).max(0) // step * step
+        with self.loop(0, whole, step) as offset:
+            body(offset, self.constant(BIT, 1, lanes))
+        if step == lanes:
+            with self.when(whole < count):
+                body(whole, self.first_lanes(count - whole, lanes))
+        else:
+            with self.loop(whole, count, step) as offset:
+                body(offset, self.first_lanes(count - offset, lanes))
 
     def return_if_stopped(self) -> None:
         """Every loop that can run for long has this inside it. A kernel's first argument is its stop flag."""

@@ -1,19 +1,33 @@
-"""A file for each statistic, under the name that its definition gives. None of them knows an algorithm."""
+"""A file for each statistic, under the name that its definition gives. None of them knows an algorithm.
+
+One that merges is a `base.Statistic`, and one that needs its whole window in order a `ranked.Ranked`.
+"""
 
 import importlib
 import pkgutil
+from typing import Any
 
 from opserve_core.problem import Problem
 
 from .base import Statistic
+from .gaps import Gaps
+from .ranked import Ranked
 
-_KINDS: dict[str | None, type[Statistic]] = {
-    name: getattr(importlib.import_module(f"{__name__}.{name}"), name.title())
+_KINDS: dict[str | None, Any] = {
+    name: getattr(importlib.import_module(f"{__name__}.{name}"), name.title(), None)
     for _, name, _ in pkgutil.iter_modules(__path__)
-    if name != "base"
 }
 
 
-def statistic_of(problem: Problem) -> Statistic | None:
-    kind = _KINDS.get(problem.definition.statistic)
-    return kind.of(problem) if kind else None
+def statistic_of(problem: Problem) -> Statistic | Ranked | None:
+    if not (kind := _KINDS.get(problem.definition.statistic)):
+        return None
+    statistic: Statistic | Ranked = kind.of(problem)
+    return Gaps.around(statistic, problem) if problem.missing and isinstance(statistic, Statistic) else statistic
+
+
+def statistic_over_boxes(problem: Problem) -> Statistic | None:
+    """If it merges, and its windows have no footprint and no padding mode."""
+    statistic = statistic_of(problem)
+    is_plain = problem.footprint is None and not problem.padding_mode
+    return statistic if is_plain and isinstance(statistic, Statistic) else None

@@ -52,7 +52,7 @@ class Statistic(ABC):
     long_positions: bool = False
     is_careful: bool = False
 
-    picks_a_cell: ClassVar[bool] = False  # then ties must be broken, and merging a cell twice is harmless
+    has_gaps: ClassVar[bool] = False  # then padding is lifted as a missing cell is, and never wins
     watch: ClassVar[type[Watch]] = Watch
 
     @classmethod
@@ -79,6 +79,16 @@ class Statistic(ABC):
     @abstractmethod
     def finish(self, state: State, windows: Windows) -> list[Value]:
         """The results as they are in memory, and then any indices."""
+
+    @property
+    def picks_a_cell(self) -> bool:
+        """Then ties must be broken."""
+        return False
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether merging a cell twice is harmless."""
+        return self.picks_a_cell
 
     @property
     def takes_a_shortcut(self) -> bool:
@@ -121,6 +131,9 @@ class Statistic(ABC):
     def lane_bytes(self) -> int:
         """How much of a register one lane takes. Wide states of narrow cells take two registers."""
         return max(self.dtype.itemsize, min(4, max(part.itemsize for part in self.parts)))
+
+    def start_watch(self, code: Code, lanes: int) -> Watch:
+        return (self.watch if self.takes_a_shortcut else Watch)(self, code, lanes)
 
     def registers(self, lanes: int) -> int:
         return sum(machine().registers_for(lanes * part.itemsize) for part in self.parts)

@@ -40,7 +40,11 @@ class _NansAndZeros(Watch):
 
 
 class Maximum(Statistic):
-    picks_a_cell, watch = True, _NansAndZeros
+    watch = _NansAndZeros
+
+    @property
+    def picks_a_cell(self) -> bool:
+        return True
 
     @property
     def _is_real(self) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 
 from opserve_core.dtypes import FLOAT_DTYPES, OVERFLOW_SCALE, Dtype
 from opserve_core.problem import Problem
-from opserve_core.windows import taps_per_window
 
 from ..jit.code import F32, F64, I64, Value
 from ..jit.elements import Element
@@ -52,16 +51,20 @@ class _Overflow(Watch):
 class Mean(Statistic):
     sum_bits: int = 64  # the most that a sum of integers has, rounded up to where the arithmetic changes
     has_fixed_divisor: bool = False
+    counts_bare_padding: bool = True  # it may count padding that holds no cells
     constant_divisor: int = 0  # that of a plain mean of small unsigned integers is compiled in
 
     watch = _Overflow
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
+        is_padded = not problem.padding_mode and any(axis.before or axis.after for axis in problem.axes)
         mean = replace(super().of(problem), has_fixed_divisor=bool(problem.divisor.fixed))
+        if problem.missing:
+            mean = replace(mean, counts_bare_padding=is_padded and problem.divisor.counts_padding)
         if mean.dtype in FLOAT_DTYPES:
             return mean
-        taps = taps_per_window(problem.axes)
+        taps = problem.taps_per_window
         bits = (taps - 1).bit_length() + 8 * mean.dtype.itemsize
         is_whole_row = problem.axes[2].out == 1  # then each size of input would compile a kernel
         if problem.divisor.fixed == taps and mean.dtype.kind == "u" and bits <= 32 and not is_whole_row:
@@ -90,7 +93,7 @@ class Mean(Statistic):
 
     @property
     def reads_lengths(self) -> bool:
-        return not self.has_fixed_divisor
+        return not self.has_fixed_divisor and self.counts_bare_padding
 
     def lift(self, cells: Value, positions: Value) -> State:
         if self.can_subtract:
@@ -111,10 +114,16 @@ class Mean(Statistic):
         fixed = windows.parameters.fixed_divisor
         if self.has_fixed_divisor:
             return converted(fixed)
-        slices, rows, columns = windows.lengths()
+        if windows.counted is not None:
+            cells = converted(windows.counted)
+            if self.counts_bare_padding:
+                padded, real = (converted(own) * converted(shared) for shared, own in map(windows.sizes, (1, 0)))
+                cells += padded - real
+            return cells.max(1)
+        shared, own = windows.sizes(windows.parameters.counts_padding)
         # Each factor is chosen on its own, so that one which a loop does not change is worked out before it.
         is_counted = fixed.equals(0)
-        divisor: Value = is_counted.select(converted(columns), 1) * converted(is_counted.select(slices * rows, fixed))
+        divisor: Value = is_counted.select(converted(own), 1) * converted(is_counted.select(shared, fixed))
         return divisor
 
     def finish(self, state: State, windows: Windows) -> list[Value]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...jit.code import Value
-from ...statistics.base import State, Statistic, Watch
+from ...statistics.base import State, Statistic
 from ...windows import Windows, window_start
 from .reduction import Reduction, Tap
 from .source_rows import SourceRow
@@ -45,8 +45,7 @@ class Pooling(Reduction):
         strip.write(row, *statistic.finish(state, windows))
 
     def start_tile(self) -> None:
-        watch = self._tiled.watch if self._tiled.takes_a_shortcut else Watch
-        self._watch = watch(self._tiled, self.code, self.walk.lanes)
+        self._watch = self._tiled.start_watch(self.code, self.walk.lanes)
 
     def tile_failed(self) -> Value:
         return self._watch.has_doubts()
@@ -68,7 +67,7 @@ class Pooling(Reduction):
     def finish_tile(self, slices: Sequence[State], row: Value) -> None:
         walk, strip, statistic, window = self.walk, self.strip, self._tiled, self.variant.tiled.window
         state = self._moved(statistic.merge_all(slices), strip.columns.starts)
-        if statistic.has_positions and any(axis.padded_before for axis in window):
+        if statistic.has_positions and not statistic.has_gaps and any(axis.padded_before for axis in window):
             # Leading padding ties with a window that holds nothing but its value, so the first real tap goes ahead.
             depth, height, _ = walk.sizes.axes
             starts = (window_start(depth, strip.depth), window_start(height, row), strip.columns.starts)

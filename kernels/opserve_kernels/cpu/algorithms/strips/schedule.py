@@ -12,7 +12,7 @@ from opserve_kernels.runtime.threads import run_split
 
 from ...jit.compiler import BoundKernel
 from ...jit.packing import address_of
-from ...statistics import statistic_of
+from ...statistics import statistic_over_boxes
 from ...statistics.base import Statistic
 from ...windows import Parameters
 from ..schedule import Schedule
@@ -70,9 +70,13 @@ def _convolution(problem: Problem, specialise: bool, may_tile: bool) -> Schedule
 
 
 def _over_strips(problem: Problem, specialise: bool, may_tile: bool) -> Schedule | None:
-    if statistic := statistic_of(problem):
+    if (statistic := statistic_over_boxes(problem)) and (specialise or not problem.missing):
         return _pooling(problem, statistic, specialise, may_tile)
-    return _convolution(problem, specialise, may_tile) if problem.definition is DepthwiseConv else None
+    return (
+        _convolution(problem, specialise, may_tile)
+        if problem.definition is DepthwiseConv and problem.padding_mode.copies_once(problem.axes)
+        else None
+    )
 
 
 def general(problem: Problem, specialise: bool) -> Schedule | None:

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from ...jit.code import BIT, Value, Variable
 from ...statistics.base import State
 from ...windows import window_start
-from .unit import States, Unit
+from ..states import States
+from .unit import Unit
 from .variants import Buffer, Method
 
 FinishRow: TypeAlias = Callable[[Value, Value], None]  # takes the output row, and the buffer that holds its states

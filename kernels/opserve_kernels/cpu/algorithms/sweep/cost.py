@@ -7,8 +7,8 @@ from opserve_core.tensors import TensorSpec
 from opserve_core.windows import Axis
 
 from ..costs import LOOP, access, nanoseconds
+from ..states import lanes_for
 from .rows import passes_for, takes_prefixes
-from .unit import lanes_for
 from .variants import Method, SweepSizes, SweepVariant
 
 # In instructions:
@@ -54,7 +54,7 @@ def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
     if not along.run_taps:
         reads = math.ceil(width.overlap * width.size / width.out * channels / lanes)
         return outputs * (ROW + (reads + math.log2(max(1, lanes / channels))) * merge)
-    *earlier, last = (len(each.runs) + len(each.taps) for each in passes_for(along.run_taps, statistic.picks_a_cell))
+    *earlier, last = (len(each.runs) + len(each.taps) for each in passes_for(along.run_taps, statistic.may_repeat))
     passes = sum(loads * merge + KEEP * registers for loads in earlier)
     if takes_prefixes(variant, lanes):
         passes, last = (3 + math.log2(lanes / channels)) * 3 * registers, 2

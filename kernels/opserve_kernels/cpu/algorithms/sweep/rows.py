@@ -68,7 +68,7 @@ def pad_merged_rows(unit: Unit) -> None:
 def _build_runs(unit: Unit, merged: Value, starts: Value) -> _WindowReader:
     """Each pass makes runs four times as long, in the first-level cache."""
     taps, dilation = unit.variant.along[:2]
-    *earlier, last = passes_for(taps, unit.statistic.picks_a_cell)
+    *earlier, last = passes_for(taps, unit.statistic.may_repeat)
     for one_pass in earlier:
         cells = starts + (taps - one_pass.length) * dilation
         unit.code.return_if_stopped()

@@ -14,7 +14,7 @@ from opserve_kernels.runtime.threads import get_num_threads
 
 from ...jit.compiler import BoundKernel
 from ...jit.packing import address_of
-from ...statistics import statistic_of
+from ...statistics import statistic_over_boxes
 from ...statistics.base import MOST_SHORT_POSITIONS, Statistic
 from ..schedule import Schedule
 from .sweep_pass import SweepPass, is_one_cell
@@ -23,7 +23,7 @@ ORDINARY_SCRATCH_BYTES = 64 << 20  # a sweep holds whole rows of a window
 
 
 def _sweepable(problem: Problem, specialise: bool) -> Statistic | None:
-    statistic = statistic_of(problem)
+    statistic = statistic_over_boxes(problem)
     # A sweep holds the cells between the taps too.
     if not (specialise and statistic) or any(
         axis.dilation > 1 and axis.extent > 4 * axis.size for axis in problem.axes

@@ -5,36 +5,15 @@ from typing import Any, TypeAlias
 
 from opserve_core.dtypes import Dtype
 
-from ...jit.code import BIT, I16, I32, I64, Code, Operand, Value, Variable
+from ...jit.code import BIT, Code, Operand, Value, Variable
 from ...jit.elements import Element
-from ...jit.machine import machine
-from ...statistics.base import State, Statistic, Watch
-from ...windows import Windows, address_at, piece, real_bounds, window_start
+from ...statistics.base import State, Statistic
+from ...windows import Windows, address_at, cells_at, piece, real_bounds, window_start
+from ..states import States, lanes_for
 from .variants import SweepSizes, SweepVariant
 
 # States of a row, from the element at this offset on. Those outside the mask are empty.
 RowReader: TypeAlias = Callable[[Value, Value], State]
-
-
-def lanes_for(statistic: Statistic) -> int:
-    return machine().vector_bytes // min(4, statistic.lane_bytes)
-
-
-class States:
-    """An array of states, with one array for each of their parts, end to end."""
-
-    def __init__(self, statistic: Statistic, address: Value, length: Value) -> None:
-        self.statistic, self.parts = statistic, []
-        for dtype in statistic.parts:
-            self.parts.append((Element(address.code, dtype), address))
-            address += length * dtype.itemsize
-
-    def load(self, at: Operand, lanes: int) -> State:
-        return [part.code.load(start + at * part.size, part.stored, lanes) for part, start in self.parts]
-
-    def store(self, at: Operand, state: State) -> None:
-        for (part, start), value in zip(self.parts, self.statistic.kept(state), strict=True):
-            part.code.store(start + at * part.size, value)
 
 
 class Unit:
@@ -57,7 +36,7 @@ class Unit:
         self.columns = piece(span, sizes.unit_columns, width.out)
         self.all_lanes = self.code.constant(BIT, 1, self.lanes)
         self.empty = statistic.empty(self.code, self.lanes)
-        self.watch = (statistic.watch if statistic.takes_a_shortcut else Watch)(statistic, self.code, self.lanes)
+        self.watch = statistic.start_watch(self.code, self.lanes)
         after_prefix = self.scratch + sizes.buffer_length * variant.widest_state_bytes
         self.buffers = States(statistic, after_prefix, sizes.buffer_length * sizes.buffers)
         # The real cells under the unit, and how far they lie from a buffer's start, which may be in the padding.
@@ -95,28 +74,11 @@ class Unit:
         with self.code.loop(start, end, self.lanes) as at:
             self.buffers.store(at, self.empty)
 
-    def first_lanes(self, count: Value) -> Value:
-        return self.code.vector(I16, range(self.lanes)) < count.min(self.lanes)
-
     def each_vector(self, count: Value, body: Callable[[Value, Value], object], step: int = 0) -> None:
-        """Call `body(offset, mask)` over `count` elements. Only the last calls have masks, which can be slow."""
-        step = step or self.lanes
-        whole = (count - self.lanes + step).max(0) // step * step
-        with self.code.loop(0, whole, step) as offset:
-            body(offset, self.all_lanes)
-        if step == self.lanes:
-            with self.code.when(whole < count):
-                body(whole, self.first_lanes(count - whole))
-        else:
-            with self.code.loop(whole, count, step) as offset:
-                body(offset, self.first_lanes(count - offset))
+        self.code.each_vector(count, self.lanes, body, step)
 
     def _cells_at(self, first_cell: Value, offset: Value) -> Value:
-        """The cell of each lane, for elements that start `offset` after those of `first_cell`."""
-        channels = self.variant.channels
-        lane = self.code.vector(I32, range(self.lanes))
-        cells = ((lane + offset % channels) // channels).resized(I64 if self.statistic.long_positions else I32)
-        return cells + (first_cell + offset // channels)
+        return cells_at(first_cell, offset, self.variant.channels, self.lanes, self.statistic.long_positions)
 
     def _arrays(self, address: Value, dtype: Dtype | None) -> list[tuple[Element, Value]]:
         """A tensor of this type or, with None, the parts of the states between two passes."""

@@ -1,0 +1,200 @@
+"""Any window, for a statistic that sorts. Its time grows with a window's side, and not with its area.
+
+sort the unit's cells, and number them in that order
+walk one window over the unit, to and fro:
+    tell the statistic's tally which numbers leave it and which enter, and ask for the result
+
+The footprint is only a few tables, so one kernel serves every shape.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve_core.dtypes import bits_dtype
+from opserve_core.problem import Problem
+from opserve_core.windows import Axis
+
+from ...jit.code import I32, Code, Operand, Value, Variable
+from ...statistics import statistic_of
+from ...statistics.ranked import Ranked, Tally
+from ..schedule import Blueprint, Schedule
+from .keys import Keys
+from .layout import Layout, can_stage
+from .stage import Stage, each_entry, each_unit
+from .variants import StageVariant, Table
+
+LANES = 16
+BUDGET = 4096  # staged cells. More would spread a window's numbers thinly, and lengthen the search
+SPARE_NUMBERS = 128
+DIGITS = 256
+
+
+class RanksVariant(NamedTuple):
+    stage: StageVariant
+    statistic: Ranked
+    order: tuple[int, ...]  # of the axes, from the one along which the window moves most often
+    has_gaps: bool
+
+
+class _Integers(NamedTuple):
+    """An array of them, with 32 bits each."""
+
+    address: Value
+
+    def at(self, place: Operand) -> Value:
+        return self.address.code.load(self.address + place * 4, I32).as_count()
+
+    def put(self, place: Operand, value: Value) -> None:
+        self.address.code.store(self.address + place * 4, value.resized(I32))
+
+
+def _sorted_cells(variant: RanksVariant, stage: Stage, keys: Keys, numbers: _Integers) -> tuple[_Integers, Value]:
+    """The offsets of the counted cells in the order of their keys, by a radix sort, and how many there are."""
+    code, length = stage.code, stage.sizes.staged[0]
+    order, spare = (Variable(stage.claim(4 * length)) for _ in range(2))
+    count, first_key = Variable(code.integer(0)), keys.at(0)
+    differing_bits = Variable(first_key ^ first_key)
+    with code.loop(0, stage.lengths[0]) as z, code.loop(0, stage.lengths[1]) as y:
+        row = stage.staged_row(z, y)
+        with code.loop(row, row + stage.lengths[2]) as offset:
+            _Integers(order.value).put(count.value, offset)
+            is_counted = keys.count_at(offset) if variant.has_gaps else code.integer(1)
+            count.value += is_counted.as_count()
+            differing_bits.value |= keys.at(offset) ^ first_key
+            if variant.has_gaps:
+                numbers.put(offset, length + SPARE_NUMBERS - 1)
+
+    places = _Integers(code.stack(4 * DIGITS))
+    with (
+        code.loop(0, 8 * keys.size, 8) as shift,
+        code.when(~(differing_bits.value.as_count() >> shift & 255).equals(0)),
+    ):
+        code.return_if_stopped()
+        unsorted, sorted_ = _Integers(order.value), _Integers(spare.value)
+
+        def digit_of(offset: Value) -> Value:
+            return (keys.at(offset) ^ variant.statistic.lowest_key).as_count() >> shift & DIGITS - 1
+
+        code.clear(places.address, code.integer(4 * DIGITS))
+        with code.loop(0, count.value) as at:
+            places.put(digit := digit_of(unsorted.at(at)), places.at(digit) + 1)
+        total = Variable(code.integer(0))
+        with code.loop(0, DIGITS) as digit:
+            with_digit = places.at(digit)
+            places.put(digit, total.value)
+            total.value += with_digit
+        with code.loop(0, count.value) as at:
+            place = places.at(digit := digit_of(offset := unsorted.at(at)))
+            sorted_.put(place, offset)
+            places.put(digit, place + 1)
+        order.value, spare.value = sorted_.address, unsorted.address
+    return _Integers(order.value), count.value
+
+
+def _start_tally(variant: RanksVariant, stage: Stage, keys: Keys, numbers: _Integers) -> tuple[Tally, _Integers]:
+    """Number the cells. Gives an empty tally, and for each number the offset of a cell that has it."""
+    code, statistic = stage.code, variant.statistic
+    order, count = _sorted_cells(variant, stage, keys, numbers)
+    given, nans = (Variable(code.integer(0)) for _ in range(2))
+    previous = Variable(~keys.at(order.at(0)))
+    with code.loop(0, count) as at:
+        key = keys.at(offset := order.at(at))
+        given.value += (~key.equals(previous.value)).as_count() if statistic.tally.numbers_equals_alike else 1
+        nans.value += key.equals(statistic.lowest_key).as_count()
+        numbers.put(offset, given.value - 1)
+        order.put(given.value - 1, offset)
+        previous.value = key
+    memory = stage.claim((stage.sizes.staged[0] + SPARE_NUMBERS) * statistic.tally.number_bytes)
+    code.clear(memory, (given.value + SPARE_NUMBERS // 2) * statistic.tally.number_bytes)
+    return statistic.tally(statistic, memory, given.value, nans.value), order
+
+
+def _pool(variant: RanksVariant, stage: Stage) -> None:
+    code, sizes, statistic = stage.code, stage.sizes, variant.statistic
+    keys = Keys(stage, statistic, LANES, variant.has_gaps)
+    numbers = _Integers(stage.claim(4 * sizes.staged[0]))
+    tally, cell_with = _start_tally(variant, stage, keys, numbers)
+    count = Variable(code.integer(0) if variant.has_gaps else sizes.taps)
+    corner, result = Variable(code.integer(0)), Variable(code.integer(0))
+
+    def change(taps: Table, by: int) -> None:
+        window = _Integers(numbers.address + 4 * corner.value)
+        with each_entry(taps) as (tap,):
+            tally.change(number := window.at(tap), by)
+            if variant.has_gaps:
+                count.value += (number < tally.numbers).as_count() * by
+
+    def keep_result() -> None:
+        key = keys.at(cell_with.at(tally.result(count.value)))
+        keys.keep(result.value, statistic.finish(key, count.value >= sizes.parameters.min_count))
+
+    def move(axis: int, direction: Value) -> None:
+        back, front = sizes.tables[1 + 2 * axis : 3 + 2 * axis]
+        change(back._replace(address=(direction > 0).select(back.address, front.address)), -1)
+        corner.value += direction * sizes.axes[axis].stride * (*sizes.staged[1:], 1)[axis]
+        result.value += direction * (*sizes.results[1:], 1)[axis]
+        change(front._replace(address=(direction > 0).select(front.address, back.address)), 1)
+
+    fast, middle, slow = variant.order
+    change(sizes.tables[0], 1)
+    fast_direction, middle_direction = Variable(code.integer(1)), Variable(code.integer(1))
+    with code.loop(0, stage.outputs[slow]) as plane:
+        with code.when(plane > 0):
+            move(slow, code.integer(1))
+        with code.loop(0, stage.outputs[middle]) as line:
+            with code.when(line > 0):
+                move(middle, middle_direction.value)
+            with code.loop(0, stage.outputs[fast]) as step:
+                code.return_if_stopped()
+                with code.when(step > 0, likely=True):
+                    move(fast, fast_direction.value)
+                keep_result()
+            fast_direction.value *= -1
+        middle_direction.value *= -1
+    keys.write_results()
+
+
+def write_ranks_kernel(variant: RanksVariant, code: Code, numbers: Value, *arguments: Value) -> None:
+    with each_unit(variant.stage, code, numbers, arguments) as stage:
+        _pool(variant, stage)
+
+
+def _faces(footprint: NDArray[np.bool_], place: int, axis: Axis) -> list[NDArray[np.int64]]:
+    """The taps whose cells a window loses by one step along an axis, and the taps by which it gains some."""
+    back, front = (np.moveaxis(footprint.copy(), place, 0) for _ in range(2))
+    if axis.stride % axis.dilation == 0 and (step := axis.stride // axis.dilation) < axis.kernel:
+        kept = back[step:] & back[:-step]
+        back[step:] &= ~kept
+        front[:-step] &= ~kept
+    return [np.argwhere(np.moveaxis(face, 0, place)) for face in (back, front)]
+
+
+def ranks(problem: Problem, specialise: bool) -> Schedule | None:
+    statistic = statistic_of(problem)
+    if not (specialise and isinstance(statistic, Ranked) and can_stage(problem)):
+        return None
+    layout, size = Layout(problem, bits_dtype(statistic.dtype), joins_channels=False), statistic.dtype.itemsize
+    layout.cut(BUDGET, LANES, row_overhead=4)
+    footprint, unit = layout.footprint(), layout.sizes.unit
+    faces = [_faces(footprint, place, axis) for place, axis in enumerate(layout.axes)]
+    order = tuple(sorted((2, 1, 0), key=lambda place: (unit[place] == 1, len(faces[place][0]))))
+    tables = list(map(layout.offsets, [np.argwhere(footprint), *(face for pair in faces for face in pair)]))
+    outputs = problem.outputs["output"].size
+    moved = outputs * 2 * len(faces[order[0]][0]) * (1 - 1 / unit[order[0]]) + outputs / unit[order[0]] * 2 * len(
+        faces[order[1]][0]
+    )
+    instructions = (
+        layout.staged_elements * (14 + 12 * min(size, 4))
+        + 4 * (moved + layout.units * problem.taps_per_window)
+        + 90 * outputs
+    )
+    staged = layout.sizes.staged[0]
+    scratch_bytes = (
+        staged * (2 * size + 12)
+        + layout.sizes.results[0] * size
+        + (staged + SPARE_NUMBERS) * statistic.tally.number_bytes
+    )
+    blueprint = Blueprint(write_ranks_kernel, RanksVariant(layout.variant, statistic, order, layout.has_gaps))
+    return layout.schedule(blueprint, LANES, scratch_bytes, instructions, tables)

@@ -1,0 +1,191 @@
+"""Any footprint, for a statistic that merges. A footprint's row is a few runs of taps, and a run is a few reads:
+
+    level 0    each cell
+    level 1    each cell merged with the next, level 2 with the next three, and so on
+
+    for each window: merge what a table lists, of any level and row
+
+The footprint is only that table, so one kernel serves every shape.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve_core.problem import Problem
+
+from ...jit.code import I32, Code, Operand, Value, Variable, Variables
+from ...statistics import statistic_of
+from ...statistics.base import MOST_SHORT_CHAIN, MOST_SHORT_POSITIONS, Statistic
+from ...windows import Windows, cells_at, window_start
+from ..schedule import Blueprint, Schedule
+from ..states import States, lanes_for
+from .layout import Layout, can_stage
+from .stage import Cells, Lanes, Stage, each_entry, each_unit
+from .variants import StageVariant, Table
+
+BUDGET_BYTES = 384 << 10  # of all levels, which are to stay in the second-level cache
+MOST_BOX_ROWS = 64  # a taller box is for a sweep
+
+
+class RunsVariant(NamedTuple):
+    stage: StageVariant
+    statistic: Statistic
+    lanes: Lanes
+    vectors: int  # that are merged at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FootprintWindows(Windows):
+    runs: Table  # of each one's slice, row, first column and end
+    taps: Value
+
+    def sizes(self, counts_padding: Operand) -> tuple[Value, Value]:
+        code, count = self.taps.code, Variable(self.taps.resized(I32).spread(self.outputs[2].lanes))
+        # Along each axis: the first tap that lies on a cell, and the end of those.
+        starts = list(map(window_start, self.axes, self.outputs))
+        lows = [0 - axis.before * counts_padding - start for axis, start in zip(self.axes, starts, strict=True)]
+        highs = [axis.size + axis.after * counts_padding - start for axis, start in zip(self.axes, starts, strict=True)]
+        cuts = [
+            ((low > 0) | (high < axis.kernel)).any() for low, high, axis in zip(lows, highs, self.axes, strict=True)
+        ]
+        with code.when(cuts[0] | cuts[1] | cuts[2], likely=False):
+            count.value *= 0
+            with (
+                each_entry(self.runs, 4) as (z, y, first, end),
+                code.when((z >= lows[0]) & (z < highs[0]) & (y >= lows[1]) & (y < highs[1])),
+            ):
+                count.value += (highs[2].min(end) - lows[2].max(first)).max(0)
+        return code.integer(1), count.value if self.counted is not None else count.value.max(1)
+
+
+def _pool(variant: RunsVariant, statistic: Statistic, stage: Stage) -> Value:
+    """Gives whether the statistic's shortcut may have failed."""
+    code, sizes, lanes, channels = stage.code, stage.sizes, variant.lanes, variant.stage.channels
+    reads, runs, levels = sizes.tables[:3]
+    state_bytes = sum(part.itemsize for part in statistic.parts)
+    staged_length = sizes.staged[0] * (levels.length // 2 + 1)
+    states = States(statistic, stage.claim(0), staged_length)
+    results = States(statistic, stage.claim(0) + staged_length * state_bytes, sizes.results[0])
+    watch = statistic.start_watch(code, lanes.width)
+
+    def put(cells: Cells) -> None:
+        z, y, start = cells.place
+        far = 2**32 * channels  # an element of the padding has a negative offset
+        column = cells_at(code.integer(-(2**32)), start + far, channels, lanes.width, statistic.long_positions)
+        positions = column * sizes.positions[2] + (z * sizes.positions[0] + y * sizes.positions[1])
+        watch.see_cells([cells.counted.select(cells.values, statistic.padding)])
+        states.store(cells.offset, statistic.only(cells.counted, statistic.lift(cells.values, positions)))
+
+    def build_levels(row: Value) -> None:
+        with each_entry(levels, 2) as (below, distance):
+            first = row + below
+            with code.loop(first, first + stage.lengths[2] * channels - distance, lanes.width) as at:
+                merged = statistic.merge(states.load(at, lanes.width), states.load(at + distance, lanes.width))
+                states.store(at + sizes.staged[0], merged)
+
+    stage.fill(lanes.width, put, build_levels)
+    with (
+        code.loop(0, stage.outputs[0]) as z,
+        code.loop(0, stage.outputs[2] * channels, variant.vectors * lanes.elements) as first,
+    ):
+        offsets = [first + vector * lanes.elements for vector in range(variant.vectors)]
+        with code.loop(0, stage.outputs[1]) as y:  # down the rows, so that most reads were just made
+            code.return_if_stopped()
+            corners = [stage.windows_row(z, y) + offset * (lanes.stride or sizes.axes[2].stride) for offset in offsets]
+            totals = [Variables(statistic.empty(code, lanes.spanned)) for _ in offsets]
+            with each_entry(reads) as (read,):
+                for total, corner in zip(totals, corners, strict=True):
+                    total.values = statistic.merge(total.values, states.load(corner + read, lanes.spanned))
+            for total, offset in zip(totals, offsets, strict=True):
+                results.store(stage.results_row(z, y) + offset, list(map(lanes.picked, total.values)))
+
+    def finish(offset: Value, outputs: list[Value], mask: Value) -> list[Value]:
+        watch.see_result(state := results.load(offset, lanes.width), mask)
+        windows = _FootprintWindows(sizes.axes, outputs, False, sizes.parameters, runs=runs, taps=sizes.taps)
+        return statistic.finish(state, windows)
+
+    stage.write(lanes.width, finish)
+    return watch.has_doubts()
+
+
+def write_runs_kernel(variant: RunsVariant, code: Code, numbers: Value, *arguments: Value) -> None:
+    with each_unit(variant.stage, code, numbers, arguments) as stage:
+        has_doubts = _pool(variant, variant.statistic, stage)
+        if variant.statistic.takes_a_shortcut:
+            with code.when(has_doubts, likely=False):
+                _pool(variant, variant.statistic.careful, stage)
+
+
+def _runs_of(footprint: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Each one's slice, row, first column and end."""
+    edges = np.argwhere(np.diff(footprint, prepend=False, append=False))
+    return np.column_stack([edges[::2], edges[1::2, 2]])
+
+
+def _reads_of(runs: NDArray[np.int64], top_level: int, may_repeat: bool) -> NDArray[np.int64]:
+    """Each one's level, and the tap at which it starts."""
+    reads, runs = [], runs.copy()
+    for level in range(top_level, -1, -1):
+        lengths, size = runs[:, 3] - runs[:, 2], 1 << level
+        counts = np.where(lengths < size, 0, -(-lengths // size) if may_repeat else lengths // size)
+        z, y, first, end = runs.repeat(counts, 0).T
+        steps = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        reads.append(np.column_stack([np.full_like(z, level), z, y, np.minimum(first + steps * size, end - size)]))
+        runs[:, 2] += counts * size
+    return np.concatenate(reads)
+
+
+def runs(problem: Problem, specialise: bool) -> Schedule | None:
+    statistic = statistic_of(problem)
+    if not (specialise and isinstance(statistic, Statistic) and can_stage(problem)):
+        return None
+    if problem.footprint is None and not (problem.padding_mode and problem.taps_per_window <= MOST_BOX_ROWS**2):
+        return None
+    if problem.padding_mode and statistic.with_indices:  # which would count the padding
+        return None
+    layout = Layout(problem, statistic.dtype, joins_channels=True)
+    found = _runs_of(layout.footprint())
+    longest = int((found[:, 3] - found[:, 2]).max())
+    # A level costs about as much as four reads. The lowest are passed over, as they would list too many.
+    tried = range(longest.bit_length())[-3:]
+    top_level, reads = min(
+        ((level, _reads_of(found, level, statistic.may_repeat)) for level in tried),
+        key=lambda way: 4 * way[0] + len(way[1]),
+    )
+    long_positions = math.prod(axis.size + axis.before + axis.overhang for axis in problem.axes) >= MOST_SHORT_POSITIONS
+    statistic = replace(
+        statistic,
+        long_positions=long_positions,
+        long_chains=not statistic.picks_a_cell and top_level + len(reads) > MOST_SHORT_CHAIN,
+    )
+    lanes = layout.lanes(lanes_for(statistic))
+    vectors = (
+        max(1, 4 // statistic.registers(lanes.spanned)) if layout.axes[2].out * layout.channels > 2 * lanes.width else 1
+    )
+    state_bytes, widest_bytes = (sum(part.itemsize for part in each.parts) for each in (statistic, statistic.careful))
+    layout.cut(
+        BUDGET_BYTES // state_bytes // (top_level + 2),
+        lanes.width,
+        row_overhead=8 * lanes.width,
+        columns_at_once=max(1, vectors * lanes.elements // layout.channels),
+    )
+    staged, results = layout.sizes.staged[0], layout.sizes.results[0]
+    levels = np.array(
+        [(level * staged, (1 << level) * layout.axes[2].dilation * layout.channels) for level in range(top_level)]
+    )
+    merge = statistic.merge_instructions(lanes.width) + 2 * statistic.registers(lanes.width)
+    instructions = layout.staged_elements / lanes.width * top_level * 2 * merge
+    instructions += (
+        problem.outputs["output"].size
+        / lanes.elements
+        * ((len(reads) + 2) * merge * max(1, lanes.stride) + statistic.finish_instructions(lanes.width))
+    )
+    blueprint = Blueprint(write_runs_kernel, RunsVariant(layout.variant, statistic, lanes, vectors))
+    tables = [reads[:, 0] * staged + layout.offsets(reads[:, 1:]), found, levels]
+    return layout.schedule(
+        blueprint, lanes.width, (staged * (top_level + 1) + results) * widest_bytes, instructions, tables
+    )

@@ -1,0 +1,27 @@
+"""A statistic's states in memory."""
+
+from ..jit.code import Operand, Value
+from ..jit.elements import Element
+from ..jit.machine import machine
+from ..statistics.base import State, Statistic
+
+
+def lanes_for(statistic: Statistic) -> int:
+    return machine().vector_bytes // min(4, statistic.lane_bytes)
+
+
+class States:
+    """An array of states, with one array for each of their parts, end to end."""
+
+    def __init__(self, statistic: Statistic, address: Value, length: Value) -> None:
+        self.statistic, self.parts = statistic, []
+        for dtype in statistic.parts:
+            self.parts.append((Element(address.code, dtype), address))
+            address += length * dtype.itemsize
+
+    def load(self, at: Operand, lanes: int) -> State:
+        return [part.code.load(start + at * part.size, part.stored, lanes) for part, start in self.parts]
+
+    def store(self, at: Operand, state: State) -> None:
+        for (part, start), value in zip(self.parts, self.statistic.kept(state), strict=True):
+            part.code.store(start + at * part.size, value)
