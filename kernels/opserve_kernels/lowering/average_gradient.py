@@ -15,19 +15,16 @@ from opserve_core.tensors import dense_volume, is_channels_last
 
 
 class GradientAsPooling(NamedTuple):
-    pooling: Problem  # over volumes
+    pooling: Problem  # over volumes. Its output may be wider than the result, and is then still to be rounded
     reads_shares: bool  # the divisors differ, so its input is a copy of the gradient, already divided
-    writes_copy: bool  # its output is wider than the result, and is still to be rounded
 
 
 def gradient_as_pooling(problem: Problem) -> GradientAsPooling:
     source, target = problem.volume("grad_output"), problem.volume("grad_input")
-    fixed, wide = problem.divisor.fixed, sum_dtype(source.dtype)
-    reads_shares, writes_copy = not fixed, not fixed and wide != target.dtype
-    if reads_shares:
+    if reads_shares := not problem.divisor.fixed:
+        wide = sum_dtype(source.dtype)
         source = dense_volume(source.shape, wide, is_channels_last(source))
-    if writes_copy:
-        target = dense_volume(target.shape, wide, is_channels_last(target))
+        target = target if target.dtype == wide else dense_volume(target.shape, wide, is_channels_last(target))
     pooling = replace(
         problem,
         definition=AvgPool,
@@ -36,6 +33,6 @@ def gradient_as_pooling(problem: Problem) -> GradientAsPooling:
         inputs={"input": source},
         outputs={"output": target},
         axes=tuple(axis.transposed() for axis in problem.axes),
-        divisor=Divisor(fixed or 1),
+        divisor=Divisor(problem.divisor.fixed or 1),
     )
-    return GradientAsPooling(pooling, reads_shares, writes_copy)
+    return GradientAsPooling(pooling, reads_shares)

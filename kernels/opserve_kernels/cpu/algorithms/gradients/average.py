@@ -16,10 +16,11 @@ from ..schedule import Schedule
 
 
 def through_pooling(problem: Problem, choose: Callable[[Problem], Schedule | None]) -> Schedule | None:
-    pooling, reads_shares, writes_copy = gradient_as_pooling(problem)
+    pooling, reads_shares = gradient_as_pooling(problem)
     if not (sums := choose(pooling)):
         return None
     shares, wide = pooling.inputs["input"], pooling.outputs["output"]
+    writes_copy = wide.dtype != problem.outputs["grad_input"].dtype
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
         gradient, result = (problem.data_format.view(tensors[name]) for name in ("grad_output", "grad_input"))

@@ -7,7 +7,7 @@ forward convolution, at stride 1, of the output's gradient with those taps rever
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from opserve_core.dtypes import sum_dtype
 from opserve_core.operators.depthwise_conv import DepthwiseConvBackward
 from opserve_core.problem import Problem
 from opserve_core.tensors import Array, TensorSpec, as_volume, dense_volume, is_channels_last
-from opserve_core.windows import Axis, taps_per_window, unpadded
+from opserve_core.windows import Axis, output_sizes, taps_per_window, unpadded
 from opserve_kernels.lowering.unpadding import add_padding_back
 from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 from opserve_kernels.runtime.buffers import BufferPool
@@ -45,6 +45,13 @@ class _Phase(NamedTuple):
     axis: Axis
 
 
+class _PhasePass(NamedTuple):
+    conv: WindowPass
+    packing: FilterPacking
+    last_tap: int  # in bytes, within a filter
+    first_cell: int  # in bytes, within a plane
+
+
 def _period(axis: Axis) -> int:
     """Taps this far apart are in the same phase."""
     return axis.stride // math.gcd(axis.stride, axis.dilation)
@@ -68,183 +75,141 @@ def _offset(cell: Sequence[int], volume: TensorSpec) -> int:
     return sum(at * stride for at, stride in zip(cell, volume.byte_strides[2:], strict=True))
 
 
-class _SpreadInputGradient:
-    def __init__(self, axes: tuple[Axis, ...], gradient: TensorSpec, result: TensorSpec) -> None:
-        self._sums = dense_volume(result.shape, sum_dtype(result.dtype), channels_last=False)
-        self._staged = self._sums != result
-        channels = result.shape[1]
-        self._sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, axes, gradient.byte_strides))
-        filter_rows = gradient.size * axes[0].kernel * axes[1].kernel
-        self.cost = nanoseconds(filter_rows * (8 * LOOP + axes[2].kernel), [result, gradient])
-        self.blueprints = [
-            Blueprint(write_spread_kernel, SpreadVariant(gradient.dtype, axes[2].dilation > 1), is_general=True)
-        ]
-        weight_bytes = gradient.shape[1] * taps_per_window(axes) * self._sums.dtype.itemsize
-        self.scratch_bytes = weight_bytes + (self._sums.nbytes if self._staged else 0)
-
-    def run(
-        self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
-    ) -> None:
-        sums = buffers.empty(self._sums) if self._staged else grad_input
-        weight = np.ascontiguousarray(weight, sums.dtype)
-        addresses = address_of(grad_output), address_of(weight), address_of(sums), 0
-        task = functools.partial(kernels[0], self._sizes.address, *addresses)
-        run_split(task, math.prod(sums.shape[:2]), self.cost)
-        if self._staged:
-            copy_in_blocks(grad_input, sums)
+def _stepped(volume: TensorSpec, steps: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a slice of each plane."""
+    return *volume.strides[:2], *(step * stride for step, stride in zip(steps, volume.strides[2:], strict=True))
 
 
-class _PhasedInputGradient:
-    def __init__(
-        self, axes: tuple[Axis, ...], source: TensorSpec, weight: TensorSpec, target: TensorSpec, specialise: bool
-    ) -> None:
-        self._weight = weight
-        self._axes, self._specialise = axes, specialise
-        self._multiplier = source.shape[1] // target.shape[1]
-        if self._multiplier > 1:
-            # Each copy's share is kept unrounded, then the shares are summed.
-            source, target = (
-                dense_volume(shape, sum_dtype(source.dtype), is_channels_last(source))
-                for shape in (source.shape, source.shape[:2] + target.shape[2:])
-            )
-        self._source, self._target = source, target
-        self._phases = list(itertools.product(*map(_phases, self._axes)))
-        self._covers_all = len(self._phases) == math.prod(min(axis.stride, axis.size) for axis in self._axes)
-        self.passes = [self._plan(phase) for phase in self._phases]
-        self._packings = list(map(self._plan_packing, self._phases, self.passes))
-        self.blueprints = [packing_blueprint(weight.dtype), *(conv.blueprint for conv in self.passes)]
-        self.cost = sum(conv.cost for conv in self.passes)
-        self.scratch_bytes = sum(packing.nbytes for packing in self._packings)
-        self.scratch_bytes += source.nbytes + target.nbytes if self._multiplier > 1 else 0
+def _wide(shape: Sequence[int], like: TensorSpec) -> TensorSpec:
+    return dense_volume(shape, sum_dtype(like.dtype), is_channels_last(like))
 
-    def _plan(self, phase: Sequence[_Phase]) -> WindowPass:
-        target = self._target
-        strides = [stride * axis.stride for stride, axis in zip(target.strides[2:], self._axes, strict=True)]
-        cells = as_volume(
-            (*target.shape[:2], *(p.axis.out for p in phase)), target.dtype, (*target.strides[:2], *strides)
-        )
-        return WindowPass([part.axis for part in phase], [self._source, cells], specialise=self._specialise)
 
-    def _plan_packing(self, phase: Sequence[_Phase], conv: WindowPass) -> FilterPacking:
-        weight = self._weight
-        strides = [-stride * _period(axis) for stride, axis in zip(weight.strides[2:], self._axes, strict=True)]
-        shape = (*weight.shape[:2], *(part.axis.kernel for part in phase))
-        return FilterPacking(conv, as_volume(shape, weight.dtype, (*weight.strides[:2], *strides)))
+def _staged(
+    inner: Schedule, sums: TensorSpec, finish: Callable[[Array, Array], None], widened: TensorSpec | None = None
+) -> Schedule:
+    """`inner` writes unrounded sums, for `finish(grad_input, sums)`. It may read a widened copy of the gradient."""
 
-    def run(
-        self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
-    ) -> None:
-        if self._multiplier == 1:
-            self._run_phases(kernels, grad_output, weight, grad_input)
-            return
-        source, shares = map(buffers.empty, (self._source, self._target))
-        copy_in_blocks(source, grad_output)
-        self._run_phases(kernels, source, weight, shares)
-        copies = np.moveaxis(shares.reshape(len(shares), -1, self._multiplier, *shares.shape[2:]), 2, -1)
-        for box in blocks(grad_input.shape, COPIED_CELLS // self._multiplier):
-            grad_input[box] = copies[box].sum(-1)
+    def run(kernels: Sequence[BoundKernel], volumes: Mapping[str, Array], buffers: BufferPool) -> None:
+        staged = {**volumes, "grad_input": buffers.empty(sums)}
+        if widened:
+            staged["grad_output"] = buffers.empty(widened)
+            copy_in_blocks(staged["grad_output"], volumes["grad_output"])
+        inner.run(kernels, staged, buffers)
+        finish(volumes["grad_input"], staged["grad_input"])
 
-    def _run_phases(self, kernels: Sequence[BoundKernel], source: Array, weight: Array, target: Array) -> None:
-        if not self._covers_all:
-            target[...] = 0
-        pack, tasks = kernels[0], []
-        for phase, conv, packing, kernel in zip(self._phases, self.passes, self._packings, kernels[1:], strict=True):
-            last_taps = address_of(weight) + _offset([part.last_tap for part in phase], self._weight)
-            memory, filters, are_finite = packing.run(pack, last_taps, NO_BIAS)
+    return inner._replace(run=run, scratch_bytes=inner.scratch_bytes + sums.nbytes + (widened.nbytes if widened else 0))
+
+
+def _by_spreading(axes: tuple[Axis, ...], gradient: TensorSpec, result: TensorSpec) -> Schedule:
+    sums = dense_volume(result.shape, sum_dtype(result.dtype), channels_last=False)
+    batch, channels = result.shape[:2]
+    sizes = Packed(SpreadSizes(channels, gradient.shape[1] // channels, axes, gradient.byte_strides))
+    filter_rows = gradient.size * axes[0].kernel * axes[1].kernel
+    cost = nanoseconds(filter_rows * (8 * LOOP + axes[2].kernel), [result, gradient])
+
+    def run(kernels: Sequence[BoundKernel], volumes: Mapping[str, Array], buffers: BufferPool) -> None:
+        weight = np.ascontiguousarray(volumes["weight"], sums.dtype)
+        addresses = address_of(volumes["grad_output"]), address_of(weight), address_of(volumes["grad_input"])
+        run_split(functools.partial(kernels[0], sizes.address, *addresses, 0), batch * channels, cost)
+
+    blueprint = Blueprint(write_spread_kernel, SpreadVariant(gradient.dtype, axes[2].dilation > 1), is_general=True)
+    spreading = Schedule([blueprint], run, cost, gradient.shape[1] * taps_per_window(axes) * sums.dtype.itemsize)
+    return spreading if sums == result else _staged(spreading, sums, copy_in_blocks)
+
+
+def _by_phases(
+    axes: tuple[Axis, ...], gradient: TensorSpec, weight: TensorSpec, result: TensorSpec, specialise: bool
+) -> Schedule:
+    """The result has a channel for each filter."""
+    cell_strides = _stepped(result, [axis.stride for axis in axes])
+    tap_strides = _stepped(weight, [-_period(axis) for axis in axes])
+    passes = []
+    for phase in itertools.product(*map(_phases, axes)):
+        firsts, last_taps, windows = zip(*phase, strict=True)
+        cells = as_volume((*result.shape[:2], *output_sizes(windows)), result.dtype, cell_strides)
+        taps = as_volume((*weight.shape[:2], *(axis.kernel for axis in windows)), weight.dtype, tap_strides)
+        conv = WindowPass(windows, [gradient, cells], specialise=specialise)
+        passes.append(_PhasePass(conv, FilterPacking(conv, taps), _offset(last_taps, weight), _offset(firsts, result)))
+    covers_all = len(passes) == math.prod(min(axis.stride, axis.size) for axis in axes)
+    pieces, cost = math.ceil(result.nbytes / PIECE_BYTES), sum(phase.conv.cost for phase in passes)
+
+    def run(kernels: Sequence[BoundKernel], volumes: Mapping[str, Array], buffers: BufferPool) -> None:
+        if not covers_all:
+            volumes["grad_input"][...] = 0
+        source, weights, target = map(address_of, (volumes["grad_output"], volumes["weight"], volumes["grad_input"]))
+        tasks = []
+        for (conv, packing, last_tap, first_cell), kernel in zip(passes, kernels[1:], strict=True):
+            held, filters, are_finite = packing.run(kernels[0], weights + last_tap, NO_BIAS)
             numbers = conv.numbers(PaddingRule.EITHER if are_finite else PaddingRule.ADDS_NOTHING)
-            cells = address_of(target) + _offset([part.first for part in phase], self._target)
-            tasks.append(
-                (functools.partial(kernel, numbers, address_of(source), filters, cells, 0), conv.units, memory)
-            )
-        pieces = math.ceil(self._target.nbytes / PIECE_BYTES)
+            task = functools.partial(kernel, numbers, source, filters, target + first_cell, 0)
+            tasks.append((task, conv.units, held))
 
         def run_pieces(start: int, stop: int) -> None:
             for at, (task, units, _) in itertools.product(range(start, stop), tasks):
                 task(units * at // pieces, units * (at + 1) // pieces)
 
-        run_split(run_pieces, pieces, self.cost)
+        run_split(run_pieces, pieces, cost)
+
+    blueprints = [packing_blueprint(weight.dtype), *(phase.conv.blueprint for phase in passes)]
+    return Schedule(blueprints, run, cost, sum(phase.packing.nbytes for phase in passes))
 
 
-def _plan_input_gradient(
+def _sum_shares(grad_input: Array, shares: Array) -> None:
+    """Each of a channel's filters has made its own share."""
+    by_channel = np.moveaxis(shares.reshape(*grad_input.shape[:2], -1, *shares.shape[2:]), 2, -1)
+    for box in blocks(grad_input.shape, COPIED_CELLS // by_channel.shape[-1]):
+        grad_input[box] = by_channel[box].sum(-1)
+
+
+def _input_gradient(
     axes: tuple[Axis, ...], gradient: TensorSpec, weight: TensorSpec, result: TensorSpec, specialise: bool
-) -> _PhasedInputGradient | _SpreadInputGradient:
-    if math.prod(min(axis.kernel, _period(axis)) for axis in axes) <= MAX_PHASES:
-        return _PhasedInputGradient(axes, gradient, weight, result, specialise)
-    return _SpreadInputGradient(axes, gradient, result)
+) -> Schedule:
+    if math.prod(min(axis.kernel, _period(axis)) for axis in axes) > MAX_PHASES:
+        return _by_spreading(axes, gradient, result)
+    if gradient.shape[1] == result.shape[1]:
+        return _by_phases(axes, gradient, weight, result, specialise)
+    widened, shares = _wide(gradient.shape, gradient), _wide(gradient.shape[:2] + result.shape[2:], gradient)
+    return _staged(_by_phases(axes, widened, weight, shares, specialise), shares, _sum_shares, widened)
 
 
-class _PaddedInputGradient:
-    """Where the padding holds copies: the padded input's gradient, not rounded, and then each copy's added back."""
+def _input_gradient_with_padding(problem: Problem, specialise: bool) -> Schedule:
+    """Where the padding holds copies, it is the padded input's gradient, with each copy's added back."""
+    gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
+    if not problem.padding_mode:
+        return _input_gradient(problem.axes, gradient, weight, result, specialise)
+    axes = unpadded(problem.axes)
+    padded = _wide((*result.shape[:2], *(axis.size for axis in axes)), gradient)
+    widened = _wide(gradient.shape, gradient) if gradient.dtype != padded.dtype else None
 
-    def __init__(self, problem: Problem, specialise: bool) -> None:
-        self._axes, self._mode = problem.axes, problem.padding_mode
-        gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
-        axes, dtype, channels_last = unpadded(problem.axes), sum_dtype(result.dtype), is_channels_last(gradient)
-        self._padded = dense_volume((*result.shape[:2], *(axis.size for axis in axes)), dtype, channels_last)
-        self._widened = dense_volume(gradient.shape, dtype, channels_last) if gradient.dtype != dtype else None
-        self._inner = _plan_input_gradient(axes, self._widened or gradient, weight, self._padded, specialise)
-        self.blueprints, self.cost = self._inner.blueprints, self._inner.cost
-        held_bytes = sum(spec.nbytes for spec in (self._padded, self._widened) if spec)
-        self.scratch_bytes = self._inner.scratch_bytes + held_bytes
+    def unpad(grad_input: Array, sums: Array) -> None:
+        add_padding_back(sums, problem.axes, problem.padding_mode, grad_input)
 
-    def run(
-        self, kernels: Sequence[BoundKernel], grad_output: Array, weight: Array, grad_input: Array, buffers: BufferPool
-    ) -> None:
-        padded = buffers.empty(self._padded)
-        if self._widened:
-            copy_in_blocks(widened := buffers.empty(self._widened), grad_output)
-            grad_output = widened
-        self._inner.run(kernels, grad_output, weight, padded, buffers)
-        add_padding_back(padded, self._axes, self._mode, grad_input)
-
-
-class _WeightGradient:
-    """The units are cut into parts that each have their own totals. The cuts do not depend on the threads."""
-
-    def __init__(self, problem: Problem, specialise: bool) -> None:
-        tensors = problem.volume("input"), problem.volume("grad_output")
-        self.sums = WindowPass(
-            problem.axes,
-            tensors,
-            specialise=specialise,
-            padding_mode=problem.padding_mode,
-            for_weight_gradient=True,
-        )
-        totals_bytes = self.sums.filter_bytes
-        worthwhile = int(self.sums.cost / BYTE_NANOSECONDS) // max(4 * PIECE_BYTES, 64 * totals_bytes)
-        self._parts = max(1, min(MAX_PARTS, self.sums.units, worthwhile))
-        self.scratch_bytes = (self._parts + 3) * totals_bytes
-
-    def run(self, kernel: BoundKernel, input: Array, grad_output: Array) -> tuple[Array, Array]:
-        units, parts = self.sums.units, self._parts
-        totals = np.zeros((parts, *self.sums.filter_shape))
-
-        def run_parts(start: int, stop: int) -> None:
-            for part in range(start, stop):
-                addresses = address_of(input), address_of(totals[part]), address_of(grad_output), 0
-                kernel(self.sums.numbers(), *addresses, units * part // parts, units * (part + 1) // parts)
-
-        run_split(run_parts, parts, self.sums.cost)
-        return self.sums.unpack(totals.sum(0))
+    return _staged(_input_gradient(axes, widened or gradient, weight, padded, specialise), padded, unpad, widened)
 
 
 def conv_backward(problem: Problem, specialise: bool) -> Schedule | None:
     if problem.definition is not DepthwiseConvBackward:
         return None
-    gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
-    inputs = (
-        _PaddedInputGradient(problem, specialise)
-        if problem.padding_mode
-        else _plan_input_gradient(problem.axes, gradient, weight, result, specialise)
-    )
-    weights = _WeightGradient(problem, specialise)
+    inputs = _input_gradient_with_padding(problem, specialise)
+    specs, mode = [problem.volume("input"), problem.volume("grad_output")], problem.padding_mode
+    weights = WindowPass(problem.axes, specs, specialise=specialise, padding_mode=mode, for_weight_gradient=True)
+    # Its units are cut into parts that each have their own totals. The cuts do not depend on the threads.
+    worthwhile = int(weights.cost / BYTE_NANOSECONDS) // max(4 * PIECE_BYTES, 64 * weights.filter_bytes)
+    units, parts = weights.units, max(1, min(MAX_PARTS, weights.units, worthwhile))
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
-        volumes = problem.volumes(tensors)
-        with np.errstate(all="ignore"):
-            gradients = weights.run(kernels[0], volumes["input"], volumes["grad_output"])
-            volumes["grad_weight"][...], volumes["grad_bias"][...] = gradients
-            inputs.run(kernels[1:], volumes["grad_output"], volumes["weight"], volumes["grad_input"], buffers)
+        volumes, totals = problem.volumes(tensors), np.zeros((parts, *weights.filter_shape))
 
-    blueprints = [weights.sums.blueprint._replace(writer=write_weight_gradient), *inputs.blueprints]
-    return Schedule(blueprints, run, inputs.cost + weights.sums.cost, inputs.scratch_bytes + weights.scratch_bytes)
+        def sum_parts(start: int, stop: int) -> None:
+            for part in range(start, stop):
+                addresses = address_of(volumes["input"]), address_of(totals[part]), address_of(volumes["grad_output"])
+                kernels[0](weights.numbers(), *addresses, 0, units * part // parts, units * (part + 1) // parts)
+
+        with np.errstate(all="ignore"):
+            run_split(sum_parts, parts, weights.cost)
+            volumes["grad_weight"][...], volumes["grad_bias"][...] = weights.unpack(totals.sum(0))
+            inputs.run(kernels[1:], volumes, buffers)
+
+    blueprints = [weights.blueprint._replace(writer=write_weight_gradient), *inputs.blueprints]
+    scratch_bytes = inputs.scratch_bytes + (parts + 3) * weights.filter_bytes
+    return Schedule(blueprints, run, inputs.cost + weights.cost, scratch_bytes)
