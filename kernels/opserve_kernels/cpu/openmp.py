@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from opserve_kernels.runtime.threads import Task, taking_pieces
 
-from .jit.compiler import compile_function
-from .jit.pieces import Order, write_piece_taker
+from .jit.code import I64, Code, Value
+from .jit.compiler import KERNEL_ARGUMENTS, compile_function
 
 LEAST_COST_OF_A_KERNEL = 6_000  # in nanoseconds, for each thread
 LEAST_COST_OF_PYTHON = 25_000  # each thread must first get the GIL
@@ -21,12 +21,36 @@ _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
+class _Order(ctypes.Structure):
+    _fields_ = (
+        ("next_unit", ctypes.c_int64),
+        ("piece_length", ctypes.c_int64),
+        ("units", ctypes.c_int64),
+        ("kernel", ctypes.c_int64),
+        ("arguments", ctypes.c_int64 * (KERNEL_ARGUMENTS - 2)),  # all but `start` and `stop`
+    )
+
+
+def _write_piece_taker(code: Code, order: Value) -> None:
+    """What each thread runs, with no Python.
+
+    while (start := the next unit, which it moves on by a piece) < units:
+        kernel(*arguments, start, min(start + piece, units))
+    """
+    piece_length, units, kernel, *arguments = (code.load(order + at) for at in range(8, ctypes.sizeof(_Order), 8))
+    next_unit = order.cast("inttoptr", I64.as_pointer())
+    with code.loop(0, units, piece_length):  # one thread may have to take every piece
+        start = code.emit("atomic_rmw", "add", next_unit, piece_length, "monotonic")
+        with code.when(start < units):
+            code.call_address(kernel, *arguments, start, (start + piece_length).min(units))
+
+
 class OpenMpTeam:
     def __init__(self, library_path: str, count_threads: Callable[[], int]) -> None:
         """Of a library that is already loaded. Raises `AttributeError` if it has no OpenMP."""
         self._parallel = _Parallel(("GOMP_parallel", ctypes.CDLL(library_path)))
         self._count_threads = count_threads
-        self._piece_taker, self._keeps_it_in_memory = compile_function(write_piece_taker, argument_count=1)
+        self._piece_taker, self._keeps_it_in_memory = compile_function(_write_piece_taker, argument_count=1)
 
     def run(self, task: Task, units: int, cost: float, most_threads: int) -> None:
         is_kernel = isinstance(task, functools.partial)
@@ -37,7 +61,7 @@ class OpenMpTeam:
         elif isinstance(task, functools.partial):
             kernel = ctypes.c_void_p.from_buffer(task.func).value  # type: ignore[arg-type]
             # Equal shares, as the library's own calls have, so that a thread finds its input in its own cache.
-            order = Order(0, -(-units // threads), units, kernel, task.args)
+            order = _Order(0, -(-units // threads), units, kernel, task.args)
             self._parallel(self._piece_taker, ctypes.addressof(order), threads, 0)
         else:
             self._run_python(taking_pieces(task, units, threads), threads)
