@@ -174,9 +174,7 @@ def write_indexed_kernel(variant: IndexedVariant, code: Code, numbers: Value, *a
     sizes = unpack(code, numbers, IndexedSizes())
     writer = _Writer(variant, code, sizes, tensors)
     batch, channels = sizes.shape[:2]
-    with code.odometer(start, stop, [batch, (channels + sizes.unit_channels - 1) // sizes.unit_channels]) as (
-        image,
-        group,
-    ):
+    groups = (channels + sizes.unit_channels - 1) // sizes.unit_channels
+    with code.odometer(start, stop, [batch, groups]) as (image, group):
         writer.unit(image, piece(group, sizes.unit_channels, channels))
     return writer.failed.value

@@ -8,14 +8,7 @@ import numpy as np
 
 from opserve_core.dtypes import bits_dtype
 from opserve_core.problem import Problem
-from opserve_core.tensors import (
-    Array,
-    TensorSpec,
-    dense_strides,
-    dense_volume,
-    is_channels_last,
-    live_strides,
-)
+from opserve_core.tensors import Array, TensorSpec, dense_strides, dense_volume, is_channels_last, live_strides
 from opserve_kernels.reference.index_check import refuse_indices
 from opserve_kernels.runtime.blocks import copy_in_blocks
 from opserve_kernels.runtime.buffers import CACHE_LINE, BufferPool
@@ -81,9 +74,7 @@ def indexed(problem: Problem, specialise: bool) -> Schedule | None:
     cost = nanoseconds(INSTRUCTIONS_A_CELL * cells.size, [cells, indices, planes])
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
-        target = tensors[planes_name]
-        if staged:
-            target = buffers.empty(dense)
+        target = buffers.empty(dense) if staged else tensors[planes_name]
         cells_at, indices_at, planes_at = map(address_of, (tensors[cells_name], tensors["indices"], target))
         numbers, units = choices[batch < get_num_threads()]
 

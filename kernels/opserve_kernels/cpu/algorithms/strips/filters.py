@@ -68,7 +68,6 @@ class FilterPacking:
 
     def __init__(self, conv: WindowPass, weight: TensorSpec, bias_stride: int = 0) -> None:
         """`weight` is over `(M, 1, D, H, W)`."""
-        self.blueprint = packing_blueprint(weight.dtype)
         self.nbytes = conv.filter_bytes + CACHE_LINE
         self._blocks, multiplier, _, lanes = conv.filter_shape
         filter_stride, _, *strides = weight.byte_strides

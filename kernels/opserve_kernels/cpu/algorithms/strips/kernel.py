@@ -60,18 +60,17 @@ def _reduction(strip: Strip) -> Reduction:
 
 
 def _general_strip(strip: Strip) -> None:
-    walk = strip.walk
-    if walk.variant.is_uneven:
+    code, variant = strip.walk.code, strip.walk.variant
+    if variant.is_uneven:
         reduce_unevenly(strip, _reduction(strip))
-        return
-    if walk.variant.sums_at_once == 1:
+    elif variant.sums_at_once == 1:
         reduce_generally(strip, _reduction(strip))
-        return
-    with walk.code.either(strip.padding_rule_is(PaddingRule.ADDS_NOTHING), likely=False) as (masked, plain):
-        with masked:
-            reduce_generally(strip, _reduction(strip))
-        with plain:
-            convolve_tall(strip)
+    else:
+        with code.either(strip.padding_rule_is(PaddingRule.ADDS_NOTHING), likely=False) as (masked, plain):
+            with masked:
+                reduce_generally(strip, _reduction(strip))
+            with plain:
+                convolve_tall(strip)
 
 
 def _tiled_strip(strip: Strip, blank: Value, offsets: tuple[Value, Value]) -> None:

@@ -16,7 +16,7 @@ from ...statistics import statistic_over_boxes
 from ...statistics.base import Statistic
 from ...windows import Parameters
 from ..schedule import Schedule
-from .filters import NO_BIAS, FilterPacking
+from .filters import NO_BIAS, FilterPacking, packing_blueprint
 from .variants import PaddingRule
 from .window_pass import WindowPass
 
@@ -65,7 +65,7 @@ def _convolution(problem: Problem, specialise: bool, may_tile: bool) -> Schedule
         run_split(partial(kernels[0], numbers, source, filters, target, bias), conv.units, conv.cost)
 
     if packing:
-        return Schedule([conv.blueprint, packing.blueprint], run, conv.cost, packing.nbytes)
+        return Schedule([conv.blueprint, packing_blueprint(weight.dtype)], run, conv.cost, packing.nbytes)
     return Schedule([conv.blueprint], run, conv.cost)
 
 

@@ -15,8 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from opserve_core.dtypes import Dtype
 from opserve_core.padding_modes import PaddingMode
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
@@ -27,17 +26,16 @@ from .streaming import Stream
 from .variants import PaddingRule, WindowSizes, WindowVariant
 
 
-@dataclass
 class Output:
     """The target or the indices."""
 
-    element: Element
-    base: Value
-    strides: Sequence[Value]
-    spacing: int
-    pitch: Value
-    prefetch_bytes: Value
-    stream: Stream | None
+    def __init__(
+        self, walk: "Walk", base: Value, dtype: Dtype, strides: Sequence[Value], spacing: int, prefetch_bytes: Value
+    ) -> None:
+        self.base, self.strides, self.spacing, self.prefetch_bytes = base, strides, spacing, prefetch_bytes
+        self.element = Element(walk.code, dtype)
+        self.pitch = strides[1] * walk.sizes.multiplier if walk.variant.across_channels else strides[4]
+        self.stream = Stream(walk.code) if walk.variant.can_stream else None
 
     def address(self, cell: Sequence[Value]) -> Value:
         return address_at(self.base, self.strides, cell)
@@ -68,22 +66,10 @@ class Walk:
         self.strip_channels, self.strip_columns = (self.lanes, 1) if variant.across_channels else (1, self.lanes)
         self.source_pitch = sizes.source[1] if variant.across_channels else sizes.source[4] * sizes.axes[2].stride
         self.cursor = Variable(self.source)  # of a tile with `contiguous_units`'s prefetches
-        self.outputs = [
-            self._output(target, variant.dtype, sizes.target, variant.spacings.target, sizes.prefetch_bytes[1])
-        ]
+        spacings, ahead = variant.spacings, sizes.prefetch_bytes
+        self.outputs = [Output(self, target, variant.dtype, sizes.target, spacings.target, ahead[1])]
         if variant.index_dtype:
-            self.outputs.append(
-                self._output(
-                    indices, variant.index_dtype, sizes.indices, variant.spacings.indices, sizes.prefetch_bytes[2]
-                )
-            )
-
-    def _output(
-        self, base: Value, dtype: np.dtype[Any], strides: Sequence[Value], spacing: int, prefetch_bytes: Value
-    ) -> Output:
-        pitch = strides[1] * self.sizes.multiplier if self.variant.across_channels else strides[4]
-        stream = Stream(self.code) if self.variant.can_stream else None
-        return Output(Element(self.code, dtype), base, strides, spacing, pitch, prefetch_bytes, stream)
+            self.outputs.append(Output(self, indices, variant.index_dtype, sizes.indices, spacings.indices, ahead[2]))
 
     @contextmanager
     def units(self, start: Value, stop: Value) -> Iterator[list[Value]]:
@@ -173,8 +159,7 @@ class Strip:
         across_channels = walk.variant.across_channels
         left = sizes.channels - self.channel if across_channels else self.columns.axis.out - self.columns.first
         self.live: Value = walk.lane < left.min(walk.lanes)
-        must_check = walk.variant.weights_in_place and walk.variant.needs_finite_weights
-        self._padding_rule: Value = self._checked_padding_rule() if must_check else sizes.padding_rule
+        self._padding_rule: Value = self._checked_padding_rule() if walk.variant.checks_weights else sizes.padding_rule
         # Of the first lane's window, in row and slice 0 of its plane.
         self.offset: Value = (
             self.image * sizes.source[0] + self.channel * sizes.source[1] + self.columns.start * sizes.source[4]
@@ -227,9 +212,8 @@ class Strip:
         # Interleaved channels have a block of filters for each channel that a strip can start with.
         channel = self.columns.first % variant.interleaved * walk.lanes if variant.interleaved > 1 else self.channel
         lanes = walk.lanes if variant.filter_lanes > 1 else 0
-        return walk.code.load(walk.filter_address(channel, self.copy, tap), walk.element.working, lanes).spread(
-            walk.lanes
-        )
+        address = walk.filter_address(channel, self.copy, tap)
+        return walk.code.load(address, walk.element.working, lanes).spread(walk.lanes)
 
     def bias(self) -> Value:
         walk = self.walk
@@ -239,7 +223,6 @@ class Strip:
         return walk.code.load(address, walk.element.working).spread(walk.lanes)
 
     def _checked_padding_rule(self) -> Value:
-        """For weights that nothing has looked at yet."""
         walk, code = self.walk, self.walk.code
         differences = Variable(walk.zeros())
         with code.loop(0, walk.taps, walk.lanes) as tap:

@@ -111,9 +111,8 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
         or (untiled.padding_mode and any(max(axis.before, axis.after) > axis.extent for axis in axes))
         or not adjoining
         or max(axis.extent for axis in axes) > 256
+        or (not untiled.across_channels and axes[2].stride > MAX_TILE_STRIDE)
     ):
-        return None
-    if not untiled.across_channels and axes[2].stride > MAX_TILE_STRIDE:
         return None
     depth, height, width = map(_compiled_in, axes)
     rows = max(height.kernel, height.carried_rows + 1) * depth.kernel

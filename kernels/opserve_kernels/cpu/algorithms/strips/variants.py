@@ -107,9 +107,9 @@ class WindowVariant:
         return self.lanes if self.across_channels or self.interleaved > 1 else 1
 
     @property
-    def needs_finite_weights(self) -> bool:
-        """For its fast code, which jumps over padding."""
-        return bool(self.tile and self.tile.skips_padding) or self.sums_at_once > 1
+    def checks_weights(self) -> bool:
+        """Its fast code jumps over padding, so needs finite weights, and no packing has looked at them."""
+        return self.weights_in_place and (bool(self.tile and self.tile.skips_padding) or self.sums_at_once > 1)
 
     @property
     def can_stream(self) -> bool:
