@@ -35,7 +35,7 @@ def _disc(kernel: tuple[int, ...]) -> Footprint:
 
 
 def _given(value: object, kernel: tuple[int, ...]) -> Footprint:
-    with reading("footprint", "is not an array of booleans"):
+    with reading("footprint", "must be an array of booleans, whose rows have one length"):
         cells = to_numpy(value, "footprint")
     if cells.dtype.kind not in "biuf" or not ((cells == 0) | (cells == 1)).all():
         raise _refusal(f'{shown(value)} must be "disc", or hold only booleans, or 0 and 1')

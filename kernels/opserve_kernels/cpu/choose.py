@@ -49,18 +49,7 @@ def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
     """The schedule of each algorithm that applies, by its name."""
     specs = [*problem.inputs.values(), *problem.outputs.values()]
     lacks_the_type = specs[0].dtype == np.float16 and not machine().converts_float16
-    if (
-        lacks_the_type
-        or (
-            problem.inputs.get("weight")
-            and (
-                specs[0].dtype.kind in "iu"
-                or problem.padding_mode.name == "SYMMETRIC"
-                or (problem.definition.is_gradient() and not problem.padding_mode.copies_once(problem.axes))
-            )
-        )
-        or max(spec.nbytes for spec in specs) > _MAX_BYTES
-    ):
+    if lacks_the_type or max(spec.nbytes for spec in specs) > _MAX_BYTES:
         return {}
     return {algorithm.__name__: found for algorithm in ALGORITHMS if (found := algorithm(problem, specialise))}
 

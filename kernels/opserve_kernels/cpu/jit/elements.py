@@ -132,6 +132,22 @@ class Element:
                 copy(end - count, count)
 
 
+class ConvolvedInteger(Element):
+    """It is float32 in registers, and is rounded to the nearest even and saturated on its way back. NaN becomes 0."""
+
+    def __init__(self, code: Code, dtype: np.dtype[Any]) -> None:
+        super().__init__(code, dtype)
+        self.working = F32
+
+    def widen(self, stored: Value) -> Value:
+        return self.extended(stored, I32).cast("sitofp", F32)
+
+    def narrow(self, working: Value, *, exact: bool = False) -> Value:
+        within = working.either_nan(working).select(0, working).max(self.lowest).min(self.highest)
+        # From 2^23 on a float32 has no fraction, so the addition rounds, and leaves the integer in the lowest bits.
+        return (within + 1.5 * 2**23).cast("bitcast", I32).resized(self.stored)
+
+
 def _spaced(vector: Value, spacing: int) -> Value:
     """The lanes `spacing` apart, with zeros between."""
     return vector.pick(vector.lanes if at % spacing else at // spacing for at in range(vector.lanes * spacing))

@@ -188,7 +188,7 @@ def _input_gradient_with_padding(problem: Problem, specialise: bool) -> Schedule
 
 
 def conv_backward(problem: Problem, specialise: bool) -> Schedule | None:
-    if problem.definition is not DepthwiseConvBackward:
+    if problem.definition is not DepthwiseConvBackward or not problem.padding_mode.copies_once(problem.axes):
         return None
     inputs = _input_gradient_with_padding(problem, specialise)
     specs, mode = [problem.volume("input"), problem.volume("grad_output")], problem.padding_mode

@@ -20,7 +20,7 @@ from opserve_core.padding_modes import PaddingMode
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
 from ...jit.code import BIT, I32, I64, Code, Operand, Value, Variable
-from ...jit.elements import Element
+from ...jit.elements import ConvolvedInteger, Element
 from ...windows import address_at, window_start
 from .streaming import Stream
 from .variants import PaddingRule, WindowSizes, WindowVariant
@@ -58,7 +58,8 @@ class Walk:
         self.code, self.variant, self.sizes = code, variant, sizes
         self.source, self.filters, target, indices = tensors
         self.bias = indices  # a convolution has no indices
-        self.element = Element(code, variant.dtype)
+        is_converted = variant.is_weighted and variant.dtype.kind in "iu"
+        self.element = (ConvolvedInteger if is_converted else Element)(code, variant.dtype)
         self.lanes = variant.lanes
         self.position_type = I64 if variant.long_positions else I32
         self.lane = code.vector(self.position_type, range(self.lanes))
@@ -107,10 +108,12 @@ class Walk:
         return position.within(axis.size)
 
     def copied_cell(self, size: Value, position: Value) -> Value:
-        """As `PaddingMode.copied_cell`. Spare rows and lanes, which lie past the padding, get some real cell."""
+        """As `PaddingMode.copied_cell`, if it `copies_once`. Spare rows and lanes get some real cell."""
         mode, last = self.variant.padding_mode, size - 1
         if mode is PaddingMode.REFLECT:
             position = position.max(0 - position).min(2 * last - position)
+        elif mode is PaddingMode.SYMMETRIC:
+            position = position.max(-1 - position).min(2 * last + 1 - position)
         elif mode is PaddingMode.CIRCULAR:
             position = (position < 0).select(position + size, (position > last).select(position - size, position))
         return position.min(last).max(0) if mode else position
