@@ -15,6 +15,7 @@ class Blueprint(NamedTuple):
     writer: Callable[..., Any]
     variant: Any
     is_general: bool = False  # it is one of the fixed few that take any window
+    is_tidy: bool = False
 
     def __repr__(self) -> str:
         return f"{self.writer.__name__}({self.variant!r})"

@@ -85,6 +85,8 @@ class Value:
     def spread(self, lanes: int) -> "Value":
         if self.lanes == lanes:
             return self
+        if self.lanes == 1:
+            return self.pick([0] * lanes)
         single = self.code.emit("insert_element", ir.Constant(ir.VectorType(self.scalar, 1), None), self, I32(0))
         return single.pick([0] * lanes)
 

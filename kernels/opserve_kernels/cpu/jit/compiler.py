@@ -44,6 +44,10 @@ _SOURCE_DIGEST = hashlib.sha256(
 class Variant(Protocol):
     """Its `repr` names its kernel on disk, so that must show all that `write` reads, and no address."""
 
+    @property
+    def is_tidy(self) -> bool:
+        """Whether it is long, straight code, in which LLVM's usual passes would take long to find nothing."""
+
     def write(self, code: Code, sizes: Value, /, *tensors_start_and_stop: Value) -> Value | None:
         """Emit the kernel, which may return whether it met a bad value."""
 
@@ -74,14 +78,26 @@ def _emit(write: Callable[..., Value | None], argument_count: int) -> str:
     return text
 
 
-def _object_code(text: str) -> bytes:
+def _few_passes() -> Any:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
+def _object_code(text: str, is_tidy: bool = False) -> bytes:
     target_machine = _target_machine()
     # Kernels come vectorised and unrolled. LLVM's own attempts only multiply the time to compile.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     # A context keeps every constant that it has seen, so each kernel has its own.
     with options, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        with llvm.create_pass_builder(target_machine, options) as builder, builder.getModulePassManager() as passes:
+        with (
+            llvm.create_pass_builder(target_machine, options) as builder,
+            _few_passes() if is_tidy else builder.getModulePassManager() as passes,
+        ):
             passes.run(module, builder)
             llvm.NewPassManager._dispose(passes)  # llvmlite 0.50 never reaches this, and leaks half a megabyte
             passes.detach()
@@ -118,5 +134,7 @@ def compile_kernel(variant: Variant) -> Kernel:
         return variant.write(code, *arguments)
 
     key = variant, _SOURCE_DIGEST, llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple(), machine()
-    address, free = _link(stored_or_compiled(key, lambda: _object_code(_emit(write, KERNEL_ARGUMENTS))))
+    address, free = _link(
+        stored_or_compiled(key, lambda: _object_code(_emit(write, KERNEL_ARGUMENTS), variant.is_tidy))
+    )
     return Kernel(_Function(address), free)

@@ -1,7 +1,9 @@
 """The lower middle of a window's counted cells, or NaN if one of them is."""
 
+from collections.abc import Sequence
+
 from ..jit.code import I8, Value, Variable
-from .ranked import Ranked, Sorted, Tally
+from .ranked import Ranked, Tally
 
 _BLOCK = 64
 
@@ -57,9 +59,10 @@ class Median(Ranked):
     def rank_among(self, count: Value) -> Value:
         return (count - 1) >> 1
 
-    def pick(self, window: Sorted) -> Value:
-        median, *higher = window.keys
-        for rank, key in enumerate(higher, start=1):
-            assert window.counted is not None
-            median = (window.counted > 2 * rank).select(key, median)
-        return window.lowest.equals(self.lowest_key).select(window.lowest, median) if self.is_real else median
+    def pick(self, ranked: Sequence[Value], counted: Value | None) -> Value:
+        median = lowest = ranked[0]
+        if counted is None:
+            return median
+        for rank in range(1, len(ranked)):
+            median = (counted > 2 * rank).select(ranked[rank], median)
+        return lowest.equals(self.lowest_key).select(lowest, median) if self.is_real else median

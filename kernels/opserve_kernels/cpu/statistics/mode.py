@@ -1,7 +1,9 @@
 """The commonest of a window's counted cells, and of equals the smallest."""
 
+from collections.abc import Sequence
+
 from ..jit.code import I32, I64, Value, Variable
-from .ranked import Ranked, Sorted, Tally
+from .ranked import Ranked, Tally
 
 _LANES = 8
 _LAST_NUMBER = 2**32 - 1
@@ -45,11 +47,11 @@ class _Histogram(Tally):
 class Mode(Ranked):
     tally = _Histogram
 
-    def pick(self, window: Sorted) -> Value:
-        mode = window.keys[0]
+    def pick(self, ranked: Sequence[Value], counted: Value | None) -> Value:
+        mode = ranked[0]
         run = longest = mode.code.constant(mode.scalar, 0, mode.lanes)
-        for rank, key in enumerate(window.keys[1:], start=1):
-            repeats = key.equals(window.keys[rank - 1])
-            run = (repeats if window.counted is None else repeats & (window.counted > rank)).select(run + 1, 0)
+        for rank, key in enumerate(ranked[1:], start=1):
+            repeats = key.equals(ranked[rank - 1])
+            run = (repeats if counted is None else repeats & (counted > rank)).select(run + 1, 0)
             mode, longest = (run > longest).select(key, mode), run.max(longest)
         return mode

@@ -6,7 +6,7 @@ Cells are sorted as keys: signed integers of their own size, in which -0.0 is be
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -14,14 +14,6 @@ from opserve_core.dtypes import FLOAT_DTYPES, Dtype
 from opserve_core.problem import Problem
 
 from ..jit.code import BIT, Value
-
-
-class Sorted(NamedTuple):
-    """Each lane's window. Cells that do not count come last."""
-
-    keys: Sequence[Value]  # those of the wanted ranks, in order
-    lowest: Value
-    counted: Value | None  # how many; None if every cell counts
 
 
 class Tally(ABC):
@@ -63,8 +55,8 @@ class Ranked(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def pick(self, window: Sorted) -> Value:
-        """The result's key."""
+    def pick(self, ranked: Sequence[Value], counted: Value | None) -> Value:
+        """One of the wanted ranks. They are keys, of which the first `counted` count; or else cells, which all do."""
 
     @property
     def is_real(self) -> bool:
@@ -98,12 +90,17 @@ class Ranked(ABC):
             return self._is_nan(bits)
         return (bits & self.highest_key).equals(0) if self.is_real and not magnitude else bits.equals(self.nodata)
 
-    def finish(self, key: Value, has_enough: Value | None = None) -> Value:
+    def needs_its_key(self, bits: Value) -> Value:
+        """Whether a cell is missing, or one that an ordinary comparison would misplace."""
+        is_odd = self._is_nan(bits) | bits.equals(self.lowest_key) if self.is_real else 0
+        return self.is_missing(bits) | is_odd
+
+    def finish(self, key: Value, has_enough: Value) -> Value:
         """The result as it is in memory."""
         bits = self._flipped(key)
         if self.is_real:
             bits = key.equals(self.lowest_key).select(_bits_of(np.nan, self.dtype), bits)
-        return bits if has_enough is None or self.nodata is None else has_enough.select(bits, self.nodata)
+        return bits if self.nodata is None else has_enough.select(bits, self.nodata)
 
 
 def _bits_of(number: float, dtype: Dtype) -> int:

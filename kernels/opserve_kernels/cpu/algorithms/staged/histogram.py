@@ -23,6 +23,7 @@ from ...statistics.ranked import Ranked
 from ..schedule import Blueprint, Schedule
 from .keys import Keys
 from .layout import Layout, can_stage
+from .results import ONE_LANE, Results
 from .stage import Stage, each_unit
 from .variants import StageVariant
 
@@ -60,6 +61,7 @@ class _Pooler:
     def __init__(self, variant: HistogramVariant, stage: Stage) -> None:
         self.code, self.variant, self.stage = stage.code, variant, stage
         self.keys, self.pitch = Keys(stage, variant.statistic, LANES, variant.has_gaps), stage.sizes.staged[2] + 1
+        self.results = Results(stage, ONE_LANE)
         self.nbytes = (BINS + 1) * self.pitch * BINS * variant.count_bytes
         self.columns = _Histograms(stage.claim(self.nbytes), variant.count_bytes)
         # Of one cell in each bin, and last of none.
@@ -95,7 +97,7 @@ class _Pooler:
                     total.value += self.columns.at(column)
         return total.value
 
-    def pool_row(self, results: Value) -> None:
+    def pool_row(self, z: Value, y: Value) -> None:
         code, stage, statistic, width = self.code, self.stage, self.variant.statistic, self.stage.sizes.axes[2]
         nowhere = 0 - width.kernel
         with code.loop(0, BINS) as group:
@@ -124,7 +126,7 @@ class _Pooler:
             self.fine.put(group, fine)
             code.store(self.fine_columns + 8 * group, left)
             key = (group << 4 | bin_of(rank - cells_before(group), fine)).resized(I8) ^ -128
-            self.keys.keep(results + x, statistic.finish(key, count >= stage.sizes.parameters.min_count))
+            self.results.keep([z, y, x], statistic.finish(key, count >= stage.sizes.parameters.min_count))
 
     def pool(self) -> None:
         code, stage, height = self.code, self.stage, self.stage.sizes.axes[1]
@@ -141,8 +143,7 @@ class _Pooler:
                         code.return_if_stopped()
                         self.change_columns(z, row, by)
                 top.value, bottom.value = first, first + height.kernel
-                self.pool_row(stage.results_row(z, y))
-        self.keys.write_results()
+                self.pool_row(z, y)
 
 
 def write_histogram_kernel(variant: HistogramVariant, code: Code, numbers: Value, *arguments: Value) -> None:
@@ -167,4 +168,4 @@ def histogram(problem: Problem, specialise: bool) -> Schedule | None:
     blueprint = Blueprint(
         write_histogram_kernel, HistogramVariant(layout.variant, statistic, count_bytes, layout.has_gaps)
     )
-    return layout.schedule(blueprint, LANES, 2 * sizes.staged[0] + sizes.results[0] + columns_bytes, instructions)
+    return layout.schedule(blueprint, LANES, 2 * sizes.staged[0] + columns_bytes, instructions)

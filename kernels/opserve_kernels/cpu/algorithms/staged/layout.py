@@ -20,9 +20,9 @@ from ...jit.elements import Spacings
 from ...jit.packing import Packed, address_of, aligned_address_of
 from ...statistics.base import MOST_SHORT_POSITIONS
 from ...windows import Parameters
-from ..costs import LOOP, access, nanoseconds
+from ..costs import access, nanoseconds
 from ..schedule import Blueprint, Schedule
-from .stage import Lanes
+from .results import Lanes
 from .variants import MOST_TABLES, StageSizes, StageVariant, Table
 
 FEW_CHANNELS = 8
@@ -31,7 +31,8 @@ MOST_STAGED = 1 << 27  # elements in a unit
 SPARE = 4 * CACHE_LINE * MOST_SHUFFLED_STRIDE  # elements, since whole vectors are read and written past a row's end
 # A unit outgrows its budget while it stages more than this many cells for each new one, along each axis that overlaps.
 MOST_REREADS = 1.6
-EDGE = 80  # instructions for a row's first or last vector
+ROW = 60  # instructions to find one
+PADDING = 15  # and for an element of padding
 
 
 def can_stage(problem: Problem) -> bool:
@@ -100,11 +101,16 @@ class Layout:
         return np.ones([axis.kernel for axis in self.axes], bool) if self._footprint is None else self._footprint
 
     @property
-    def has_gaps(self) -> bool:
-        """Whether some window has a cell that does not count."""
+    def has_bare_padding(self) -> bool:
+        """Whether some window reaches past the cells, and those that the padding holds."""
         if self._problem.padding_mode:
-            return bool(self._problem.missing) or any(axis.overhang > axis.after for axis in self.axes)
-        return bool(self._problem.missing) or any(axis.before or axis.overhang for axis in self.axes)
+            return any(axis.overhang > axis.after for axis in self.axes)
+        return any(axis.before or axis.overhang for axis in self.axes)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some window may have a tap that does not count."""
+        return self.has_bare_padding or bool(self._problem.missing)
 
     def lanes(self, count: int) -> Lanes:
         stride = self.axes[2].stride
@@ -175,12 +181,17 @@ class Layout:
         """`instructions` are the algorithm's own, beside those of the way in and out."""
         if self.sizes.staged[0] > MOST_STAGED:
             return None
+        width = self.axes[2]
+        padded = (width.before + width.overhang) * self.channels * self.sizes.unit[2] / width.out
         dtype, spacings, units = self.variant.dtype, self.variant.spacings, self.units
-        instructions += self.staged_rows * (LOOP + 2 * EDGE) + self.staged_elements / lanes * (
+        instructions += self.staged_rows * (ROW + PADDING * padded) + self.staged_elements / lanes * (
             6 + access(dtype, lanes, spacings.source)
         )
         instructions += self._tensors[1].size / lanes * (4 + access(dtype, lanes, spacings.target))
-        cost, scratch_bytes = nanoseconds(instructions, self._tensors), scratch_bytes + 16 * CACHE_LINE
+        cost, scratch_bytes = (
+            nanoseconds(instructions, self._tensors),
+            scratch_bytes + 32 * self.sizes.results[0] + 16 * CACHE_LINE,
+        )
         tables = [np.ascontiguousarray(table, np.int64) for table in tables]
         listed = [Table(address_of(table), table.size) for table in tables] + [Table()] * (MOST_TABLES - len(tables))
         sizes = Packed(replace(self.sizes, tables=tuple(listed)))

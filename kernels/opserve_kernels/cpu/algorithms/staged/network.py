@@ -1,13 +1,12 @@
 """Small windows, for a statistic that sorts. The window is compiled in, as a sorting network.
 
 for each vector of windows, a few rows at a time:
-    if all of their cells count: sort them together, sharing what they share
-    else: sort each alone, with the cells that do not count last
+    if all of their cells count, and are ordinary: sort them together, sharing what they share
+    else: sort each one's keys alone, with the cells that do not count last
 """
 
 import functools
 import math
-import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +14,21 @@ import numpy as np
 from opserve_core.dtypes import bits_dtype
 from opserve_core.problem import Problem
 
-from ...jit.code import Code, Value
+from ...jit.code import BIT, Code, Value, Variable
+from ...jit.elements import Element
 from ...jit.machine import machine
 from ...statistics import statistic_of
-from ...statistics.ranked import Ranked, Sorted
+from ...statistics.ranked import Ranked
 from ..schedule import Blueprint, Schedule
-from .keys import Keys
 from .layout import Layout, can_stage
+from .results import Lanes, Results
 from .sorting import Sorter, Tap
-from .stage import Lanes, Stage, each_unit
+from .stage import Cells, Stage, each_unit
 from .variants import StageVariant
 
 MOST_TAPS = 127  # a count must fit in a byte, and a larger network takes too long to compile
 MOST_TAPS_AT_ONCE = 330  # of the windows that are sorted together
+MOST_TAPS_TO_OPTIMISE = 16
 BUDGET_BYTES = 24 << 10
 
 
@@ -38,62 +39,108 @@ class NetworkVariant(NamedTuple):
     taps: tuple[Tap, ...]  # their columns count elements
     rows: int  # of windows, sorted together
     row_stride: int
-    has_gaps: bool
+    has_bare_padding: bool
 
 
-def _is_whole(stage: Stage, first: list[Value], end: list[Value]) -> Value:
-    """Whether these of the unit's windows lie on nothing but cells."""
-    is_whole = stage.sizes.taps >= stage.sizes.parameters.min_count
-    for axis, corner, count, start, stop in zip(stage.sizes.axes, stage.corner, stage.outputs, first, end, strict=True):
-        low, high = stage.cells_between(axis)
-        is_whole &= (corner + start * axis.stride >= low) & (
-            corner + (stop.min(count) - 1) * axis.stride + axis.extent <= high
+class _Pooler:
+    def __init__(self, variant: NetworkVariant, stage: Stage) -> None:
+        self.code, self.variant, self.stage, self.statistic, self.lanes = (
+            stage.code,
+            variant,
+            stage,
+            variant.statistic,
+            variant.lanes,
         )
-    result: Value = is_whole
-    return result
+        self.results, self._cells = Results(stage, self.lanes), stage.claim(0)
+        need_keys = Variable(self.code.constant(BIT, 0, self.lanes.width))
 
+        def put(cells: Cells) -> None:
+            need_keys.value |= (cells.counted & self.statistic.needs_its_key(cells.values)).spread(self.lanes.width)
+            self.code.store(self._cells + cells.offset * stage.element.size, cells.values)
 
-def _pool(variant: NetworkVariant, stage: Stage, keys: Keys, z: Value, y: Value, first: Value) -> None:
-    code, statistic, lanes, taps = stage.code, variant.statistic, variant.lanes, variant.taps
-    column = first * (lanes.stride or stage.sizes.axes[2].stride)
+        stage.fill(self.lanes.width, put)
+        self.is_ordinary = ~need_keys.value.any() & (stage.sizes.taps >= stage.sizes.parameters.min_count)
 
-    def sort(top: Value, rows: int, count: Value | None) -> None:
-        row_at = functools.cache(
-            lambda z_tap, y_tap: stage.windows_row(z, top) + column + stage.staged_row(z_tap, y_tap)
-        )
-        sorter = Sorter(lambda tap: lanes.picked(keys.at(row_at(*tap[:2]) + tap[2], lanes.spanned)))
+    def _column(self, offset: Value) -> Value:
+        """The staged element at which the window of a row's result starts."""
+        return offset * (self.lanes.stride or self.stage.sizes.axes[2].stride)
+
+    def _bits_at(self, place: list[Value], tap: Tap) -> Value:
+        (z, y, offset), (_, slice_step, row_step), element = place, self.stage.sizes.staged, self.stage.element
+        at = self.stage.windows_row(z, y) + self._column(offset) + (slice_step * tap[0] + row_step * tap[1]) + tap[2]
+        return self.lanes.picked(self.code.load(self._cells + at * element.size, element.stored, self.lanes.spanned))
+
+    def is_on_cells(self, place: list[Value]) -> Value:
+        """Whether the windows that are sorted together touch no padding that holds no cells."""
+        (z, y, offset), stage, lanes = place, self.stage, self.lanes
+        last_column = ((offset + lanes.elements - 1) // lanes.channels).min(stage.outputs[2] - 1)
+        ends = (z, z), (y, y + self.variant.rows - 1), (offset // lanes.channels, last_column)
+        is_on_cells = self.code.constant(BIT, 1)
+        for axis, corner, (first, last) in zip(stage.sizes.axes, stage.corner, ends, strict=True):
+            low, high = stage.cells_between(axis)
+            is_on_cells &= (corner + first * axis.stride >= low) & (corner + last * axis.stride + axis.extent <= high)
+        return is_on_cells
+
+    def sort_together(self, place: list[Value]) -> None:
+        (z, y, offset), variant, element = place, self.variant, Element(self.code, self.statistic.dtype)
+        sorter = Sorter(lambda tap: element.widen(self._bits_at(place, tap)), element.greater)
         windows = [
-            frozenset((tap[0], tap[1] + row * variant.row_stride, tap[2]) for tap in taps) for row in range(rows)
+            frozenset((behind, below + row * variant.row_stride, x) for behind, below, x in variant.taps)
+            for row in range(variant.rows)
         ]
-        least = (stage.sizes.parameters.min_count - 1).min(MOST_TAPS)
-        for row, (ranked, lowest) in enumerate(sorter.ranks(windows, statistic.wanted_ranks(len(taps), count is None))):
-            result = statistic.finish(
-                statistic.pick(Sorted(ranked, lowest, count)), None if count is None else count > least
-            )
-            keys.keep(stage.results_row(z, top + row) + first, result)
+        for row, ranked in enumerate(
+            sorter.ranks(windows, self.statistic.wanted_ranks(len(variant.taps), all_count=True))
+        ):
+            self.stage.prefetch_next_unit(z, y + row, offset)
+            result = element.narrow(self.statistic.pick(ranked, None), exact=True)
+            self.results.keep([z, y + row, offset], result.cast("bitcast", self.stage.element.stored))
 
-    if not variant.has_gaps:
-        sort(y, variant.rows, None)
-        return
-    cells = [offset // lanes.channels for offset in (first, first + lanes.elements + lanes.channels - 1)]
-    is_whole = _is_whole(stage, [z, y, cells[0]], [z + 1, y + variant.rows, cells[1]])
-    with code.either(is_whole & ~keys.any_is_missing, likely=True) as (together, alone):
-        with together:
-            sort(y, variant.rows, None)
-        with alone, code.loop(y, (y + variant.rows).min(stage.outputs[1])) as row:
-            corner = stage.windows_row(z, row) + column
-            counts = (keys.count_at(corner + stage.staged_row(*tap[:2]) + tap[2], lanes.spanned) for tap in taps)
-            sort(row, 1, lanes.picked(functools.reduce(operator.add, counts)))
+    def sort_alone(self, place: list[Value]) -> None:
+        code, stage, statistic, lanes = self.code, self.stage, self.statistic, self.lanes
+
+        @functools.cache
+        def is_cell(at: int, distance: int) -> Value:
+            low, high = stage.cells_between(stage.sizes.axes[at])
+            if at < 2:
+                start: Value = stage.corner[at] + place[at] * stage.sizes.axes[at].stride
+                return (start + distance - low).within(high - low)
+            first = stage.corner[2] * lanes.channels + self._column(place[2]) + distance
+            before_end, before_start = (
+                code.first_lanes(end * lanes.channels - first, lanes.spanned) for end in (high, low)
+            )
+            return lanes.picked(before_end & ~before_start)
+
+        keys, counted = {}, code.constant(stage.element.stored, 0, lanes.width)
+        for tap in self.variant.taps:
+            bits = self._bits_at(place, tap)
+            counts = ~statistic.is_missing(bits)
+            if self.variant.has_bare_padding:
+                counts &= is_cell(2, tap[2]) & (is_cell(0, tap[0]) & is_cell(1, tap[1]))
+            keys[tap] = counts.select(statistic.key_of(bits), statistic.highest_key)
+            counted += counts.cast("zext", counted.scalar)
+        (ranked,) = Sorter(keys.__getitem__, Value.__gt__).ranks(
+            [frozenset(keys)], statistic.wanted_ranks(len(keys), all_count=False)
+        )
+        has_enough = counted > (stage.sizes.parameters.min_count - 1).min(MOST_TAPS)
+        self.results.keep(place, statistic.finish(statistic.pick(ranked, counted), has_enough))
 
 
 def write_network_kernel(variant: NetworkVariant, code: Code, numbers: Value, *arguments: Value) -> None:
+    may_need_keys = variant.has_bare_padding or variant.statistic.is_real or variant.statistic.nodata is not None
     with each_unit(variant.stage, code, numbers, arguments) as stage:
-        keys = Keys(stage, variant.statistic, variant.lanes.width, variant.has_gaps)
-        with code.loop(0, stage.outputs[0]) as z, code.loop(0, stage.outputs[1], variant.rows) as y:
+        pooler = _Pooler(variant, stage)
+        with code.loop(0, stage.outputs[0]) as z, code.loop(0, stage.outputs[1], variant.rows) as first_row:
             code.return_if_stopped()
-            with code.loop(0, stage.outputs[2] * variant.stage.channels, variant.lanes.elements) as first:
-                _pool(variant, stage, keys, z, y, first)
-        keys.write_results()
+            y = first_row.min(stage.outputs[1] - variant.rows)
+            with pooler.results.along_a_row() as (offset,):
+                is_easy = pooler.is_ordinary & (pooler.is_on_cells([z, y, offset]) if variant.has_bare_padding else 1)
+                with code.either(is_easy, likely=True) as (together, alone):
+                    with together:
+                        pooler.sort_together([z, y, offset])
+                    with alone, code.loop(y, y + variant.rows) as row:
+                        if may_need_keys:
+                            pooler.sort_alone([z, row, offset])
+        pooler.results.write_the_rest()
 
 
 def network(problem: Problem, specialise: bool) -> Schedule | None:
@@ -103,16 +150,20 @@ def network(problem: Problem, specialise: bool) -> Schedule | None:
     layout, size = Layout(problem, bits_dtype(statistic.dtype), joins_channels=True), statistic.dtype.itemsize
     (depth, height, width), lanes = layout.axes, layout.lanes(max(4, machine().vector_bytes // size))
     taps = np.argwhere(layout.footprint()) * [depth.dilation, height.dilation, width.dilation * layout.channels]
-    shares_rows = height.stride < height.kernel and height.dilation == 1 and height.out > 1
-    rows = next(rows for rows in (8, 4, 2) if rows * count <= MOST_TAPS_AT_ONCE) if shares_rows else 1
+    shares_rows = height.stride < height.kernel and height.dilation == 1
+    rows = (
+        next(rows for rows in (8, 4, 2, 1) if rows * count <= MOST_TAPS_AT_ONCE and rows <= height.out)
+        if shares_rows
+        else 1
+    )
     variant = NetworkVariant(
-        layout.variant,
+        layout.variant._replace(rows_at_once=rows),
         statistic,
         lanes,
         tuple(map(tuple, taps.tolist())),
         rows,
         height.stride * shares_rows,
-        layout.has_gaps,
+        layout.has_bare_padding,
     )
     layout.cut(
         BUDGET_BYTES // size,
@@ -122,8 +173,18 @@ def network(problem: Problem, specialise: bool) -> Schedule | None:
         columns_at_once=max(1, lanes.elements // layout.channels),
     )
     alone = 0.5 * count * math.log2(count) ** 2 + count * (2 * max(1, lanes.stride) + 4 * (not statistic.is_one_rank))
-    instructions = alone * (1 if problem.missing or not shares_rows else 0.4) * (1 + 2 * (size == 8))
+    instructions = (
+        alone
+        * (1 if problem.missing or not shares_rows else 0.5)
+        * (1 + (machine().vector_bytes == 64))
+        * (1 + 2 * (size == 8))
+    )
     row_vectors = math.ceil(width.out * layout.channels / lanes.elements)
     instructions *= problem.outputs["output"].size / (width.out * layout.channels) * row_vectors
-    scratch_bytes = (2 * layout.sizes.staged[0] + layout.sizes.results[0]) * size
-    return layout.schedule(Blueprint(write_network_kernel, variant), lanes.width, scratch_bytes, instructions)
+    scratch_bytes = layout.sizes.staged[0] * size
+    return layout.schedule(
+        Blueprint(write_network_kernel, variant, is_tidy=count > MOST_TAPS_TO_OPTIMISE),
+        lanes.width,
+        scratch_bytes,
+        instructions,
+    )

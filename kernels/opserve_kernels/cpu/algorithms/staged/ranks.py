@@ -22,6 +22,7 @@ from ...statistics.ranked import Ranked, Tally
 from ..schedule import Blueprint, Schedule
 from .keys import Keys
 from .layout import Layout, can_stage
+from .results import ONE_LANE, Results
 from .stage import Stage, each_entry, each_unit
 from .variants import StageVariant, Table
 
@@ -54,7 +55,8 @@ def _sorted_cells(variant: RanksVariant, stage: Stage, keys: Keys, numbers: _Int
     """The offsets of the counted cells in the order of their keys, by a radix sort, and how many there are."""
     code, length = stage.code, stage.sizes.staged[0]
     order, spare = (Variable(stage.claim(4 * length)) for _ in range(2))
-    count, first_key = Variable(code.integer(0)), keys.at(0)
+    _Integers(order.value).put(0, code.integer(0))  # which is read even if no cell counts
+    count, first_key = Variable(code.integer(0)), keys.at(stage.staged_row(0, 0))
     differing_bits = Variable(first_key ^ first_key)
     with code.loop(0, stage.lengths[0]) as z, code.loop(0, stage.lengths[1]) as y:
         row = stage.staged_row(z, y)
@@ -117,7 +119,8 @@ def _pool(variant: RanksVariant, stage: Stage) -> None:
     numbers = _Integers(stage.claim(4 * sizes.staged[0]))
     tally, cell_with = _start_tally(variant, stage, keys, numbers)
     count = Variable(code.integer(0) if variant.has_gaps else sizes.taps)
-    corner, result = Variable(code.integer(0)), Variable(code.integer(0))
+    corner, place = Variable(stage.staged_row(0, 0)), [Variable(code.integer(0)) for _ in range(3)]
+    results = Results(stage, ONE_LANE)
 
     def change(taps: Table, by: int) -> None:
         window = _Integers(numbers.address + 4 * corner.value)
@@ -128,13 +131,13 @@ def _pool(variant: RanksVariant, stage: Stage) -> None:
 
     def keep_result() -> None:
         key = keys.at(cell_with.at(tally.result(count.value)))
-        keys.keep(result.value, statistic.finish(key, count.value >= sizes.parameters.min_count))
+        results.keep([along.value for along in place], statistic.finish(key, count.value >= sizes.parameters.min_count))
 
     def move(axis: int, direction: Value) -> None:
         back, front = sizes.tables[1 + 2 * axis : 3 + 2 * axis]
         change(back._replace(address=(direction > 0).select(back.address, front.address)), -1)
         corner.value += direction * sizes.axes[axis].stride * (*sizes.staged[1:], 1)[axis]
-        result.value += direction * (*sizes.results[1:], 1)[axis]
+        place[axis].value += direction
         change(front._replace(address=(direction > 0).select(front.address, back.address)), 1)
 
     fast, middle, slow = variant.order
@@ -153,7 +156,6 @@ def _pool(variant: RanksVariant, stage: Stage) -> None:
                 keep_result()
             fast_direction.value *= -1
         middle_direction.value *= -1
-    keys.write_results()
 
 
 def write_ranks_kernel(variant: RanksVariant, code: Code, numbers: Value, *arguments: Value) -> None:
@@ -186,15 +188,11 @@ def ranks(problem: Problem, specialise: bool) -> Schedule | None:
         faces[order[1]][0]
     )
     instructions = (
-        layout.staged_elements * (14 + 12 * min(size, 4))
-        + 4 * (moved + layout.units * problem.taps_per_window)
-        + 90 * outputs
+        layout.staged_elements * (20 + 20 * min(size, 4))
+        + 6 * (moved + layout.units * problem.taps_per_window)
+        + 140 * outputs
     )
     staged = layout.sizes.staged[0]
-    scratch_bytes = (
-        staged * (2 * size + 12)
-        + layout.sizes.results[0] * size
-        + (staged + SPARE_NUMBERS) * statistic.tally.number_bytes
-    )
+    scratch_bytes = staged * (2 * size + 12) + (staged + SPARE_NUMBERS) * statistic.tally.number_bytes
     blueprint = Blueprint(write_ranks_kernel, RanksVariant(layout.variant, statistic, order, layout.has_gaps))
     return layout.schedule(blueprint, LANES, scratch_bytes, instructions, tables)

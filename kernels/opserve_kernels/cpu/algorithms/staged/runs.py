@@ -19,15 +19,16 @@ from opserve_core.problem import Problem
 
 from ...jit.code import I32, Code, Operand, Value, Variable, Variables
 from ...statistics import statistic_of
-from ...statistics.base import MOST_SHORT_CHAIN, MOST_SHORT_POSITIONS, Statistic
+from ...statistics.base import MOST_SHORT_CHAIN, MOST_SHORT_POSITIONS, State, Statistic
 from ...windows import Windows, cells_at, window_start
 from ..schedule import Blueprint, Schedule
 from ..states import States, lanes_for
 from .layout import Layout, can_stage
-from .stage import Cells, Lanes, Stage, each_entry, each_unit
+from .results import Lanes, Results
+from .stage import FAR, Cells, Stage, each_entry, each_unit
 from .variants import StageVariant, Table
 
-BUDGET_BYTES = 384 << 10  # of all levels, which are to stay in the second-level cache
+BUDGET_BYTES = 512 << 10  # of all levels, which are to stay in the second-level cache
 MOST_BOX_ROWS = 64  # a taller box is for a sweep
 
 
@@ -66,18 +67,17 @@ def _pool(variant: RunsVariant, statistic: Statistic, stage: Stage) -> Value:
     """Gives whether the statistic's shortcut may have failed."""
     code, sizes, lanes, channels = stage.code, stage.sizes, variant.lanes, variant.stage.channels
     reads, runs, levels = sizes.tables[:3]
-    state_bytes = sum(part.itemsize for part in statistic.parts)
-    staged_length = sizes.staged[0] * (levels.length // 2 + 1)
-    states = States(statistic, stage.claim(0), staged_length)
-    results = States(statistic, stage.claim(0) + staged_length * state_bytes, sizes.results[0])
-    watch = statistic.start_watch(code, lanes.width)
+    results, watch = Results(stage, lanes), statistic.start_watch(code, lanes.width)
+    states = States(statistic, stage.claim(0), sizes.staged[0] * (levels.length // 2 + 1))
 
     def put(cells: Cells) -> None:
         z, y, start = cells.place
-        far = 2**32 * channels  # an element of the padding has a negative offset
-        column = cells_at(code.integer(-(2**32)), start + far, channels, lanes.width, statistic.long_positions)
-        positions = column * sizes.positions[2] + (z * sizes.positions[0] + y * sizes.positions[1])
-        watch.see_cells([cells.counted.select(cells.values, statistic.padding)])
+        # An element of the padding has a negative offset.
+        columns = cells_at(
+            code.integer(-FAR), start + FAR * channels, channels, cells.values.lanes, statistic.long_positions
+        )
+        positions = columns * sizes.positions[2] + (z * sizes.positions[0] + y * sizes.positions[1])
+        watch.see_cells([cells.counted.select(cells.values, statistic.padding).spread(lanes.width)])
         states.store(cells.offset, statistic.only(cells.counted, statistic.lift(cells.values, positions)))
 
     def build_levels(row: Value) -> None:
@@ -87,28 +87,35 @@ def _pool(variant: RunsVariant, statistic: Statistic, stage: Stage) -> Value:
                 merged = statistic.merge(states.load(at, lanes.width), states.load(at + distance, lanes.width))
                 states.store(at + sizes.staged[0], merged)
 
+    def finish(place: list[Value], state: State) -> None:
+        z, y, offset = place
+        stage.prefetch_next_unit(z, y, offset)
+        watch.see_result(
+            state, code.first_lanes((stage.outputs[2] * channels - offset).min(lanes.elements), lanes.width)
+        )
+        outputs = [
+            stage.first[0] + z,
+            stage.first[1] + y,
+            cells_at(stage.first[2], offset, channels, lanes.width, False),
+        ]
+        windows = _FootprintWindows(sizes.axes, outputs, False, sizes.parameters, runs=runs, taps=sizes.taps)
+        results.keep(place, *statistic.finish(state, windows))
+
     stage.fill(lanes.width, put, build_levels)
     with (
         code.loop(0, stage.outputs[0]) as z,
-        code.loop(0, stage.outputs[2] * channels, variant.vectors * lanes.elements) as first,
+        code.loop(0, stage.outputs[1]) as y,
+        results.along_a_row(variant.vectors) as offsets,
     ):
-        offsets = [first + vector * lanes.elements for vector in range(variant.vectors)]
-        with code.loop(0, stage.outputs[1]) as y:  # down the rows, so that most reads were just made
-            code.return_if_stopped()
-            corners = [stage.windows_row(z, y) + offset * (lanes.stride or sizes.axes[2].stride) for offset in offsets]
-            totals = [Variables(statistic.empty(code, lanes.spanned)) for _ in offsets]
-            with each_entry(reads) as (read,):
-                for total, corner in zip(totals, corners, strict=True):
-                    total.values = statistic.merge(total.values, states.load(corner + read, lanes.spanned))
-            for total, offset in zip(totals, offsets, strict=True):
-                results.store(stage.results_row(z, y) + offset, list(map(lanes.picked, total.values)))
-
-    def finish(offset: Value, outputs: list[Value], mask: Value) -> list[Value]:
-        watch.see_result(state := results.load(offset, lanes.width), mask)
-        windows = _FootprintWindows(sizes.axes, outputs, False, sizes.parameters, runs=runs, taps=sizes.taps)
-        return statistic.finish(state, windows)
-
-    stage.write(lanes.width, finish)
+        code.return_if_stopped()
+        corners = [stage.windows_row(z, y) + offset * (lanes.stride or sizes.axes[2].stride) for offset in offsets]
+        totals = [Variables(statistic.empty(code, lanes.spanned)) for _ in offsets]
+        with each_entry(reads) as (read,):
+            for total, corner in zip(totals, corners, strict=True):
+                total.values = statistic.merge(total.values, states.load(corner + read, lanes.spanned))
+        for total, offset in zip(totals, offsets, strict=True):
+            finish([z, y, offset], list(map(lanes.picked, total.values)))
+    results.write_the_rest()
     return watch.has_doubts()
 
 
@@ -173,7 +180,7 @@ def runs(problem: Problem, specialise: bool) -> Schedule | None:
         row_overhead=8 * lanes.width,
         columns_at_once=max(1, vectors * lanes.elements // layout.channels),
     )
-    staged, results = layout.sizes.staged[0], layout.sizes.results[0]
+    staged = layout.sizes.staged[0]
     levels = np.array(
         [(level * staged, (1 << level) * layout.axes[2].dilation * layout.channels) for level in range(top_level)]
     )
@@ -186,6 +193,4 @@ def runs(problem: Problem, specialise: bool) -> Schedule | None:
     )
     blueprint = Blueprint(write_runs_kernel, RunsVariant(layout.variant, statistic, lanes, vectors))
     tables = [reads[:, 0] * staged + layout.offsets(reads[:, 1:]), found, levels]
-    return layout.schedule(
-        blueprint, lanes.width, (staged * (top_level + 1) + results) * widest_bytes, instructions, tables
-    )
+    return layout.schedule(blueprint, lanes.width, staged * (top_level + 1) * widest_bytes, instructions, tables)

@@ -19,6 +19,7 @@ class StageVariant(NamedTuple):
     channels: int  # that are interleaved in a row
     spacings: Spacings
     padding_mode: PaddingMode
+    rows_at_once: int = 1  # a last unit with fewer starts further up
 
 
 class Table(NamedTuple):
@@ -47,5 +48,7 @@ class StageSizes:
     tables: tuple[Table, ...] = (Table(),) * MOST_TABLES
 
     def grid(self) -> list[Any]:
-        places = [(axis.out + length - 1) // length for axis, length in zip(self.axes, self.unit, strict=True)]
-        return [*self.planes[:2], *places, self.planes[2]]
+        slices, rows, columns = [
+            (axis.out + length - 1) // length for axis, length in zip(self.axes, self.unit, strict=True)
+        ]
+        return [*self.planes[:2], slices, columns, rows, self.planes[2]]
