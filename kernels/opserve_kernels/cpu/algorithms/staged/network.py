@@ -27,7 +27,8 @@ from .stage import Cells, Stage, each_unit
 from .variants import StageVariant
 
 MOST_TAPS = 127  # a count must fit in a byte, and a larger network takes too long to compile
-MOST_TAPS_AT_ONCE = 330  # of the windows that are sorted together
+MOST_FOOTPRINT_TAPS = 81  # footprints are many, and the first call with each is to take under a second
+MOST_TAPS_AT_ONCE = 250  # of the windows that are sorted together
 MOST_TAPS_TO_OPTIMISE = 16
 BUDGET_BYTES = 24 << 10
 
@@ -145,7 +146,8 @@ def write_network_kernel(variant: NetworkVariant, code: Code, numbers: Value, *a
 
 def network(problem: Problem, specialise: bool) -> Schedule | None:
     statistic, count = statistic_of(problem), problem.taps_per_window
-    if not (specialise and isinstance(statistic, Ranked) and count <= MOST_TAPS and can_stage(problem)):
+    most_taps = MOST_TAPS if problem.footprint is None else MOST_FOOTPRINT_TAPS
+    if not (specialise and isinstance(statistic, Ranked) and count <= most_taps and can_stage(problem)):
         return None
     layout, size = Layout(problem, bits_dtype(statistic.dtype), joins_channels=True), statistic.dtype.itemsize
     (depth, height, width), lanes = layout.axes, layout.lanes(max(4, machine().vector_bytes // size))
