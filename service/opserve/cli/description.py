@@ -1,11 +1,62 @@
 """What a file says about its cells. Each format reads into one `Description`, and writes from it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.windows import Axis
+
 ORIENTATION_TAG, ORIENTATIONS = 274, range(1, 9)  # of TIFF and Exif; 1 is upright
+
+SPELLINGS = {  # of each kind of axis; the first is the one that is written
+    "X": ("x", "width", "col", "column", "lon", "longitude"),
+    "Y": ("y", "height", "row", "lat", "latitude"),
+    "Z": ("z", "depth"),
+    "T": ("t", "time", "frame", "timepoint"),
+    "C": ("c", "channel", "ch", "band", "colour", "color", "wavelength"),
+    "S": ("s", "rgb", "rgba"),
+    "R": ("position", "tile", "scene"),
+    "M": ("mosaic",),
+    "A": ("angle",),
+    "P": ("phase",),
+    "H": ("lifetime",),
+    "E": ("lambda",),
+}
+
+
+class Spacing(NamedTuple):
+    """Where the cells lie along one axis."""
+
+    size: float = 1.0  # negative where coordinates fall, as they do down a map
+    origin: float = 0.0  # the first cell's centre
+    unit: str | None = None  # as OME-Zarr spells it, such as micrometer
+
+    def pooled(self, window: Axis) -> "Spacing":
+        """A result's cell lies at its window's centre."""
+        first_centre = (window.extent / 2 - window.before) / window.parts - 0.5
+        return Spacing(self.size * window.stride / window.parts, self.origin + self.size * first_centre, self.unit)
+
+    def unpooled(self, window: Axis) -> "Spacing":
+        step, first_centre, _ = Spacing().pooled(window)
+        return Spacing(self.size / step, self.origin - self.size / step * first_centre, self.unit)
+
+
+class Coordinate(NamedTuple):
+    """One of xarray's: an array beside the data that labels its cells."""
+
+    axis_names: tuple[str, ...]
+    values: NDArray[Any]
+    attributes: Mapping[str, Any]
+
+
+class Projection(NamedTuple):
+    """What a GeoTIFF's X and Y mean."""
+
+    keys: Mapping[int, Any]  # the tags that name the reference system
+    is_point: bool = False  # whether a tie point is a cell's centre, and not its corner
+    rotation: NDArray[np.float64] | None = None  # 4 x 4, from X and Y to the map, if they do not run along its axes
 
 
 class Colours(NamedTuple):
@@ -38,6 +89,34 @@ class Description(NamedTuple):
     keeps_indices: bool = False  # whether a PNG with a palette is read and written as indices, and not as colours
     opacities: bytes = b""  # of the first colours of a PNG's palette
     dropped: tuple[str, ...] = ()  # what the input said and this no longer does, for a note to the user
+    spacings: Mapping[int, Spacing] = {}  # by the axis's place, where known
+    channel_names: tuple[str, ...] = ()
+    channel_looks: tuple[Mapping[str, Any], ...] = ()  # OME-Zarr's color, window and so on, for each channel
+    attributes: Mapping[str, Any] = {}
+    nodata: int | float | None = None
+    coordinates: Mapping[str, Coordinate] = {}
+    projection: Projection | None = None
+    convention: str | None = None  # which a result follows where it can: "ome", "imagej" or "xarray"
+
+    @property
+    def names(self) -> tuple[str | None, ...]:
+        """Of the axes: the file's own, or else the usual ones."""
+        return self.axis_names or tuple(SPELLINGS.get(letter, (None,))[0] for letter in self.axes or "")
+
+    def spacing(self, axis: int) -> Spacing:
+        return self.spacings.get(axis, Spacing())
+
+    def pooled(self, windows: Mapping[int, Axis]) -> "Description":
+        """Of the result of windows along the axes at these places. Cells of no known size count as 1 long."""
+        moved = {at: self.spacing(at).pooled(window) for at, window in windows.items()}
+        return self._replace(spacings={**self.spacings, **moved})
+
+    def transposed(self, order: Sequence[int]) -> "Description":
+        return self._replace(
+            axes=self.axes and "".join(self.axes[at] for at in order),
+            axis_names=self.axis_names and tuple(self.axis_names[at] for at in order),
+            spacings={place: self.spacings[at] for place, at in enumerate(order) if at in self.spacings},
+        )
 
     def dropping(self, *meanings: str | None) -> "Description":
         return self._replace(dropped=(*self.dropped, *filter(None, meanings)))

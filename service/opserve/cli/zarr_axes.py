@@ -4,25 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .description import Description
+from .description import SPELLINGS, Description
 from .zarr_groups import groups_around
 
 _XARRAY_NAMES = "_ARRAY_DIMENSIONS"
-_SPELLINGS = {  # the first is the one that is written
-    "X": ("x", "width", "col", "column", "lon", "longitude"),
-    "Y": ("y", "height", "row", "lat", "latitude"),
-    "Z": ("z", "depth"),
-    "T": ("t", "time", "frame", "timepoint"),
-    "C": ("c", "channel", "ch", "band", "colour", "color", "wavelength"),
-    "S": ("s", "rgb", "rgba"),
-    "R": ("position", "tile", "scene"),
-    "M": ("mosaic",),
-    "A": ("angle",),
-    "P": ("phase",),
-    "H": ("lifetime",),
-    "E": ("lambda",),
-}
-_LETTERS = {name + plural: letter for letter, names in _SPELLINGS.items() for name in names for plural in ("", "s")}
+_LETTERS = {name + plural: letter for letter, names in SPELLINGS.items() for name in names for plural in ("", "s")}
 
 
 def _ome_names(path: Path) -> list[str] | None:
@@ -49,7 +35,7 @@ def described(array: Any, path: Path) -> Description:
 
 def naming_options(description: Description, zarr_format: int) -> dict[str, Any]:
     """Arguments for `zarr.create_array`."""
-    names = description.axis_names or [_SPELLINGS.get(letter, (None,))[0] for letter in description.axes or ""]
+    names = description.names
     if not names:
         return {}
     if zarr_format == 3:
