@@ -3,8 +3,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+import httpx
+
 import opserve_client
-from harness.server import REPOSITORY
+from harness.server import OPSERVE, REPOSITORY
+from opserve_core.version import VERSION
 
 USE_EVERYTHING = """
 import sys
@@ -31,4 +34,11 @@ def test_both_distributions_ask_for_the_same_versions():
         tomllib.loads((REPOSITORY / folder / "pyproject.toml").read_text())["project"] for folder in (".", "client")
     )
     assert set(sdk["dependencies"]) < set(whole["dependencies"])
-    assert (sdk["version"], sdk["requires-python"]) == (whole["version"], whole["requires-python"])
+    assert sdk["requires-python"] == whole["requires-python"]
+
+
+def test_every_door_tells_the_same_version(server_url):
+    assert subprocess.check_output([*OPSERVE, "--version"], text=True) == f"opserve {VERSION}\n"
+    assert httpx.get(f"{server_url}/v2").json()["version"] == VERSION
+    assert httpx.get(f"{server_url}/openapi.json").json()["info"]["version"] == VERSION
+    assert f'opserve_build_info{{version="{VERSION}"}} 1.0' in httpx.get(f"{server_url}/metrics").text

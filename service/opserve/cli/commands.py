@@ -2,10 +2,12 @@
 
 import importlib
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+
+from opserve_core.version import VERSION
 
 from .devices import devices
 from .serve import serve
@@ -85,6 +87,19 @@ app.command()(devices)
 for _name, _help in _FOR_EACH_OPERATOR.items():
     _group = typer.Typer(cls=_Operators, help=_help, subcommand_metavar="OPERATOR [FLAGS]", rich_markup_mode=None)
     app.add_typer(_group, name=_name)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"opserve {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def run_command(arguments: list[str]) -> None:

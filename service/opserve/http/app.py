@@ -1,7 +1,6 @@
 """The ASGI application."""
 
 import functools
-import importlib.metadata
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
@@ -9,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from opserve_core.errors import shown
+from opserve_core.version import VERSION
 
 from .. import explorer
 from ..engine.engine import Engine
@@ -43,7 +43,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     planner, metrics = Planner(engine.settings), Metrics(engine)
     app = FastAPI(
         title="opserve",
-        version=importlib.metadata.version("opserve"),
+        version=VERSION,
         summary="Pooling, unpooling and depthwise convolution on POSTed tensors.",
         docs_url=None,
         redoc_url=None,

@@ -13,6 +13,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from opserve_core.version import VERSION
+
 from ..engine.engine import Engine
 from .exchange import Exchange
 
@@ -69,6 +71,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         admission, devices = self._engine.admission, self._engine.devices
+        yield _numbers("build_info", "Always 1. The label says what is running.", ["version"], [(VERSION, 1)])
         requests = [(*labels, count) for labels, count in self._requests.items()]
         yield _numbers("requests_total", "Requests answered.", ["route", "status"], requests)
         yield _histograms("request_seconds", "From the headers to the reply's end.", "route", self._durations)

@@ -1,0 +1,3 @@
+"""The version of both distributions. Their builds read it from here."""
+
+VERSION = "0.2.0"
