@@ -28,7 +28,7 @@ test: $(VENV)/.group-test $(GPU)
 	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not ray and not cluster and not install and not image" $(ARGS)
 
 parity: $(VENV)/.group-test $(VENV)/.group-parity
-	$(BIN)/pytest -m parity tests/parity tests/test_docs.py $(ARGS)
+	HYPOTHESIS_PROFILE=$${HYPOTHESIS_PROFILE:-full} $(BIN)/pytest -m parity tests/parity tests/test_docs.py $(ARGS)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check .

@@ -4,10 +4,12 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+# "quick" is for `make test`, and "full" for CI and `make parity`.
 # Shrinking compiles a kernel for each attempt, so only the thorough profile does it.
 common = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("quick", common, derandomize=True, max_examples=60, phases=[Phase.explicit, Phase.generate])
-settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
+settings.register_profile("quick", common, derandomize=True, max_examples=24, phases=[Phase.explicit, Phase.generate])
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=6)
+settings.register_profile("full", settings.get_profile("quick"), max_examples=60)
 settings.register_profile("thorough", common, max_examples=1000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 

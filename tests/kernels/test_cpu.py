@@ -19,6 +19,7 @@ from opserve_kernels.runtime.kernel_cache import Kernel
 from opserve_kernels.runtime.threads import run_split
 from tests import problems
 from tests.compare import assert_identical
+from tests.effort import is_quick
 from tests.kernels.backends import backend_named, solve
 from tests.kernels.strategies import LAYOUTS, laid_out
 
@@ -165,11 +166,12 @@ def test_the_suite_passes_with_narrower_vectors(target):
         "pytest",
         "-q",
         "tests/kernels/test_properties.py",
-        "tests/kernels/test_large_windows.py",
+        "tests/kernels/test_algorithms.py",
+        "tests/kernels/test_windows.py",
         "-k",
-        "llvm and not general",
+        "llvm and not general and hypothesis",
     ]
-    settings = {"OPSERVE_CPU_TARGET": target, "HYPOTHESIS_PROFILE": "brief"}
+    settings = {"OPSERVE_CPU_TARGET": target, "HYPOTHESIS_PROFILE": "brief" if is_quick() else "quick"}
     subprocess.run(command, env=os.environ | settings, check=True)
 
 

@@ -10,6 +10,7 @@ from opserve_kernels import TensorSpec
 from opserve_kernels.reference.backend import NumpyBackend
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
+from tests.effort import is_quick
 from tests.kernels.backends import COMPILED_BACKENDS, solve
 from tests.kernels.strategies import laid_out, ordinary_values
 
@@ -34,9 +35,21 @@ WINDOWS = {
     "one slice of a volume": ((1, 3, 9, 1, 41), (3, 1, 3), 1, (1, 0, 1), 1),
     "the largest stride": ((1, 2, 5, 40), 3, 2**31 - 1, 1, 1),
 }
-windows = pytest.mark.parametrize(("shape", "kernel", "stride", "padding", "dilation"), WINDOWS.values(), ids=WINDOWS)
+LAYOUTS = ["row_major", "channels_last"]
 compiled_backends = pytest.mark.parametrize("backend", COMPILED_BACKENDS, indirect=True)
-layouts = pytest.mark.parametrize("layout", ["row_major", "channels_last"])
+layouts = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+def windows(turn):
+    """Each in both layouts. A quick run gives each family of operators one, by turns."""
+    cases = {
+        f"{name}, {layout}": (*window, layout)
+        for at, (name, window) in enumerate(WINDOWS.items())
+        for layout in ([LAYOUTS[(at + turn) % 2]] if is_quick() else LAYOUTS)
+    }
+    return pytest.mark.parametrize(
+        ("shape", "kernel", "stride", "padding", "dilation", "layout"), cases.values(), ids=cases
+    )
 
 
 def solved(backend, rule, rank, tensors, **arguments):
@@ -54,8 +67,7 @@ def check_sums(backend, rule, rank, tensors, **arguments):
 
 
 @compiled_backends
-@layouts
-@windows
+@windows(0)
 def test_pooling_family(backend, shape, kernel, stride, padding, dilation, layout):
     rng, rank = np.random.default_rng(0), len(shape) - 2
     x = laid_out(rng.integers(-9, 9, shape).astype(np.float32), layout)
@@ -78,8 +90,7 @@ def test_pooling_family(backend, shape, kernel, stride, padding, dilation, layou
 
 
 @compiled_backends
-@layouts
-@windows
+@windows(1)
 def test_convolution_family(backend, shape, kernel, stride, padding, dilation, layout):
     rng, rank = np.random.default_rng(0), len(shape) - 2
     window = {"stride": stride, "padding": padding, "dilation": dilation}

@@ -84,7 +84,9 @@ class _Pooler:
 
     def sort_together(self, place: list[Value]) -> None:
         (z, y, offset), variant, element = place, self.variant, Element(self.code, self.statistic.dtype)
-        sorter = Sorter(lambda tap: element.widen(self._bits_at(place, tap)), element.greater)
+        sorter = Sorter(
+            lambda tap: element.widen(self._bits_at(place, tap).cast("bitcast", element.stored)), element.greater
+        )
         windows = [
             frozenset((behind, below + row * variant.row_stride, x) for behind, below, x in variant.taps)
             for row in range(variant.rows)
