@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 from opserve_core.version import VERSION
 
 from .devices import devices
+from .pyramid import pyramid
 from .serve import serve
 from .usage import Mistake
 
@@ -19,6 +20,7 @@ _ABOUT = """Pooling, unpooling and depthwise convolution: a service, and command
 Examples:
   opserve serve --port 8000
   opserve run maxpool2d --input x.npy -k 3 -s 2 -o pooled.npz
+  opserve pyramid --input stack.ome.tif -o stack.ome.zarr
   opserve shape maxpool2d --input 8x64x112x112 -k 3 -s 2 -p 1
   opserve verify maxpool2d --input x.npy -k 3 -s 2 --output mine.npy
   opserve run maxpool2d --help
@@ -84,6 +86,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(devices)
+app.command()(pyramid)
 for _name, _help in _FOR_EACH_OPERATOR.items():
     _group = typer.Typer(cls=_Operators, help=_help, subcommand_metavar="OPERATOR [FLAGS]", rich_markup_mode=None)
     app.add_typer(_group, name=_name)
@@ -103,7 +106,7 @@ def _common_flags(
 
 
 def run_command(arguments: list[str]) -> None:
-    if not arguments or (len(arguments) == 1 and arguments[0] in _FOR_EACH_OPERATOR):
+    if not arguments or (len(arguments) == 1 and arguments[0] in (*_FOR_EACH_OPERATOR, "pyramid")):
         arguments.append("--help")
     try:
         sys.exit(app(arguments, prog_name="opserve", standalone_mode=False))

@@ -1,0 +1,49 @@
+"""Making a box of one level from a box of the level before, in this process or in a service."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from opserve_core.operators import OPERATORS, Operator
+from opserve_core.tensors import TensorSpec
+from opserve_kernels.api import compute, quickest_backend
+
+from ..usage import Mistake
+from .cascade import Cells, Pool
+
+_ROUTES = {"mean": "avgpool", "mode": "modepool", "median": "medianpool", "max": "maxpool", "min": "minpool"}
+
+
+def _call_for(axes: list[int], method: str, nodata: Any) -> tuple[Operator, dict[str, Any]]:
+    operator = OPERATORS[f"{_ROUTES[method]}{len(axes)}d"]
+    fields = {"kernel_size": 2, "ceil_mode": True, "axes": axes, "nodata": nodata}
+    return operator, fields | ({"return_indices": False} if "indices" in operator.results else {})
+
+
+@contextlib.contextmanager
+def pooling(input: TensorSpec, spatial_axes: list[int], nodata: Any, flags: Mapping[str, Any]) -> Iterator[Pool]:
+    """The whole input is planned at once, so that a mistake shows before the work."""
+    operator, fields = _call_for(spatial_axes, flags["method"], nodata)
+    whole_problem = operator.problem(input=input, **fields)
+
+    if not flags["url"]:
+        backend = quickest_backend(whole_problem, flags["device"])
+
+        def compute_here(cells: Cells, axes: list[int]) -> Cells:
+            operator, fields = _call_for(axes, flags["method"], nodata)
+            return compute(operator.problem(input=TensorSpec.of(cells), **fields), {"input": cells}, backend)["output"]
+
+        yield compute_here
+        return
+
+    from opserve_client import Client, OpserveError  # late, as it is slow to import
+
+    def ask_service(cells: Cells, axes: list[int]) -> Any:
+        operator, fields = _call_for(axes, flags["method"], nodata)
+        return getattr(client, operator.function_name)(cells, **fields)
+
+    try:
+        with Client(flags["url"], api_key=flags["api_key"], device=flags["device"]) as client:
+            yield ask_service
+    except OpserveError as error:
+        raise Mistake(str(error)) from None
