@@ -6,10 +6,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, SupportsFloat, SupportsIndex
 
 from ..dtypes import ALL_DTYPES, Dtype
-from ..footprints import Footprint, checked_footprint, taps_in
+from ..footprints import Footprint, checked_footprint
 from ..missing import Missing, checked_missing
 from ..padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
-from ..windows import Axis, output_sizes, pooling_axes
+from ..windows import Axis, output_sizes, pooling_axes, taps_per_window
 from . import fields
 from .call import CallWithAxes, Work
 from .examples import counting
@@ -50,7 +50,7 @@ class Pooling(CallWithAxes):
         window = self.window(data_format.spatial_part(self.input.shape))
         shape = data_format.resized(self.input.shape, output_sizes(window.axes))
         output = self.result_like(self.input, shape, data_format)
-        taps = output.size * taps_in(window.axes, window.footprint)
+        taps = output.size * taps_per_window(window.axes)  # those outside a footprint take work too
         return Work(data_format, {"output": output}, taps, **window._asdict())
 
 

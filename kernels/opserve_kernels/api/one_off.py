@@ -9,7 +9,7 @@ from opserve_kernels.runtime.backend import Backend
 from .devices import backend_for, resolve
 from .plans import Plan
 
-WORTH_COMPILING = 1 << 26  # NumPy does less work than this before LLVM has loaded and compiled a kernel
+WORTH_COMPILING = 1 << 22  # NumPy does less work than this before LLVM has loaded and compiled a kernel
 
 
 def quickest_backend(problem: Problem, device: str = "cpu") -> Backend:

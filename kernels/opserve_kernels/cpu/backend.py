@@ -14,6 +14,17 @@ from opserve_kernels.runtime.stopping import current_stop_flag
 from .choose import choose
 from .jit.compiler import compile_kernel
 
+REFERENCE_TAP_NANOSECONDS = 50
+
+
+def _counted(cost: float, problem: Problem) -> int:
+    """A limit on work promises to let through any call on PyTorch's own operators that has no more taps."""
+    is_extended = problem.definition.statistic and (
+        problem.padding_mode or problem.missing or problem.footprint is not None
+    )
+    needs_whole_windows = problem.definition.statistic and not problem.definition.is_separable
+    return int(cost) if is_extended or needs_whole_windows else min(int(cost), problem.taps)
+
 
 class CpuBackend(HostBackend):
     kernels: KernelCache
@@ -32,7 +43,7 @@ class CpuBackend(HostBackend):
 
     def prepare(self, problem: Problem) -> Program:
         if not (schedule := choose(problem, self.kernels.specialises(problem.taps), self.algorithm)):
-            return prepare_reference(problem)
+            return prepare_reference(problem)._replace(cost=_counted(REFERENCE_TAP_NANOSECONDS * problem.taps, problem))
         group = KernelGroup(self.kernels, schedule.blueprints)
 
         def run(tensors: Mapping[str, Array]) -> None:
@@ -41,5 +52,4 @@ class CpuBackend(HostBackend):
             schedule.run(calls, tensors, self.buffers)
             stop_flag.check()
 
-        # Limits are given in taps, so no call may count as more than its own.
-        return Program(run, min(int(schedule.cost), problem.taps), schedule.scratch_bytes, schedule.blueprints)
+        return Program(run, _counted(schedule.cost, problem), schedule.scratch_bytes, schedule.blueprints)

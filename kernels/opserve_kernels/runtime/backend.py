@@ -22,7 +22,7 @@ class Program(NamedTuple):
 
     # Takes every input and output by name, laid out as the problem says, and fills the outputs.
     run: Callable[[Mapping[str, Array]], None]
-    cost: int = 0  # by which its algorithm was chosen: about its nanoseconds, and at most the problem's taps
+    cost: int = 0  # by which its algorithm was chosen: about its nanoseconds
     scratch_bytes: int = 0  # the most that a run allocates
     variants: Sequence[Variant] = ()  # the kernel of each pass; a run compiles those that are missing
 

@@ -135,6 +135,10 @@ class Statistic(ABC):
     def start_watch(self, code: Code, lanes: int) -> Watch:
         return (self.watch if self.takes_a_shortcut else Watch)(self, code, lanes)
 
+    @property
+    def state_bytes(self) -> int:
+        return sum(part.itemsize for part in self.parts)
+
     def registers(self, lanes: int) -> int:
         return sum(machine().registers_for(lanes * part.itemsize) for part in self.parts)
 

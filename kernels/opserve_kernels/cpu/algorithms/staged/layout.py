@@ -1,7 +1,7 @@
 """How a staged pass sees its tensors, how it cuts them into units, and how it runs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,8 @@ from .variants import MOST_TABLES, StageSizes, StageVariant, Table
 FEW_CHANNELS = 8
 MOST_SHUFFLED_STRIDE = 16
 MOST_STAGED = 1 << 27  # elements in a unit
+MOST_WINDOW_ROWS = 1 << 20
+KEPT_TABLE_BYTES = 8 << 10  # larger ones are made again for each call, so that a cached plan stays small
 SPARE = 4 * CACHE_LINE * MOST_SHUFFLED_STRIDE  # elements, since whole vectors are read and written past a row's end
 # A unit outgrows its budget while it stages more than this many cells for each new one, along each axis that overlaps.
 MOST_REREADS = 1.6
@@ -38,7 +40,9 @@ PADDING = 15  # and for an element of padding
 def can_stage(problem: Problem) -> bool:
     cells = math.prod(axis.extent for axis in problem.axes)
     farthest = max(axis.before + axis.size + axis.overhang for axis in problem.axes)
-    return cells <= MOST_STAGED // 4 and farthest < 2 * MOST_SHORT_POSITIONS and not is_uneven(problem.axes)
+    rows = problem.axes[0].kernel * problem.axes[1].kernel
+    fits = cells <= MOST_STAGED // 4 and rows <= MOST_WINDOW_ROWS
+    return fits and farthest < 2 * MOST_SHORT_POSITIONS and not is_uneven(problem.axes)
 
 
 def _spanned(axis: Axis, outputs: int) -> int:
@@ -57,7 +61,7 @@ class Layout:
         self._tensors = tensors = list(map(problem.volume, (*problem.inputs, *problem.outputs)))
         (batch, count), axes = tensors[0].shape[:2], [axis.simplified() for axis in problem.axes]
         depth, height, width = axes
-        self._footprint, positions = problem.footprint, (height.size * width.size, width.size, 1)
+        self.footprint, positions = problem.footprint, (height.size * width.size, width.size, 1)
         adjoin = count > 1 and all(spec.strides[1] == 1 for spec in tensors)
         are_dense = adjoin and all(spec.strides[4] in (count, 0) for spec in tensors) and tensors[0].strides[4]
         # For each of the planes and axes here, the volume's axis.
@@ -69,7 +73,7 @@ class Layout:
                 [height, width, kept_axis(count)],
                 (width.size, 1, 0),
             )
-            self._footprint = None if problem.footprint is None else problem.footprint[0, :, :, None]
+            self.footprint = None if problem.footprint is None else problem.footprint[0, :, :, None]
         elif joins_channels and are_dense and (count <= FEW_CHANNELS or (width.stride == 1 and count <= 256)):
             planes, channels = (batch, 1, 1), count
         strides = [tuple(spec.strides[at] for at in order) for spec in tensors]
@@ -78,7 +82,7 @@ class Layout:
             for steps, spec in zip(strides, tensors, strict=True)
         ]
         indices = problem.outputs.get("indices")
-        self.axes, self.channels = axes, channels
+        self.axes, self.channels, self.outputs = axes, channels, tensors[1].size
         self.variant = StageVariant(
             dtype,
             indices.dtype if indices else None,
@@ -96,9 +100,6 @@ class Layout:
             positions,
             taps=problem.taps_per_window,
         )
-
-    def footprint(self) -> NDArray[np.bool_]:
-        return np.ones([axis.kernel for axis in self.axes], bool) if self._footprint is None else self._footprint
 
     @property
     def has_bare_padding(self) -> bool:
@@ -170,42 +171,46 @@ class Layout:
         steps = np.array([*self.sizes.staged[1:], self.channels]) * [axis.dilation for axis in self.axes]
         return np.asarray(taps @ steps, np.int64)
 
+    def _cost(self, lanes: int, own_instructions: float) -> float:
+        dtype, spacings, width = self.variant.dtype, self.variant.spacings, self.axes[2]
+        padding = (width.before + width.overhang) * self.channels * self.sizes.unit[2] / width.out
+        way_in = self.staged_rows * (ROW + PADDING * padding)
+        way_in += self.staged_elements / lanes * (6 + access(dtype, lanes, spacings.source))
+        way_out = self.outputs / lanes * (4 + access(dtype, lanes, spacings.target))
+        return nanoseconds(own_instructions + way_in + way_out, self._tensors)
+
     def schedule(
         self,
         blueprint: Blueprint,
         lanes: int,
         scratch_bytes: int,
         instructions: float,
-        tables: Sequence[NDArray[np.int64]] = (),
+        make_tables: Callable[[], Sequence[NDArray[Any]]] = list,
     ) -> Schedule | None:
-        """`instructions` are the algorithm's own, beside those of the way in and out."""
+        """`scratch_bytes` and `instructions` are the algorithm's own, beside those of the way in and out."""
         if self.sizes.staged[0] > MOST_STAGED:
             return None
-        width = self.axes[2]
-        padded = (width.before + width.overhang) * self.channels * self.sizes.unit[2] / width.out
-        dtype, spacings, units = self.variant.dtype, self.variant.spacings, self.units
-        instructions += self.staged_rows * (ROW + PADDING * padded) + self.staged_elements / lanes * (
-            6 + access(dtype, lanes, spacings.source)
-        )
-        instructions += self._tensors[1].size / lanes * (4 + access(dtype, lanes, spacings.target))
-        cost, scratch_bytes = (
-            nanoseconds(instructions, self._tensors),
-            scratch_bytes + 32 * self.sizes.results[0] + 16 * CACHE_LINE,
-        )
-        tables = [np.ascontiguousarray(table, np.int64) for table in tables]
-        listed = [Table(address_of(table), table.size) for table in tables] + [Table()] * (MOST_TABLES - len(tables))
-        sizes = Packed(replace(self.sizes, tables=tuple(listed)))
+        sizes, units, cost = self.sizes, self.units, self._cost(lanes, instructions)
+        scratch_bytes += 2 * sizes.results[0] * sum(spec.dtype.itemsize for spec in self._tensors[1:]) + 16 * CACHE_LINE
 
-        def run(
-            kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool, _held: object = tables
-        ) -> None:
+        def pack() -> tuple[Packed, list[NDArray[np.int64]]]:
+            tables = [np.ascontiguousarray(table, np.int64) for table in make_tables()]
+            listed = [Table(address_of(table), table.size) for table in tables] + [Table()] * MOST_TABLES
+            return Packed(replace(sizes, tables=tuple(listed[:MOST_TABLES]))), tables
+
+        first = pack()
+        table_bytes = sum(table.nbytes for table in first[1])
+        kept = first if table_bytes <= KEPT_TABLE_BYTES else None
+
+        def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
+            numbers, _held_tables = kept or pack()
             source, target = address_of(tensors["input"]), address_of(tensors["output"])
             indices = address_of(tensors["indices"]) if "indices" in tensors else 0
 
             def task(start: int, stop: int) -> None:
                 scratch = buffers.take(scratch_bytes)
-                kernels[0](sizes.address, source, aligned_address_of(scratch), target, indices, start, stop)
+                kernels[0](numbers.address, source, aligned_address_of(scratch), target, indices, start, stop)
 
             run_split(task, units, cost)
 
-        return Schedule([blueprint], run, cost, scratch_bytes * min(units, get_num_threads()))
+        return Schedule([blueprint], run, cost, scratch_bytes * min(units, get_num_threads()) + table_bytes)

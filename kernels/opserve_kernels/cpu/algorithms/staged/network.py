@@ -9,8 +9,6 @@ import functools
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from opserve_core.dtypes import bits_dtype
 from opserve_core.problem import Problem
 
@@ -22,6 +20,7 @@ from ...statistics.ranked import Ranked
 from ..schedule import Blueprint, Schedule
 from .layout import Layout, can_stage
 from .results import Lanes, Results
+from .shapes import runs_of
 from .sorting import Sorter, Tap
 from .stage import Cells, Stage, each_unit
 from .variants import StageVariant
@@ -146,6 +145,15 @@ def write_network_kernel(variant: NetworkVariant, code: Code, numbers: Value, *a
         pooler.results.write_the_rest()
 
 
+def _instructions(layout: Layout, variant: NetworkVariant) -> float:
+    taps, statistic, lanes = len(variant.taps), variant.statistic, variant.lanes
+    sorting = 0.5 * taps * math.log2(taps) ** 2 + taps * (2 * max(1, lanes.stride) + 4 * (not statistic.is_one_rank))
+    sorting /= 2 if variant.rows > 1 and statistic.nodata is None else 1
+    sorting *= 3 if statistic.dtype.itemsize == 8 else 1 + (machine().vector_bytes == 64)  # one unit compares 64 bytes
+    row_length = layout.axes[2].out * layout.channels
+    return sorting * layout.outputs / row_length * math.ceil(row_length / lanes.elements)
+
+
 def network(problem: Problem, specialise: bool) -> Schedule | None:
     statistic, count = statistic_of(problem), problem.taps_per_window
     most_taps = MOST_TAPS if problem.footprint is None else MOST_FOOTPRINT_TAPS
@@ -153,42 +161,20 @@ def network(problem: Problem, specialise: bool) -> Schedule | None:
         return None
     layout, size = Layout(problem, bits_dtype(statistic.dtype), joins_channels=True), statistic.dtype.itemsize
     (depth, height, width), lanes = layout.axes, layout.lanes(max(4, machine().vector_bytes // size))
-    taps = np.argwhere(layout.footprint()) * [depth.dilation, height.dilation, width.dilation * layout.channels]
-    shares_rows = height.stride < height.kernel and height.dilation == 1
-    rows = (
-        next(rows for rows in (8, 4, 2, 1) if rows * count <= MOST_TAPS_AT_ONCE and rows <= height.out)
-        if shares_rows
-        else 1
+    taps = tuple(
+        (z * depth.dilation, y * height.dilation, x * width.dilation * layout.channels)
+        for z, y, first, end in runs_of(layout.axes, layout.footprint).tolist()
+        for x in range(first, end)
     )
-    variant = NetworkVariant(
-        layout.variant._replace(rows_at_once=rows),
-        statistic,
-        lanes,
-        tuple(map(tuple, taps.tolist())),
-        rows,
-        height.stride * shares_rows,
-        layout.has_bare_padding,
+    most_rows = (
+        min(height.out, MOST_TAPS_AT_ONCE // count) if height.stride < height.kernel and height.dilation == 1 else 1
     )
+    rows = next(rows for rows in (8, 4, 2, 1) if rows <= most_rows)
+    stage, row_stride = layout.variant._replace(rows_at_once=rows), height.stride if rows > 1 else 0
+    variant = NetworkVariant(stage, statistic, lanes, taps, rows, row_stride, layout.has_bare_padding)
+    columns = max(1, lanes.elements // layout.channels)
     layout.cut(
-        BUDGET_BYTES // size,
-        lanes.width,
-        row_overhead=8 * lanes.width,
-        rows_at_once=rows,
-        columns_at_once=max(1, lanes.elements // layout.channels),
+        BUDGET_BYTES // size, lanes.width, row_overhead=8 * lanes.width, rows_at_once=rows, columns_at_once=columns
     )
-    alone = 0.5 * count * math.log2(count) ** 2 + count * (2 * max(1, lanes.stride) + 4 * (not statistic.is_one_rank))
-    instructions = (
-        alone
-        * (1 if problem.missing or not shares_rows else 0.5)
-        * (1 + (machine().vector_bytes == 64))
-        * (1 + 2 * (size == 8))
-    )
-    row_vectors = math.ceil(width.out * layout.channels / lanes.elements)
-    instructions *= problem.outputs["output"].size / (width.out * layout.channels) * row_vectors
-    scratch_bytes = layout.sizes.staged[0] * size
-    return layout.schedule(
-        Blueprint(write_network_kernel, variant, is_tidy=count > MOST_TAPS_TO_OPTIMISE),
-        lanes.width,
-        scratch_bytes,
-        instructions,
-    )
+    blueprint = Blueprint(write_network_kernel, variant, is_tidy=count > MOST_TAPS_TO_OPTIMISE)
+    return layout.schedule(blueprint, lanes.width, layout.sizes.staged[0] * size, _instructions(layout, variant))

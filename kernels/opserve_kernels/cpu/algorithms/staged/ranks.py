@@ -10,11 +10,9 @@ The footprint is only a few tables, so one kernel serves every shape.
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from opserve_core.dtypes import bits_dtype
 from opserve_core.problem import Problem
-from opserve_core.windows import Axis
 
 from ...jit.code import I32, Code, Operand, Value, Variable
 from ...statistics import statistic_of
@@ -23,6 +21,7 @@ from ..schedule import Blueprint, Schedule
 from .keys import Keys
 from .layout import Layout, can_stage
 from .results import ONE_LANE, Results
+from .shapes import Runs, faces_of, lengths_of, runs_of
 from .stage import Stage, each_entry, each_unit
 from .variants import StageVariant, Table
 
@@ -30,6 +29,11 @@ LANES = 16
 BUDGET = 4096  # staged cells. More would spread a window's numbers thinly, and lengthen the search
 SPARE_NUMBERS = 128
 DIGITS = 256
+# In instructions:
+SORT = 20  # a cell's share of one pass
+CHANGE = 5  # a cell enters or leaves
+RUN = 6  # starting on a run of those
+RESULT = 140
 
 
 class RanksVariant(NamedTuple):
@@ -124,7 +128,7 @@ def _pool(variant: RanksVariant, stage: Stage) -> None:
 
     def change(taps: Table, by: int) -> None:
         window = _Integers(numbers.address + 4 * corner.value)
-        with each_entry(taps) as (tap,):
+        with each_entry(taps, 2) as (first, end), code.loop(first, end, sizes.axes[2].dilation) as tap:
             tally.change(number := window.at(tap), by)
             if variant.has_gaps:
                 count.value += (number < tally.numbers).as_count() * by
@@ -135,10 +139,10 @@ def _pool(variant: RanksVariant, stage: Stage) -> None:
 
     def move(axis: int, direction: Value) -> None:
         back, front = sizes.tables[1 + 2 * axis : 3 + 2 * axis]
-        change(back._replace(address=(direction > 0).select(back.address, front.address)), -1)
+        change(Table(*map((direction > 0).select, back, front)), -1)
         corner.value += direction * sizes.axes[axis].stride * (*sizes.staged[1:], 1)[axis]
         place[axis].value += direction
-        change(front._replace(address=(direction > 0).select(front.address, back.address)), 1)
+        change(Table(*map((direction > 0).select, front, back)), 1)
 
     fast, middle, slow = variant.order
     change(sizes.tables[0], 1)
@@ -163,36 +167,34 @@ def write_ranks_kernel(variant: RanksVariant, code: Code, numbers: Value, *argum
         _pool(variant, stage)
 
 
-def _faces(footprint: NDArray[np.bool_], place: int, axis: Axis) -> list[NDArray[np.int64]]:
-    """The taps whose cells a window loses by one step along an axis, and the taps by which it gains some."""
-    back, front = (np.moveaxis(footprint.copy(), place, 0) for _ in range(2))
-    if axis.stride % axis.dilation == 0 and (step := axis.stride // axis.dilation) < axis.kernel:
-        kept = back[step:] & back[:-step]
-        back[step:] &= ~kept
-        front[:-step] &= ~kept
-    return [np.argwhere(np.moveaxis(face, 0, place)) for face in (back, front)]
+def _instructions(layout: Layout, faces: list[Runs], order: tuple[int, ...], key_bytes: int) -> float:
+    """`faces` has one for each axis."""
+    moves = [2 * (CHANGE * int(lengths_of(faces[place]).sum()) + RUN * len(faces[place])) for place in order]
+    turns = 1 / layout.sizes.unit[order[0]]
+    sorting = layout.staged_elements * SORT * (1 + min(key_bytes, 4)) + layout.units * layout.sizes.taps * CHANGE
+    total: float = sorting + layout.outputs * ((1 - turns) * moves[0] + turns * moves[1] + RESULT)
+    return total
 
 
 def ranks(problem: Problem, specialise: bool) -> Schedule | None:
     statistic = statistic_of(problem)
     if not (specialise and isinstance(statistic, Ranked) and can_stage(problem)):
         return None
-    layout, size = Layout(problem, bits_dtype(statistic.dtype), joins_channels=False), statistic.dtype.itemsize
+    layout, key_bytes = Layout(problem, bits_dtype(statistic.dtype), joins_channels=False), statistic.dtype.itemsize
     layout.cut(BUDGET, LANES, row_overhead=4)
-    footprint, unit = layout.footprint(), layout.sizes.unit
-    faces = [_faces(footprint, place, axis) for place, axis in enumerate(layout.axes)]
-    order = tuple(sorted((2, 1, 0), key=lambda place: (unit[place] == 1, len(faces[place][0]))))
-    tables = list(map(layout.offsets, [np.argwhere(footprint), *(face for pair in faces for face in pair)]))
-    outputs = problem.outputs["output"].size
-    moved = outputs * 2 * len(faces[order[0]][0]) * (1 - 1 / unit[order[0]]) + outputs / unit[order[0]] * 2 * len(
-        faces[order[1]][0]
+    axes, footprint, unit, staged = layout.axes, layout.footprint, layout.sizes.unit, layout.sizes.staged[0]
+    backs = [faces_of(axes, footprint, place)[0] for place in range(3)]
+    order = sorted(
+        range(3), key=lambda at: (unit[at] == 1, CHANGE * lengths_of(backs[at]).sum() + RUN * len(backs[at]))
     )
-    instructions = (
-        layout.staged_elements * (20 + 20 * min(size, 4))
-        + 6 * (moved + layout.units * problem.taps_per_window)
-        + 140 * outputs
+
+    def make_tables() -> list[Runs]:
+        """The whole window, and then its two faces along each axis: the offsets at which each run starts and ends."""
+        shapes = [runs_of(axes, footprint), *(face for place in range(3) for face in faces_of(axes, footprint, place))]
+        return [np.column_stack([layout.offsets(runs[:, :3]), layout.offsets(runs[:, [0, 1, 3]])]) for runs in shapes]
+
+    blueprint = Blueprint(write_ranks_kernel, RanksVariant(layout.variant, statistic, tuple(order), layout.has_gaps))
+    scratch_bytes = staged * (2 * key_bytes + 12) + (staged + SPARE_NUMBERS) * statistic.tally.number_bytes
+    return layout.schedule(
+        blueprint, LANES, scratch_bytes, _instructions(layout, backs, tuple(order), key_bytes), make_tables
     )
-    staged = layout.sizes.staged[0]
-    scratch_bytes = staged * (2 * size + 12) + (staged + SPARE_NUMBERS) * statistic.tally.number_bytes
-    blueprint = Blueprint(write_ranks_kernel, RanksVariant(layout.variant, statistic, order, layout.has_gaps))
-    return layout.schedule(blueprint, LANES, scratch_bytes, instructions, tables)

@@ -25,11 +25,12 @@ from ..schedule import Blueprint, Schedule
 from ..states import States, lanes_for
 from .layout import Layout, can_stage
 from .results import Lanes, Results
+from .shapes import Runs, lengths_of, runs_of
 from .stage import FAR, Cells, Stage, each_entry, each_unit
 from .variants import StageVariant, Table
 
 BUDGET_BYTES = 512 << 10  # of all levels, which are to stay in the second-level cache
-MOST_BOX_ROWS = 64  # a taller box is for a sweep
+MOST_BOX_TAPS = 4096  # a larger box is for a sweep
 
 
 class RunsVariant(NamedTuple):
@@ -127,17 +128,11 @@ def write_runs_kernel(variant: RunsVariant, code: Code, numbers: Value, *argumen
                 _pool(variant, variant.statistic.careful, stage)
 
 
-def _runs_of(footprint: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """Each one's slice, row, first column and end."""
-    edges = np.argwhere(np.diff(footprint, prepend=False, append=False))
-    return np.column_stack([edges[::2], edges[1::2, 2]])
-
-
-def _reads_of(runs: NDArray[np.int64], top_level: int, may_repeat: bool) -> NDArray[np.int64]:
+def _reads_of(runs: Runs, top_level: int, may_repeat: bool) -> NDArray[np.int64]:
     """Each one's level, and the tap at which it starts."""
     reads, runs = [], runs.copy()
     for level in range(top_level, -1, -1):
-        lengths, size = runs[:, 3] - runs[:, 2], 1 << level
+        lengths, size = lengths_of(runs), 1 << level
         counts = np.where(lengths < size, 0, -(-lengths // size) if may_repeat else lengths // size)
         z, y, first, end = runs.repeat(counts, 0).T
         steps = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
@@ -146,51 +141,51 @@ def _reads_of(runs: NDArray[np.int64], top_level: int, may_repeat: bool) -> NDAr
     return np.concatenate(reads)
 
 
+def _top_level(runs: Runs, may_repeat: bool) -> tuple[int, int]:
+    """The highest level that repays its making, which costs about four reads; and how many reads that leaves."""
+    # The lowest are passed over, as they would list too many.
+    tried = range(int(lengths_of(runs).max()).bit_length())[-3:]
+    return min(
+        ((level, len(_reads_of(runs, level, may_repeat))) for level in tried), key=lambda way: 4 * way[0] + way[1]
+    )
+
+
+def _instructions(layout: Layout, statistic: Statistic, lanes: Lanes, top_level: int, reads: int) -> float:
+    merge = statistic.merge_instructions(lanes.width) + 2 * statistic.registers(lanes.width)
+    for_a_vector = (reads + 2) * merge * max(1, lanes.stride) + statistic.finish_instructions(lanes.width)
+    return layout.staged_elements / lanes.width * top_level * 2 * merge + layout.outputs / lanes.elements * for_a_vector
+
+
 def runs(problem: Problem, specialise: bool) -> Schedule | None:
     statistic = statistic_of(problem)
     if not (specialise and isinstance(statistic, Statistic) and can_stage(problem)):
         return None
-    if problem.footprint is None and not (problem.padding_mode and problem.taps_per_window <= MOST_BOX_ROWS**2):
+    if problem.footprint is None and not (problem.padding_mode and problem.taps_per_window <= MOST_BOX_TAPS):
         return None
     if problem.padding_mode and statistic.with_indices:  # which would count the padding
         return None
     layout = Layout(problem, statistic.dtype, joins_channels=True)
-    found = _runs_of(layout.footprint())
-    longest = int((found[:, 3] - found[:, 2]).max())
-    # A level costs about as much as four reads. The lowest are passed over, as they would list too many.
-    tried = range(longest.bit_length())[-3:]
-    top_level, reads = min(
-        ((level, _reads_of(found, level, statistic.may_repeat)) for level in tried),
-        key=lambda way: 4 * way[0] + len(way[1]),
-    )
-    long_positions = math.prod(axis.size + axis.before + axis.overhang for axis in problem.axes) >= MOST_SHORT_POSITIONS
-    statistic = replace(
-        statistic,
-        long_positions=long_positions,
-        long_chains=not statistic.picks_a_cell and top_level + len(reads) > MOST_SHORT_CHAIN,
-    )
+    may_repeat, channels, width = statistic.may_repeat, layout.channels, layout.axes[2]
+    top_level, reads = _top_level(runs_of(layout.axes, layout.footprint), may_repeat)
+    positions = math.prod(axis.before + axis.size + axis.overhang for axis in problem.axes)
+    long_chains = not statistic.picks_a_cell and top_level + reads > MOST_SHORT_CHAIN
+    statistic = replace(statistic, long_positions=positions >= MOST_SHORT_POSITIONS, long_chains=long_chains)
     lanes = layout.lanes(lanes_for(statistic))
-    vectors = (
-        max(1, 4 // statistic.registers(lanes.spanned)) if layout.axes[2].out * layout.channels > 2 * lanes.width else 1
-    )
-    state_bytes, widest_bytes = (sum(part.itemsize for part in each.parts) for each in (statistic, statistic.careful))
+    vectors = max(1, 4 // statistic.registers(lanes.spanned)) if width.out * channels > 2 * lanes.width else 1
+    budget = BUDGET_BYTES // statistic.state_bytes // (top_level + 2)
     layout.cut(
-        BUDGET_BYTES // state_bytes // (top_level + 2),
-        lanes.width,
-        row_overhead=8 * lanes.width,
-        columns_at_once=max(1, vectors * lanes.elements // layout.channels),
+        budget, lanes.width, row_overhead=8 * lanes.width, columns_at_once=max(1, vectors * lanes.elements // channels)
     )
     staged = layout.sizes.staged[0]
-    levels = np.array(
-        [(level * staged, (1 << level) * layout.axes[2].dilation * layout.channels) for level in range(top_level)]
-    )
-    merge = statistic.merge_instructions(lanes.width) + 2 * statistic.registers(lanes.width)
-    instructions = layout.staged_elements / lanes.width * top_level * 2 * merge
-    instructions += (
-        problem.outputs["output"].size
-        / lanes.elements
-        * ((len(reads) + 2) * merge * max(1, lanes.stride) + statistic.finish_instructions(lanes.width))
-    )
+
+    def make_tables() -> list[NDArray[np.int64]]:
+        """The offsets to read; the runs; and for each level above 0, where the one below is and how far it reaches."""
+        found = runs_of(layout.axes, layout.footprint)
+        listed = _reads_of(found, top_level, may_repeat)
+        levels = [(level * staged, (1 << level) * width.dilation * channels) for level in range(top_level)]
+        return [listed[:, 0] * staged + layout.offsets(listed[:, 1:]), found, np.array(levels)]
+
     blueprint = Blueprint(write_runs_kernel, RunsVariant(layout.variant, statistic, lanes, vectors))
-    tables = [reads[:, 0] * staged + layout.offsets(reads[:, 1:]), found, levels]
-    return layout.schedule(blueprint, lanes.width, staged * (top_level + 1) * widest_bytes, instructions, tables)
+    scratch_bytes = staged * (top_level + 1) * statistic.careful.state_bytes
+    instructions = _instructions(layout, statistic, lanes, top_level, reads)
+    return layout.schedule(blueprint, lanes.width, scratch_bytes, instructions, make_tables)

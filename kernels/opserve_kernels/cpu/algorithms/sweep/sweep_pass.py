@@ -86,7 +86,7 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     slides, in_place = down.method is Method.SLIDING, down.method is Method.IN_PLACE
     has_suffixes = slides and not variant.statistic.can_subtract
     suffixes = min(height.most_taps, math.ceil(height.size / height.dilation)) if has_suffixes else 0
-    cell_bytes = sum(part.itemsize for part in variant.statistic.parts) * variant.channels
+    cell_bytes = variant.statistic.state_bytes * variant.channels
     live_rows = (
         min(16, down.rows * down.slices + 2 * down.windows - 1)
         if down.windows > 1

@@ -58,7 +58,7 @@ class SweepVariant:
     @property
     def widest_state_bytes(self) -> int:
         """Of the careful statistic too, and of one that a sliding window's many rows are merged into."""
-        return sum(part.itemsize for part in replace(self.statistic.careful, long_chains=True).parts)
+        return replace(self.statistic.careful, long_chains=True).state_bytes
 
 
 @dataclass(frozen=True)
