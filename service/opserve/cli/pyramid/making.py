@@ -38,7 +38,8 @@ class _Input:
         with blaming(culprit):
             self._order, description = in_ome_order(description, self._array.shape, flags["data_format"])
         if flags["nodata"] is not None:
-            description = description._replace(nodata=parse_number(flags["nodata"]))
+            nodata: Any = parse_number(flags["nodata"])  # the operator refuses what is not a number
+            description = description._replace(nodata=nodata)
         self.description: Description = description.as_plain_array()
         self.spec = TensorSpec([self._array.shape[at] for at in self._order], spec_of(self._array).dtype)
         self.spatial_axes = [at for at, letter in enumerate(description.axes or "") if letter in "ZYX"]
