@@ -70,6 +70,7 @@ bench: $(KERNEL_TABLES)
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.starts
 	$(BIN)/python -m benchmarks.volumes
+	$(BIN)/python -m benchmarks.pyramids
 
 bench-load: $(VENV)/.group-test
 	$(BIN)/python -m harness.stalls
