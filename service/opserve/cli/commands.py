@@ -9,9 +9,6 @@ from typer.core import TyperGroup
 
 from opserve_core.version import VERSION
 
-from .devices import devices
-from .pyramid import pyramid
-from .serve import serve
 from .usage import Mistake
 
 _ABOUT = """Pooling, unpooling and depthwise convolution: a service, and commands for arrays and images.
@@ -25,6 +22,7 @@ Examples:
   opserve verify maxpool2d --input x.npy -k 3 -s 2 --output mine.npy
   opserve run maxpool2d --help
 """
+_PLAIN = ("serve", "devices", "pyramid")  # each is a function in a module of its name
 # Each has a module of its name, whose `command` makes the command for one operator.
 _FOR_EACH_OPERATOR = {
     "run": """Run an operator on arrays or images of any size.
@@ -77,16 +75,32 @@ class _Operators(TyperGroup):
         return importlib.import_module(f"{__package__}.{self.name}").command(spellings[name])
 
 
+class _Commands(TyperGroup):
+    """Imports a plain command only when it is asked for, as the service's settings are slow to load."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [*_PLAIN, *super().list_commands(ctx)]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name in _FOR_EACH_OPERATOR:
+            return super().get_command(ctx, cmd_name)
+        if cmd_name not in _PLAIN:
+            from ..requests.validation import suggestion
+
+            raise Mistake(f"there is no command {cmd_name!r}; {suggestion(cmd_name, self.list_commands(ctx))}")
+        single = typer.Typer(add_completion=False, rich_markup_mode=None)
+        single.command()(getattr(importlib.import_module(f"{__package__}.{cmd_name}"), cmd_name))
+        return typer.main.get_command(single)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help=_ABOUT,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve)
-app.command()(devices)
-app.command()(pyramid)
 for _name, _help in _FOR_EACH_OPERATOR.items():
     _group = typer.Typer(cls=_Operators, help=_help, subcommand_metavar="OPERATOR [FLAGS]", rich_markup_mode=None)
     app.add_typer(_group, name=_name)
