@@ -32,10 +32,11 @@ class Arrangement(NamedTuple):
     description: Description
     order: Sequence[int] = ()  # of the files' axes, if their names decided it
     axes: Any = None  # the value of --axes
+    nodata: Any = None  # the text of --nodata, or else the file's missing value
 
     @property
     def fields(self) -> dict[str, Any]:
-        return {"data_format": self.data_format, "axes": self.axes}
+        return {"data_format": self.data_format, "axes": self.axes, "nodata": self.nodata}
 
     def _reorders(self, name: str, shape: Sequence[int]) -> bool:
         return list(self.order) != sorted(self.order) and len(shape) == len(self.order) and not is_parameter(name)

@@ -1,6 +1,7 @@
 """What a file says about its cells. Each format reads into one `Description`, and writes from it."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,17 @@ SPELLINGS = {  # of each kind of axis; the first is the one that is written
     "H": ("lifetime",),
     "E": ("lambda",),
 }
+_PARTS = {  # of a description, which a format may have no place for
+    "spacings": "cell sizes and origin",
+    "projection": "place on the map",
+    "coordinates": "coordinates",
+    "channel_names": "channel names",
+    "channel_attributes": "channel attributes",
+    "attributes": "attributes",
+    "nodata": "missing value",
+    "profile": "colour profile",
+    "gamma": "gamma",
+}
 
 
 class Spacing(NamedTuple):
@@ -37,10 +49,6 @@ class Spacing(NamedTuple):
         """A result's cell lies at its window's centre."""
         first_centre = (window.extent / 2 - window.before) / window.parts - 0.5
         return Spacing(self.size * window.stride / window.parts, self.origin + self.size * first_centre, self.unit)
-
-    def unpooled(self, window: Axis) -> "Spacing":
-        step, first_centre, _ = Spacing().pooled(window)
-        return Spacing(self.size / step, self.origin - self.size / step * first_centre, self.unit)
 
 
 class Coordinate(NamedTuple):
@@ -91,12 +99,36 @@ class Description(NamedTuple):
     dropped: tuple[str, ...] = ()  # what the input said and this no longer does, for a note to the user
     spacings: Mapping[int, Spacing] = {}  # by the axis's place, where known
     channel_names: tuple[str, ...] = ()
-    channel_looks: tuple[Mapping[str, Any], ...] = ()  # OME-Zarr's color, window and so on, for each channel
+    channel_attributes: tuple[Mapping[str, Any], ...] = ()  # such as OME-Zarr's color and window
     attributes: Mapping[str, Any] = {}
     nodata: int | float | None = None
     coordinates: Mapping[str, Coordinate] = {}
     projection: Projection | None = None
-    convention: str | None = None  # which a result follows where it can: "ome", "imagej" or "xarray"
+    profile: bytes = b""  # ICC
+    gamma: Mapping[bytes, bytes] = {}  # a PNG's other chunks on how its colours are shown
+    convention: str | None = None  # which a result follows where it can: ome, imagej, geotiff or tiff
+
+    @property
+    def stack_axes(self) -> str:
+        """With a stack's one unnamed axis as its depth."""
+        axes = self.axes or ""
+        return axes if "Z" in axes else axes.replace("I", "Q").replace("Q", "Z", axes.count("Q") + axes.count("I") == 1)
+
+    @property
+    def channel_axis(self) -> int | None:
+        return next((self.axes.index(letter) for letter in "CS" if self.axes and letter in self.axes), None)
+
+    @property
+    def channels(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each one's name and attributes, or none if nothing is known."""
+        pairs = itertools.zip_longest(self.channel_names, self.channel_attributes)
+        return [(name or "", dict(attributes or {})) for name, attributes in pairs]
+
+    def with_channels(self, names: Sequence[str], attributes: Sequence[Mapping[str, Any]]) -> "Description":
+        return self._replace(
+            channel_names=tuple(names) if any(names) else (),
+            channel_attributes=tuple(attributes) if any(attributes) else (),
+        )
 
     @property
     def names(self) -> tuple[str | None, ...]:
@@ -119,13 +151,27 @@ class Description(NamedTuple):
         )
 
     def dropping(self, *meanings: str | None) -> "Description":
-        return self._replace(dropped=(*self.dropped, *filter(None, meanings)))
+        return self._replace(dropped=tuple(dict.fromkeys((*self.dropped, *filter(None, meanings)))))
+
+    def without(self, *parts: str) -> "Description":
+        blanks = {part: blank for part in parts if getattr(self, part) != (blank := self._field_defaults[part])}
+        return self._replace(**blanks).dropping(*map(_PARTS.get, blanks))
+
+    def keeping(self, *parts: str) -> "Description":
+        return self.without(*(part for part in _PARTS if part not in parts))
+
+    def keeping_spacings(self, fits: Callable[[str, Spacing], bool]) -> "Description":
+        """`fits` is given the axis's letter too."""
+        kept = {at: spacing for at, spacing in self.spacings.items() if fits((self.axes or "")[at], spacing)}
+        return self._replace(spacings=kept).dropping(_PARTS["spacings"] if kept != self.spacings else None)
 
     def without_colours(self) -> "Description":
-        return self._replace(colours=None).dropping(self.colours and self.colours.special_meaning)
+        plain = self._replace(colours=None).dropping(self.colours and self.colours.special_meaning)
+        return plain.without("profile", "gamma")
 
     def as_plain_array(self) -> "Description":
-        return self.without_colours()._replace(orientation=1).dropping("orientation" if self.orientation != 1 else None)
+        plain = self.without_colours().without("projection")._replace(orientation=1)
+        return plain.dropping("orientation" if self.orientation != 1 else None)
 
     def sample_axis(self, shape: tuple[int, ...]) -> int | None:
         """Samples lie last, or in planes before Y. Some writers name them as channels."""

@@ -1,6 +1,7 @@
 """Reading tensors from files. A `.npy` and a Zarr array are opened, and read only when they are sliced."""
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -12,22 +13,24 @@ from typing import Any
 import numpy as np
 
 from opserve_core.dtypes import BFLOAT16
+from opserve_core.errors import ArgumentError
+from opserve_core.missing import checked_missing
+from opserve_core.splitting.storage import spec_of
 
 from ..settings import flag
-from . import images
+from . import images, zarr_arrays
 from .description import Image
 from .extras import library
 from .stored_arrays import ZarrArray
 from .usage import Mistake
-from .zarr_axes import described
 from .zarr_groups import is_zarr
 
 FILES_HELP = (
-    "A FILE is a .npy, .zarr, .png or .tif. Of a .npz or a Zarr group, it is the only array, the one named like the "
-    "flag, or FILE:NAME."
+    "A FILE is a .npy, .zarr, .png, .jpg or .tif. Of a .npz or a Zarr group, it is the only array or "
+    "image, the one named like the flag, or FILE:NAME."
 )
 ARCHIVE, ARRAY, ZARR = ".npz", ".npy", ".zarr"
-SUFFIXES = (ARCHIVE, ARRAY, ZARR, *images.FORMATS)
+SUFFIXES = (ARCHIVE, ARRAY, ZARR, *images.FORMATS, *images.ONLY_READ)
 _ARRAY_MAGIC, _ARCHIVE_MAGIC = b"\x93NUMPY", b"PK"
 
 
@@ -74,23 +77,24 @@ def _open_zarr(path: Path, member: str | None, field: str) -> Any:
         return node
     found = node.members(max_depth=None) if isinstance(node, zarr.Group) else ()
     arrays = {name: array for name, array in found if isinstance(array, zarr.Array)}
-    return arrays[_member_name(arrays, member, field)]
+    names = arrays if member or field in arrays or not arrays else zarr_arrays.main_arrays(node, arrays)
+    return arrays[_member_name(names, member, field)]
 
 
 def _read(text: str, field: str, keeps_indices: bool) -> Image:
     name, member = path_and_member(text)
     path = Path(os.path.expanduser(name))
+    blamed = functools.partial(blaming, f"{flag(field)} {text}")
     if is_zarr(path):
         stored = _open_zarr(path, member, field)
-        description = described(stored, real_path(name) / stored.path)
-        return Image(ZarrArray(stored, lambda: blaming(f"{flag(field)} {text}")), description)
+        return Image(ZarrArray(stored, blamed), zarr_arrays.described(stored, real_path(name) / stored.path))
     with path.open("rb") as opened:
         file = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
-        if suffix_of(name) in images.FORMATS:
-            return images.read(suffix_of(name), file, keeps_indices)
+        if suffix_of(name) in (*images.FORMATS, *images.ONLY_READ):
+            return images.read(suffix_of(name), file, path if file is opened else None, keeps_indices, blamed)
         # NumPy takes any other file for a pickle, and advises loading it as one.
         if not (start := file.peek(6)).startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
-            others = "as a .zarr, .png or .tif (pickles are refused)"
+            others = "as a .zarr, .png, .jpg or .tif (pickles are refused)"
             raise ValueError(f"it is not a .npy or .npz file; write it with numpy.save, or {others}")
         if start.startswith(_ARRAY_MAGIC):
             return Image(np.load(path, mmap_mode="r") if file is opened else np.load(file))
@@ -109,6 +113,15 @@ def _cause(error: Exception) -> object:
     return "it is cut short" if "greater than file size" in str(error) else error
 
 
+def _held(nodata: Any, array: Any) -> Any:
+    """A missing value that no cell can have is none."""
+    try:
+        missing = checked_missing(nodata, None, spec_of(array).dtype)
+    except ArgumentError:
+        return None
+    return missing and missing.nodata
+
+
 def load(text: str, field: str, keeps_indices: bool = False) -> Image:
     """The array that a flag names. `Description` explains `keeps_indices`."""
     # NumPy warns of a header that Python 2 wrote.
@@ -116,4 +129,4 @@ def load(text: str, field: str, keeps_indices: bool = False) -> Image:
         array, description = _read(text, field, keeps_indices)
     if isinstance(array, np.ndarray) and array.dtype == "V2":
         array = array.view(BFLOAT16)  # the format has no name for it, so numpy.save writes it as two raw bytes
-    return Image(array, description)
+    return Image(array, description._replace(nodata=_held(description.nodata, array)))

@@ -4,19 +4,28 @@
 `write` takes an `Image` whose description came from `fit`.
 """
 
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from opserve_core.dtypes import BFLOAT16
 from opserve_core.tensors import TensorSpec
 
-from . import png, tiff
+from . import jpeg, png, tiff
 from .description import Description, Image
+from .stored_arrays import Blamed
 
 FORMATS: dict[str, Any] = {".png": png, ".tif": tiff, ".tiff": tiff}
+ONLY_READ = (".jpg", ".jpeg")
 
 
-def read(suffix: str, file: BinaryIO, keeps_indices: bool) -> Image:
-    array, description = png.read(file, keeps_indices) if suffix == ".png" else tiff.read(file)
+def read(suffix: str, file: BinaryIO, path: Path | None, keeps_indices: bool, blamed: Blamed) -> Image:
+    """A pipe has no `path`."""
+    if suffix in ONLY_READ:
+        array, description = jpeg.read(file)
+    elif suffix == ".png":
+        array, description = png.read(file, keeps_indices)
+    else:
+        array, description = tiff.read(path or file, blamed)
     return Image(array, description._replace(keeps_indices=keeps_indices))
 
 

@@ -1,6 +1,7 @@
 """Writing results. They go into a hidden draft, which takes the output's name only once it is whole."""
 
 import contextlib
+import functools
 import os
 import secrets
 import shutil
@@ -14,15 +15,14 @@ from opserve_core.dtypes import BFLOAT16
 from opserve_core.problem import is_parameter
 from opserve_core.tensors import TensorSpec
 
-from . import images
+from . import coordinates, images, ome_zarr, tiff, zarr_arrays
 from .description import Description, Image
 from .extras import library
 from .files import ARCHIVE, ARRAY, ZARR, blaming, format_of, path_and_member, real_path, suffix_of
 from .interrupts import tidied_by, uninterrupted
 from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_archive, lost_from_zarr
-from .stored_arrays import NewNpyArray, ZarrArray
+from .stored_arrays import NewRawArray, Transposed, ZarrArray, start_npy
 from .usage import Mistake
-from .zarr_axes import naming_options
 from .zarr_groups import groups_around, is_zarr, open_group, refresh_listings
 
 
@@ -41,13 +41,14 @@ def _flush(path: Path) -> None:
 
 class Output:
     def __init__(self, text: str, inputs: Collection[str], overwrite: bool) -> None:
-        if (suffix := format_of(text)) is None:
+        if (suffix := format_of(text)) is None or suffix in images.ONLY_READ:
             rule = "end the name with .npz, .zarr or .zarr/NAME for all results, or with .npy, .png or .tif for one"
             raise Mistake(f"--output {text}: {rule}")
         self.text, self.suffix = text, suffix
         self.holds_several = self.suffix in (ARCHIVE, ZARR)
         self._inputs = [real_path(path_and_member(input)[0]) for input in inputs]
         self._overwrite = overwrite
+        self._coordinates: dict[Path, Any] = {}  # by their group
         self._path = real_path(text)
         with self.blamed():  # NAME in GROUP.zarr/NAME, or a link to that
             self._is_member = self.suffix != suffix_of(text) or (
@@ -65,6 +66,24 @@ class Output:
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         return blaming(f"--output {self.text}")
+
+    def fit(self, specs: Mapping[str, TensorSpec], description: Description) -> Description:
+        """What it keeps of the results' description."""
+        spec = next(iter(specs.values()))
+        if Path(self.text.lower()).stem.endswith(".ome"):
+            description = description._replace(convention="ome")
+        if self.suffix in images.FORMATS:
+            return images.fit(self.suffix, spec, description)
+        description = description.as_plain_array()
+        if self.suffix != ZARR:
+            return description.keeping()
+        if description.convention in ("ome", "imagej") and ome_zarr.order_of(description):
+            return ome_zarr.fit(description)._replace(convention="ome")
+        description = description._replace(convention=None).without("channel_attributes")
+        if len(specs) == 1 and not self._is_member:
+            return description.keeping("attributes", "nodata")
+        description = coordinates.spelled_out(description, spec.shape).keeping("attributes", "nodata", "coordinates")
+        return coordinates.apart_from_others(description, self._path) if len(specs) == 1 else description
 
     def address_of(self, result: str, result_count: int) -> str:
         """As a later command would name it."""
@@ -118,44 +137,63 @@ class Output:
     def open_arrays(self, specs: Mapping[str, TensorSpec], input: Image) -> dict[str, Any]:
         """Arrays in the draft, to be filled. There are none for a format that is written all at once.
 
-        Zarr arrays take their chunks and their axes' names from `input`.
+        `input` has the input's array, whose chunks are taken, and the description that `fit` gave.
         """
+        (name, spec), *_ = specs.items()
         with self.blamed(), uninterrupted():
             if self.suffix == ZARR:
                 return self._open_zarr(specs, input)
-            return {name: NewNpyArray(self._draft, spec) for name, spec in specs.items() if self.suffix == ARRAY}
+            if self.suffix == ARRAY:
+                return {name: NewRawArray(self._draft, spec, start_npy)}
+            if images.FORMATS.get(self.suffix) is tiff and spec.dtype != bool:
+                return {
+                    name: NewRawArray(self._draft, spec, functools.partial(tiff.start, description=input.description))
+                }
+            return {}
 
     def _open_zarr(self, specs: Mapping[str, TensorSpec], input: Image) -> dict[str, Any]:
         zarr = library("zarr", extra="zarr")
         groups = groups_around(self._root)
         zarr_format = next(iter(groups.values())).metadata.zarr_format if groups else 3
-        place = self._path.relative_to(self._root)
-        arrays: dict[str, ZarrArray] = {}
+        place, description = self._path.relative_to(self._root), input.description
+        members = {name: name if len(specs) > 1 else "0" if description.convention == "ome" else "" for name in specs}
+        order = ome_zarr.order_of(description) if description.convention == "ome" else None
+        if order:
+            description, (main, spec) = description.transposed(order), next(iter(specs.items()))
+            attributes = ome_zarr.group_attributes([description], spec.dtype, zarr_format, [members[main]])
+            zarr.create_group(self._draft, path="/".join(place.parts), zarr_format=zarr_format, attributes=attributes)
+            description = description._replace(attributes={}, nodata=None)
+        elif description.coordinates:
+            self._coordinates = {self._path if len(specs) > 1 else self._path.parent: description.coordinates}
+        arrays: dict[str, Any] = {}
         for name, spec in specs.items():
             if spec.dtype == BFLOAT16:
                 raise ValueError("Zarr has no bfloat16; write a .npy or a .npz")
             # Results of one shape get the same chunks, so that a piece is whole chunks of each.
             model = next(iter(arrays.values()), input.array)
-            chunks = model.chunks if isinstance(model, ZarrArray) and len(model.shape) == len(spec.shape) else None
+            has_chunks = isinstance(model, ZarrArray | Transposed) and len(model.shape) == len(spec.shape)
             has_input_axes = len(spec.shape) == len(input.array.shape) and not is_parameter(name)
+            axes = order if order and has_input_axes else range(len(spec.shape))
+            said = description.keeping("coordinates") if arrays else description
             array = zarr.create_array(
                 self._draft,
-                name="/".join((place / name if len(specs) > 1 else place).parts),
+                name="/".join((place / members[name]).parts),
                 zarr_format=zarr_format,
-                shape=spec.shape,
+                shape=[spec.shape[at] for at in axes],
                 dtype=spec.dtype,
-                chunks=tuple(map(min, chunks, np.maximum(spec.shape, 1).tolist())) if chunks else "auto",
-                **(naming_options(input.description, zarr_format) if has_input_axes else {}),
+                chunks=tuple(min(model.chunks[at], max(spec.shape[at], 1)) for at in axes) if has_chunks else "auto",
+                **(zarr_arrays.array_options(said, spec.dtype, zarr_format) if has_input_axes else {}),
             )
-            if self._is_member:
+            if self._is_member or order or self._coordinates:
                 array.attrs.update(SIGNATURE)
-            arrays[name] = ZarrArray(array, self.blamed)
+            stored = ZarrArray(array, self.blamed)
+            arrays[name] = stored if list(axes) == sorted(axes) else Transposed(stored, np.argsort(axes).tolist())
         return arrays
 
     def finish(self, results: Mapping[str, Any], description: Description) -> None:
-        """Those that `open_arrays` gave are in the draft already."""
+        """`results` lacks those that `open_arrays` gave, which are in the draft already."""
         with self.blamed():
-            if self.suffix not in (ARRAY, ZARR):
+            if results:
                 with self._draft.open("wb") as file:
                     if self.suffix == ARCHIVE:
                         np.savez(file, allow_pickle=False, **results)
@@ -165,6 +203,8 @@ class Output:
             self._check_nothing_is_lost()  # again, as the work may have taken hours
             with uninterrupted():
                 self._take_name()
+                for group, labels in self._coordinates.items():
+                    coordinates.write(labels, group)
                 if self.suffix == ZARR:
                     refresh_listings(self._path)
 

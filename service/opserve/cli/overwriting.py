@@ -4,6 +4,7 @@ import re
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from opserve_core.operators import OPERATORS
 
@@ -11,8 +12,13 @@ from .extras import library
 from .zarr_groups import is_zarr
 
 SIGNATURE = {"written_by": "opserve"}  # the attributes of a result that is put in a group
+OWN_ATTRIBUTES = "opserve_wrote"  # in a group's attributes, the names of the others that it was made with
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
+
+
+def is_signed(array: Any) -> bool:
+    return SIGNATURE.items() <= dict(array.attrs).items()
 
 
 def _are_results(names: Collection[str]) -> bool:
@@ -36,7 +42,7 @@ def lost_from_zarr(path: Path, *, needs_signature: bool) -> Iterator[Path]:
     node = zarr.open(path, mode="r")
     entries = sorted(entry for entry in path.iterdir() if entry.name not in ZARR_METADATA)
     if isinstance(node, zarr.Array):
-        if needs_signature and not SIGNATURE.items() <= dict(node.attrs).items():
+        if needs_signature and not is_signed(node):
             yield path
         else:
             yield from (entry for entry in entries if not _CHUNK_NAME.fullmatch(entry.name))
@@ -44,5 +50,5 @@ def lost_from_zarr(path: Path, *, needs_signature: bool) -> Iterator[Path]:
     are_results = _are_results([entry.name for entry in entries])
     for entry in entries:
         yield from lost_from_zarr(entry, needs_signature=not are_results)
-    if node.attrs:
+    if set(node.attrs) - {OWN_ATTRIBUTES, *node.attrs.get(OWN_ATTRIBUTES, ())}:
         yield path / "attributes"

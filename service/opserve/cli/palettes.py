@@ -17,7 +17,7 @@ def has_labels(colours: Colours | None) -> bool:
 
 def painted(image: Image) -> Image:
     """In RGB. Any extra samples follow the colours."""
-    indices, description = image
+    indices, description = np.asarray(image.array), image.description.without("nodata")
     colours, axis, axes = description.colours, description.sample_axis(indices.shape), description.axes
     assert colours is not None and colours.palette is not None and axes is not None
     if axis is None:

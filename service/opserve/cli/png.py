@@ -1,5 +1,6 @@
 """PNG files. The decoder turns a palette into RGB, a transparent colour into alpha, and fewer than 8 bits into 8."""
 
+import logging
 import struct
 import zlib
 from typing import Any, BinaryIO
@@ -16,10 +17,12 @@ from .palettes import painted
 
 _SIGNATURE_BYTES, _HEADER_END = 8, 33
 _COLOUR_TYPE_AT, _INDEXED = 9, 3  # in the header
-_NOT_CARRIED = {b"iCCP": "colour profile", b"acTL": "later frames"}
+_NOT_CARRIED = {b"acTL": "later frames"}
+_GAMMA = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
 
 
 def _imagecodecs() -> Any:
+    logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # libpng remarks on harmless things
     return library("imagecodecs", extra="images")
 
 
@@ -80,6 +83,12 @@ def read(file: BinaryIO, keeps_indices: bool) -> Image:
     description = Description("YXS"[: pixels.ndim], colours=Colours.usual(pixels.shape[2] if pixels.ndim == 3 else 1))
     if keeps_indices and chunks[b"IHDR"][_COLOUR_TYPE_AT] == _INDEXED:
         pixels, description = _indices_in(png, chunks)
+    description = description._replace(gamma={kind: bytes(chunks[kind]) for kind in _GAMMA if kind in chunks})
+    try:
+        if b"iCCP" in chunks:  # a name, a zero, a method, and the compressed profile
+            description = description._replace(profile=zlib.decompress(bytes(chunks[b"iCCP"]).partition(b"\0")[2][1:]))
+    except zlib.error:
+        description = description.dropping("damaged colour profile")
     if b"eXIf" in chunks:
         try:
             description = description._replace(orientation=_orientation_in(chunks[b"eXIf"]))
@@ -90,6 +99,7 @@ def read(file: BinaryIO, keeps_indices: bool) -> Image:
 
 def fit(spec: TensorSpec, description: Description) -> Description:
     _imagecodecs()
+    description = description.keeping("profile", "gamma")
     if spec.dtype not in ("bool", "uint8", "uint16"):
         raise ValueError(f"a PNG holds uint8, uint16 or bool, and the result is {spec.dtype}; write a .tif or a .npy")
     axes = zip(description.axes or "", spec.shape, strict=True)
@@ -121,5 +131,9 @@ def write(file: BinaryIO, image: Image) -> None:
     png = _imagecodecs().png_encode(picture * np.uint8(255) if picture.dtype == bool else picture)
     if palette is not None:
         png = _with_palette(png, palette, description.opacities)
-    exif = _chunk(b"eXIf", _exif_with(description.orientation)) if description.orientation != 1 else b""
-    file.writelines([png[:_HEADER_END], exif, png[_HEADER_END:]])
+    chunks = dict(description.gamma)
+    if description.profile:
+        chunks[b"iCCP"] = b"ICC profile\0\0" + zlib.compress(description.profile)
+    if description.orientation != 1:
+        chunks[b"eXIf"] = _exif_with(description.orientation)
+    file.writelines([png[:_HEADER_END], *(_chunk(*chunk) for chunk in chunks.items()), png[_HEADER_END:]])

@@ -21,6 +21,7 @@ from .flags import build_command, example_flags, operator_options, option, plan,
 from .local import compute_in_pieces, specs_of
 from .outputs import Output
 from .progress import progress_bars
+from .results import result_description
 from .stored_arrays import Transposed
 from .tensors import load_tensors
 from .usage import ApiKey, Mistake, Url, note, parameter
@@ -48,18 +49,22 @@ def _compute_here(problem: Problem, sources: Tensors, targets: Tensors, flags: M
         return compute_in_pieces(problem, options, sources, targets, flags["device"], written)
 
 
-def _describe_result(output: Output, problem: Problem, arrangement: Arrangement) -> Description:
+def _describe_result(
+    output: Output, problem: Problem, arrangement: Arrangement, flags: Mapping[str, Any]
+) -> Description:
     """Check that the file can hold the results, and say what it keeps of the input's description."""
-    (name, spec), *others = problem.outputs.items()
+    name, *others = problem.outputs
     if others and not output.holds_several:
         raise ValueError(f"{problem.name} gives {', '.join(problem.outputs)}; write a .npz or a .zarr")
-    if output.suffix not in images.FORMATS:
-        return arrangement.description.as_plain_array()
-    spec = arrangement.file_spec(name, spec)
-    description = arrangement.description._replace(axes=arrangement.picture_axes(problem.data_format, spec.shape))
-    if description.colours and description.colours.samples != description.samples(spec.shape):
-        description = description.without_colours()
-    return images.fit(output.suffix, spec, description)
+    specs = {name: arrangement.file_spec(name, spec) for name, spec in problem.outputs.items()}
+    description, shape = result_description(problem, arrangement, flags), specs[name].shape
+    if output.suffix in images.FORMATS:
+        description = description._replace(axes=arrangement.picture_axes(problem.data_format, shape))
+        if description.colours and description.colours.samples != description.samples(shape):
+            description = description.without_colours()
+    if len(description.channels) != (1 if (at := description.channel_axis) is None else shape[at]):
+        description = description.without("channel_names", "channel_attributes")
+    return output.fit(specs, description)
 
 
 def _run(operator: Operator, flags: dict[str, Any]) -> None:
@@ -75,7 +80,7 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         if problem.output_bytes >= 2**63:
             raise MemoryError(f"the results would take {problem.output_bytes} bytes")
         with output.blamed():
-            description = _describe_result(output, problem, arrangement)
+            description = _describe_result(output, problem, arrangement, flags)
         in_files = {name: arrangement.file_spec(name, spec) for name, spec in problem.outputs.items()}
         input = next(iter(sources.values()))
         targets = output.open_arrays(

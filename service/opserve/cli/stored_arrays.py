@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from .interrupts import uninterrupted
 
 LEAST_WRITTEN_BYTES = 32 << 10
 
+Blamed: TypeAlias = Callable[[], AbstractContextManager[None]]
+
 
 class ZarrArray:
     """A damaged chunk, or a full disk, shows only in mid-run. `blamed` then says in which file.
@@ -27,7 +29,7 @@ class ZarrArray:
     After such an error, Zarr's own event loop would go on with the other chunks. `asyncio.run` leaves nothing running.
     """
 
-    def __init__(self, array: Any, blamed: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, array: Any, blamed: Blamed) -> None:
         self._array = library("zarr", extra="zarr").AsyncArray(array.metadata, array.store_path)
         self._blamed = blamed
         self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
@@ -64,17 +66,23 @@ class Transposed:
         return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
 
 
-class NewNpyArray:
-    """A `.npy` to be filled in row-major order of boxes. What is finished goes to the disk while the work goes on."""
+def start_npy(path: Path, spec: TensorSpec) -> int:
+    return np.lib.format.open_memmap(path, "w+", spec.dtype, spec.shape).offset
+
+
+class NewRawArray:
+    """Cells that lie uncompressed in a file, to be filled in row-major order of boxes.
+
+    `start` makes the file, and says where they begin. What is finished goes to the disk while the work goes on.
+    """
 
     chunks = None
 
-    def __init__(self, path: Path, spec: TensorSpec) -> None:
+    def __init__(self, path: Path, spec: TensorSpec, start: Callable[[Path, TensorSpec], int]) -> None:
         if spec.nbytes > (free_bytes := shutil.disk_usage(path).free):
             raise OSError(f"the result takes {spec.nbytes} bytes, and the disk has {free_bytes} free")
         self._path, self.shape, self.dtype = path, spec.shape, spec.dtype
-        made = np.lib.format.open_memmap(path, "w+", spec.dtype, spec.shape)
-        self._offset, self._strides = made.offset, made.strides
+        self._offset, self._strides = start(path, spec), TensorSpec(spec.shape, spec.dtype).byte_strides
         if hasattr(os, "posix_fallocate"):  # a disk that fills up under a map would kill the process
             with path.open("r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, path.stat().st_size)

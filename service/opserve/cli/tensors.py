@@ -1,5 +1,6 @@
 """The tensors that a command's flags name."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -43,6 +44,20 @@ def _counted_from_the_start(axes: Any, count: int) -> Any:
     return axes + count if type(axes) is int and -count <= axes < 0 else axes
 
 
+def _nodata(operator: Operator, flags: Mapping[str, Any], in_file: Any, culprit: str) -> Any:
+    if flags.get("nodata") is not None:
+        return flags["nodata"]
+    takes_nodata = "nodata" in operator.definition.fields()
+    if (
+        in_file is not None
+        and not takes_nodata
+        and not math.isnan(in_file)
+        and operator.definition.indices_point_into is None
+    ):
+        note(f"{culprit} marks missing cells with {in_file}, but {operator.name} has no --nodata: they count as data.")
+    return in_file
+
+
 def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, Any]) -> tuple[Tensors, Arrangement]:
     """The tensors of the fields that have a flag. The first file that names its axes speaks for all."""
     keeps_indices = operator.definition.statistic in ("median", "mode")
@@ -68,4 +83,7 @@ def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, 
         arrangement = Arrangement(data_format, description)
         if data_format is None:
             say_if_misread(field, array.shape, operator.rank)
+    arrangement = arrangement._replace(
+        nodata=_nodata(operator, flags, description.nodata, f"{flag(field)} {flags[field]}")
+    )
     return arrangement.for_operator({field: image.array for field, image in images.items()}), arrangement

@@ -1,17 +1,25 @@
 """TIFF files."""
 
+import warnings
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from opserve_core.tensors import TensorSpec
 
+from . import geotiff, imagej, ome_tiff, plain_tiff
 from .description import ORIENTATION_TAG, ORIENTATIONS, Colours, Description, Image
 from .extras import library
 from .palettes import WHITE, painted
+from .stored_arrays import Blamed
+from .tiff_pages import cells_of, opened_series
 
+_STRIP_BYTES = 1 << 20  # some readers take a strip whole
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 _NEED_OTHER_TAGS = ("cfa", "mask", "logl", "logluv", "linear_raw", "depth_map", "semantic_mask")
+# Each reads its own tags, and has `holds`, `fit`, and the `options` with which they are written.
+_CONVENTIONS: dict[str | None, Any] = {"ome": ome_tiff, "imagej": imagej, "geotiff": geotiff, "tiff": plain_tiff}
 
 
 def _tifffile() -> Any:
@@ -37,49 +45,84 @@ def _colours_of(page: Any) -> Colours:
     return Colours(photometric, page.samplesperpixel, extra_samples, palette)
 
 
-def read(file: BinaryIO) -> Image:
-    with _tifffile().TiffFile(file) as tiff:
-        if len(tiff.series) != 1:
-            raise ValueError(f"it holds {len(tiff.series)} series of images; save the one that you want alone")
-        series = tiff.series[0]
-        pixels, page = series.asarray(), series.keyframe
+def _by_convention(series: Any, description: Description) -> Description:
+    page, tiff = series.keyframe, series.parent
+    if tiff.is_ome:
+        return ome_tiff.described(tiff.ome_metadata, description)
+    if any(code in page.tags for code in geotiff.TAGS):
+        return geotiff.described(page, description)
+    if tiff.is_imagej:
+        return imagej.described(tiff.imagej_metadata, page, description)
+    return plain_tiff.described(page, description)
+
+
+def read(source: Path | BinaryIO, blamed: Blamed) -> Image:
+    with opened_series(source) as series:
+        pixels, page = cells_of(series, source, blamed), series.keyframe
         colours, orientation = _colours_of(page), page.tags.valueof(ORIENTATION_TAG)
         description = Description(series.axes, None, colours, int(orientation) if orientation in ORIENTATIONS else 1)
-        description = description.dropping(
-            "colour profile" if "InterColorProfile" in page.tags else None,
+        others = [other.keyframe for other in series.parent.series]
+        description = _by_convention(series, description._replace(profile=page.iccprofile or b"")).dropping(
             "lookup table" if "ColorMap" in page.tags and colours.palette is None else None,
+            "overviews" if series.is_pyramidal or any(other.is_reduced for other in others) else None,
+            "mask, whose hidden cells count as data" if any(other.is_mask for other in others) else None,
         )
     if colours.photometric in _NEED_OTHER_TAGS:
         description = description.without_colours()
     if colours.palette is None:
         return Image(pixels, description)
-    indexed = Image(pixels.astype(np.uint8) if pixels.dtype == bool else pixels, description)
+    indexed = Image(np.asarray(pixels, np.uint8) if pixels.dtype == bool else pixels, description)
     return painted(indexed) if colours.extra_samples else indexed  # tifffile cannot write a palette with alpha
+
+
+def _convention_for(spec: TensorSpec, description: Description) -> str:
+    """The input's own where it can hold the result, and otherwise the one that keeps the most."""
+    is_map = description.nodata is not None or any(spacing.size < 0 for spacing in description.spacings.values())
+    is_measured = description.spacings or description.channel_names or description.convention == "imagej"
+    wishes = [description.convention, "geotiff" if is_map else "ome" if is_measured else None, "tiff"]
+    return next(wish for wish in wishes if wish and _CONVENTIONS[wish].holds(spec, description))
 
 
 def fit(spec: TensorSpec, description: Description) -> Description:
     _tifffile()
-    if description.colours:
-        return description.dropping("transparency" if description.opacities else None)
-    samples = description.samples(spec.shape)
-    bands = Colours("minisblack", samples, ("unspecified",) * (samples - 1))
-    return description._replace(colours=Colours.usual(samples) if samples in (3, 4) else bands)
+    if not description.colours:
+        samples = description.samples(spec.shape)
+        bands = Colours("minisblack", samples, ("unspecified",) * (samples - 1))
+        description = description._replace(colours=Colours.usual(samples) if samples in (3, 4) else bands)
+    convention = _convention_for(spec, description)
+    fitted: Description = _CONVENTIONS[convention].fit(description)
+    return fitted._replace(convention=convention).dropping("transparency" if description.opacities else None)
+
+
+def _options(spec: TensorSpec, description: Description) -> dict[str, Any]:
+    colours = description.colours
+    assert colours is not None
+    are_samples_last = description.sample_axis(spec.shape) == len(spec.shape) - 1
+    own = _CONVENTIONS[description.convention].options(spec, description)
+    turning = [(ORIENTATION_TAG, "H", 1, description.orientation, False)] if description.orientation != 1 else []
+    return {
+        "photometric": colours.photometric,
+        "planarconfig": None if colours.samples == 1 else "contig" if are_samples_last else "separate",
+        "extrasamples": colours.extra_samples or None,
+        "colormap": colours.palette,
+        "iccprofile": description.profile or None,
+        "metadata": {"axes": description.axes},
+        **own,
+        "extratags": turning + own.get("extratags", []),
+    }
+
+
+def start(path: Path, spec: TensorSpec, description: Description) -> int:
+    """Write all but the cells, and say where they begin. It is not for `bool`, which is packed into bits."""
+    row_bytes = spec.shape[(description.axes or "").index("X")] * description.samples(spec.shape) * spec.dtype.itemsize
+    options = _options(spec, description) | {"rowsperstrip": max(1, _STRIP_BYTES // row_bytes)}
+    with warnings.catch_warnings(action="ignore"):  # that ImageJ's files above 4 GiB have tags for one page alone
+        offset, _ = _tifffile().imwrite(path, shape=spec.shape, dtype=spec.dtype, returnoffset=True, **options)
+    return int(offset)
 
 
 def write(file: BinaryIO, image: Image) -> None:
     pixels, description = image
-    colours = description.colours
-    assert colours is not None
-    if colours.samples > 1 and pixels.dtype == bool:  # one bit a sample is for grey pictures alone
+    if description.samples(pixels.shape) > 1 and pixels.dtype == bool:  # one bit a sample is for grey pictures alone
         pixels = pixels * np.uint8(255)
-    are_samples_last = description.sample_axis(pixels.shape) == pixels.ndim - 1
-    _tifffile().imwrite(
-        file,
-        pixels,
-        photometric=colours.photometric,
-        planarconfig=None if colours.samples == 1 else "contig" if are_samples_last else "separate",
-        extrasamples=colours.extra_samples or None,
-        colormap=colours.palette,
-        extratags=[(ORIENTATION_TAG, "H", 1, description.orientation, False)] if description.orientation != 1 else [],
-        metadata={"axes": description.axes},
-    )
+    _tifffile().imwrite(file, pixels, **_options(TensorSpec(pixels.shape, pixels.dtype), description))

@@ -18,6 +18,14 @@ def open_group(path: Path) -> Any:
     return node if isinstance(node, zarr.Group) else None
 
 
+def arrays_beside(path: Path) -> dict[str, Any]:
+    """The others in its group."""
+    if (group := open_group(path.parent)) is None:
+        return {}
+    with warnings.catch_warnings(action="ignore"):  # that a draft is no part of the group
+        return {name: array for name, array in group.arrays() if name != path.name}
+
+
 def groups_around(path: Path) -> dict[Path, Any]:
     """From the nearest outwards."""
     groups = {}

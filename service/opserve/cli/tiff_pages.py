@@ -1,0 +1,66 @@
+"""Finding the image among a TIFF's pages, and opening its cells."""
+
+import contextlib
+import logging
+import logging.handlers
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from opserve_core.splitting import sizing
+
+from .extras import library
+from .stored_arrays import Blamed, ZarrArray
+
+_LOST_CELLS = re.compile("page offset|first page|corrupted|missing \\d+ frames|failed to (read|reshape)")
+
+
+@contextlib.contextmanager
+def _refusing_damage() -> Iterator[None]:
+    """tifffile only logs it, and goes on with fewer pages, or with zeros."""
+    log, logger = logging.handlers.BufferingHandler(2**62), logging.getLogger("tifffile")
+    logger.addHandler(log)
+    try:
+        yield
+    finally:
+        logger.removeHandler(log)
+    if damage := next(filter(_LOST_CELLS.search, (record.getMessage() for record in log.buffer)), None):
+        raise ValueError(f"it is damaged or cut short: {re.sub('^<.*?> ', '', damage)}")
+
+
+def _images_in(tiff: Any) -> list[Any]:
+    whole = [series for series in tiff.series if not (series.keyframe.is_mask or series.keyframe.is_reduced)]
+    return whole or list(tiff.series)
+
+
+@contextlib.contextmanager
+def opened_series(source: Path | BinaryIO) -> Iterator[Any]:
+    tifffile = library("tifffile", extra="images")
+    with contextlib.ExitStack() as files:
+        with _refusing_damage():
+            tiff = files.enter_context(tifffile.TiffFile(source))
+            images = _images_in(tiff)
+            if len(images) > 1 and tiff.is_shaped and all(len(series) == 1 for series in images):
+                # Pages that were appended each claim to be a whole image. Without those claims, like pages are a stack.
+                images = _images_in(files.enter_context(tifffile.TiffFile(source, offset=0, is_shaped=False)))
+        if len(images) != 1:
+            raise ValueError(f"it holds {len(images)} series of images; save the one that you want alone")
+        with _refusing_damage():
+            yield images[0]
+
+
+def cells_of(series: Any, source: Path | BinaryIO, blamed: Blamed) -> Any:
+    """Those of a large file are read only when they are sliced."""
+    for page in filter(None, series if series.dataoffset is None else [series.keyframe]):
+        ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
+        if max(ends, default=0) > page.parent.filehandle.size:
+            raise ValueError("it is cut short")  # some decoders would make up the rest
+    if series.nbytes <= sizing.PIECE_BYTES or not isinstance(source, Path):
+        return series.asarray()
+    if series.dataoffset is not None:
+        dtype = series.dtype.newbyteorder(series.parent.byteorder)
+        return np.memmap(series.parent.filehandle.path, dtype, "r", series.dataoffset, series.shape)
+    return ZarrArray(library("zarr", extra="images").open(series.aszarr(level=0), mode="r"), blamed)
