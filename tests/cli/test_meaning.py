@@ -104,7 +104,7 @@ def test_a_geotiff_keeps_its_place_and_its_holes(opserve, transform, raster_type
     assert opserve("run maxpool2d --input in.tif -k 3 -s 2 -p 1 -o padded.tif")[::2] == (0, "")
     with rasterio.open("in.tif") as was, rasterio.open("out.tif") as now, rasterio.open("padded.tif") as padded:
         assert now.read(2).tolist() == [[3, -9999]]
-        assert now.transform == transform * Affine.scale(2) and padded.xy(0, 1) == was.xy(0, 2)
+        assert now.transform == Affine(*np.multiply(transform[:6], (2, 2, 1) * 2)) and padded.xy(0, 1) == was.xy(0, 2)
         assert (now.crs, now.nodata, now.descriptions, now.scales) == (was.crs, -9999, tuple(NAMES), (0.5, 2))
         assert was.tags().items() <= now.tags().items()
 
