@@ -1,12 +1,15 @@
 import collections
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorstore
+import tifffile
 import zarr
 
 from opserve.cli.pyramid import levels
+from tests.cli.conftest import snapshot
 
 OmeImage = pytest.importorskip("ome_zarr_models.v05").Image
 
@@ -69,10 +72,37 @@ def test_levels_equal_tensorstores_from_one_reading(
     check_levels(found, data.transpose([names.index(name) for name in ome_names]), steps, method)
 
 
+def test_long_cells_wait_and_sizes_and_channels_are_kept(opserve, where):
+    data = cells((5, 2, 18, 21))
+    sizes = {"PhysicalSizeZ": 1.5, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.5}
+    tifffile.imwrite("in.ome.tif", data, metadata={"axes": "ZCYX", "Channel": {"Name": ["DAPI", "GFP"]}, **sizes})
+    assert opserve(f"pyramid --input in.ome.tif -o out.ome.zarr --levels 3 {where}").status == 0
+
+    found, pyramid = read_pyramid("out.ome.zarr")
+    check_levels(found, data.swapaxes(0, 1), [[1, 1, 2, 2], [1, 2, 2, 2]], "mean")
+    scales, origins = zip(*(level["coordinateTransformations"] for level in pyramid["datasets"]), strict=True)
+    scales, origins = np.array([s["scale"] for s in scales]), np.array([o["translation"] for o in origins])
+    assert scales.tolist() == [[1, 1.5, 0.5, 0.5], [1, 1.5, 1, 1], [1, 3, 2, 2]]
+    np.testing.assert_array_equal(origins, origins[0] + (scales - scales[0]) / 2)
+    assert [axis.get("unit") for axis in pyramid["axes"]] == [None, *["micrometer"] * 3]
+    channels = zarr.open_group("out.ome.zarr").attrs["ome"]["omero"]["channels"]
+    assert [channel["label"] for channel in channels] == ["DAPI", "GFP"]
+
+
 def test_missing_cells_are_left_out_at_every_level(opserve):
     np.save("in.npy", np.array([[[-9], [4], [-9], [-9]], [[2], [-9], [-9], [-9]]], ">i2"))
     assert opserve("pyramid --input in.npy -o out.zarr --nodata -9 --levels 3 --data-format HWC").status == 0
     assert [level.tolist() for level in read_pyramid("out.zarr")[0][1:]] == [[[[3, -9]]], [[[3]]]]
+
+
+def test_a_map_keeps_its_holes_and_gets_scales_that_grow(opserve):
+    place = [(33550, "d", 3, (30, 30, 0)), (33922, "d", 6, (0, 0, 0, 500, 900, 0)), (42113, "s", 0, "-9999")]
+    keys = (34735, "H", 8, (1, 1, 0, 1, 3072, 0, 1, 32633))
+    tifffile.imwrite("map.tif", np.array([[1, -9999], [3, 5]], "float32"), extratags=[*place, keys])
+    assert "sign of the y coordinates" in opserve("pyramid --input map.tif -o out.zarr --levels 2").err
+    found, pyramid = read_pyramid("out.zarr")
+    scale, translation = pyramid["datasets"][1]["coordinateTransformations"]
+    assert (found[1].tolist(), scale["scale"], translation["translation"]) == ([[3]], [60, 60], [-870, 530])
 
 
 @pytest.mark.parametrize(
@@ -81,3 +111,30 @@ def test_missing_cells_are_left_out_at_every_level(opserve):
 def test_boxes_stay_small_at_any_size(monkeypatch, shape, chunk):
     monkeypatch.undo()
     assert np.prod(levels.cuts_for(shape, [0, 1, 2], chunk, 2).box) * 2 <= levels.MOST_BOX_BYTES
+
+
+def test_a_mistake_loses_nothing_and_a_pyramid_replaces_its_own(opserve):
+    np.save("in.npy", cells((9, 20), "float32"))
+    np.save("line.npy", cells(9))
+    np.save("mask.npy", cells((4, 4), bool))
+    zarr.create_array("other.zarr", name="raw", data=cells((40, 40)), chunks=(8, 8))
+    shutil.copytree("other.zarr/raw", "broken.zarr")
+    Path("broken.zarr/c/3/3").write_bytes(b"torn")
+    assert opserve("pyramid --input in.npy -o out.zarr").status == 0
+    before = snapshot()
+    for flags, cause in {
+        "--input in.npy -o other.zarr": "would lose other.zarr/raw",
+        "--input in.npy -o out.npy": ".ome.zarr",
+        "--input in.npy -o out.zarr --method mode": "float32",
+        "--input in.npy -o out.zarr --levels 7": "after 6 levels",
+        "--input in.npy -o out.zarr --nodata hole": "nodata",
+        "--input line.npy -o out.zarr": "2 to 5 axes",
+        "--input mask.npy -o out.zarr": "--method mode",
+        "--input broken.zarr -o out.zarr": "--input broken.zarr",
+    }.items():
+        status, _, error = opserve(f"pyramid {flags}")
+        assert (status, error.count("\n")) == (2, 1) and cause in error, error
+    assert snapshot() == before
+
+    assert opserve("pyramid --input in.npy -o out.zarr --levels 1").status == 0
+    assert len(read_pyramid("out.zarr")[0]) == 1 and not Path("out.zarr/1").exists()

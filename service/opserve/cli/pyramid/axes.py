@@ -2,7 +2,8 @@
 
 from opserve_core.data_formats import data_format_of, likelier_format
 
-from ..description import SPELLINGS, Description
+from .. import ome_zarr
+from ..description import SPELLINGS, Description, Spacing
 from ..usage import note
 
 _USUAL_AXES = "TCZYX"
@@ -32,6 +33,15 @@ def _with_kinds(axes: str) -> str:
     return "".join(letters)
 
 
+def _with_rising_coordinates(description: Description) -> Description:
+    """A scale must grow from level to level, so coordinates that fall, as they do down a map, are negated."""
+    negated = {
+        at: Spacing(-size, -origin, unit) for at, (size, origin, unit) in description.spacings.items() if size < 0
+    }
+    losses = (f"sign of the {description.names[at]} coordinates" for at in negated)
+    return description._replace(spacings={**description.spacings, **negated}).dropping(*losses)
+
+
 def in_ome_order(
     description: Description, shape: tuple[int, ...], data_format: str | None
 ) -> tuple[list[int], Description]:
@@ -41,14 +51,16 @@ def in_ome_order(
     if data_format is not None:
         description = description._replace(axes=_given_axes(shape, data_format), axis_names=None)
     axes = _with_kinds(description.axes or _usual_axes(shape))
-    slots = [letter if letter in _USUAL_AXES else "C" for letter in axes]
-    if len(set(slots)) < len(slots) or len(set(slots) & set("ZYX")) < 2:
+    places = "".join(letter if letter in _USUAL_AXES else "C" for letter in axes)  # any kind may take the channels'
+    if (order := ome_zarr.order_of(Description(places))) is None:
         named = ", ".join(map(str, description.names))
         raise ValueError(
-            f"its axes {named}, of {list(shape)}, do not fit OME-Zarr, which takes 2 or 3 of space, a time and one "
-            "other; say what they are with --data-format"
+            f"its axes {named}, of {list(shape)}, do not fit OME-Zarr, which takes y and x, and perhaps z, a time "
+            "and one other; say what they are with --data-format"
         )
+    description = ome_zarr.fit(description._replace(axes=axes).as_plain_array())
+    if len(description.channels) != (shape[axes.index("C")] if "C" in axes else 1):
+        description = description.without("channel_names", "channel_attributes")
     own_names = description.axis_names or (None,) * len(axes)
     names = tuple(own or SPELLINGS.get(letter, ("c",))[0] for own, letter in zip(own_names, axes, strict=True))
-    order = sorted(range(len(axes)), key=lambda at: _USUAL_AXES.index(slots[at]))
-    return order, description._replace(axes=axes, axis_names=names).transposed(order)
+    return order, _with_rising_coordinates(description._replace(axis_names=names)).transposed(order)

@@ -36,6 +36,8 @@ def _input_boxes(levels: Sequence[Level], lengths: Sequence[int], box: Box) -> I
 
 
 class _UnfinishedBox:
+    """Its first part to come is the one at its corner."""
+
     def __init__(self, corner: Sequence[int], lengths: Sequence[int], shape: Sequence[int], dtype: Any) -> None:
         self.box = tuple(
             range(start, min(start + length, end)) for start, length, end in zip(corner, lengths, shape, strict=True)

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from opserve_core.boxes import Box, grid, slices_of
 from opserve_kernels import get_num_threads
 
 from ..extras import library
+from ..stored_arrays import Blamed
 
 # Blosc's, which every viewer opens. Shuffled bytes compress better and sooner, as the high ones are much alike.
 COMPRESSOR, COMPRESSION_LEVEL = "zstd", 1
@@ -42,7 +43,7 @@ def _write_file(path: Path, content: bytes) -> None:
 class ChunkWriter:
     """Compresses on every core. Only the caller's thread writes, so none goes on into a draft that a signal removed."""
 
-    def __init__(self, chunk: tuple[int, ...], blamed: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    def __init__(self, chunk: tuple[int, ...], blamed: Blamed) -> None:
         blosc = library("numcodecs", extra="zarr").Blosc
         self._chunk, self._codec = chunk, blosc(COMPRESSOR, COMPRESSION_LEVEL, blosc.SHUFFLE)
         self._blamed = blamed

@@ -14,10 +14,9 @@ from opserve_core.splitting.storage import spec_of
 from opserve_core.tables import table
 from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 
-from ..description import Description
-from ..files import blaming, load
+from ..files import blaming
 from ..progress import progress_bars
-from ..tensors import _ready_for_sums
+from ..tensors import load_tensors
 from ..usage import Mistake, note
 from ..values import parse_number
 from .axes import in_ome_order
@@ -25,22 +24,21 @@ from .cascade import Cells, fill_levels
 from .chunk_writer import ChunkWriter
 from .levels import MOST_BOX_BYTES, Level, all_levels, cuts_for
 from .output import PyramidOutput
-from .pooling import pooling
+from .pooling import operator_for, pooling
 
 
 class _Input:
     """The input, with its axes in OME-Zarr's order."""
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
-        culprit = f"--input {flags['input']}"
-        image = load(flags["input"], "input", keeps_indices=flags["method"] in ("median", "mode"))
-        self._array, description = _ready_for_sums(image, culprit) if flags["method"] == "mean" else image
-        with blaming(culprit):
-            self._order, description = in_ome_order(description, self._array.shape, flags["data_format"])
-        if flags["nodata"] is not None:
-            nodata: Any = parse_number(flags["nodata"])  # the operator refuses what is not a number
-            description = description._replace(nodata=nodata)
-        self.description: Description = description.as_plain_array()
+        # Any `axes` keeps the file's own from being arranged for one operator.
+        as_in_file = {**flags, "data_format": None, "axes": "-1"}
+        tensors, arrangement = load_tensors(operator_for(flags["method"], 1), ["input"], as_in_file)
+        self._array = tensors["input"]
+        nodata: Any = arrangement.nodata if flags["nodata"] is None else parse_number(flags["nodata"])
+        with blaming(f"--input {flags['input']}"):
+            self._order, description = in_ome_order(arrangement.description, self._array.shape, flags["data_format"])
+        self.description = description._replace(nodata=nodata)
         self.spec = TensorSpec([self._array.shape[at] for at in self._order], spec_of(self._array).dtype)
         self.spatial_axes = [at for at, letter in enumerate(description.axes or "") if letter in "ZYX"]
         file_chunk = chunk_shape(self._array) or [1] * len(self._order)
@@ -53,7 +51,7 @@ class _Input:
 
 
 def _chosen_levels(input: _Input, chunk: Sequence[int], count: int | None) -> list[Level]:
-    levels = list(all_levels(input.spec.shape, [abs(input.description.spacing(at).size) for at in input.spatial_axes]))
+    levels = list(all_levels(input.spec.shape, [input.description.spacing(at).size for at in input.spatial_axes]))
     if count is None:
         count = 1 + sum(any(level.shape[at] > chunk[at] for at in input.spatial_axes) for level in levels)
     if count > len(levels):
