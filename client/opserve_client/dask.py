@@ -21,7 +21,7 @@ from opserve_core.operators import Call, Operator, Operators
 from opserve_core.operators.functions import as_tuple
 from opserve_core.plain_arrays import check_is_plain, to_numpy
 from opserve_core.splitting import splitter_for
-from opserve_core.splitting.pieces import Piece
+from opserve_core.splitting.pieces import Assembler, Piece
 from opserve_core.splitting.planes import PlaneSplitter
 from opserve_core.splitting.sizing import halvings
 from opserve_core.splitting.storage import spec_of
@@ -77,7 +77,7 @@ def _joined(name: str, box: Box, dtype: Any, places: Sequence[Box], parts: Seque
 class _ChunkTask(NamedTuple):
     provider: Provider
     operator: Operator
-    piece: Piece
+    pieces: Sequence[Piece]
     reads: Sequence[tuple[str, Box, Any, Sequence[Box]]]  # an input's name, a box, its dtype, and its parts' places
 
     def run(self, parts_of_reads: Sequence[Sequence[Any]]) -> dict[str, NDArray[Any]]:
@@ -86,10 +86,12 @@ class _ChunkTask(NamedTuple):
                 (name, box): _joined(name, box, dtype, places, parts)
                 for (name, box, dtype, places), parts in zip(self.reads, parts_of_reads, strict=True)
             }
-        arrays = self.piece.inputs(lambda name, box: boxes[name, box])
-        results = self.provider.function(self.operator)(**arrays, **self.piece.options)
-        named = zip(self.piece.writes, as_tuple(results), strict=True)
-        return self.piece.rebased(dict(named))
+        assembler = Assembler()
+        for piece in self.pieces:
+            arrays = piece.inputs(lambda name, box: boxes[name, box])
+            results = self.provider.function(self.operator)(**arrays, **piece.options)
+            chunk = assembler.add(piece, dict(zip(piece.writes, as_tuple(results), strict=True)))
+        return chunk
 
 
 def _output_edges(splitter: PlaneSplitter, input: Lazy) -> _Edges:
@@ -126,13 +128,13 @@ def _lazy_results(provider: Provider, operator: Operator, splitter: PlaneSplitte
 
     places = list(np.ndindex(*map(len, ranges)))
     for place, box in zip(places, itertools.product(*ranges), strict=True):
-        piece, reads, keys = splitter.piece(box), [], []
-        for name, boxes in piece.reads.items():
+        pieces, reads, keys = splitter.pieces_of(box), [], []
+        for name, boxes in pieces[0].reads.items():
             for read in boxes:
                 parts = _parts_of(read, input_edges[name])
                 reads.append((name, read, spec_of(inputs[name]).dtype, [part.within_box for part in parts]))
                 keys.append([key_of(name, part) for part in parts])
-        tasks[prefix, *place] = functools.partial(_ChunkTask.run, _ChunkTask(provider, operator, piece, reads)), keys
+        tasks[prefix, *place] = functools.partial(_ChunkTask.run, _ChunkTask(provider, operator, pieces, reads)), keys
     graph = HighLevelGraph.from_collections(prefix, tasks, dependencies=list(inputs.values()))
 
     def result(name: str) -> Lazy:

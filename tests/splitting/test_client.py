@@ -18,11 +18,12 @@ from hypothesis import strategies as st
 import opserve_kernels
 from harness.server import running_server
 from opserve_client import AsyncClient, Client, InvalidArgumentError, TooLargeError, UnauthorizedError
+from opserve_core.operators import OPERATORS
 from opserve_core.splitting.threads import PIECES_AT_ONCE
 from opserve_core.tensors import TensorSpec, live_strides
 from tests.client.conftest import connect, no_ambient_settings  # noqa: F401
 from tests.compare import assert_identical
-from tests.splitting.calls import FAMILIES, assert_same_results, calls
+from tests.splitting.calls import FAMILIES, Call, assert_same_results, calls
 
 LIMITS = {"max_body_bytes": 40_000, "max_output_bytes": 60_000, "max_work": 1_000_000}
 rng = np.random.default_rng(0)
@@ -61,6 +62,15 @@ class Watched(httpx.HTTPTransport):
 def watched(url, answer=lambda request: None, **options):
     transport = Watched(answer)
     return Client(url, api_key="sesame", transport=transport, **options), transport
+
+
+def test_adaptive_windows_that_never_repeat_take_few_requests(tight_url):
+    signal = np.random.default_rng(0).integers(0, 9, 70_001).astype("uint8")
+    call = Call(OPERATORS["adaptive_maxpool1d"], {"input": signal}, {"output_size": 999, "return_indices": True})
+    ops, transport = watched(tight_url)
+    with ops:
+        assert_same_results(call, call.on(ops))
+    assert 2 < len(transport.seen) <= 10
 
 
 def test_limits_need_the_key(tight_url):

@@ -57,6 +57,14 @@ def test_chunks_smaller_than_the_halo_keep_their_shapes(server_url):
             assert_identical(pickle.loads(pickle.dumps(peaks)).compute(), want)
 
 
+def test_adaptive_windows_that_never_repeat_keep_their_chunks():
+    sizes = 7, 11, 13
+    results = lazy(NUMPY).adaptive_max_pool3d(da.from_array(VOLUME, 10), sizes, return_indices=True)
+    for got, want in zip(results, NUMPY.adaptive_max_pool3d(VOLUME, sizes, return_indices=True), strict=True):
+        assert got.numblocks == (2, 3, 4)
+        assert_identical(got.compute(scheduler="sync"), want)
+
+
 def test_only_the_chunks_that_a_result_needs_are_computed():
     read = []
 

@@ -43,8 +43,7 @@ def test_pieces_equal_the_whole(family, data):
     for _ in range(data.draw(st.integers(1, 6))):
         if axes := splitter.cuttable_axes(lengths):
             axis = data.draw(st.sampled_from(axes))
-            step = splitter.cut_step(axis)
-            lengths[axis] = data.draw(st.sampled_from([1, *range(step, lengths[axis], step)]))
+            lengths[axis] = data.draw(st.integers(1, lengths[axis] - 1))
     assume(
         math.prod(math.ceil(whole / part) for whole, part in zip(splitter.shape, lengths, strict=True)) <= MOST_PIECES
     )
@@ -72,6 +71,16 @@ def chosen(name, shape, dtype="float32", **options):
 def test_the_batch_and_channels_are_cut_before_planes():
     assert chosen("maxpool2d", (64, 3, 1024, 1024), kernel_size=2)[1].lengths[1:] == (3, 512, 512)
     assert chosen("maxpool2d", (4, 64, 1024, 1024), kernel_size=3)[1].lengths[::2] == (1, 341)
+
+
+@pytest.mark.parametrize(
+    ("shape", "output_size"),
+    [((70_000_001,), 10**6), ((20_000_001,), 15 * 10**6), ((9001, 9001), 1000), ((401,) * 3, 100)],
+)
+def test_adaptive_windows_that_never_repeat_go_in_few_pieces(shape, output_size):
+    splitter, cut = chosen(f"adaptive_avgpool{len(shape)}d", shape, output_size=output_size)
+    assert cut.size.nbytes <= PIECE_BYTES
+    assert math.prod(splitter.shape) / math.prod(cut.lengths) <= 32
 
 
 def test_interleaved_colours_stay_together():

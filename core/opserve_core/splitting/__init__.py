@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..problem import Problem
+from .adaptive import AdaptiveSplitter
 from .planes import PlaneSplitter
 from .unpooling import UnpoolSplitter
 from .windows import WindowSplitter
@@ -16,4 +17,7 @@ def splitter_for(problem: Problem, options: Mapping[str, Any]) -> PlaneSplitter:
     """`options` are the call's fields that are not tensors."""
     if problem.definition.is_gradient():
         return PlaneSplitter(problem, options)
-    return WindowSplitter(problem, options) if problem.has_window else UnpoolSplitter(problem, options)
+    if not problem.has_window:
+        return UnpoolSplitter(problem, options)
+    is_uneven = any(axis.parts > 1 for axis in problem.axes)
+    return AdaptiveSplitter(problem, options) if is_uneven else WindowSplitter(problem, options)

@@ -14,6 +14,7 @@ from .pieces import Size, Splitter
 PIECE_BYTES = 48 << 20  # of inputs and results together: large enough to repay a request, and small enough to stream
 BYTES_PER_CALL = 256 << 10  # a call's own cost is that of moving about this many
 BYTES_PER_RUN = 2 << 10  # and so is that of starting a run of neighbours, in a file
+OFF_STEP_WASTE = 0.5  # pieces that are cut off their splitter's step are copied once more
 MOST_CHOSEN_WASTE = 0.5  # only a limit forces a cut that wastes more
 
 
@@ -37,10 +38,10 @@ def _cells_lost_at_a_cut(source: Any) -> Sequence[float]:
     return [BYTES_PER_RUN / (abs(stride) or math.inf) for stride in strides]
 
 
-def _halved(length: int, required_step: int, wanted_step: int) -> int:
-    step = math.lcm(required_step, wanted_step)
-    step = step if step < length else required_step
-    return math.ceil(math.ceil(length / step) / 2) * step if step < length else 1
+def _halved(length: int, cut_step: int, chunk_length: int) -> int:
+    steps = math.lcm(cut_step, chunk_length), cut_step, chunk_length
+    step = next((step for step in steps if step < length), 1)
+    return math.ceil(math.ceil(length / step) / 2) * step
 
 
 def halvings(splitter: Splitter, source: Any, target: Any = None) -> Iterator[Cut]:
@@ -54,9 +55,8 @@ def halvings(splitter: Splitter, source: Any, target: Any = None) -> Iterator[Cu
         cells_before = splitter.cells_read(axis, cut.lengths[axis])
         overlap = max(0, cells / length / (cells_before / cut.lengths[axis]) - 1)
         of_calls = BYTES_PER_CALL / max(size.nbytes, BYTES_PER_CALL)
-        # Any halving doubles the calls, so they tell axes apart only where the one cut left is into single outputs.
-        is_shredded = 1 == length < splitter.cut_step(axis)
-        score = overlap + lost[axis] / (2 * cells) + (of_calls if is_shredded else 0)
+        leaves_step = length < splitter.cut_step(axis) <= cut.lengths[axis]
+        score = overlap + lost[axis] / (2 * cells) + (OFF_STEP_WASTE if leaves_step else 0)
         return score, Cut(lengths, size, overlap + of_calls)
 
     cut = Cut(splitter.shape, splitter.whole_size, 0)

@@ -13,7 +13,7 @@ from ..boxes import Box, slices_of
 from ..problem import is_parameter
 from ..tensors import TensorSpec
 from .maps import read_box, write_box
-from .pieces import Arrays, Piece
+from .pieces import Arrays, Assembler, Piece
 from .sizing import PIECE_BYTES
 
 
@@ -32,6 +32,7 @@ class Storage:
             name: targets[name] if name in targets else np.ndarray(spec.shape, spec.dtype, strides=spec.byte_strides)
             for name, spec in specs.items()
         }
+        self._assembler = Assembler()
         self._sums = {name: np.zeros(spec.shape) for name, spec in specs.items() if is_parameter(name)}
 
     def read(self, name: str, box: Box) -> NDArray[Any]:
@@ -40,7 +41,8 @@ class Storage:
         return read_box(source, name, slices_of(box), spec_of(source).dtype, most_copied_bytes=2 * PIECE_BYTES)
 
     def write(self, piece: Piece, results: Arrays) -> None:
-        results = piece.rebased(results)
+        if not (results := self._assembler.add(piece, results)):
+            return
         for name, box in piece.writes.items():
             if name in self._sums:
                 with np.errstate(invalid="ignore"):

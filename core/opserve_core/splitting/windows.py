@@ -140,22 +140,19 @@ class WindowSplitter(PlaneSplitter):
     def cuttable_axes(self, lengths: Sequence[int]) -> list[int]:
         return [at for at, length in enumerate(lengths) if length > 1]
 
-    def cut_step(self, axis: int) -> int:
-        """Adaptive windows repeat after so many outputs, and only whole repeats are again an adaptive pooling."""
-        return self._axes[axis].parts if axis in self._axes else 1
-
     def cells_read(self, axis: int, length: int) -> int:
         if (window := self._axes.get(axis)) is None:
             return length
         if length == window.out:
             return window.size
-        if window.parts > 1:
-            return window.most_taps if length == 1 else length // window.parts * window.stride
         return (length - 1) * window.stride + window.extent
+
+    def _cells_sent(self, axis: int, length: int) -> int:
+        return self.cells_read(axis, length)
 
     def _largest_box(self, name: str, lengths: Sequence[int]) -> Box:
         is_input = name in self.problem.inputs
-        sizes = [self.cells_read(at, lengths[at]) if is_input else lengths[at] for at in self._axes]
+        sizes = [self._cells_sent(at, lengths[at]) if is_input else lengths[at] for at in self._axes]
         return self.box_of(name, whole_box(lengths), whole_box(sizes))
 
     def cuts_over(self, axis: int, input_cuts: Sequence[int]) -> list[int]:
@@ -163,5 +160,4 @@ class WindowSplitter(PlaneSplitter):
         if (window := self._axes.get(axis)) is None:
             return list(input_cuts)
         middle = (window.extent - 1) // 2 - window.before
-        firsts = (-((middle - cut * window.parts) // window.stride) for cut in input_cuts)
-        return [first - first % window.parts for first in firsts]
+        return [-((middle - cut) // window.stride) for cut in input_cuts]
