@@ -137,6 +137,90 @@ def test_the_key_lasts_between_the_pages(visit):
         _, send, reply = open_trial(page)
         send.click()
         reply.get_by_text("200").wait_for()
+        page.go_back()
+        assert len(values(settle(page), "output")) == 9 and page.input_value("#key") == "sesame"
+        choose(page, key="s\u0113same")
+        page.get_by_role("link", name="API reference").click()
+        _, send, reply = open_trial(page)
+        send.click()
+        reply.get_by_text("ASCII").wait_for()
+
+
+def test_pasted_cells_are_values_and_a_pasted_picture_is_a_picture(page):
+    def paste(text):
+        page.evaluate(
+            """async (text) => {
+                const item = {"image/png": await new Promise((done) => document.querySelector("canvas").toBlob(done))};
+                if (text) item["text/plain"] = new Blob([text], {type: "text/plain"});
+                await navigator.clipboard.write([new ClipboardItem(item)]);
+            }""",
+            text,
+        )
+        page.keyboard.press("Control+V")
+        return settle(page)
+
+    choose(page, size="2", input="")
+    assert values(paste("1\t2\n3\t4\n"), "input") == [1, 2, 3, 4]
+    page.click("#route")
+    assert values(paste("5\t6\n7\t8\n"), "input") == [5, 6, 7, 8]
+    assert page.get_by_text("sample 90").is_visible()
+    paste("").get_by_text("image.png 90").wait_for()
+
+
+def test_a_picture_lasts_between_the_pages_and_its_long_name_fits_a_phone(visit, server_url):
+    page, name = settle(visit(server_url, viewport={"width": 360, "height": 700})), "a" * 200 + ".png"
+    photo = np.random.default_rng(0).integers(0, 256, (1024, 1024, 3), np.uint8)
+    page.set_input_files("#file", {"name": name, "mimeType": "image/png", "buffer": as_png(photo)})
+    page.get_by_text(f"{name} 1024").wait_for()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    pooled = last_picture(page)
+    page.get_by_role("link", name="API reference").click()
+    page.get_by_role("link", name="Explorer").click()
+    np.testing.assert_equal(last_picture(settle(page)), pooled)
+
+
+@pytest.mark.parametrize(("shape", "stride"), [((300, 330), "2"), ((700, 1000), "3"), ((900, 200), "2")])
+def test_an_even_picture_looks_even_when_unpooled(page, shape, stride):
+    from PIL import Image
+
+    choose(page, "Unpool", kernel_size=stride, stride=stride, padding="0")
+    drop(page, "white.png", as_png(np.full(shape, 255, np.uint8)))
+    page.get_by_text(f"white.png {shape[0]}").wait_for()
+    seen = np.asarray(Image.open(io.BytesIO(page.locator("canvas").last.screenshot())).convert("L"))
+    row, column = np.array(seen.shape) // 2
+    assert np.ptp(seen[row - 30 : row + 30, column - 30 : column + 30]) <= 6
+
+
+def test_pointing_at_an_unpooled_volume_explains_that_cell(page):
+    choose(page, "Unpool", "3d", size="5,3,3")
+    shown = grid(page, "unpooled").locator("td:visible").element_handles()
+    assert len(shown) == 27
+    for node in shown:
+        node.hover()
+        place = node.get_attribute("data-cell").replace(",", ", ")
+        assert f"unpooled[{place}]" in page.text_content("#readout")
+        assert ("goes back" in page.text_content("#readout")) == (node.text_content() != "0")
+
+
+def test_numbers_are_read_as_people_write_them_and_rounding_is_explained(page):
+    choose(page, "1d", size="5", kernel_size="1", stride="1", padding="0", input="+inf \u22122.5 \u2212\u221e 0.1 +3")
+    assert values(page, "output") == [np.inf, -2.5, -np.inf, 0.1, 3]
+    assert page.text_content("#rounding-hint") == ""
+    choose(page, input="1 2 16777217 4 5")
+    assert "holds 16777217 as 16777216" in page.inner_text("#rounding-hint")
+
+
+def test_a_drawn_footprint_that_is_too_large_says_what_to_do(page):
+    page.get_by_text("Which cells count").click()
+    page.select_option("#footprint", "drawn")
+    choose(page, kernel_size="29", padding="14")
+    assert "at most 729 cells, and the window has 841; choose box or disc" in page.text_content("#footprint-error")
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_operators_take_three_rows(visit, server_url, width):
+    page = visit(server_url, viewport={"width": width, "height": 700})
+    assert len({label.bounding_box()["y"] for label in page.locator(".operators label").all()}) == 3
 
 
 @pytest.mark.parametrize("family", ["Max pool", "Convolve"])
@@ -188,7 +272,9 @@ def test_the_outputs_that_ceil_mode_adds_are_marked_and_explained(page):
     choose(page, "ceil_mode")
     assert marked(page, "output", "overhang") == ["3"] and page.is_visible("#ceil-hint")
     cell(page, "output", "3").hover()
-    assert "Only ceil_mode" in page.text_content("#readout")
+    assert "Only ceil_mode" in page.text_content("#readout") and page.is_hidden("#idle-ceil-hint")
+    choose(page, size="7")
+    assert page.is_visible("#idle-ceil-hint") and page.is_hidden("#ceil-hint")
 
 
 def test_both_pages_behind_a_proxy(visit, server_url, tmp_path):

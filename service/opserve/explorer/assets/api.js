@@ -30,6 +30,13 @@ export function addKeyField(onInput) {
   keyInput.value = recall("key") ?? "";
   keyInput.addEventListener("input", () => remember("key", keyInput.value));
   keyInput.addEventListener("input", onInput);
+  // Going back, the browser empties the box, or shows the page as it was before the key was typed.
+  addEventListener("pageshow", () => {
+    const key = recall("key") ?? keyInput.value;
+    if (key === keyInput.value) return;
+    keyInput.value = key;
+    onInput();
+  });
   const error = element("p", { id: "key-error", class: "error", role: "alert" });
   document.querySelector("header").append(element("div", {}, element("label", {}, "API key ", keyInput), error));
 }

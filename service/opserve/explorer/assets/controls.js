@@ -31,10 +31,10 @@ const FIELDS_OF = {
 };
 // A request leaves these out.
 const DEFAULTS = { ceil_mode: false, count_include_pad: true, padding_mode: "zeros", min_count: 1 };
-const SPECIAL = { nan: "NaN", inf: "Infinity", infinity: "Infinity", "-inf": "-Infinity", "-infinity": "-Infinity" };
 
 const form = byId("controls");
 const chosen = (name) => form.elements[name].value;
+const withPlainMinus = (text) => text.replace(/[−–]/g, "-");
 let seed = 1;
 let hasTypedValues = false; // those are never replaced, but by Shuffle
 
@@ -51,7 +51,7 @@ function addSlider(name, { label = name, min, max, value }) {
 
 /** 3, 3,5, 3x5, [3, 5], 0:1,0:1 or [[0, 1], [0, 1]]. Other text goes to the service as it is. */
 function readField(name) {
-  const text = byId(name).value.trim().toLowerCase();
+  const text = withPlainMinus(byId(name).value).trim().toLowerCase();
   const paired = text.replace(/(?<=.)[[(]\s*(\d+)\s*,\s*(\d+)\s*[\])]/g, "$1:$2");
   const words = paired.split(/[\s,x×[\]()]+/).filter(Boolean);
   if (!words.length || !words.every((word) => /^-?\d+(:\d+)?$/.test(word))) return text;
@@ -61,8 +61,10 @@ function readField(name) {
 
 /** A number as a tensor's list spells it. Other text goes to the service as it is. */
 function readNumber(word) {
-  if (Number.isFinite(Number(word))) return Number(word);
-  return Object.hasOwn(SPECIAL, word.toLowerCase()) ? SPECIAL[word.toLowerCase()] : word;
+  const text = withPlainMinus(word);
+  if (/^[+-]?nan$/i.test(text)) return "NaN";
+  if (/^[+-]?(inf|infinity|∞)$/i.test(text)) return text.startsWith("-") ? "-Infinity" : "Infinity";
+  return Number.isFinite(Number(text)) ? Number(text) : word;
 }
 
 const readKernel = () => lengths(readField("kernel_size"), Number(chosen("rank")));
@@ -122,6 +124,11 @@ export function readInput() {
     throw new Refusal(`there are ${data.length} values, but ${need}; change either, or press Shuffle`, "input");
   }
   return { dtype: dtypeFor(chosen("family")), shape: [1, 1, ...sizes], data };
+}
+
+export function setValues(text) {
+  byId("input").value = text;
+  byId("input").dispatchEvent(new Event("input", { bubbles: true }));
 }
 
 export function chooseRank(rank) {

@@ -2,10 +2,10 @@
 
 import { Refusal } from "./api.js";
 import { byId } from "./dom.js";
-import { cells, clamp, count, inside, tapsOf, windowAxes, windowHolding } from "./geometry.js";
+import { clamp, count, inside, tapsOf, windowAxes, windowsHolding } from "./geometry.js";
 import { Grid, numberText } from "./grid.js";
 import { isNodata, isOverhang, named, needsCeilMode, outputText, paddedValue } from "./readout.js";
-import { planeOf, readout, valueAt, winnerOf } from "./readout.js";
+import { planeOf, readout, roundingText, valueAt, winnerOf } from "./readout.js";
 
 const MOST_DRAWN_CELLS = 4096;
 // Each key's axis, counted from the last, and its step.
@@ -59,7 +59,7 @@ class Diagram {
   #axes;
   #grids;
   #outputName;
-  #marked = null;
+  #pointedAt = null;
 
   constructor(steps) {
     const [{ request, reply }, unpooling] = steps;
@@ -88,8 +88,12 @@ class Diagram {
     output.node.addEventListener("keydown", (event) => this.#press(event));
     byId("grids").replaceChildren(...Object.values(this.#grids).flatMap((grid) => grid?.node ?? []));
     byId("grids").classList.toggle("volumes", this.#isVolume);
-    byId("ceil-hint").hidden = !this.#axes.some(({ out, fitting }) => out > fitting);
-    byId("nodata-hint").hidden = !("nodata" in this.#steps[0].request);
+    const [{ request }] = this.#steps;
+    const hasOverhang = this.#axes.some(({ out, fitting }) => out > fitting);
+    byId("ceil-hint").hidden = !hasOverhang;
+    byId("idle-ceil-hint").hidden = hasOverhang || !request.ceil_mode;
+    byId("nodata-hint").hidden = !("nodata" in request);
+    byId("rounding-hint").textContent = roundingText(request.input);
     byId("depth-row").hidden = !this.#isVolume;
     byId("depth").max = this.#axes[0].out - 1;
     byId("depth").oninput = ({ target }) => this.#select([target.valueAsNumber, ...selected.slice(1)]);
@@ -110,22 +114,30 @@ class Diagram {
   #outputFor(gridName, cell) {
     if (gridName === "output" || gridName === "indices") return cell;
     const [pooling] = this.#steps;
-    // In 3d the depth stays, or the slices would change under the pointer.
-    const atThisDepth = (output) => (this.#isVolume && output ? [selected[0], ...output.slice(1)] : output);
-    const wins = (output) => winnerOf(pooling, atThisDepth(output)).join() === cell.join();
-    const source = gridName === "unpooled" && cells(planeOf(pooling.reply.output)).findLast(wins);
-    return atThisDepth(source || windowHolding(cell, this.#axes, pooling.request.footprint));
+    const holding = windowsHolding(cell, this.#axes, pooling.request.footprint);
+    const sources = gridName === "unpooled" ? holding.filter((output) => this.#wins(cell, output)) : [];
+    const outputs = sources.length ? sources : holding;
+    const isAtThisDepth = ([depth]) => this.#isVolume && depth === selected[0];
+    return outputs.find(isAtThisDepth) ?? outputs[0];
+  }
+
+  #wins(cell, output) {
+    return winnerOf(this.#steps[0], output).join() === cell.join();
   }
 
   #point(gridName, cell, isTap) {
+    if (!isTap && this.#pointedAt === named(gridName, cell)) return;
+    this.#pointedAt = named(gridName, cell);
     const output = this.#outputFor(gridName, cell);
     if (!output) {
       this.#mark([], [], []);
-      this.#marked = null;
       byId("readout").textContent = `${named(gridName, cell)} is in no window`;
       return;
     }
     this.#select(output, this.#grids[gridName]);
+    if (gridName === "unpooled" && !this.#wins(cell, output)) {
+      byId("readout").textContent = `${named(gridName, cell)} = 0, as ${named("input", cell)} won no window`;
+    }
     if (isTap && gridName !== "input") {
       const marks = this.#grids.input.node;
       (marks.querySelector(".winner") ?? marks.querySelector(".tap")).scrollIntoView({ block: "nearest" });
@@ -144,20 +156,21 @@ class Diagram {
   /** `pointedGrid` stays where it is. */
   #select(wanted, pointedGrid = null) {
     const cell = this.#axes.map(({ out }, axis) => clamp(wanted[axis] ?? 1, 0, out - 1));
-    if (this.#marked === cell.join()) return;
-    [selected, this.#marked] = [cell, cell.join()];
+    selected = cell;
+    if (!pointedGrid) this.#pointedAt = null;
     const { input, output, indices, unpooled } = this.#grids;
+    const movable = (...grids) => grids.filter((grid) => grid && grid !== pointedGrid);
     const hadFocus = output.node.contains(document.activeElement);
     const taps = tapsOf(cell, this.#axes, this.#steps[0].request.footprint);
     const winner = winnerOf(this.#steps[0], cell);
     this.#mark([cell], taps, winner ? [winner] : []);
     if (this.#isVolume) {
-      for (const grid of [input, unpooled]) grid?.showSlicesOf(winner ? [...taps, winner] : taps);
-      for (const grid of [output, indices]) grid?.showSlicesOf([cell]);
+      for (const grid of movable(input, unpooled)) grid.showSlicesOf(winner ? [...taps, winner] : taps);
+      for (const grid of movable(output, indices)) grid.showSlicesOf([cell]);
       byId("depth").value = cell[0];
     }
     output.moveTabStop(cell, hadFocus);
-    for (const grid of [input, output, indices, unpooled]) if (grid !== pointedGrid) grid?.scrollToMarks();
+    for (const grid of movable(input, output, indices, unpooled)) grid.scrollToMarks();
     byId("readout").textContent = readout(this.#steps, this.#outputName, cell, this.#axes);
   }
 }

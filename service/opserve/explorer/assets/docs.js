@@ -125,7 +125,7 @@ function draw() {
 
 addKeyField(clearRefusals);
 try {
-  api = await (await send("GET", "/openapi.json")).json();
+  api = await (await fetch(`${base}/openapi.json`)).json();
   draw();
 } catch (error) {
   showRefusal({ message: `the API's description could not be read from ${base}: ${error.message}` });

@@ -1,5 +1,6 @@
 // The footprint's cells, which can be switched on and off.
 
+import { Refusal } from "./api.js";
 import { byId, element } from "./dom.js";
 import { cells, count, isUnder, range } from "./geometry.js";
 import { recall, remember } from "./memory.js";
@@ -20,8 +21,14 @@ const isDrawable = (kernel) => kernel !== null && count(kernel) <= MOST_CELLS;
 export function readFootprint(kernel) {
   const choice = byId("footprint").value;
   if (choice === "box") return undefined;
-  // A footprint of the wrong shape is refused by the service, which says why.
   return choice === "disc" ? choice : isDrawable(kernel) ? nested(kernel) : [];
+}
+
+/** A `kernel` of null is left to the service, which says what is wrong with it. */
+export function checkFootprint(footprint, kernel) {
+  if (!Array.isArray(footprint) || kernel === null || isDrawable(kernel)) return;
+  const cause = `this page draws footprints of at most ${MOST_CELLS} cells, and the window has ${count(kernel)}`;
+  throw new Refusal(`${cause}; choose box or disc, or a smaller kernel_size`, "footprint");
 }
 
 function toggle(tap, kernel) {

@@ -74,10 +74,10 @@ function outputsHolding(position, { out, positionsOf }) {
   return holding.sort((first, second) => offCentre(first) - offCentre(second));
 }
 
-/** Of the outputs whose windows hold an input cell, the one that is centred nearest to it. Null if there is none. */
-export function windowHolding(cell, axes, footprint) {
+/** The outputs whose windows hold an input cell, from the one that is centred nearest to it. */
+export function windowsHolding(cell, axes, footprint) {
   const holds = (output) => tapsOf(output, axes, footprint).some((tap) => tap.join() === cell.join());
-  return product(axes.map((axis, at) => outputsHolding(cell[at], axis))).find(holds) ?? null;
+  return product(axes.map((axis, at) => outputsHolding(cell[at], axis))).filter(holds);
 }
 
 const wrapped = (at, period) => ((at % period) + period) % period;

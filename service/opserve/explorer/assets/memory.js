@@ -2,6 +2,7 @@
 
 export function remember(name, value) {
   try {
+    sessionStorage.removeItem(`opserve ${name}`); // if the new value does not fit, the old one must not come back
     sessionStorage.setItem(`opserve ${name}`, JSON.stringify(value));
   } catch {}
 }

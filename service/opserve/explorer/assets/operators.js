@@ -2,6 +2,7 @@
 
 import { call, Refusal } from "./api.js";
 import { lengths } from "./controls.js";
+import { checkFootprint } from "./footprint.js";
 import { cells, count, flatten } from "./geometry.js";
 
 const MOST_TAPS = 1000;
@@ -35,6 +36,7 @@ function weightFor({ filter, window, rank }, channels) {
 /** Each call that was made, as `{route, request, reply}`. Unpooling takes two: it needs a pooling to undo. */
 export async function runOperator(choice, input, signal) {
   const { family, rank, window } = choice;
+  checkFootprint(window.footprint, lengths(window.kernel_size, rank));
   const step = async (name, request) => {
     const route = `${name}${rank}d`;
     const reply = await call(route, request, signal);

@@ -1,15 +1,16 @@
 // A picture as a (1, 3, H, W) tensor, through the chosen operator and back onto a canvas.
 
-import { dtypeFor } from "./controls.js";
+import { dtypeFor, setValues } from "./controls.js";
 import { byId, element, figure } from "./dom.js";
+import { recall, remember } from "./memory.js";
 import { givesDifferences, runOperator } from "./operators.js";
 
 const LONGEST_SIDE = 1024;
+const SHOWN = { width: 272, height: 384 }; // the most that the style sheet gives a picture
+const SPREADSHEET_CELLS = /\t|^[\s\d.,+−-]+$/;
 const ARRAYS = { uint8: Uint8Array, int32: Int32Array, float32: Float32Array };
 
-function newCanvas(width, height, label = "") {
-  return element("canvas", { width, height, role: "img", "aria-label": label, class: width < 272 ? "coarse" : "" });
-}
+const newCanvas = (width, height) => element("canvas", { width, height });
 
 function sample() {
   const context = newCanvas(144, 90).getContext("2d");
@@ -51,7 +52,7 @@ function toTensor({ width, height, data }, dtype) {
 }
 
 /** Values are clipped to between 0 and 255, once `brightness` has had them. */
-function toPixels({ dtype, shape: [, , height, width], data }, brightness) {
+function toPixels({ dtype, shape: [, , height, width], data }, brightness = (value) => value) {
   const text = atob(data);
   const values = new ARRAYS[dtype](new Uint8Array(text.length).map((_, at) => text.charCodeAt(at)).buffer);
   const plane = width * height;
@@ -61,13 +62,32 @@ function toPixels({ dtype, shape: [, , height, width], data }, brightness) {
   return pixels;
 }
 
-function framed(name, pixels) {
-  const canvas = newCanvas(pixels.width, pixels.height, name);
-  canvas.getContext("2d").putImageData(pixels, 0, 0);
-  return figure(`${name} ${pixels.height} × ${pixels.width}`, canvas);
+function smooth(context, radius) {
+  context.filter = `blur(${radius}px)`;
+  context.globalCompositeOperation = "copy";
+  // The browser's blur is rough, and one pass leaves some of the lattice.
+  for (let pass = 0; pass < 2; pass++) context.drawImage(context.canvas, 0, 0);
 }
 
-let picture = { ...sample(), number: 0 };
+/** The lattice of a sparse picture would beat against the screen's pixels, so it is smoothed before it shrinks. */
+function framed(name, pixels, isSparse = false) {
+  const { width, height } = pixels;
+  const shrinkage = Math.max(width / SHOWN.width, height / SHOWN.height);
+  const look = shrinkage < 1 ? "coarse" : "";
+  const canvas = element("canvas", { width, height, role: "img", "aria-label": name, class: look });
+  const context = canvas.getContext("2d");
+  context.putImageData(pixels, 0, 0);
+  const isSmoothed = isSparse && shrinkage > 1;
+  if (isSmoothed) smooth(context, 0.6 * shrinkage);
+  return figure(`${name} ${height} × ${width}${isSmoothed ? ", smoothed to fit" : ""}`, canvas);
+}
+
+function recallPicture() {
+  const kept = recall("picture");
+  return kept && { name: kept.name, pixels: toPixels(kept.tensor) };
+}
+
+let picture = { ...(recallPicture() ?? sample()), number: 0 };
 
 export const currentPicture = () => picture;
 
@@ -81,8 +101,10 @@ export async function drawPicture(choice, signal) {
   const fitsBytes = choice.family !== "depthwise_conv" && Uint8Array.of(nodata)[0] === nodata;
   const input = toTensor(pixels, fitsBytes ? "uint8" : dtypeFor(choice.family));
   const steps = await runOperator(choice, input, signal);
-  const brightness = givesDifferences(choice) ? Math.abs : (value) => value;
-  const results = steps.map(({ route, reply }) => framed(route, toPixels(reply.output, brightness)));
+  const brightness = givesDifferences(choice) ? Math.abs : undefined;
+  const results = steps.map(({ route, reply }) =>
+    framed(route, toPixels(reply.output, brightness), route === "maxunpool2d"),
+  );
   byId("pictures").replaceChildren(framed(name, pixels), ...results);
 }
 
@@ -91,13 +113,20 @@ export function setUpPicture(onChange) {
     if (!file) return;
     try {
       picture = { ...(await read(file)), number: picture.number + 1 };
+      remember("picture", { name: picture.name, tensor: toTensor(picture.pixels, "uint8") });
       onChange();
     } catch {
       byId("picture-error").textContent = `${file.name} is not a picture that this browser can read`;
     }
   };
   byId("file").addEventListener("change", ({ target }) => take(target.files[0]));
-  document.addEventListener("paste", ({ clipboardData }) => take(clipboardData.files[0]));
+  document.addEventListener("paste", ({ clipboardData, target }) => {
+    // A spreadsheet copies its cells both as text and as a picture.
+    const text = clipboardData.getData("text/plain");
+    if (text && target.matches("textarea, [type=text], [type=password]")) return;
+    if (SPREADSHEET_CELLS.test(text)) setValues(text);
+    else take(clipboardData.files[0]);
+  });
   // The whole page takes a drop: one that missed the card would make the browser leave for the file.
   for (const type of ["dragover", "dragleave", "drop"]) {
     document.addEventListener(type, (event) => {

@@ -23,6 +23,14 @@ export function outputText({ route, request, reply }, cell) {
   return isNodata(request, Number(rounded)) ? numberText(value) : rounded; // data must not look like a gap
 }
 
+/** Empty if float32 keeps every digit that was typed. */
+export function roundingText({ dtype, data }) {
+  const storedText = (value) => numberText(Math.fround(value));
+  const isRounded = (value) => Number.isFinite(value) && Number(storedText(value)) !== value;
+  const typed = dtype === "float32" && data.find(isRounded);
+  return typed ? `float32 keeps about 7 digits, so it holds ${typed} as ${storedText(typed)}.` : "";
+}
+
 /** Null if no cell of the input won. */
 export function winnerOf({ request, reply }, cell) {
   const index = reply.indices ? valueAt(reply.indices, cell) : -1;
