@@ -9,6 +9,7 @@ import tifffile
 import xarray as xr
 import zarr
 from ome_zarr_models import open_ome_zarr
+from ome_zarr_models.v05 import Image as Image05
 from PIL import Image, ImageCms, PngImagePlugin
 from rasterio import Affine
 
@@ -107,6 +108,17 @@ def test_a_geotiff_keeps_its_place_and_its_holes(opserve, transform, raster_type
         assert now.transform == Affine(*np.multiply(transform[:6], (2, 2, 1) * 2)) and padded.xy(0, 1) == was.xy(0, 2)
         assert (now.crs, now.nodata, now.descriptions, now.scales) == (was.crs, -9999, tuple(NAMES), (0.5, 2))
         assert was.tags().items() <= now.tags().items()
+
+
+def test_a_maps_pyramid_is_valid_and_keeps_its_direction(opserve):
+    save_map(Affine(30, 0, 5e5, 0, -20, 4e6))
+    assert "place on the map" in opserve("pyramid --input in.tif --levels 2 -o p.ome.zarr").err
+    Image05.from_zarr(zarr.open_group("p.ome.zarr", mode="r"))
+    assert opserve("run avgpool2d --input p.ome.zarr -k 2 -o half.zarr")[::2] == (0, "")
+    assert ome_zarr_says("half.zarr")[1:3] == ([1, 40, 60], [0, -(4e6 - 20), 5e5 + 30])
+    half = zarr.open_group("half.zarr")
+    assert half.attrs["ome"]["multiscales"][0]["coordinateTransformations"] == [{"type": "scale", "scale": [1, -1, 1]}]
+    assert half["0"][0].tolist() == [[3, -9999]]
 
 
 def test_a_missing_value_counts_as_data_only_by_request_or_with_a_note(opserve):

@@ -1,5 +1,6 @@
 """xarray's coordinates: arrays in a Zarr group that label the cells of others."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -120,4 +121,5 @@ def write(coordinates: Mapping[str, Coordinate], folder: Path) -> None:
     for name, (names, values, attributes) in coordinates.items():
         if name not in group or is_signed(group[name]):
             options = naming_options(names, {**attributes, **SIGNATURE}, group.metadata.zarr_format)
-            group.create_array(name, data=values, overwrite=True, config={"write_empty_chunks": True}, **options)
+            with warnings.catch_warnings(action="ignore"):  # that text as xarray stores it is not yet a part of Zarr 3
+                group.create_array(name, data=values, overwrite=True, config={"write_empty_chunks": True}, **options)

@@ -39,6 +39,8 @@ def described(xml: str, description: Description) -> Description:
     if (image := root.find("{*}Image")) is None or (pixels := image.find("{*}Pixels")) is None:
         return description.dropping("OME metadata, which lies in another file")
     channels = [channel.attrib for channel in pixels.iterfind("{*}Channel")]
+    if "C" not in (description.axes or "") and description.colours:  # all samples are one channel
+        channels = channels[:1] * description.colours.samples
     attributes = {field: image.get(field) or image.findtext("{*}" + field) for field in _IMAGE_FIELDS}
     attributes |= {entry.attrib["K"]: entry.text for entry in root.iterfind(".//{*}MapAnnotation//{*}M[@K]")}
     described = description._replace(
@@ -60,8 +62,11 @@ def holds(spec: TensorSpec, description: Description) -> bool:
 def fit(description: Description) -> Description:
     axes = description.stack_axes
     kept = description.keeping("spacings", "channel_names", "channel_attributes", "attributes", "profile")
-    if "S" in axes and "C" not in axes and len(kept.channel_names or kept.channel_attributes) > 1:
-        kept = kept.without("channel_names", "channel_attributes")  # all samples are one channel
+    if "C" not in axes:  # all samples are one channel
+        kept = kept.without(
+            *(["channel_names", "channel_attributes"] if kept.channels[1:] != kept.channels[:-1] else [])
+        )
+        kept = kept.with_channels(kept.channel_names[:1], kept.channel_attributes[:1])
     return kept._replace(axes=axes).keeping_spacings(
         lambda letter, spacing: letter in _SIZES and spacing.size > 0 and spacing.unit in (None, *SYMBOLS)
     )

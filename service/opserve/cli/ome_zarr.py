@@ -101,17 +101,24 @@ def group_attributes(
         {"name": name, "type": _TYPES.get(letter), "unit": first.spacing(at).unit}
         for at, letter, name in zip(places, first.axes or "", first.names, strict=True)
     ]
+    # Scales must grow from level to level, so an axis whose coordinates fall is mirrored afterwards, for all levels.
+    signs = [math.copysign(1, first.spacing(at).size) for at in places]
+    mirroring = {"coordinateTransformations": [{"type": "scale", "scale": signs}]} if -1 in signs else {}
     datasets = [
         {
             "path": paths[number] if paths else str(number),
             "coordinateTransformations": [
-                {"type": "scale", "scale": [level.spacing(at).size for at in places]},
-                {"type": "translation", "translation": [level.spacing(at).origin for at in places]},
+                {"type": "scale", "scale": [signs[at] * level.spacing(at).size for at in places]},
+                {"type": "translation", "translation": [signs[at] * level.spacing(at).origin for at in places]},
             ],
         }
         for number, level in enumerate(levels)
     ]
-    pyramid = {"axes": [{key: value for key, value in axis.items() if value} for axis in axes], "datasets": datasets}
+    pyramid = {
+        "axes": [{key: value for key, value in axis.items() if value} for axis in axes],
+        "datasets": datasets,
+        **mirroring,
+    }
     omero = {"omero": {"channels": channels}} if (channels := _channels(first, dtype)) else {}
     attributes = dict(first.attributes)
     if first.nodata is not None:  # the format has no word for it, and JSON none for NaN

@@ -46,6 +46,7 @@ class Output:
             raise Mistake(f"--output {text}: {rule}")
         self.text, self.suffix = text, suffix
         self.holds_several = self.suffix in (ARCHIVE, ZARR)
+        self.is_named_ome = Path(text.lower()).stem.endswith(".ome")
         self._inputs = [real_path(path_and_member(input)[0]) for input in inputs]
         self._overwrite = overwrite
         self._coordinates: dict[Path, Any] = {}  # by their group
@@ -70,7 +71,7 @@ class Output:
     def fit(self, specs: Mapping[str, TensorSpec], description: Description) -> Description:
         """What it keeps of the results' description."""
         spec = next(iter(specs.values()))
-        if Path(self.text.lower()).stem.endswith(".ome"):
+        if self.is_named_ome:
             description = description._replace(convention="ome")
         if self.suffix in images.FORMATS:
             return images.fit(self.suffix, spec, description)

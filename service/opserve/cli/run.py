@@ -62,6 +62,8 @@ def _describe_result(
         description = description._replace(axes=arrangement.picture_axes(problem.data_format, shape))
         if description.colours and description.colours.samples != description.samples(shape):
             description = description.without_colours()
+    elif output.is_named_ome and not description.axes:
+        description = description._replace(axes=arrangement.picture_axes(problem.data_format, shape).replace("Q", "T"))
     if len(description.channels) != (1 if (at := description.channel_axis) is None else shape[at]):
         description = description.without("channel_names", "channel_attributes")
     return output.fit(specs, description)

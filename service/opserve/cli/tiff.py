@@ -30,6 +30,8 @@ def _colours_of(page: Any) -> Colours:
     photometric, palette = _tifffile().PHOTOMETRIC(page.photometric).name.lower(), None
     if "PhotometricInterpretation" not in page.tags:  # tifffile's default is white as 0
         photometric = "minisblack"
+    if "ColorMap" in page.tags and page.is_geotiff and page.samplesperpixel == 1:  # whatever else it says, for GDAL
+        photometric = "palette"
     is_decoded_to_rgb = page.compression in _JPEG_COMPRESSIONS and page.planarconfig == 1 and not page.extrasamples
     if photometric == "ycbcr" and is_decoded_to_rgb:
         photometric = "rgb"
@@ -77,7 +79,8 @@ def read(source: Path | BinaryIO, blamed: Blamed) -> Image:
 
 def _convention_for(spec: TensorSpec, description: Description) -> str:
     """The input's own where it can hold the result, and otherwise the one that keeps the most."""
-    is_map = description.nodata is not None or any(spacing.size < 0 for spacing in description.spacings.values())
+    has_holes = description.nodata is not None and not description.channel_names
+    is_map = has_holes or any(spacing.size < 0 for spacing in description.spacings.values())
     is_measured = description.spacings or description.channel_names or description.convention == "imagej"
     wishes = [description.convention, "geotiff" if is_map else "ome" if is_measured else None, "tiff"]
     return next(wish for wish in wishes if wish and _CONVENTIONS[wish].holds(spec, description))
