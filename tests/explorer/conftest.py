@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import pytest
@@ -9,14 +10,19 @@ CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 
 @pytest.fixture(scope="session")
-def browser():
+def launch():
     from playwright.sync_api import sync_playwright  # here, so that other suites are collected without it
 
     path = next(filter(None, map(shutil.which, CHROMIUM_NAMES)), None)
     assert path, f"the browser tests need one of these on PATH: {', '.join(CHROMIUM_NAMES)}"
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
+        yield functools.partial(playwright.chromium.launch, executable_path=path, args=flags)
+
+
+@pytest.fixture(scope="session")
+def browser(launch):
+    return launch()
 
 
 @pytest.fixture

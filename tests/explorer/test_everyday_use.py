@@ -137,13 +137,32 @@ def test_the_key_lasts_between_the_pages(visit):
         _, send, reply = open_trial(page)
         send.click()
         reply.get_by_text("200").wait_for()
-        page.go_back()
-        assert len(values(settle(page), "output")) == 9 and page.input_value("#key") == "sesame"
-        choose(page, key="s\u0113same")
-        page.get_by_role("link", name="API reference").click()
+        page.fill("#key", "s\u0113same")
+        page.reload()
         _, send, reply = open_trial(page)
         send.click()
         reply.get_by_text("ASCII").wait_for()
+
+
+def test_the_key_lasts_when_the_browser_goes_back_to_a_page_that_it_kept(launch, server_url):
+    with launch(ignore_default_args=["--disable-back-forward-cache"]) as browser:
+        (page := browser.new_page()).goto(server_url)
+        choose(page, key="sesame")
+        page.evaluate("""() => {
+            const tell = (event) => console.log(`kept ${event.persisted}, key ${document.getElementById("key").value}`);
+            addEventListener("pageshow", (event) => setTimeout(tell, 0, event));
+        }""")
+        page.get_by_role("link", name="API reference").click()
+        page.get_by_text("GET /devices").wait_for()
+        # Playwright loses track of a page that comes back this way, so the page itself reports.
+        tools, told = page.context.new_cdp_session(page), []
+        tools.on("Runtime.consoleAPICalled", lambda note: told.append(note["args"][0]["value"]))
+        tools.send("Runtime.enable")
+        page.evaluate("history.back()")
+        for _ in range(300):
+            if not told:
+                page.wait_for_timeout(100)
+        assert told[:1] == ["kept true, key sesame"]
 
 
 def test_pasted_cells_are_values_and_a_pasted_picture_is_a_picture(page):

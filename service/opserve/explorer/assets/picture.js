@@ -78,7 +78,7 @@ function framed(name, pixels, isSparse = false) {
   const context = canvas.getContext("2d");
   context.putImageData(pixels, 0, 0);
   const isSmoothed = isSparse && shrinkage > 1;
-  if (isSmoothed) smooth(context, 0.6 * shrinkage);
+  if (isSmoothed) smooth(context, (1 + shrinkage) * 0.55); // a radius under a pixel does nothing
   return figure(`${name} ${height} × ${width}${isSmoothed ? ", smoothed to fit" : ""}`, canvas);
 }
 
