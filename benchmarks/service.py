@@ -1,4 +1,4 @@
-"""The whole request, on loopback, with the service's default settings. Linux only; "small" needs wrk.
+"""The whole request, on loopback, with default settings. Linux only; "small" has only the 8 KB rows, and needs wrk.
 
 python -m benchmarks.service [SECTION ...]
 """
@@ -14,7 +14,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from harness.timing import interleaved, print_header, processor, table_row
 from opserve_client import AsyncClient, Client
 
 SHAPES = {"8 KB": (1, 8, 16, 16), "3 MB": (1, 64, 112, 112), "51 MB": (16, 64, 112, 112)}
+ROUND_TRIPS = [*((size, "msgpack") for size in SHAPES), ("3 MB", "json")]
 
 
 def tensor(shape: tuple[int, ...]) -> Any:
@@ -43,7 +44,7 @@ def assert_equal(ours: Any, theirs: Any) -> None:
         np.testing.assert_array_equal(got, want, strict=True)
 
 
-def round_trips() -> None:
+def round_trips(rows: Sequence[tuple[str, Any]] = ROUND_TRIPS) -> None:
     print_header("Round trip", ["input", "format", "ms", "x the plain server", "time over a raw socket's"])
     with (
         running_server() as server,
@@ -53,7 +54,7 @@ def round_trips() -> None:
         socket.create_connection(("127.0.0.1", socket_port)) as raw,
     ):
         raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for size, encoding in [*((size, "msgpack") for size in SHAPES), ("3 MB", "json")]:
+        for size, encoding in rows:
             x, client = tensor(SHAPES[size]), Client(server.url, encoding=encoding, device="cpu")
             calls = {
                 "ours": functools.partial(pool, client, x),
@@ -94,6 +95,7 @@ def requests_per_second(url: str, script: Path) -> float:
 
 
 def small_requests() -> None:
+    round_trips(ROUND_TRIPS[:1])
     x = tensor(SHAPES["8 KB"])
     body = json.dumps(peers.plain_request(x, as_text=True))
     with running_server() as server, peers.running(peers.serve_plain) as port, tempfile.TemporaryDirectory() as folder:

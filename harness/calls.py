@@ -132,9 +132,9 @@ def head(path, length, content_type=MSGPACK, extra=""):
     return f"POST {path} HTTP/1.1\r\n{headers}\r\n".encode()
 
 
-def raw_request(path, request):
+def raw_request(path, request, extra=""):
     body = pack(request)
-    return head(path, len(body)) + body
+    return head(path, len(body), extra=extra) + body
 
 
 @contextlib.contextmanager

@@ -23,11 +23,13 @@ from harness import calls
 from harness.probe import memory, probing, seconds_until_idle
 from harness.server import Server, running_server
 from harness.timing import print_header, table_row, wall_seconds
+from opserve_client import Client
 
 MIB = 1 << 20
 MOST_PROBE_SECONDS, MOST_STOP_SECONDS = 0.1, 1.0
 MOST_RESIDENT_BYTES = 1.25 * 768 * MIB + 200e6  # the manual's rule
 TROUBLE_SECONDS = 4
+ANOTHER_CALLER = "X-Forwarded-For: 192.0.2.1\r\n"  # only a label: every connection is on loopback
 TWO_MEGABYTES = calls.pack({"input": calls.sample((2, 512, 512)), "kernel_size": 2})
 FIRST_INDEX = np.zeros((1, 1, 1), np.int64)
 
@@ -57,7 +59,7 @@ class Troublemaker(contextlib.ExitStack):
             self.send_in_turn([(route, request) for request in requests[at % len(requests) :: connections]])
 
     def send_in_turn(self, requests: list[tuple[str, dict[str, Any]]]) -> None:
-        messages = [calls.raw_request(route, request) for route, request in requests]
+        messages = [calls.raw_request(route, request, ANOTHER_CALLER) for route, request in requests]
 
         def send(peer: socket.socket) -> None:
             for message in itertools.cycle(messages):
@@ -178,6 +180,17 @@ def a_huge_result_then_huge_scratch(caller: Troublemaker) -> None:
     caller.send_in_turn([("/maxunpool1d", result), ("/depthwise_conv1d_backward", scratch)])
 
 
+def many_new_windows(caller: Troublemaker) -> None:
+    windows = itertools.product(range(2, 10), range(5, 10))
+    image = calls.sample((1, 80, 80), "uint8")
+    caller.keep_sending("/maxpool2d", [{"input": image, "kernel_size": size, "stride": 1} for size in windows], 40)
+
+
+def long_convolutions(caller: Troublemaker) -> None:
+    request = {"input": repeated((1, 1, 1400, 1400)), "weight": repeated((1, 1, 61, 61))}
+    caller.keep_sending("/depthwise_conv2d", [request], 4)
+
+
 TROUBLES = [
     gathers_from_a_broadcast,
     new_pipelines_of_strided_gradients,
@@ -189,6 +202,8 @@ TROUBLES = [
     slow_readers,
     pipelines_of_odd_windows,
     a_huge_result_then_huge_scratch,
+    many_new_windows,
+    long_convolutions,
 ]
 
 
@@ -213,6 +228,16 @@ def withstands(server: Server, trouble: Callable[[Troublemaker], None]) -> bool:
     return served and waits.worst < MOST_PROBE_SECONDS and stopping < MOST_STOP_SECONDS and peak < MOST_RESIDENT_BYTES
 
 
+def serves_beside_idle_shared_memory() -> bool:
+    """Between them, the clients want more regions than the server allows."""
+    image = calls.sample((1, 64, 64))
+    with running_server("--allow-shared-memory") as server, contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(Client(server.url, shared_memory=True)) for _ in range(70)]
+        served = sum(np.array_equal(client.max_pool2d(image, 1), image) for client in clients)
+    print(f"\nShared-memory clients served, each beside all those before it: {served} of {len(clients)}")
+    return served == len(clients)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default="", help="troubles whose name holds this text")
@@ -224,4 +249,6 @@ if __name__ == "__main__":
         if options.only in trouble.__name__:
             with running_server() as server:
                 passed.append(withstands(server, trouble))
+    if options.only in serves_beside_idle_shared_memory.__name__:
+        passed.append(serves_beside_idle_shared_memory())
     sys.exit(not (passed and all(passed)))

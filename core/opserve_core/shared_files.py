@@ -20,6 +20,10 @@ def new_name() -> str:
     return _SDK_PREFIX + secrets.token_hex(_RANDOM_DIGITS // 2)
 
 
+def is_sdk_name(name: str) -> bool:
+    return name.startswith(_SDK_PREFIX)
+
+
 def offsets_of(sizes: Iterable[int]) -> list[int]:
     """Where tensors of so many bytes start when they are laid one after another, and where they all end."""
     return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]

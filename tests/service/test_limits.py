@@ -215,3 +215,8 @@ def test_endless_headers_end_the_connection(server_url):
     with connection(server_url, b"GET /health HTTP/1.1\r\nX: ") as peer, pytest.raises(ConnectionError):
         for _ in range(200):
             peer.sendall(b"x" * MIB)
+
+
+def test_a_footprint_with_too_many_cells_gets_advice_that_applies(server_url):
+    request = {"input": ONE, "kernel_size": 725, "footprint": [[1] * 725] * 725}
+    assert_refused(post(f"{server_url}/maxpool2d", request), 413, "too_large", "--max-list-items", '"disc"')

@@ -166,6 +166,16 @@ def test_regions_are_reused_and_have_no_names(url, ops):
     assert [(FOLDER / entry["key"]).exists() for entry in registered(url)] == [False, False]
 
 
+def test_idle_clients_make_way_and_are_served_again(url, region):
+    region(64)
+    x = sample((1, 8, 8))
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(Client(url, shared_memory=True)) for _ in range(20)]
+        for client in (*clients, clients[0]):
+            assert_identical(client.max_pool2d(x, 1), x)
+        assert http_client.get(f"{url}{ROOT}/region/r/status").status_code == 200  # only the SDK registers anew
+
+
 def test_many_gathered_calls(url):
     async def pool_all():
         async with AsyncClient(url, shared_memory=True) as ops:

@@ -31,6 +31,14 @@ def pool(client, x=X, parameters=None, **options):
     )
 
 
+def test_there_is_no_cuda_shared_memory_to_list_or_unregister(client):
+    client.unregister_cuda_shared_memory()
+    client.unregister_cuda_shared_memory("input")
+    assert client.get_cuda_shared_memory_status() == []
+    with pytest.raises(InferenceServerException, match="CUDA shared memory is not supported"):
+        client.register_cuda_shared_memory("input", b"aGFuZGxl", 0, 64)
+
+
 def test_health_and_metadata(client):
     assert client.is_server_live() and client.is_server_ready()
     assert client.is_model_ready("maxpool2d") and client.is_model_ready("maxpool2d", "1")

@@ -131,3 +131,10 @@ def test_msgpack_is_read_as_the_reference_reads_it(message, data):
 def test_every_width_of_msgpack_length(length):
     message = {"a": ["x" * length, b"x" * length, [0.5] * length, dict.fromkeys(map(str, range(length)))]}
     assert wire.decode(msgpack.packb(message, use_single_float=True), wire.MSGPACK) == message
+
+
+def test_bodies_of_one_length_are_each_read_and_checked():
+    for name, data in (("a", b"1" * 40), ("a", b"2" * 40), ("bc", b"3" * 39)):
+        assert wire.decode(msgpack.packb({name: data}), wire.MSGPACK) == {name: data}
+    with pytest.raises(wire.WireError, match="extension"):
+        wire.decode(msgpack.packb({"bc": msgpack.ExtType(1, b"3" * 38)}), wire.MSGPACK)

@@ -4,12 +4,13 @@ A parser holds the GIL and builds objects many times the size of its input, so i
 is lifted out first, and what is left, the text, is measured against the limits before it is parsed.
 """
 
+import functools
 import json
 import re
 import secrets
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,7 +25,7 @@ class Limits:
     list_items: int = sys.maxsize  # the entries of all its lists and maps
     nesting: int = 64
 
-    @property
+    @functools.cached_property
     def containers(self) -> int:
         """Lists, maps or keys. Each costs a parser several times what a number does, all with the GIL held."""
         return min(self.list_items, max(1 << 17, self.list_items // 4))
@@ -76,16 +77,36 @@ def _lift_strings(body: memoryview, room: int) -> tuple[bytes, list[Base64Text]]
     return b"".join([*text, body[at:]]), lifted
 
 
-def _decode_json(body: memoryview, limits: Limits) -> object:
+def _without_first_data(text: bytes) -> bytes:
+    """Most of a small body is one string, which has no lists or maps to count."""
+    match = _DATA_STRING.search(text)
+    return text[: match.end()] + text[text.find(b'"', match.end()) :] if match else text
+
+
+def _parse_small(text: bytes) -> object:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, msgspec.DecodeError):  # Python's parser is slower, but takes more and explains better
+        return _parse_json(text.decode(json.detect_encoding(text)))
+
+
+def _decode_json(body: memoryview, limits: Limits) -> dict[str, Any]:
     small = len(body) <= min(_PARSED_WHOLE_BYTES, limits.list_bytes)
     text, lifted = (bytes(body), []) if small else _lift_strings(body, limits.list_bytes)
-    if len(text) > limits.containers:
-        marks = text.translate(None, _ALL_BUT_MARKS)
-        if marks.count(b",") > limits.list_items or max(map(marks.count, b"[{:")) > limits.containers:
-            raise _too_many_items()
+    marks = (_without_first_data(text) if small else text).translate(None, _ALL_BUT_MARKS)
+    lists, maps = marks.count(b"["), marks.count(b"{")
+    if marks.count(b",") > limits.list_items or max(lists, maps, marks.count(b":")) > limits.containers:
+        raise _too_many_items()
+    message = _as_map(_parse(text, lifted, small))
+    if lists + maps > limits.nesting:  # nothing else can be wrong with what JSON holds
+        _check_contents(message, limits.nesting)
+    return message
+
+
+def _parse(text: bytes, lifted: list[Base64Text], small: bool) -> object:
     try:
         if small:
-            return _parse_json(text.decode(json.detect_encoding(text)))
+            return _parse_small(text)
         return json.loads(
             text,
             strict=False,
@@ -123,10 +144,27 @@ class _Extension:
     """Stands for a msgpack extension until it is known in which field that lies."""
 
 
-def _lift_bins(body: memoryview, limits: Limits) -> tuple[bytes, list[object]]:
-    """The msgpack with a numbered stand-in for each bin, and those bins."""
+class _Outline(NamedTuple):
+    """A msgpack body, but for the contents of its bins."""
+
+    text: bytes  # with a numbered stand-in for each bin
+    bins: list[slice | None]  # None for an extension
+    between: list[slice]  # all of the body that is not in `bins`
+    bytes_between: bytes
+
+    def fits(self, body: memoryview) -> bool:
+        return b"".join(map(body.__getitem__, self.between)) == self.bytes_between
+
+
+# Of bodies that were accepted, by their length. A caller's next body mostly differs only in its bins.
+_outlines: dict[tuple[int, Limits], _Outline] = {}
+_MOST_OUTLINES, _MOST_OUTLINE_BYTES = 256, 1024
+
+
+def _outline(body: memoryview, limits: Limits) -> _Outline:
     text: list[bytes | memoryview] = []
-    lifted: list[object] = []
+    bins: list[slice | None] = []
+    between: list[slice] = []
     at = copied = items = containers = lifted_bytes = 0
     pending, end = 1, len(body)
     while pending and at + pending <= end:
@@ -143,13 +181,11 @@ def _lift_bins(body: memoryview, limits: Limits) -> tuple[bytes, list[object]]:
         if kind == "str":
             at += length
         elif kind in ("bin", "extension"):
-            text += body[copied:start], _STAND_IN + len(lifted).to_bytes(4)
+            text += body[copied:start], _STAND_IN + len(bins).to_bytes(4)
             if kind == "extension":
                 length = 1 + _FIXED_EXTENSIONS.get(first, length)  # its type comes first
-                lifted.append(_Extension())
-            else:
-                data = body[at : at + length]
-                lifted.append(bytes(data) if length <= _LONGEST_KEY else data)  # a view cannot be a key
+            bins.append(slice(at, at + length) if kind == "bin" else None)
+            between.append(slice(copied, at))
             copied = at = at + length
             lifted_bytes += length
         else:
@@ -164,15 +200,36 @@ def _lift_bins(body: memoryview, limits: Limits) -> tuple[bytes, list[object]]:
         raise WireError(f"the body is not valid msgpack: {cause}{hint}")
     if end - lifted_bytes > limits.list_bytes:
         raise _too_much_text()
-    return b"".join([*text, body[copied:]]), lifted
+    between.append(slice(copied, end))
+    return _Outline(b"".join([*text, body[copied:]]), bins, between, b"".join(map(body.__getitem__, between)))
 
 
-def _decode_msgpack(body: memoryview, limits: Limits) -> object:
-    text, lifted = _lift_bins(body, limits)
+def _filled_in(outline: _Outline, body: memoryview) -> dict[str, Any]:
+    def lifted(_: int, number: memoryview) -> object:
+        if (place := outline.bins[int.from_bytes(number)]) is None:
+            return _Extension()
+        data = body[place]
+        return bytes(data) if len(data) <= _LONGEST_KEY else data  # a view cannot be a key
+
     try:
-        return msgspec.msgpack.decode(text, ext_hook=lambda _, number: lifted[int.from_bytes(number)])
+        value = msgspec.msgpack.decode(outline.text, ext_hook=lifted)
     except (msgspec.DecodeError, ValueError, TypeError):
         raise WireError("the body is not valid msgpack: keys must be strings, and strings UTF-8") from None
+    return _as_map(value)
+
+
+def _decode_msgpack(body: memoryview, limits: Limits) -> dict[str, Any]:
+    key = len(body), limits
+    if (outline := _outlines.get(key)) and outline.fits(body):
+        return _filled_in(outline, body)
+    outline = _outline(body, limits)
+    message = _filled_in(outline, body)
+    _check_contents(message, limits.nesting)
+    if len(outline.text) <= _MOST_OUTLINE_BYTES:
+        if len(_outlines) >= _MOST_OUTLINES:
+            _outlines.clear()
+        _outlines[key] = outline
+    return message
 
 
 _KEY_TYPES, _CHECKED_TYPES = {str}, {list, dict, _Extension}
@@ -202,6 +259,12 @@ def _stranger_in(value: object, most_levels: int) -> str | None:
     raise _too_deep()
 
 
+def _as_map(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise WireError(f"the body must be one map of fields, not {kind_of(value)}")
+    return value
+
+
 def _check_contents(message: dict[str, Any], most_levels: int) -> None:
     if not _KEY_TYPES.issuperset(map(type, message)):
         raise WireError("the body has a map whose keys are not all strings")
@@ -215,10 +278,6 @@ def decode(body: bytes | bytearray | memoryview, media_type: str, limits: Limits
     if not len(body):
         raise WireError("the body is empty")
     try:
-        message = (_decode_json if media_type == JSON else _decode_msgpack)(memoryview(body), limits)
+        return (_decode_json if media_type == JSON else _decode_msgpack)(memoryview(body), limits)
     except RecursionError:
         raise _too_deep() from None
-    if not isinstance(message, dict):
-        raise WireError(f"the body must be one map of fields, not {kind_of(message)}")
-    _check_contents(message, limits.nesting)
-    return message

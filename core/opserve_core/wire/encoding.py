@@ -13,6 +13,7 @@ from .formats import ALIGNMENT, JSON, PIECE_BYTES, WireError
 from .lists import to_list
 
 _JOINED_BYTES = 1 << 16  # up to here, copying a tensor costs less than a write of its own
+_GAP = msgspec.Raw(b'"\0"')  # for a large tensor's data; JSON has this byte nowhere else
 
 
 def _plain(value: object) -> object:
@@ -50,8 +51,8 @@ class Encoded:
         self._text.append(text)
 
     def add_data(self, flat: NDArray[Any]) -> None:
-        if flat.nbytes <= _JOINED_BYTES:
-            self.add_text(pybase64.b64encode(flat.tobytes()) if self._as_base64 else flat.tobytes())
+        if flat.nbytes <= _JOINED_BYTES and not self._as_base64:
+            self.add_text(flat.tobytes())
         else:
             self.nbytes += -(-flat.nbytes // 3) * 4 if self._as_base64 else flat.nbytes
             self._text = []
@@ -87,22 +88,29 @@ def _with_lists(value: object, strides: bool) -> object:
     return {key: _with_lists(item, strides) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _write_json(body: Encoded, value: object, strides: bool) -> None:
-    if isinstance(value, np.ndarray):
+def _write_json(body: Encoded, message: dict[str, Any], strides: bool) -> None:
+    large: list[NDArray[Any]] = []
+
+    def tensor(value: object) -> object:
+        if not isinstance(value, np.ndarray):
+            return _plain(value)
         header, flat = described(value, strides)
-        body.add_text(_to_json(header)[:-1] + b',"data":"')
+        if flat.nbytes <= _JOINED_BYTES:
+            header["data"] = msgspec.Raw(b'"%s"' % pybase64.b64encode(flat.tobytes()))
+        else:
+            header["data"] = _GAP
+            large.append(flat)
+        return header
+
+    text = msgspec.json.encode(message, enc_hook=tensor)
+    for flat in large:
+        before, _, text = text.partition(b"\0")
+        body.add_text(before)
         body.add_data(flat)
-        body.add_text(b'"}')
-    elif isinstance(value, dict) and value:
-        for at, (key, item) in enumerate(value.items()):
-            body.add_text((b"," if at else b"{") + _to_json(key) + b":")
-            _write_json(body, item, strides)
-        body.add_text(b"}")
-    else:
-        body.add_text(_to_json(value))
+    body.add_text(text)
 
 
-def _write_msgpack(body: Encoded, value: object, strides: bool) -> None:
+def _write_msgpack(body: Encoded, value: NDArray[Any] | dict[str, Any], strides: bool) -> None:
     if isinstance(value, np.ndarray):
         header, flat = described(value, strides)
         start = b"\x84\xa7strides" + _to_msgpack(header["strides"]) if "strides" in header else b"\x83"
@@ -110,13 +118,14 @@ def _write_msgpack(body: Encoded, value: object, strides: bool) -> None:
         keys = _PADDED_KEYS[-(body.nbytes + len(start) + sum(map(len, values + _PADDED_KEYS[0]))) % ALIGNMENT]
         body.add_text(b"".join((start, keys[0], values[0], keys[1], values[1], keys[2], values[2])))
         body.add_data(flat)
-    elif isinstance(value, dict):
+    else:
         body.add_text(bytes([0x80 + len(value)]) if len(value) < 16 else b"\xdf" + len(value).to_bytes(4))
         for key, item in value.items():
-            body.add_text(_to_msgpack(key))
-            _write_msgpack(body, item, strides)
-    else:
-        body.add_text(_to_msgpack(value))
+            if isinstance(item, (np.ndarray, dict)):
+                body.add_text(_to_msgpack(key))
+                _write_msgpack(body, item, strides)
+            else:
+                body.add_text(_to_msgpack(key) + _to_msgpack(item))
 
 
 def encode(message: Mapping[str, Any], media_type: str, *, lists: bool = False, strides: bool = False) -> Encoded:

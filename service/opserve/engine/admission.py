@@ -5,8 +5,9 @@ Small requests have a budget and a queue of their own, so large ones cannot crow
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
 
 from opserve_kernels.api import BufferPool
@@ -14,6 +15,7 @@ from opserve_kernels.api import BufferPool
 from ..errors import Refusal
 from ..settings import Settings
 from .budget import Budget, Claim
+from .callers import Caller
 
 # A connection's own buffers hold this much anyway, so turning it away would save nothing.
 TINY_INPUT_BYTES, TINY_TOTAL_BYTES = 32 << 10, 128 << 10
@@ -28,20 +30,32 @@ QUOTA_SHARE, MOST_QUOTA_BYTES = 1 / 16, 4 << 20
 class Admission:
     def __init__(self, settings: Settings, buffers: BufferPool) -> None:
         self.settings, self.buffers = settings, buffers
-        self.large = Budget(settings.max_inflight_bytes, in_order=True)
+        self.large = Budget(settings.max_inflight_bytes, in_order=True, most_waiting=settings.max_queue)
         self.small = Budget(settings.max_inflight_bytes // 8, in_order=False)
 
 
 class Ticket:
     """What one request holds, from before its inputs arrive until its results have left."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission, self._settings = admission, admission.settings
-        self._nbytes = self._set_aside = 0
-        self._task: asyncio.Future[Any] | None = None
-        self._eviction: asyncio.Timeout | None = None
-        self._moved_bytes, self._kept_pace_at = 0, 0.0
-        self.waited_seconds = 0.0
+    waited_seconds = 0.0
+    before_waiting: Callable[[], None] | None = None  # is called whenever the request is about to leave the event loop
+    _nbytes = _set_aside = _moved_bytes = 0
+    _kept_pace_at = 0.0
+    _task: asyncio.Future[Any] | None = None
+    _eviction: asyncio.Timeout | None = None
+    _displaced: asyncio.Future[None] | None = None  # while it waits
+
+    def __init__(self, admission: Admission, find_caller: Callable[[], Caller]) -> None:
+        self._admission, self._settings, self._find_caller = admission, admission.settings, find_caller
+
+    @functools.cached_property
+    def caller(self) -> Caller:
+        """Most requests take no turn, and never ask."""
+        return self._find_caller()
+
+    def clock(self) -> float:
+        """In seconds. It stands still while the request waits."""
+        return time.perf_counter() - self.waited_seconds
 
     def __enter__(self) -> Self:
         return self
@@ -55,6 +69,8 @@ class Ticket:
     def hold_until(self, task: asyncio.Future[Any]) -> None:
         """A worker uses the memory until it has stopped, which may be after the request has gone."""
         self._task = task
+        if self.before_waiting:
+            self.before_waiting()
 
     def _release(self) -> None:
         self._admission.small.release(self)
@@ -88,9 +104,6 @@ class Ticket:
         if is_large:
             nbytes = max(nbytes, budget.limit // MAX_LARGE_REQUESTS)
         if not budget.try_take(self, nbytes, ceiling):
-            if is_large and not budget.holds(self) and len(budget.waiting) >= self._settings.max_queue:
-                budget.evict_laggards()  # so that a retry finds room
-                raise self._overloaded("its queue is full", "max_queue")
             await self._wait_for_room(budget, nbytes, ceiling)
         if is_large:
             self._admission.small.release(self)
@@ -100,20 +113,36 @@ class Ticket:
         eviction, self._eviction = self._eviction, None  # time in the queue is not the peer's lag
         try:
             budget.join(claim)
-            await self.wait_for(claim.granted, "room")
+            await self.wait_for(claim.answer, "room")
         finally:
             budget.withdraw(claim)
             self._eviction, self._kept_pace_at = eviction, time.monotonic()
-        if not claim.granted.result():
+        if claim.answer.result() == "queue is full":
+            raise self._overloaded("its queue is full", "max_queue")
+        if claim.answer.result() == "would never end":
             raise self._overloaded(f"has no room for this request's {nbytes} bytes", "max_inflight_bytes")
 
     async def wait_for(self, turn: asyncio.Future[Any], what: str) -> None:
         """All of a request's waits share one `queue_timeout`."""
-        started = time.monotonic()
-        await asyncio.wait([turn], timeout=max(0, self._settings.queue_timeout - self.waited_seconds))
-        self.waited_seconds += time.monotonic() - started
-        if not turn.done():
-            raise self._overloaded(f"no {what} came free in time", "queue_timeout")
+        if self.before_waiting:
+            self.before_waiting()
+        started, left = time.perf_counter(), max(0, self._settings.queue_timeout - self.waited_seconds)
+        displaced = self._displaced = asyncio.get_running_loop().create_future()
+        try:
+            await asyncio.wait([turn, displaced], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._displaced = None
+        self.waited_seconds += time.perf_counter() - started
+        if turn.done():
+            return
+        if displaced.done():
+            raise self._overloaded("another caller needs this request's room", "max_inflight_bytes")
+        raise self._overloaded(f"no {what} came free in time", "queue_timeout")
+
+    def give_way(self) -> bool:
+        if self._displaced and not self._displaced.done():
+            self._displaced.set_result(None)
+        return self._displaced is not None
 
     def _overloaded(self, cause: str, setting: str) -> Refusal:
         return Refusal("overloaded", f"the server is busy and {cause} ({self._settings.cite(setting)}); retry shortly")

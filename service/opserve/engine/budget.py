@@ -1,12 +1,21 @@
 """A number of bytes that requests share, and those who wait for some."""
 
 import asyncio
-from typing import NamedTuple, Protocol
+import sys
+from typing import Literal, NamedTuple, Protocol
+
+from .callers import Caller, Turns, shares
 
 PATROL_SECONDS = 0.2
 
 
 class Holder(Protocol):
+    @property
+    def caller(self) -> Caller: ...
+
+    def give_way(self) -> bool:
+        """Give the room up if the request is only waiting, and say whether it is."""
+
     def evict_if_lagging(self) -> None:
         """Give the room up if the peer is hardly sending or reading."""
 
@@ -15,17 +24,18 @@ class Claim(NamedTuple):
     holder: Holder
     nbytes: int  # in all, with what it already holds
     ceiling: int  # of everybody's bytes, once it has them
-    granted: asyncio.Future[bool]  # false if waiting would never end
+    answer: asyncio.Future[Literal["granted", "queue is full", "would never end"]]
 
 
 class Budget:
     """Runs on the event loop alone. Whoever is alone may have any amount.
 
-    Holders that need more go first. With `in_order`, the others are served as they came; else as they fit.
+    Holders that need more go first, and then callers take turns. With `in_order`, none passes a claim that must wait.
     """
 
-    def __init__(self, limit: int, *, in_order: bool) -> None:
-        self.limit, self._in_order = limit, in_order
+    def __init__(self, limit: int, *, in_order: bool, most_waiting: int = sys.maxsize) -> None:
+        self.limit, self._in_order, self._most_waiting = limit, in_order, most_waiting
+        self._turns = Turns()
         self.held_bytes = 0
         self.waiting: list[Claim] = []
         self._held: dict[Holder, int] = {}
@@ -42,29 +52,39 @@ class Budget:
 
     def join(self, claim: Claim) -> None:
         self.waiting.append(claim)
-        self.waiting.sort(key=lambda other: not self.holds(other.holder))
         self._serve()
+        if len(self.waiting) > self._most_waiting and not self.holds(claim.holder):
+            self._shorten_queue()
         if not self._patrol_timer:
             self._patrol()
 
     def withdraw(self, claim: Claim) -> None:
-        if not claim.granted.done():
+        if not claim.answer.done():
             self.waiting.remove(claim)
             self._serve()
 
     def release(self, holder: Holder) -> None:
-        if self.holds(holder):
+        if holder in self._held:
             self.held_bytes -= self._held.pop(holder)
             self._serve()
 
-    def evict_laggards(self) -> None:
+    def _shorten_queue(self) -> None:
+        """The caller with the most places loses its newest."""
+        newcomers = [claim for claim in self.waiting if not self.holds(claim.holder)]
+        share = shares(claim.holder.caller for claim in newcomers)
+        loser = max(reversed(newcomers), key=lambda claim: share[claim.holder.caller])
+        self.waiting.remove(loser)
+        loser.answer.set_result("queue is full")
+        self._evict_laggards()  # so that a retry finds room
+
+    def _evict_laggards(self) -> None:
         for holder in self._held:
             holder.evict_if_lagging()
 
     def _patrol(self) -> None:
         self._patrol_timer = None
         if self.waiting:
-            self.evict_laggards()
+            self._evict_laggards()
             self._patrol_timer = asyncio.get_running_loop().call_later(PATROL_SECONDS, self._patrol)
 
     def _take(self, holder: Holder, nbytes: int, ceiling: int) -> bool:
@@ -74,19 +94,40 @@ class Budget:
             return True
         if others and others + nbytes > ceiling:
             return False
+        if not own:
+            self._turns.give_to(holder.caller)
         self._held[holder], self.held_bytes = nbytes, others + nbytes
         return True
 
+    def _in_turn(self) -> list[Claim]:
+        place_of = self._turns.place_of
+        return sorted(self.waiting, key=lambda claim: (not self.holds(claim.holder), place_of(claim.holder.caller)))
+
+    def _grant_one(self) -> bool:
+        is_blocked = False
+        for claim in self._in_turn():
+            if is_blocked and not self.holds(claim.holder):
+                break
+            if self._take(claim.holder, claim.nbytes, claim.ceiling):
+                self.waiting.remove(claim)
+                claim.answer.set_result("granted")
+                return True
+            is_blocked = self._in_order
+        return False
+
     def _serve(self) -> None:
-        unserved: list[Claim] = []
-        for claim in self.waiting:
-            behind_another = self._in_order and unserved and not self.holds(claim.holder)
-            if not behind_another and self._take(claim.holder, claim.nbytes, claim.ceiling):
-                claim.granted.set_result(True)
-            else:
-                unserved.append(claim)
-        growing = [claim for claim in unserved if self.holds(claim.holder)]
+        while self._grant_one():
+            pass
+        growing = [claim for claim in self.waiting if self.holds(claim.holder)]
         if growing and len(growing) == len(self._held):  # each waits for the others, so the last to ask gives way
-            unserved.remove(growing[-1])
-            growing[-1].granted.set_result(False)
-        self.waiting = unserved
+            self.waiting.remove(growing[-1])
+            growing[-1].answer.set_result("would never end")
+        elif self.waiting:
+            self._make_way_for(min((claim.holder.caller for claim in self.waiting), key=self._turns.place_of))
+
+    def _make_way_for(self, caller: Caller) -> None:
+        """One request of a greedier caller leaves, if it holds room only to wait. Its leaving brings us here again."""
+        share = shares([caller, *(holder.caller for holder in self._held)])
+        for holder in sorted(self._held, key=lambda holder: share[holder.caller])[::-1]:  # the newest first
+            if share[holder.caller] <= share[caller] or holder.give_way():
+                break

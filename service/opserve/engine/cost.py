@@ -39,6 +39,9 @@ class Allowance(NamedTuple):
             raise TooDear(work)
 
 
+INLINE = Allowance(MOST_INLINE_WORK)
+
+
 class Cost(NamedTuple):
     """Of one job on one device."""
 

@@ -7,14 +7,14 @@ import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from opserve_kernels import DeviceLostError
 from opserve_kernels.api import POOLED_BYTES, BufferPool, Bytes, Kernel
 
 from ..settings import Settings
 from .admission import Admission, Ticket
-from .cost import MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, TooDear
+from .cost import INLINE, MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, TooDear
 from .devices import Device, PlannedJob
 from .jobs import Arrays, Job
 from .limits import check_cost, check_job
@@ -26,13 +26,9 @@ Result = TypeVar("Result")
 
 HOUSEKEEPING_SECONDS = 1
 WORK_TO_COMPILE = 1 << 25  # as a place in the compiler's queue; it really takes longer
+_NO_ROOM = contextlib.nullcontext()
 
 log = logging.getLogger(__name__)
-
-
-class Outcome(NamedTuple):
-    results: Arrays
-    compute_seconds: float
 
 
 class Engine:
@@ -98,32 +94,43 @@ class Engine:
 
     async def perform_unmeasured(self, task: Callable[[Allowance], Result], ticket: Ticket) -> Result:
         """Try a task as a cheap one, and again on dearer workers whenever it outgrows its allowance."""
-        work = 0
+        try:
+            return task(INLINE)
+        except TooDear as found:
+            work = found.work
         while True:
-            most_work = next(most for most in (MOST_INLINE_WORK, MOST_LIGHT_WORK, sys.maxsize) if work <= most)
+            allowance = Allowance(MOST_LIGHT_WORK if work <= MOST_LIGHT_WORK else sys.maxsize)
             try:
-                return await self.perform(functools.partial(task, Allowance(most_work)), work, ticket)
+                return await self.perform(functools.partial(task, allowance), work, ticket)
             except TooDear as found:
                 work = found.work
 
-    async def place(self, job: Job, ticket: Ticket) -> Device:
-        """Where a job is to run, if it is within the limits."""
-        device = self.devices.named_by(job)
-        check_job(job, self.settings)
-        if device:
-            return device
-        on_cpu = await self._plan(job, self.devices.cpu, ticket)
+    def check(self, job: Job) -> None:
+        """Refuse a job for a device that is not here, or past the limits. Neither ever changes."""
+        if not job.is_checked:
+            self.devices.named_by(job)
+            check_job(job, self.settings)
+            job.is_checked = True
+
+    async def choose_device(self, job: Job, ticket: Ticket) -> Device:
+        """For a job that leaves the choice to the server."""
+        on_cpu = self.devices.cpu.planned.get(job) or await self._plan(job, self.devices.cpu, ticket)
         return self.devices.quickest(job, sum(program.cost for program in on_cpu.programs))
 
     async def _plan(self, job: Job, device: Device, ticket: Ticket) -> PlannedJob:
-        return device.planned.get(job) or await self.perform_unmeasured(functools.partial(device.plan, job), ticket)
+        return await self.perform_unmeasured(functools.partial(device.plan, job), ticket)
 
-    async def run(self, job: Job, device: Device, given: Arrays, ticket: Ticket, further_bytes: int = 0) -> Outcome:
-        """`given` is as for `Job.run`. `further_bytes` is what the caller needs beside the results, to send them on."""
+    async def run(
+        self, job: Job, device: Device, given: Arrays, ticket: Ticket, further_bytes: int
+    ) -> tuple[Arrays, float]:
+        """The results of a checked job, and the seconds spent on them.
+
+        `given` is as for `Job.run`. `further_bytes` is what is needed beside the results, to send them on.
+        """
         is_cpu = device is self.devices.cpu
         if not is_cpu and self.devices.lost.is_set():
             raise DeviceLostError
-        planned = await self._plan(job, device, ticket)
+        planned = device.planned.get(job) or await self._plan(job, device, ticket)
         cost = planned.cost
         check_cost(job, cost, self.settings)
         kernels = await self._kernels(device, planned, ticket)
@@ -157,10 +164,12 @@ class Engine:
             ticket.waited_seconds = waited_seconds  # it is making progress, so each kernel may wait afresh
         return group.remember(kernels)
 
-    def _compute(self, job: Job, device: Device, planned: PlannedJob, given: Arrays, _: list[Kernel]) -> Outcome:
+    def _compute(
+        self, job: Job, device: Device, planned: PlannedJob, given: Arrays, _: list[Kernel]
+    ) -> tuple[Arrays, float]:
         """It takes the kernels only to hold them, so that none is freed and compiled again on a worker."""
         began, scratch_bytes = time.perf_counter(), planned.cost.scratch_bytes
         # Not all scratch comes from the pool, whose idle buffers must make way for it all the same.
-        with self.buffers.room_for(scratch_bytes) if scratch_bytes >= POOLED_BYTES else contextlib.nullcontext():
+        with self.buffers.room_for(scratch_bytes) if scratch_bytes >= POOLED_BYTES else _NO_ROOM:
             results = job.run(device.backend, planned.programs, given)
-        return Outcome(results, time.perf_counter() - began)
+        return results, time.perf_counter() - began

@@ -30,6 +30,8 @@ def blame(label: str, error: ArgumentError) -> ArgumentError:
 
 
 class Job:
+    is_checked = False  # against the server's devices and limits
+
     def __init__(
         self, inputs: Mapping[str, TensorSpec], steps: Sequence[Step], outputs: Sequence[str], device: str, layout: str
     ) -> None:

@@ -7,6 +7,7 @@ import re
 import stat
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve_core.errors import ArgumentError, shown
-from opserve_core.shared_files import FOLDER, is_locked, remove_leftovers
+from opserve_core.shared_files import FOLDER, is_locked, is_sdk_name, remove_leftovers
 
 from ..errors import Refusal, StartupError
 from ..settings import Settings, flag
@@ -52,7 +53,8 @@ class Region:
     """Its mapping lasts while any view of it does, also after it has been unregistered."""
 
     def __init__(self, registration: Registration) -> None:
-        self.registration = registration
+        self.registration, self.last_used = registration, time.monotonic()
+        self.loans: weakref.WeakSet[Loan] = weakref.WeakSet()
         _, key, offset, nbytes = registration
         with _opened(key) as file:
             found = os.fstat(file)
@@ -105,13 +107,25 @@ class Regions:
         with self._lock:
             if registration.name in self._by_name:
                 raise ArgumentError(f"region {shown(registration.name)} is already registered", "name")
-            sizes = [registration.byte_size, *map(len, self._mappings)]
-            if len(sizes) > self._settings.max_shared_regions:
-                raise past_limit(self._settings, "max_shared_regions", "there are too many regions")
-            if sum(sizes) > self._settings.max_shared_bytes:
-                raise past_limit(self._settings, "max_shared_bytes", f"the regions would total {sum(sizes)} bytes")
+            self._make_room(registration.byte_size)
             region = self._by_name[registration.name] = Region(registration)
             self._mappings.add(region.mapping)
+
+    def _make_room(self, nbytes: int) -> None:
+        """The SDK registers anew when a region is gone, so its idle ones make way, the longest unused first."""
+        settings, sizes = self._settings, [nbytes, *map(len, self._mappings)]
+        idle = [region for name, region in self._by_name.items() if is_sdk_name(name) and not region.loans]
+        idle.sort(key=lambda region: region.last_used, reverse=True)
+        leaving = []
+        while idle and (len(sizes) > settings.max_shared_regions or sum(sizes) > settings.max_shared_bytes):
+            leaving.append(idle.pop())
+            sizes.remove(len(leaving[-1].mapping))
+        if len(sizes) > settings.max_shared_regions:
+            raise past_limit(settings, "max_shared_regions", "there are too many regions")
+        if sum(sizes) > settings.max_shared_bytes:
+            raise past_limit(settings, "max_shared_bytes", f"the regions would total {sum(sizes)} bytes")
+        for region in leaving:
+            del self._by_name[region.registration.name]
 
     def unregister(self, name: str | None) -> None:
         """With None, all of them."""
@@ -153,6 +167,8 @@ class Loan:
             self._used[name] = self._regions.named(name, field), field
             self._used[name][0].check_whole(field)
         region, _ = self._used[name]
+        region.loans.add(self)
+        region.last_used = time.monotonic()
         if offset + nbytes > len(region.bytes):
             place = f"{nbytes} bytes from offset {offset}"
             raise ArgumentError(f"{field}: {place} pass the end of region {shown(name)}, at {len(region.bytes)}", field)

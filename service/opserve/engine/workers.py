@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 from opserve_kernels.api import StopFlag
 
 from .admission import Ticket
+from .callers import Caller, Turns
 
 Result = TypeVar("Result")
 
-# A task queues as if it had come this much later. So cheap ones go first, and dear ones still get their turn.
+# Among its caller's tasks, one queues as if it had come this much later. So cheap ones go first, but not for ever.
 HANDICAP_SECONDS_PER_WORK, MOST_HANDICAP_SECONDS = 2e-8, 2.0
 
 
@@ -29,7 +30,8 @@ class WorkerPool:
     def __init__(self, workers: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(workers, f"opserve-{name}")
         self._idle = workers
-        self._waiting: list[_Waiter] = []
+        self._waiting: dict[Caller, list[_Waiter]] = {}
+        self._turns = Turns()
         # Its threads start now: later, with memory short, starting one could fail.
         all_started = threading.Barrier(workers)
         for _ in range(workers):
@@ -37,7 +39,7 @@ class WorkerPool:
 
     @property
     def queue_length(self) -> int:
-        return len(self._waiting)
+        return sum(map(len, self._waiting.values()))
 
     async def run(self, task: Callable[[], Result], work: int, ticket: Ticket) -> Result:
         """Cancelling this stops the task at its next check."""
@@ -56,20 +58,27 @@ class WorkerPool:
         self._threads.shutdown(wait=False)
 
     async def _take_turn(self, work: int, ticket: Ticket) -> None:
+        caller = ticket.caller
         if self._idle:
             self._idle -= 1
+            self._turns.give_to(caller)
             return
         handicap = min(work * HANDICAP_SECONDS_PER_WORK, MOST_HANDICAP_SECONDS)
         waiter = _Waiter(time.monotonic() + handicap, asyncio.get_running_loop().create_future())
-        bisect.insort(self._waiting, waiter, key=lambda other: other.rank)
+        bisect.insort(self._waiting.setdefault(caller, []), waiter, key=lambda other: other.rank)
         try:
             await ticket.wait_for(waiter.turn, "worker")
         except BaseException:
             if waiter.turn.done():
                 self._pass_turn_on()
             else:
-                self._waiting.remove(waiter)
+                self._leave(caller, waiter)
             raise
+
+    def _leave(self, caller: Caller, waiter: _Waiter) -> None:
+        self._waiting[caller].remove(waiter)
+        if not self._waiting[caller]:
+            del self._waiting[caller]
 
     def _end(self, running: asyncio.Future[Any], ended: asyncio.Future[None]) -> None:
         running.exception()  # so that asyncio does not log the error of a task that nobody waits for
@@ -78,7 +87,11 @@ class WorkerPool:
 
     def _pass_turn_on(self) -> None:
         if self._waiting:
-            self._waiting.pop(0).turn.set_result(None)
+            caller = min(self._waiting, key=self._turns.place_of)
+            waiter = self._waiting[caller][0]
+            self._leave(caller, waiter)
+            self._turns.give_to(caller)
+            waiter.turn.set_result(None)
         else:
             self._idle += 1
 

@@ -6,6 +6,7 @@ from typing import NoReturn
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opserve_core.errors import shown
 from opserve_core.version import VERSION
@@ -37,11 +38,24 @@ async def _refuse_route(request: Request, error: Exception) -> NoReturn:
     raise Refusal("not_found", f"there is no route {shown(path)}; {hint if '?' in hint else '/docs lists them'}")
 
 
+async def _leave_to_gateway(request: Request, error: Exception) -> NoReturn:
+    raise error
+
+
+class _App(FastAPI):
+    """The gateway stands in front of all of FastAPI, whose own layers most requests need not pass."""
+
+    front: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.front(scope, receive, send)
+
+
 def create_app(settings: Settings | None = None) -> FastAPI:
     """With no settings, they are read from the environment. Devices are found and warmed in the app's lifespan."""
     engine = Engine(settings or Settings())
     planner, metrics = Planner(engine.settings), Metrics(engine)
-    app = FastAPI(
+    app = _App(
         title="opserve",
         version=VERSION,
         summary="Pooling, unpooling and depthwise convolution on POSTed tensors.",
@@ -50,7 +64,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         redirect_slashes=False,  # its redirects would lose a proxy's prefix; the gateway drops the slash
         telemetry={"tracing": False, "metrics": False, "logs": False},  # it would look for providers at each request
         lifespan=lambda _: engine.running(),
-        exception_handlers={HTTPException: _refuse_route},
+        exception_handlers={HTTPException: _refuse_route, Exception: _leave_to_gateway},
     )
     app.state.engine = engine
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
@@ -61,10 +75,10 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     endpoints = native.endpoints(engine, planner)
     for path, endpoint in endpoints.items():
         endpoint.add_to(app, path)
-    app.add_middleware(Gateway, engine=engine, metrics=metrics, shortcuts=endpoints)
+    app.front = Gateway(super(_App, app).__call__, engine, metrics, shortcuts=endpoints)
     if origins := engine.settings.cors_origin:  # outside the gateway, so that refusals have its headers too
-        app.add_middleware(
-            CORSMiddleware,
+        app.front = CORSMiddleware(
+            app.front,
             allow_origins=origins,
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],

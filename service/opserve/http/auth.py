@@ -19,9 +19,10 @@ class Keys:
         # Digests are all of one length, so comparing them does not even tell a key's.
         self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
 
-    def check(self, path: str, authorization: bytes) -> None:
+    def check(self, path: str, authorization: bytes) -> bytes:
+        """The key's digest, which is empty where no key is needed."""
         if not self._digests or path in OPEN_PATHS or path.startswith(OPEN_PREFIX):
-            return
+            return b""
         scheme, _, token = authorization.partition(b" ")
         digest = hashlib.sha256(token.strip()).digest()
         matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
@@ -29,3 +30,4 @@ class Keys:
         if not (bearer and matches):
             sentence = "the API key is wrong" if bearer else "send an API key, as 'Authorization: Bearer KEY'"
             raise RefusalWithHeader("unauthorized", sentence, b"www-authenticate", b"Bearer")
+        return digest

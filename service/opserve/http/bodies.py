@@ -69,8 +69,8 @@ class _Upload:
         self._exchange.received_bytes += len(chunk)
         self._moved = time.monotonic()
 
-    async def fill(self, buffer: memoryview) -> memoryview:
-        self._buffer = buffer
+    async def fill(self, buffer: memoryview | bytearray) -> memoryview:
+        self._buffer = memoryview(buffer)
         connection = self._exchange.connection
         try:
             while self._exchange.unread:
@@ -80,7 +80,7 @@ class _Upload:
         finally:
             if connection and self._exchange.unread:
                 connection.divert_body(None)
-        return buffer[: self._filled]
+        return self._buffer[: self._filled]
 
     async def gather(self) -> memoryview:
         """For a body of unknown length, which is admitted as it comes."""
@@ -153,10 +153,9 @@ async def read_body(exchange: Exchange, ticket: Ticket, engine: Engine) -> memor
             body = await _Upload(exchange, ticket).gather()
     elif length > settings.max_body_bytes:
         raise _too_large(f"{length} bytes", settings)
-    elif 0 < length <= TINY_INPUT_BYTES and exchange.connection and exchange.connection.has_whole_body:
-        # The usual small request, which needs neither a timer nor a buffer.
+    elif length <= TINY_INPUT_BYTES:  # it takes no room, so it needs no buffer of the pool's and cannot be evicted
         await ticket.add_input(length)
-        body = memoryview(_chunk_of(await exchange.receive()))
+        body = memoryview(exchange.take_whole_body() or await _Upload(exchange, ticket).fill(bytearray(length)))
     else:
         buffer = await engine.input_buffer(length, ticket)
         async with ticket.transfer():

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from fastapi import FastAPI
@@ -20,13 +20,11 @@ from ..engine.engine import Engine
 from ..engine.jobs import Arrays, Job
 from ..engine.limits import past_limit
 from ..engine.regions import Loan
-from ..requests.decoding import ADVICE_ON_LISTS, input_arrays, listed_inputs, work_to_read_arrays
+from ..requests.decoding import ADVICE_ON_LISTS, cost_to_read_arrays, input_arrays
 from ..requests.planning import Planner
 from .bodies import read_body
 from .exchange import SCOPE_KEY, Exchange, Reply
 from .hangups import CancelledOnHangUp
-
-Result = TypeVar("Result")
 
 BYTES_PER_LIST_ITEM = 64  # a Python number, and its text
 
@@ -43,24 +41,6 @@ class ParsedRequest(NamedTuple):
 
 # Decodes and plans a body. If it gives a reply, there is nothing to run.
 Parser: TypeAlias = Callable[[memoryview, Allowance], ParsedRequest | Reply]
-
-
-class _Stages:
-    """Seconds spent on one request, for `Server-Timing`. What no stage claims was spent waiting."""
-
-    def __init__(self) -> None:
-        self._started = time.perf_counter()
-        self.seconds = {"receive": 0.0, "decode": 0.0, "queue": 0.0, "compute": 0.0, "encode": 0.0}
-
-    def timed(self, stage: str, task: Callable[..., Result], *arguments: Any) -> Result:
-        began = time.perf_counter()
-        result = task(*arguments)
-        self.seconds[stage] += time.perf_counter() - began
-        return result
-
-    def end(self, stage: str, less: float = 0) -> None:
-        """Give a stage all the time so far that no other has."""
-        self.seconds[stage] = max(0.0, time.perf_counter() - self._started - sum(self.seconds.values()) - less)
 
 
 class Endpoint(ABC):
@@ -82,9 +62,12 @@ class Endpoint(ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["route"] = self._route  # as FastAPI's own routes do
         exchange: Exchange = scope[SCOPE_KEY]
-        exchange.path_params = scope.get("path_params", {})
+        exchange.path_params = scope["path_params"]
+        await self.serve(exchange)
+
+    async def serve(self, exchange: Exchange) -> None:
         parse = self.parser(exchange)
-        with Ticket(self.engine.admission) as ticket:
+        with Ticket(self.engine.admission, exchange.caller) as ticket:
             try:
                 reply = await self._answer(exchange, ticket, parse)
             except (MemoryError, DeviceLostError) as error:
@@ -93,36 +76,43 @@ class Endpoint(ABC):
             await exchange.stream(reply, ticket)
 
     async def _answer(self, exchange: Exchange, ticket: Ticket, parse: Parser) -> Reply:
-        stages = _Stages()
-        body = await read_body(exchange, ticket, self.engine)
-        stages.end("receive", less=ticket.waited_seconds)
-        with CancelledOnHangUp(exchange):
-            parsing = functools.partial(stages.timed, "decode", parse, body)
-            parsed = await self.engine.perform_unmeasured(parsing, ticket)
-            return parsed if isinstance(parsed, Reply) else await self._run(parsed, exchange, ticket, stages)
+        engine, began = self.engine, time.perf_counter()
+        body = await read_body(exchange, ticket, engine)
+        received = ticket.clock()
+        with CancelledOnHangUp(exchange, ticket):
+            parsed = await engine.perform_unmeasured(functools.partial(parse, body), ticket)
+            if isinstance(parsed, Reply):
+                return parsed
+            job, listed = parsed.job, parsed.listed_values
+            if job.footprint_cells:
+                await ticket.add_input(job.footprint_cells, pooled=False)
+            engine.check(job)
+            given = await self._arrays(parsed, ticket)
+            decoded = ticket.clock()
+            device = engine.devices.named_by(job) or await engine.choose_device(job, ticket)
+            exchange.device = device.name
+            results, compute = await engine.run(job, device, given, ticket, BYTES_PER_LIST_ITEM * listed)
+            if parsed.loan:
+                parsed.loan.check_whole()
+            computed, writing = ticket.clock(), functools.partial(parsed.write_reply, results, device.name)
+            reply = await engine.perform(writing, WORK_PER_LIST_ITEM * listed, ticket)
+        encode = ticket.clock() - computed
+        queue = time.perf_counter() - decoded - compute - encode  # whatever no other stage claims
+        receive, decode = received - began, decoded - received
+        exchange.stage_milliseconds = 1e3 * receive, 1e3 * decode, 1e3 * queue, 1e3 * compute, 1e3 * encode
+        return reply
 
-    async def _run(self, parsed: ParsedRequest, exchange: Exchange, ticket: Ticket, stages: _Stages) -> Reply:
-        engine, job, listed = self.engine, parsed.job, parsed.listed_values
-        if job.footprint_cells:
-            await ticket.add_input(job.footprint_cells, pooled=False)
-        device = await engine.place(job, ticket)
-        if listed > engine.settings.max_list_items:
-            claim = f"the reply would list {listed} values; {self.advice_on_lists}"
+    async def _arrays(self, parsed: ParsedRequest, ticket: Ticket) -> Arrays:
+        """The inputs, and the results that are written in place."""
+        engine, job = self.engine, parsed.job
+        if parsed.listed_values > engine.settings.max_list_items:
+            claim = f"the reply would list {parsed.listed_values} values; {self.advice_on_lists}"
             raise past_limit(engine.settings, "max_list_items", claim)
-        if values := listed_inputs(job, parsed.tensors):
-            await ticket.add_input(BYTES_PER_LIST_ITEM * values, pooled=False)
-        reading = functools.partial(stages.timed, "decode", input_arrays, job, parsed.tensors, parsed.field)
-        work = work_to_read_arrays(job, parsed.tensors) + WORK_PER_LIST_ITEM * values
-        given = await engine.perform(reading, work, ticket)
+        work, listed_values = cost_to_read_arrays(job, parsed.tensors)
+        if listed_values:
+            await ticket.add_input(BYTES_PER_LIST_ITEM * listed_values, pooled=False)
+        given = await engine.perform(functools.partial(input_arrays, job, parsed.tensors, parsed.field), work, ticket)
         for name, target in parsed.targets.items():
             spec = job.outputs[name]
             given[name] = np.ndarray(spec.shape, spec.dtype, target, strides=spec.byte_strides)
-        exchange.device = device.name
-        results, stages.seconds["compute"] = await engine.run(job, device, given, ticket, BYTES_PER_LIST_ITEM * listed)
-        if parsed.loan:
-            parsed.loan.check_whole()
-        writing = functools.partial(stages.timed, "encode", parsed.write_reply, results, device.name)
-        reply = await engine.perform(writing, WORK_PER_LIST_ITEM * listed, ticket)
-        stages.end("queue")
-        exchange.stages = stages.seconds
-        return reply
+        return given

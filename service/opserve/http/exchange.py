@@ -6,11 +6,13 @@ import itertools
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from starlette.types import Message, Receive, Scope, Send
 
 from ..engine.admission import Ticket
+from ..engine.callers import Caller, caller_of
 from ..errors import Refusal
 from ..settings import Settings
 from .refusals import Headers
@@ -20,8 +22,13 @@ TURN_BYTES = 1 << 20  # what a large transfer moves before others get their turn
 ONE_WRITE_BYTES = 1 << 16
 SCOPE_KEY = "opserve.exchange"
 LINGER_SECONDS = 2
+STAGES = ("receive", "decode", "queue", "compute", "encode")
 
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+_SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
+_FORWARDED_FOR = re.compile(rb'for="?([^";,]*)', re.IGNORECASE)
+_PORT = re.compile(rb"(?:(?<=\])|(?<=\.\d)|(?<=\.\d\d)|(?<=\.\d{3})):\d+$")
+_READ_FORWARDING_BYTES = 256
 
 
 class Disconnected(Exception):
@@ -31,8 +38,8 @@ class Disconnected(Exception):
 class Connection(Protocol):
     """What a host may offer beyond ASGI."""
 
-    @property
-    def has_whole_body(self) -> bool: ...
+    def take_whole_body(self) -> bytearray | None:
+        """The current body, if all of it has arrived."""
 
     @property
     def is_closed(self) -> bool: ...
@@ -40,6 +47,12 @@ class Connection(Protocol):
     @property
     def can_write(self) -> bool:
         """Whether the peer has taken enough of earlier replies that a write will not wait."""
+
+    def can_skip(self, send: Send) -> bool:
+        """Whether `send` would only write. It may also add a middleware's headers, wait, drop a body or close."""
+
+    def write_whole_reply(self, status: int, headers: Headers, body: bytes) -> None:
+        """In one write, where ASGI takes two."""
 
     def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
         """Hand the next turn's worth of the current body to `sink`. Going through ASGI would copy it twice more."""
@@ -82,8 +95,23 @@ def declared_length(headers: dict[bytes, bytes], http_version: str) -> int | Non
     return 0 if http_version.startswith("1") and b"transfer-encoding" not in headers else None
 
 
+def _forwarded_for(headers: dict[bytes, bytes]) -> bytes:
+    """The address that the nearest proxy saw. What comes before it, the sender may have made up."""
+    listed = headers.get(b"x-forwarded-for") or headers.get(b"x-real-ip")
+    if not listed:
+        listed = b",".join(_FORWARDED_FOR.findall(headers.get(b"forwarded", b"")[-_READ_FORWARDING_BYTES:]))
+    return _PORT.sub(b"", listed[-_READ_FORWARDING_BYTES:].rpartition(b",")[2].strip())
+
+
 class Exchange:
     """Its `receive` and `send` stand in for the server's, for every route."""
+
+    key_digest = b""
+    path_params: Mapping[str, str] = MappingProxyType({})  # once the router has found them
+    subject: str | None = None  # the operator, once a route knows it
+    device: str | None = None
+    stage_milliseconds: tuple[float, ...] = ()  # for each of `STAGES`, if a job ran
+    status = received_bytes = sent_bytes = 0
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, shared: SharedByExchanges) -> None:
         self.scope, self.settings = scope, shared.settings
@@ -93,11 +121,15 @@ class Exchange:
         self.id = shared.request_id(self.headers.get(b"x-request-id"))
         self.length = declared_length(self.headers, scope.get("http_version", "1.1"))
         self.unread = self.length != 0
-        self.path_params: Mapping[str, str] = {}  # once the router has found them
-        self.subject: str | None = None  # the operator, once a route knows it
-        self.stages: dict[str, float] = {}  # seconds
-        self.status = self.received_bytes = self.sent_bytes = 0
-        self.device: str | None = None
+
+    def caller(self) -> Caller:
+        address, _ = self.scope.get("client") or ("", 0)
+        return caller_of(self.key_digest, address, _forwarded_for(self.headers))
+
+    def take_whole_body(self) -> bytearray | None:
+        if body := self.connection and self.connection.take_whole_body():
+            self.unread, self.received_bytes = False, len(body)
+        return body or None
 
     async def receive(self) -> Message:
         if self.unread and self.received_bytes >= TURN_BYTES:
@@ -130,9 +162,16 @@ class Exchange:
                         await self.receive()
 
     async def respond(self, reply: Reply) -> None:
-        """Send a short reply in one write."""
-        await self._send_head(reply)
-        await self.send({"type": "http.response.body", "body": b"".join(reply.pieces)})
+        """Send a short reply, with no limit on the time."""
+        body = b"".join(reply.pieces)
+        if self.connection and not self.unread and self.connection.can_skip(self._send):
+            self.status, self.sent_bytes = reply.status, reply.nbytes
+            self.connection.write_whole_reply(
+                reply.status, [*self._headers_of(reply), (b"x-request-id", self.id)], body
+            )
+        else:
+            await self._send_head(reply)
+            await self.send({"type": "http.response.body", "body": body})
 
     async def stream(self, reply: Reply, ticket: Ticket) -> None:
         """Send a reply of any length, to a client that must keep up."""
@@ -148,12 +187,14 @@ class Exchange:
                 self.connection.abort()
             raise Disconnected from None
 
-    async def _send_head(self, reply: Reply) -> None:
+    def _headers_of(self, reply: Reply) -> Headers:
         headers = [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % reply.nbytes)]
-        if self.stages:
-            timing = ", ".join([f"{stage};dur={seconds * 1e3:.3f}" for stage, seconds in self.stages.items()])
-            headers.append((b"server-timing", timing.encode()))
-        await self.send({"type": "http.response.start", "status": reply.status, "headers": [*headers, *reply.headers]})
+        if self.stage_milliseconds:
+            headers.append((b"server-timing", _SERVER_TIMING % self.stage_milliseconds))
+        return [*headers, *reply.headers]
+
+    async def _send_head(self, reply: Reply) -> None:
+        await self.send({"type": "http.response.start", "status": reply.status, "headers": self._headers_of(reply)})
 
     async def _send_pieces(self, pieces: Iterable[bytes | memoryview], ticket: Ticket) -> None:
         yielded_at = 0

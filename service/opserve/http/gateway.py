@@ -13,6 +13,7 @@ from opserve_core.wire import JSON
 from ..engine.engine import Engine
 from ..errors import Refusal
 from .auth import Keys
+from .endpoint import Endpoint
 from .exchange import SCOPE_KEY, Disconnected, Exchange, Reply, SharedByExchanges
 from .metrics import Metrics
 from .refusals import STATUS, as_refusal, envelope, headers_of
@@ -30,16 +31,17 @@ def _release_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def _for_router(scope: Scope, path: str) -> Scope:
+def _for_router(exchange: Exchange, path: str) -> Scope:
     """With no slash at the end, and HEAD as GET. The server, which has the original, then leaves out the body."""
+    scope = exchange.scope
     method = "GET" if scope["method"] == "HEAD" else scope["method"]
-    return {**scope, "path": scope.get("root_path", "").rstrip("/") + path, "method": method}
+    return {**scope, "path": scope.get("root_path", "").rstrip("/") + path, "method": method, SCOPE_KEY: exchange}
 
 
 class Gateway:
     """`shortcuts` are POST routes that are called directly: the router would cost more than a small request does."""
 
-    def __init__(self, app: ASGIApp, engine: Engine, metrics: Metrics, shortcuts: Mapping[str, ASGIApp]) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine, metrics: Metrics, shortcuts: Mapping[str, Endpoint]) -> None:
         self._app, self._engine, self._metrics, self._shortcuts = app, engine, metrics, shortcuts
         self._keys, self._shared = Keys(engine.settings.api_key), SharedByExchanges(engine.settings)
 
@@ -48,17 +50,21 @@ class Gateway:
             await self._app(scope, receive, send)
             return
         started = time.perf_counter()
-        exchange = scope[SCOPE_KEY] = Exchange(scope, receive, send, self._shared)
+        exchange = Exchange(scope, receive, send, self._shared)
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")).rstrip("/") or "/"
         shortcut = self._shortcuts.get(path) if scope["method"] == "POST" else None
-        refusal, routed = None, scope
+        refusal, route = None, "other"
+        routed: Scope = {}
         try:
-            self._keys.check(path, exchange.headers.get(b"authorization", b""))
+            exchange.key_digest = self._keys.check(path, exchange.headers.get(b"authorization", b""))
             if not self._engine.started:
                 raise Refusal("unavailable", "the server is starting")
-            if shortcut is None:
-                routed = _for_router(scope, path)
-            await (shortcut or self._app)(routed, exchange.receive, exchange.send)
+            if shortcut:
+                route = path
+                await shortcut.serve(exchange)
+            else:
+                routed = _for_router(exchange, path)
+                await self._app(routed, exchange.receive, exchange.send)
         except Disconnected as error:
             exchange.status = CLIENT_GONE
             _release_frames(error)
@@ -71,10 +77,9 @@ class Gateway:
             if refusal.code == "internal":
                 log.exception("unexpected error", extra={"fields": {"request_id": exchange.id.decode()}})
             _release_frames(error)
-        finally:
-            del scope[SCOPE_KEY]
-            routed.pop(SCOPE_KEY, None)
-        route = getattr(routed.get("route"), "path", "other")
+        if routed:
+            del routed[SCOPE_KEY]
+            route = getattr(routed.get("route"), "path", route)
         if refusal and not exchange.status:
             body = envelope(refusal, exchange.subject)
             # Counted first: sending may wait for the rest of a body.

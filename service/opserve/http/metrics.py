@@ -1,14 +1,14 @@
 """Prometheus metrics. Every label is from a fixed set: routes as declared, statuses, stages and devices.
 
-Requests are counted in plain numbers on the event loop, which is several times cheaper than the library's locked
-counters, and are turned into its types only when somebody asks.
+A request only notes its numbers, on the event loop. They are sorted into buckets in batches, and turned into the
+library's types when somebody asks.
 """
 
-import bisect
 import collections
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
+from numpy.typing import ArrayLike
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -16,24 +16,25 @@ from prometheus_client.registry import Collector
 from opserve_core.version import VERSION
 
 from ..engine.engine import Engine
-from .exchange import Exchange
+from .exchange import STAGES, Exchange
 
 BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
+BATCH_REQUESTS = 512
 
 
 class _Histogram:
     def __init__(self) -> None:
-        self.counts, self.total = [0] * (len(BUCKETS) + 1), 0.0
+        self.counts, self.total = np.zeros(len(BUCKETS) + 1, np.int64), 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
-        self.total += seconds
+    def observe(self, seconds: ArrayLike) -> None:
+        self.counts += np.bincount(np.searchsorted(BUCKETS, seconds), minlength=len(self.counts))
+        self.total += float(np.sum(seconds))
 
 
 def _histograms(name: str, about: str, label: str, series: Mapping[str, _Histogram]) -> Metric:
     family = HistogramMetricFamily(f"opserve_{name}", about, labels=[label])
     for value, histogram in series.items():
-        buckets = zip([*map(str, BUCKETS), "+Inf"], itertools.accumulate(histogram.counts), strict=True)
+        buckets = zip([*map(str, BUCKETS), "+Inf"], histogram.counts.cumsum().tolist(), strict=True)
         family.add_metric([value], list(buckets), histogram.total)
     return family
 
@@ -53,20 +54,34 @@ class Metrics(Collector):
         self._requests: collections.Counter[tuple[str, int]] = collections.Counter()
         self._durations: dict[str, _Histogram] = collections.defaultdict(_Histogram)
         self._stages: dict[str, _Histogram] = collections.defaultdict(_Histogram)
-        self._received = self._sent = 0
+        self._batch: dict[tuple[str, int], list[float]] = collections.defaultdict(list)  # seconds, by route and status
+        self._batch_stages: list[float] = []  # milliseconds, a request after another
+        self._batch_requests = self._received = self._sent = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
     def record(self, exchange: Exchange, route: str, seconds: float) -> None:
-        self._requests[route, exchange.status] += 1
-        self._durations[route].observe(seconds)
+        self._batch[route, exchange.status].append(seconds)
+        self._batch_stages += exchange.stage_milliseconds
         self._received += exchange.received_bytes
         self._sent += exchange.sent_bytes
-        for stage, spent in exchange.stages.items():
-            self._stages[stage].observe(spent)
+        self._batch_requests += 1
+        if self._batch_requests == BATCH_REQUESTS:
+            self._count_batch()
+
+    def _count_batch(self) -> None:
+        for (route, status), seconds in self._batch.items():
+            self._requests[route, status] += len(seconds)
+            self._durations[route].observe(seconds)
+        if self._batch_stages:
+            for at, stage in enumerate(STAGES):
+                self._stages[stage].observe(np.divide(self._batch_stages[at :: len(STAGES)], 1e3))
+        self._batch.clear()
+        self._batch_stages, self._batch_requests = [], 0
 
     def text(self) -> bytes:
+        self._count_batch()
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:

@@ -1,5 +1,6 @@
 """From a body to a map of fields, and from its tensors to arrays, with what each costs."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -17,18 +18,22 @@ Message: TypeAlias = dict[str, Any]
 
 WORK_TO_VIEW_A_TENSOR = 1 << 12
 ADVICE_ON_LISTS = "send large tensors as base64 or msgpack bin data"
+ADVICE_ON_BODIES = f'{ADVICE_ON_LISTS}. A footprint is always a list, so use a smaller one, or "disc"'
+
+
+@functools.cache
+def _limits(list_bytes: int, list_items: int, nesting: int, most_work: int) -> wire.Limits:
+    return wire.Limits(
+        min(list_bytes, most_work // WORK_PER_TEXT_BYTE), min(list_items, most_work // WORK_PER_LIST_ITEM), nesting
+    )
 
 
 def decode(
-    body: memoryview, media_type: str, settings: Settings, allowance: Allowance, advice: str = ADVICE_ON_LISTS
+    body: memoryview, media_type: str, settings: Settings, allowance: Allowance, advice: str = ADVICE_ON_BODIES
 ) -> Message:
     if media_type == wire.JSON:
         allowance.require(len(body))  # to find where its base64 ends
-    limits = wire.Limits(
-        list_bytes=min(settings.max_list_bytes, allowance.most_work // WORK_PER_TEXT_BYTE),
-        list_items=min(settings.max_list_items, allowance.most_work // WORK_PER_LIST_ITEM),
-        nesting=settings.max_nesting,
-    )
+    limits = _limits(settings.max_list_bytes, settings.max_list_items, settings.max_nesting, allowance.most_work)
     try:
         return wire.decode(body, media_type, limits)
     except wire.LimitError as error:
@@ -41,18 +46,17 @@ def decode(
         raise Refusal("malformed_body", str(error), error.field) from None
 
 
-def listed_inputs(job: Job, tensors: Mapping[str, Any]) -> int:
-    """How many of the inputs' values came in lists."""
-    return sum(wire.count_values(data) for name in job.inputs if isinstance(data := tensors[name].get("data"), list))
-
-
-def work_to_read_arrays(job: Job, tensors: Mapping[str, Any]) -> int:
-    """Beside that of their lists."""
-    work = WORK_TO_VIEW_A_TENSOR * len(job.inputs)
+def cost_to_read_arrays(job: Job, tensors: Mapping[str, Any]) -> tuple[int, int]:
+    """The work, and how many of the inputs' values came in lists."""
+    work = listed_values = 0
     for name in job.inputs:
-        if isinstance(data := tensors[name].get("data"), str | wire.Base64Text):
+        data = tensors[name].get("data")
+        work += WORK_TO_VIEW_A_TENSOR
+        if isinstance(data, (str, wire.Base64Text)):
             work += len(data)
-    return work
+        elif isinstance(data, list):
+            listed_values += wire.count_values(data)
+    return work + WORK_PER_LIST_ITEM * listed_values, listed_values
 
 
 def input_arrays(job: Job, tensors: Mapping[str, Any], field: str | None) -> Arrays:

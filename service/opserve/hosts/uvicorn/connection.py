@@ -6,18 +6,23 @@ from collections.abc import Callable
 from typing import Any
 
 import httptools
+from starlette.types import Send
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from ...errors import Refusal
 from ...http.exchange import CONNECTION_KEY, TURN_BYTES, declared_length
-from ...http.refusals import STATUS, envelope
+from ...http.refusals import STATUS, Headers, envelope
 from ...settings import Settings
 
 MAX_HEADER_BYTES = 1 << 18
 # Outside a body, bytes are parsed this many at a time, so that few pipelined requests are ever parsed ahead.
 SLICE_BYTES = 1 << 12
 MOST_BACKLOG_BYTES = 1 << 16
+
+
+def _reply(status: int, headers: Headers, body: bytes) -> bytes:
+    return b"%s%s\r\n\r\n%s" % (STATUS_LINE[status], b"\r\n".join(map(b": ".join, headers)), body)
 
 
 class _Flow(FlowControl):
@@ -56,11 +61,12 @@ class Connection(HttpToolsProtocol):
         self._parse_backlog()
 
     def _parse_backlog(self) -> None:
-        while self._backlog and not self.pipeline and not self.is_closed:
-            data = bytes(self._backlog[: self._body_due + SLICE_BYTES])
-            del self._backlog[: len(data)]
+        backlog = self._backlog
+        while backlog and not self.pipeline and not self.transport.is_closing():
+            data = bytes(backlog[: self._body_due + SLICE_BYTES])
+            del backlog[: len(data)]
             self._parse(data)
-        if len(self._backlog) >= MOST_BACKLOG_BYTES:
+        if len(backlog) >= MOST_BACKLOG_BYTES:
             self.flow.pause_reading()
 
     def _parse(self, data: bytes) -> None:
@@ -107,9 +113,12 @@ class Connection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._body_due = declared_length(dict(self.headers), "1.1") or 0
 
-    @property
-    def has_whole_body(self) -> bool:
-        return not self.cycle.more_body and not self.pipeline
+    def take_whole_body(self) -> bytearray | None:
+        cycle = self._answering
+        if cycle is None or cycle.more_body or cycle.disconnected:
+            return None
+        body, cycle.body = cycle.body, bytearray()
+        return body
 
     @property
     def is_closed(self) -> bool:
@@ -118,6 +127,19 @@ class Connection(HttpToolsProtocol):
     @property
     def can_write(self) -> bool:
         return not self.flow.write_paused
+
+    def can_skip(self, send: Send) -> bool:
+        cycle = self._answering
+        if cycle is None or send != cycle.send or cycle.disconnected or self.flow.write_paused:
+            return False
+        return cycle.keep_alive and cycle.scope["method"] != "HEAD"
+
+    def write_whole_reply(self, status: int, headers: Headers, body: bytes) -> None:
+        cycle = self._answering
+        assert cycle is not None
+        self.transport.write(_reply(status, [*cycle.default_headers, *headers], body))
+        cycle.response_started = cycle.response_complete = True
+        cycle.on_response()
 
     def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
         # What follows the turn's worth goes the usual way, which wakes the app and pauses the socket.
@@ -171,7 +193,7 @@ class Connection(HttpToolsProtocol):
         replying = cycle is not None and cycle.response_started and not cycle.response_complete
         if not replying and not self.is_closed:
             body = envelope(refusal)
-            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
-            self.transport.write(STATUS_LINE[STATUS[refusal.code]] + head + body)
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+            self.transport.write(_reply(STATUS[refusal.code], [*headers, (b"connection", b"close")], body))
         self._tell_app_of_disconnect()
         self.transport.close()

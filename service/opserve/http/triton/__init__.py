@@ -44,6 +44,15 @@ def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
     async def statistics() -> None:
         raise Refusal("not_found", "the statistics extension is not supported; /metrics has counts and times by route")
 
+    async def no_cuda_regions() -> list[object]:
+        return []
+
+    async def unregister_cuda_regions() -> dict[str, Any]:
+        return {}
+
+    async def cuda_region() -> None:
+        raise Refusal("not_found", "CUDA shared memory is not supported, so there is no such region; use the system's")
+
     def add(path: str, endpoint: Any, method: str = "GET") -> None:
         # The protocol has its own specification, so the OpenAPI document leaves it out.
         app.add_api_route(path, endpoint, methods=[method], include_in_schema=False)
@@ -53,6 +62,12 @@ def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
     add("/v2/health/ready", ready)
     add("/v2/repository/index", index, "POST")
     add("/v2/models/stats", statistics)
+    # Triton's examples of system shared memory begin by clearing these, too.
+    add("/v2/cudasharedmemory/status", no_cuda_regions)
+    add("/v2/cudasharedmemory/unregister", unregister_cuda_regions, "POST")
+    add("/v2/cudasharedmemory/region/{name}/unregister", unregister_cuda_regions, "POST")
+    add("/v2/cudasharedmemory/region/{name}/status", cuda_region)
+    add("/v2/cudasharedmemory/region/{name}/register", cuda_region, "POST")
     for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
         add(model, model_metadata)
         add(f"{model}/config", model_config)

@@ -1,0 +1,44 @@
+"""Who a request is from, and whose turn is next."""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import TypeAlias
+
+# The groups that a caller is in, from the widest to itself alone. Turns are shared out among the widest first, so
+# whoever poses as many callers divides only its own share.
+Caller: TypeAlias = tuple[Hashable, ...]
+
+MOST_REMEMBERED_GROUPS = 4096
+
+
+def caller_of(*marks: Hashable) -> Caller:
+    """`marks` tell callers apart, from the hardest to forge to the easiest."""
+    return tuple(marks[: at + 1] for at in range(len(marks)))
+
+
+def shares(callers: Iterable[Caller]) -> dict[Caller, list[int]]:
+    """For each caller, how many of `callers` are in each of its groups. The greatest list is the greediest's."""
+    listed = list(callers)
+    counts = collections.Counter(itertools.chain.from_iterable(listed))
+    return {caller: [counts[group] for group in caller] for caller in set(listed)}
+
+
+class Turns:
+    """Whoever has gone longest without a turn is next."""
+
+    def __init__(self) -> None:
+        self._serial = itertools.count(1)
+        self._latest: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
+
+    def place_of(self, caller: Caller) -> list[int]:
+        """The least goes first."""
+        return [self._latest.get(group, 0) for group in caller]
+
+    def give_to(self, caller: Caller) -> None:
+        turn = next(self._serial)
+        for group in caller:
+            self._latest[group] = turn
+            self._latest.move_to_end(group)
+        while len(self._latest) > MOST_REMEMBERED_GROUPS:
+            self._latest.popitem(last=False)
