@@ -147,13 +147,13 @@ def test_the_key_lasts_between_the_pages(visit):
 def test_the_key_lasts_when_the_browser_goes_back_to_a_page_that_it_kept(launch, server_url):
     with launch(ignore_default_args=["--disable-back-forward-cache"]) as browser:
         (page := browser.new_page()).goto(server_url)
-        choose(page, key="sesame")
-        page.evaluate("""() => {
+        settle(page).evaluate("""() => {
             const tell = (event) => console.log(`kept ${event.persisted}, key ${document.getElementById("key").value}`);
             addEventListener("pageshow", (event) => setTimeout(tell, 0, event));
         }""")
         page.get_by_role("link", name="API reference").click()
         page.get_by_text("GET /devices").wait_for()
+        page.fill("#key", "sesame")
         # Playwright loses track of a page that comes back this way, so the page itself reports.
         tools, told = page.context.new_cdp_session(page), []
         tools.on("Runtime.consoleAPICalled", lambda note: told.append(note["args"][0]["value"]))

@@ -30,7 +30,7 @@ export function addKeyField(onInput) {
   keyInput.value = recall("key") ?? "";
   keyInput.addEventListener("input", () => remember("key", keyInput.value));
   keyInput.addEventListener("input", onInput);
-  // Going back, the browser empties the box, or shows the page as it was before the key was typed.
+  // Going back, the browser may show this page as it was before the key was typed on the other.
   addEventListener("pageshow", () => {
     const key = recall("key") ?? keyInput.value;
     if (key === keyInput.value) return;
