@@ -1,6 +1,6 @@
 """Whole networks after `convert`, in process, beside the same networks before it.
 
-python -m benchmarks.networks [--only TEXT] [--seconds 4]
+python -m benchmarks.networks [--only TEXT] [--use TEXT] [--threads N] [--seconds 2]
 """
 
 import argparse
@@ -17,7 +17,7 @@ from opserve_client.torch import convert
 
 USES = {"batch 1": (1, False), "batch 8": (8, False), "training, batch 4": (4, True)}
 THREADS = (1, 2)
-LEAST_ROUNDS = 7
+LEAST_ROUNDS = 3
 
 
 def step(model, batch):
@@ -40,10 +40,15 @@ def gain(original, converted, batch, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default="", help="networks whose name holds this text")
-    parser.add_argument("--seconds", type=float, default=4, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=2, help="for each figure")
+    parser.add_argument("--use", default="", help=f"columns whose name holds this text: {'; '.join(USES)}")
+    parser.add_argument("--threads", type=int, nargs="+", default=THREADS)
     options = parser.parse_args()
     print(f"{processor()}; PyTorch {torch.__version__}")
-    print_header("Speed after convert, on one thread and on two", ["network", *USES])
+    uses = {name: use for name, use in USES.items() if options.use in name}
+    if not uses or not any(options.only in name for name in MODELS):
+        parser.error(f"nothing matches; the networks are {', '.join(MODELS)}, and the uses are {'; '.join(USES)}")
+    print_header(f"Speed after convert, with threads: {', '.join(map(str, options.threads))}", ["network", *uses])
     ratios = []
     for name, (build, shape) in MODELS.items():
         if options.only not in name:
@@ -51,12 +56,12 @@ def main():
         torch.manual_seed(0)
         original = build()
         converted, cells = convert(copy.deepcopy(original), ops=opserve_kernels), []
-        for batch_size, trains in USES.values():
+        for batch_size, trains in uses.values():
             batch = torch.randn(batch_size, *shape)
-            for threads in THREADS:
+            for threads in options.threads:
                 torch.set_num_threads(threads)
                 ratios.append(gain(original.train(trains), converted.train(trains), batch, options.seconds))
-            cells.append(", ".join(f"{ratio:.2f}" for ratio in ratios[-len(THREADS) :]))
+            cells.append(", ".join(f"{ratio:.2f}" for ratio in ratios[-len(options.threads) :]))
         print(table_row([name, *cells]), flush=True)
     print(f"\n{summary(ratios)}")
 

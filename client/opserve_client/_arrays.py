@@ -33,15 +33,22 @@ def is_torch(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _view_of_torch(tensor: Any, field: str) -> Array:
+def memory_of(tensor: Any) -> Array:
+    """Of a tensor that is plain values. Through an alias, as `numpy()` makes a storage unresizable for good."""
     torch = sys.modules["torch"]
+    alias = torch._C._from_dlpack(torch._C._to_dlpack(tensor))
     # NumPy has no bfloat16 that PyTorch knows of, so it crosses as bits.
-    bits = tensor.dtype == torch.bfloat16
+    array: Array = alias.view(torch.int16).numpy().view(BFLOAT16) if alias.dtype == torch.bfloat16 else alias.numpy()
+    return array
+
+
+def _view_of_torch(tensor: Any, field: str) -> Array:
     tensor = tensor.detach()
     check_is_plain(tensor, field)
     tensor = tensor.resolve_neg()
-    array: Array = tensor.view(torch.int16).numpy().view(BFLOAT16) if bits else tensor.numpy()
-    return array
+    if not tensor.is_cpu or tensor.is_conj() or tensor._is_zerotensor() or tensor._python_dispatch:
+        tensor.numpy()  # raises, and says why there is no memory to read
+    return memory_of(tensor)
 
 
 def to_torch(array: Array) -> Any:

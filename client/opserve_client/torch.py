@@ -11,6 +11,7 @@ import torch
 from . import _layers
 from ._providers import Provider
 from ._torch.conversion import convert_layers
+from ._torch.detours import remove_detour
 from ._torch.operators import TORCH_OPERATORS, TorchOperator
 from .client import AsyncClient
 from .errors import invalid
@@ -20,17 +21,35 @@ _Model = TypeVar("_Model")
 _REPLACEMENTS: dict[type, type] = {}  # for PyTorch's layers
 
 
+def _check_model(function: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise invalid(f"{function} takes a torch.nn.Module, not {type(model).__name__}", "model")
+
+
 def convert(model: _Model, ops: Any = None) -> _Model:
     """Make each layer that opserve can run call `ops`, in place, and return the model.
 
-    Parameters, `state_dict` keys and hooks stay. The logger "opserve_client.torch" says, at the level INFO, which
-    layers were replaced, and why any other was left.
+    A layer keeps its class, parameters and hooks, and runs PyTorch's own operator for any call that opserve does not
+    serve. The logger "opserve_client.torch" says, at the level INFO, which were converted, and why any other was left.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise invalid(f"convert takes a torch.nn.Module, not {type(model).__name__}", "model")
+    _check_model("convert", model)
     if isinstance(ops, AsyncClient) or not (ops is None or hasattr(ops, "max_pool2d")):
         raise invalid(f"convert: ops is a Client or the opserve_kernels module, not {type(ops).__name__}", "ops")
-    convert_layers(model, Provider(ops), _REPLACEMENTS)
+    convert_layers(revert(model), Provider(ops), _REPLACEMENTS)
+    return model
+
+
+def revert(model: _Model) -> _Model:
+    """Undo `convert`, in place, and return the model."""
+    _check_model("revert", model)
+    module: Any = model
+    originals = {twin: known for known, twin in _REPLACEMENTS.items()}
+    for layer in module.modules():
+        remove_detour(layer)
+        # An earlier `convert` changed a layer's class, and lives on in pickles. A layer made by hand has a data_format.
+        if type(layer) in originals and "data_format" not in vars(layer):
+            layer.__class__ = originals[type(layer)]
+            del layer._provider
     return model
 
 

@@ -109,3 +109,10 @@ def test_an_input_gradient_is_shown_as_its_terms(opserve):
     assert "grad_input[0, 2] is 30.0; it must be 50.0" in out
     assert "(grad_output[0, 1] = 20.0) * (weight[0, 0, 0] = 1.0)" in out
     assert "(grad_output[0, 0] = 10.0) * (weight[0, 0, 2] = 3.0)" in out
+
+
+def test_any_tie_may_win_if_asked(opserve):
+    np.save("x", np.float32([7, 7, 1, 2]))
+    np.save("i", np.array([1, 3]))
+    line = "verify maxpool1d --input x.npy -k 2 --indices i.npy"
+    assert [opserve(f"{line} --ties {ties}")[0] for ties in ("first", "any", "last")] == [1, 0, 2]

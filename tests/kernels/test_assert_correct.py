@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opserve_kernels as ok
-from opserve_kernels.testing import assert_correct
+from opserve_kernels.testing import assert_correct, hard_inputs
 
 RNG = np.random.default_rng(0)
 TIED = RNG.integers(-3, 0, (2, 3, 4, 4)).astype(np.float32)
@@ -169,7 +169,7 @@ sys.modules["llvmlite"] = None  # importing it now fails
 
 import numpy as np
 from opserve.cli import main
-from opserve_kernels.testing import assert_correct
+from opserve_kernels.testing import assert_correct, hard_inputs
 
 np.save("x.npy", x := np.ones((300, 300), "uint8"))
 np.save("y.npy", y := x[30:, 30:])
@@ -192,3 +192,37 @@ def test_any_dlpack_array_is_read_and_written_where_it_lies():
     ok.depthwise_conv2d(x, OnlyDlpack(WEIGHT), out=OnlyDlpack(out))
     assert_correct("depthwise_conv2d", {"output": OnlyDlpack(out)}, input=X[:, :, ::-1], weight=WEIGHT)
     assert_correct("maxpool2d", {"output": ok.max_pool2d.plan(x, 2)(x)}, input=x, kernel_size=2)
+
+
+@pytest.mark.parametrize("name", ["max_pool2d", "min_pool2d"])
+def test_any_tie_may_win_if_asked_but_only_a_tie_in_the_window(name):
+    pool, call = getattr(ok, name), {"kernel_size": 2, "data_format": "HWC"}
+    cases = hard_inputs(name, (4, 4, 3), **call)
+    for x in cases.values():
+        output, indices = (each[::-1, ::-1] for each in pool(x[::-1, ::-1], **call, return_indices=True))
+        assert_correct(name, {"output": output, "indices": 15 - indices}, input=x, ties="any", **call)
+        assert "12 of 12" in complaint(name, {"indices": indices}, input=x, ties="any", **call)  # of another window
+    loser = {"indices": np.array([[name == "min_pool2d"]], np.int64)}
+    assert "ties with it" in complaint(name, loser, input=np.float32([[1, 2], [1, 2]]), kernel_size=2, ties="any")
+    with pytest.raises(ok.ArgumentError, match="first or any"):
+        assert_correct(name, {"output": output}, input=x, ties="last", **call)
+
+
+def test_hard_inputs_catch_the_usual_mistakes():
+    def caught(pad, maximum):
+        for name, x in hard_inputs("maxpool1d", (2, 32), kernel_size=2, padding=1).items():
+            padded = np.pad(x, [(0, 0), (1, 1)], constant_values=pad)
+            mine = maximum(padded[:, ::2], padded[:, 1::2])
+            try:
+                assert_correct("maxpool1d", {"output": mine}, input=x, kernel_size=2, padding=1)
+            except AssertionError:
+                yield name
+
+    def first_wins(a, b):
+        return np.where((b > a) | (b != b), b, a)
+
+    assert not list(caught(-np.inf, first_wins))
+    assert "negative" in caught(0, first_wins)
+    assert list(caught(-3e38, first_wins)) == ["infinities", "all -inf"]
+    assert {"NaN", "signed zeros"} <= set(caught(-np.inf, lambda a, b: np.where(a > b, a, b)))
+    assert hard_inputs("adaptive_avgpool2d", (5, 7), "uint8", output_size=3)["limits"].max() == 255

@@ -45,3 +45,21 @@ def ops(request):
     import opserve_kernels
 
     return opserve_kernels if request.param == "in_process" else request.getfixturevalue("client")
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Has converted layers run our kernels however small they are, and lists the operators that ran."""
+    from opserve_client._torch import operators, sizes
+
+    calls, run = [], operators.run
+
+    def listing(provider, operator, arguments):
+        results = run(provider, operator, arguments)
+        calls.append(operator.function_name)
+        return results
+
+    monkeypatch.setattr(sizes, "LEAST_CELLS", 0)
+    monkeypatch.setattr(sizes, "LEAST_CELLS_WHERE_PYTORCH_IS_FAST", 0)
+    monkeypatch.setattr(operators, "run", listing)
+    return calls

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-import opserve_client.torch as ours
 import opserve_kernels
 from harness.models import MODELS
 from opserve_client import AsyncClient, InvalidArgumentError
 from opserve_client.torch import convert
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("kernel_calls")]
 
 
 def depthwise(kind=nn.Conv2d, **options):
@@ -30,7 +29,7 @@ def test_whole_networks_keep_their_state_and_answers(name):
     assert convert(model, ops=opserve_kernels) is model
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert list(model.state_dict()) == list(original.state_dict())
-    assert not any("pooling" in layer.__module__ for layer in model.modules())
+    assert list(map(type, model.modules())) == list(map(type, original.modules()))
     x = torch.randn(3, channels, *(64 if len(sides) == 2 else 16 for _ in sides), dtype=torch.float64)
     got, want = (torch.autograd.grad(each(x).square().sum(), [*each.parameters()]) for each in (model, original))
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
@@ -48,18 +47,18 @@ def test_hooks_go_on_working_and_can_be_removed(ops):
     x = torch.randn(1, 4, 9, 9, requires_grad=True)
     model(x).sum().backward()
     assert seen == [(when, model[0]) for when in ("before", "after", "before", "after", "back", "back")]
-    assert isinstance(model[1], ours.DepthwiseConv2d) and not model[1].training
+    assert not model[1].training
     for handle in handles:
         handle.remove()
     model(x)
     assert len(seen) == 6
 
 
-def test_a_pruned_layer_stays_pruned():
+def test_a_pruned_layer_stays_pruned(kernel_calls):
     layer, x = prune.random_unstructured(depthwise(), "weight", 0.5), torch.randn(1, 4, 9, 9)
     want = layer(x)
     torch.testing.assert_close(convert(layer, ops=opserve_kernels)(x), want)
-    assert isinstance(layer, ours.DepthwiseConv2d)
+    assert kernel_calls == ["depthwise_conv2d"]
 
 
 class Doubling(nn.MaxPool2d):
@@ -102,12 +101,12 @@ def patched():
 )
 def test_what_cannot_be_reproduced_is_left_and_logged(caplog, build, reason):
     model = nn.Sequential(layer := build(), Halving())
-    kind = type(layer)
+    attributes = dict(vars(layer))
     with caplog.at_level(logging.INFO, "opserve_client.torch"):
         convert(model, ops=opserve_kernels)
-    assert (type(model[0]), type(model[1])) == (kind, ours.AvgPool2d)
+    assert vars(layer).keys() == attributes.keys()
     assert caplog.messages[0].startswith("left 0 ") and reason in caplog.messages[0]
-    assert caplog.messages[1:] == ["replaced 1 (Halving)"]
+    assert caplog.messages[1:] == ["converted 1 (Halving): calls of the layer itself may now run on opserve"]
 
 
 @pytest.mark.parametrize(

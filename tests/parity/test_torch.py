@@ -166,11 +166,10 @@ def test_outputs_may_be_changed_in_place(ops, dtype):
     assert_equal(*(torch.autograd.grad(layer(x).relu_().sum(), x) for layer in layers))
 
 
-def test_a_second_derivative_is_refused_and_not_silently_zero(client):
-    x = leaf(2)
-    (gradient,) = torch.autograd.grad(remote.MaxPool2d(2, ops=client)(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+@pytest.mark.parametrize("kind", [remote.MaxPool2d, remote.MinPool2d, remote.AvgPool2d])
+def test_second_derivatives_and_tangents(client, kind):
+    assert torch.autograd.gradgradcheck(kind(2, ops=client), leaf(2), fast_mode=True)
+    assert torch.autograd.gradcheck(kind(2, ops=client), leaf(2), fast_mode=True, check_forward_ad=True)
 
 
 def test_modules_start_copy_and_load_like_pytorchs(ops):

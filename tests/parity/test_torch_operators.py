@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opserve_client.torch as ours
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.parity
 
 
 @pytest.fixture(autouse=True)
-def fresh():
+def fresh(kernel_calls):
     torch.manual_seed(0)
     torch.compiler.reset()
 
@@ -94,8 +93,10 @@ class Recorder(TorchDispatchMode):
 @each_layer
 @pytest.mark.parametrize(("rank", "channels_last"), [(1, True), (2, False), (3, True)])
 def test_opcheck(ops, build, rank, channels_last):
+    x = sample(rank, channels_last)
+    exported = torch.export.export(convert(build(rank), ops=ops), (x,)).module()
     with Recorder() as recorder:
-        convert(build(rank), ops=ops)(sample(rank, channels_last)).sum().backward()
+        exported(x).sum().backward()
     assert len(recorder.calls) >= 2
     for operator, arguments in recorder.calls:
         is_forward = "backward" not in operator.name()
@@ -159,8 +160,9 @@ def test_pickling(ops):
 def test_tracing_records_the_calls_and_not_their_answers(ops):
     original, converted = pair(network(), ops)
     assert_same_with_gradients(torch.fx.symbolic_trace(converted), original, sample(2, side=26))
+    unpool, indices = ours.MaxUnpool1d(2, ops=ops), torch.tensor([[0, 3]])
     with pytest.raises(InvalidArgumentError, match="freeze"):
-        torch.jit.trace(converted, sample(2, side=21))
+        torch.jit.trace(lambda x: unpool(x, indices, [5]), torch.ones(1, 2))
     del original[1], converted[1]
     assert_same_with_gradients(torch.jit.trace(converted, sample(2, side=21)), original, sample(2, batch=3, side=26))
 
@@ -172,27 +174,6 @@ def test_meta_tensors_need_no_service(build, rank):
     x = sample(rank)
     result = converted.to("meta")(x.to("meta"))
     assert (result.shape, result.is_meta) == (original(x).shape, True)
-
-
-@each_layer
-@pytest.mark.parametrize(
-    "prepare",
-    [lambda model, x: model, lambda model, x: torch.export.export(model, (x,)).module()],
-    ids=["eager", "exported"],
-)
-def test_a_forward_mode_tangent_is_refused_and_never_dropped(ops, build, prepare):
-    x, (original, converted) = sample(2).detach(), pair(build(2), ops)
-    model, refused = prepare(converted, x), functools.partial(pytest.raises, NotImplementedError, match="forward-mode")
-    with refused():
-        torch.func.jvp(model, (x,), (x,))
-    for grad_mode in (torch.enable_grad, torch.no_grad):
-        with forward_ad.dual_level(), grad_mode():
-            torch.testing.assert_close(model(x), original(x))  # it has no tangent to lose
-            with refused():
-                model(forward_ad.make_dual(x, x))
-            for name, parameter in model.named_parameters():
-                with refused():
-                    torch.func.functional_call(model, {name: forward_ad.make_dual(parameter, parameter)}, (x,))
 
 
 def test_meta_tensors_are_checked():

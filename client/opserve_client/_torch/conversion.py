@@ -1,4 +1,4 @@
-"""Turning a model's layers into opserve's."""
+"""Choosing the layers of a model that opserve can run."""
 
 import logging
 from collections.abc import Mapping
@@ -12,11 +12,13 @@ from opserve_core.dtypes import FLOAT_DTYPES
 
 from .._arguments import dtype_name
 from .._providers import Provider
+from .detours import add_detour
 
 _log = logging.getLogger("opserve_client.torch")
 
 # What every class has. A subclass that adds no more than these only chooses its layer's arguments.
-_BARE_CLASS = {*vars(type("Bare", (), {})), "__init__", "__annotations__", "__firstlineno__", "__static_attributes__"}
+_BARE_CLASS = {*vars(type("Bare", (), {})), "__init__", "__firstlineno__", "__static_attributes__", "__slotnames__"}
+_BARE_CLASS |= {"__annotations__", "__annotate_func__", "__annotations_cache__", "__classdictcell__"}
 
 
 def _why_not_convolution(layer: Any, provider: Provider) -> str | None:
@@ -55,6 +57,5 @@ def convert_layers(model: Any, provider: Provider, replacements: Mapping[type, t
         if reason := _why_not(layer, known, provider):
             _log.info("left %s: %s", place, reason)
         else:
-            # The object stays, and with it its parameters, its hooks and every reference to it.
-            layer.__class__, layer._provider = replacements[known], provider
-            _log.info("replaced %s", place)
+            add_detour(layer, known, replacements[known], provider)
+            _log.info("converted %s: calls of the layer itself may now run on opserve", place)

@@ -1,35 +1,45 @@
-"""Whether anything in PyTorch's dispatcher would act on a call. Going through it costs more than a small layer does."""
+"""Who takes a call: our kernels at once, our operators through PyTorch's dispatcher, or PyTorch's own operators."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import _C
 from torch.autograd import forward_ad
 
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+# Any other key makes a tensor more than its memory: it is meta, sparse, quantised, batched, lazily negated or zero.
+_ORDINARY_KEYS = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
+_OTHER_KEYS = ~functools.reduce(
+    operator.or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _ORDINARY_KEYS)
+)
 
 
-def can_skip_dispatcher(tensors: Sequence[Any]) -> bool:
-    """Not under a compiler, a tracer, autocast or a mode, and not for meta tensors or subclasses."""
-    if torch.compiler.is_compiling():
-        return False
+def is_transformed() -> bool:
+    """Whether forward-mode autograd or `torch.func` is at work. Tangents need no `requires_grad`."""
+    return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
+
+
+def is_plain(tensors: Sequence[Any]) -> bool:
+    """Whether the tensors are only values in memory, and no tracer, mode or transform watches them."""
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _ORDINARY_TYPES or tensor.is_meta):
+        if tensor is not None and (
+            type(tensor) not in _ORDINARY_TYPES or _C._dispatch_keys(tensor).raw_repr() & _OTHER_KEYS
+        ):
             return False
     return not (
-        torch._C._is_tracing()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
+        _C._is_tracing() or _C._len_torch_dispatch_stack() or _C._is_torch_function_mode_enabled() or is_transformed()
     )
 
 
-def has_tangents(tensors: Sequence[Any]) -> bool:
-    """Of forward-mode autograd. They need no `requires_grad`, and live under `no_grad` too."""
-    return forward_ad._current_level >= 0 and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    )
+def is_compiled_plainly(tensors: Sequence[Any]) -> bool:
+    """The like of `is_plain` for a compiler's stand-ins, in a graph that PyTorch itself will run."""
+    for tensor in tensors:
+        if tensor is not None and (hasattr(type(tensor), "__tensor_flatten__") or tensor.layout != torch.strided):
+            return False
+    return not (is_transformed() or torch.onnx.is_in_onnx_export())
 
 
 def needs_gradients(tensors: Sequence[Any]) -> bool:

@@ -20,13 +20,15 @@ from .._layers import checked_arguments
 from .._providers import Provider, provider_named
 from .._requests import one_or_tuple
 from ..errors import invalid
-from .eager import can_skip_dispatcher, has_tangents, needs_gradients
+from .eager import is_plain, is_transformed, needs_gradients
+from .native import run_natively
 from .running import run
 from .shapes import empty_results
 
 _library = torch.library.Library("opserve", "DEF")
 _fields_in = functools.lru_cache(1024)(ast.literal_eval)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+_NATIVE_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched", "ZeroTensor")  # torch.func, batched and zero gradients
 _UNTAKEN_FIELDS = ("axes", "footprint", "padding_mode", "nodata", "min_count")  # a convolution has its padding_mode
 
 
@@ -50,32 +52,38 @@ class TorchOperator:
         tensors = [f"Tensor {field}" if fields[field].is_required else f"Tensor? {field}" for field in operator.tensors]
         results = ", ".join(["Tensor"] * len(operator.results))
         schema = f"{name}({', '.join(tensors)}, SymInt[]? sizes, str fields, str ops) -> ({results})"
-        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        waits = [torch.Tag.cudagraph_unsafe] if "indices" in operator.tensors else []  # for its stream, to check them
+        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, *waits])
         self._overload = getattr(torch.ops.opserve, name).default
         _library.impl(name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(self._overload, self._describe, lib=_library)
-        formula = (
-            (self._backward, self._set_up_context) if definition.gradient else (self._refuse_second_derivative, None)
-        )
         # What torch.library.register_autograd does, but its kernel would drop a tangent without a word.
-        self._reverse_mode = autograd.make_autograd_impl(self._overload, autograd.Info(*formula))
+        self._reverse_mode = autograd.make_autograd_impl(
+            self._overload, autograd.Info(self._backward, self._set_up_context)
+        )
         _library.impl(name, self._autograd, "Autograd", with_keyset=True)
+        for key in _NATIVE_KEYS:
+            _library.impl(name, self._compute_natively, key)
         for device_type, key in _AUTOCAST_KEYS.items():
             _library.impl(name, functools.partial(self._autocast, device_type), key)
 
     def call(self, provider: Provider, arguments: dict[str, Any]) -> Any:
         """Gives the results that were asked for. Compilers trace this."""
         tensors = [arguments.get(name) for name in self.tensor_names]
+        is_direct = not (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()) and is_plain(tensors)
+        return self.call_checked(provider, arguments, tensors, is_direct)
+
+    def call_checked(self, provider: Provider, arguments: dict[str, Any], tensors: list[Any], is_direct: bool) -> Any:
+        """A direct call skips the dispatcher, which costs more than a small layer does."""
         is_recorded = needs_gradients(tensors)
         hides_indices = self.gives_indices and not arguments["return_indices"]
         if hides_indices and is_recorded:
             # Indices that only the gradient reads are kept, and may travel twice, so they go in the narrow type.
             narrowest = "int32" if arguments["input"].numel() < 2**31 else "int64"
             arguments = arguments | {"return_indices": True, "indices_dtype": narrowest}
-        if not can_skip_dispatcher(tensors) or (is_recorded and not self._has_gradient):
+        if not is_direct or (is_recorded and not self._has_gradient):
             results = self._dispatch(provider.name, arguments)
             return results[0] if hides_indices else results
-        self._refuse_tangents(tensors)
         if is_recorded:
             results = _Recorded.apply(self, provider, arguments, *tensors)
         else:
@@ -114,15 +122,14 @@ class TorchOperator:
         arguments = checked_arguments(self.operator, self._arguments_of(inputs))
         return self._returned(list(empty_results(self.operator, arguments).values()))
 
-    def _autograd(self, keys: Any, *inputs: Any) -> Any:
-        self._refuse_tangents(inputs[: len(self.tensor_names)])
-        return self._reverse_mode(keys, *inputs)
+    def _compute_natively(self, *inputs: Any) -> Any:
+        return self._returned(run_natively(self.operator, self._arguments_of(inputs)))
 
-    def _refuse_tangents(self, tensors: Sequence[Any]) -> None:
-        if has_tangents(tensors):
-            raise NotImplementedError(
-                f"{self._name} has no forward-mode derivative; use backward(), or PyTorch's layer"
-            )
+    def _autograd(self, keys: Any, *inputs: Any) -> Any:
+        """Our kernels give first derivatives in reverse mode, and PyTorch's give the rest."""
+        if is_transformed() or (not self._has_gradient and needs_gradients(inputs)):
+            return self._compute_natively(*inputs)
+        return self._reverse_mode(keys, *inputs)
 
     def _autocast(self, device_type: str, *inputs: Any) -> Any:
         # An integer image's weight must stay float32.
@@ -166,9 +173,6 @@ class TorchOperator:
 
     def _backward(self, ctx: Any, grad_output: Any, *_: Any) -> tuple[Any, ...]:
         return *self.gradients(ctx, grad_output, ctx.needs_input_grad), None, None, None
-
-    def _refuse_second_derivative(self, ctx: Any, *gradients: Any) -> None:
-        raise RuntimeError(f"{self._name} has no gradient of its own, so you cannot differentiate twice through it")
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]

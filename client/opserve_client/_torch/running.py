@@ -10,7 +10,7 @@ from opserve_core.operators import Operator
 from opserve_core.operators.functions import as_tuple
 from opserve_core.targets import target_arguments
 
-from .._arrays import as_source, to_torch
+from .._arrays import as_source, memory_of, to_torch
 from .._layers import checked_arguments
 from .._providers import Provider
 from .shapes import empty_results, layout_for
@@ -19,6 +19,11 @@ from .shapes import empty_results, layout_for
 @functools.cache
 def _pytorchs_threads(guest: Any) -> Any:
     return guest.openmp_team(torch._C.__file__, torch.get_num_threads)
+
+
+@functools.cache
+def _torch_dtype(dtype: Any) -> Any:
+    return getattr(torch, dtype.name)
 
 
 def _tensors_in(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,33 +46,30 @@ def _as_arrays(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, An
     return {**arguments, **arrays, "output_layout": layout_for(operator, arguments)}
 
 
-def _run_on_cpu(guest: Any, provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> Any:
+def _run_on_cpu(guest: Any, provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """Between a network's other layers the caches are cold, and each line here costs microseconds."""
-    arrays = {}
+    arrays, options = {}, dict(arguments)
     key: list[Any] = [operator]
-    options: list[Any] = []
-    tensor_names = operator.tensors
-    for name, value in arguments.items():
-        if name in tensor_names and value is not None:
-            try:
-                arrays[name] = array = value.numpy()
-            except (TypeError, RuntimeError):
-                arrays[name] = array = as_source(value, operator.name, name)
+    for name in operator.tensors:
+        if (tensor := options.pop(name, None)) is not None:
+            arrays[name] = array = memory_of(tensor)
             key += name, array.shape, array.strides, array.dtype
-        else:
-            options += name, value
     if (plan := guest.remembered(whole_key := (repr(options), *key))) is None:
         plan = provider.function(operator).plan(**_as_arrays(operator, checked_arguments(operator, arguments)))
         guest.remember(whole_key, plan)
-    return guest.run_on_team(_pytorchs_threads(guest), plan, arrays)
+    results = []
+    for name, spec in plan.outputs.items():  # from PyTorch's allocator, so that they can be resized as any others can
+        results.append(torch.empty_strided(spec.shape, spec.strides, dtype=_torch_dtype(spec.dtype), device="cpu"))
+        arrays[name] = memory_of(results[-1])
+    guest.run_on_team(_pytorchs_threads(guest), plan, arrays)
+    return results
 
 
 def run(provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """The results that the call asks for."""
     if (guest := provider.guest) is None:
         results = provider.function(operator)(**_as_arrays(operator, checked_arguments(operator, arguments)))
-    elif arguments["input" if "input" in arguments else "grad_output"].is_cuda:
+        return [to_torch(result).clone() for result in as_tuple(results)]  # a reply's memory cannot be resized
+    if arguments["input" if "input" in arguments else "grad_output"].is_cuda:
         return _run_on_gpu(guest, provider.function(operator), operator, checked_arguments(operator, arguments))
-    else:
-        results = _run_on_cpu(guest, provider, operator, arguments)
-    return list(map(to_torch, as_tuple(results)))
+    return _run_on_cpu(guest, provider, operator, arguments)

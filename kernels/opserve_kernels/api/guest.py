@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
 
 from opserve_core.tensors import Array
 from opserve_kernels.cuda.library import cupy_for
@@ -38,11 +37,11 @@ def openmp_team(library_path: str, count_threads: Callable[[], int]) -> Team | N
 remembered = cached_plans.get
 
 
-def run_on_team(team: Team | None, plan: Plan, arrays: dict[str, Array]) -> Any:
-    """For NumPy arrays that are known to fit the plan."""
+def run_on_team(team: Team | None, plan: Plan, arrays: dict[str, Array]) -> None:
+    """For NumPy arrays, the results' among them, that are known to fit the plan."""
     token = borrowed_team.set(None if _is_forked else team)
     try:
-        return plan._run_on_host(arrays)
+        plan._program.run(arrays)
     finally:
         borrowed_team.reset(token)
 

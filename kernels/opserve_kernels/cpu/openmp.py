@@ -16,6 +16,9 @@ from .jit.compiler import KERNEL_ARGUMENTS, compile_function
 LEAST_COST_OF_A_KERNEL = 6_000  # in nanoseconds, for each thread
 LEAST_COST_OF_PYTHON = 25_000  # each thread must first get the GIL
 
+# OpenMP ends and makes threads whenever a team's size changes. So all are called, and the spare ones find no work.
+_WHOLE_TEAM = 0
+
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # The work, its argument, the number of threads, and flags. Every OpenMP runtime on Unix has it under GCC's name.
 _Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
@@ -62,19 +65,21 @@ class OpenMpTeam:
             kernel = ctypes.c_void_p.from_buffer(task.func).value  # type: ignore[arg-type]
             # Equal shares, as the library's own calls have, so that a thread finds its input in its own cache.
             order = _Order(0, -(-units // threads), units, kernel, task.args)
-            self._parallel(self._piece_taker, ctypes.addressof(order), threads, 0)
+            self._parallel(self._piece_taker, ctypes.addressof(order), _WHOLE_TEAM, 0)
         else:
             self._run_python(taking_pieces(task, units, threads), threads)
 
     def _run_python(self, take_pieces: Callable[[], None], threads: int) -> None:
         errors: list[BaseException] = []
+        places = iter(range(threads))
 
         def work(_: int) -> None:
             try:
-                take_pieces()
+                if next(places, None) is not None:
+                    take_pieces()
             except BaseException as error:  # none can pass through OpenMP
                 errors.append(error)
 
-        self._parallel(_Work(work), None, threads, 0)
+        self._parallel(_Work(work), None, _WHOLE_TEAM, 0)
         for error in errors:
             raise error

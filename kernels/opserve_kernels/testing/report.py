@@ -1,7 +1,7 @@
 """Comparing someone's results with the right ones, in words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from opserve_core.splitting.pieces import Arrays
 from .answers import Answer, Question, Rounded, Summed, answers_to
 from .conventions import conventions
 from .explain import Place, element, explain
+from .ties import AnyWinner, takes_any_tie, with_any_winner
 
 
 class Report(NamedTuple):
@@ -40,14 +41,16 @@ def _rounded_up(number: float) -> str:
     return f"{(math.floor(number / step) + 1) * step:.2g}"
 
 
-def _right_value(answer: Answer, at: Place) -> str:
+def _right_value(answer: Answer | AnyWinner, at: Place) -> str:
     if isinstance(answer, Rounded) and answer.least[at] < answer.most[at]:
         return f"from {answer.least[at]} to {answer.most[at]}"
+    if isinstance(answer, AnyWinner):
+        return f"{answer.values[at]!s}, or that of a cell that ties with it"
     margin = f" give or take {answer.allowed[at]:.2g}" if isinstance(answer, Summed) and answer.allowed[at] else ""
     return f"{answer.values[at]!s}{margin}"
 
 
-def _worst_error(name: str, yours: NDArray[Any], answer: Answer, wrong: NDArray[np.bool_]) -> Iterator[str]:
+def _worst_error(name: str, yours: NDArray[Any], answer: Answer | AnyWinner, wrong: NDArray[np.bool_]) -> Iterator[str]:
     if name == "indices":
         return
     if isinstance(answer, Summed):
@@ -63,12 +66,15 @@ def _worst_error(name: str, yours: NDArray[Any], answer: Answer, wrong: NDArray[
 
 
 @np.errstate(all="ignore")
-def report_on(question: Question, results: Arrays, tolerance: float | None) -> Report:
+def report_on(question: Question, results: Arrays, tolerance: float | None, ties: str = "first") -> Report:
     problem, answers = question.problem(), answers_to(question, tolerance)
-    known = {**question.tensors, **{name: answer.values for name, answer in answers.items()}}
+    right = {name: answer.values for name, answer in answers.items()}
+    known = {**question.tensors, **right}
+    accepted: Mapping[str, Answer | AnyWinner]
+    accepted = with_any_winner(question, right) if takes_any_tie(question, ties) else answers
     lines, passed = [], True
     for name, yours in results.items():
-        answer = answers[name]
+        answer = accepted[name]
         if misfit := _misfit(problem, name, yours):
             lines.append(misfit)
             passed = False

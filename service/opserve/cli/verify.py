@@ -29,7 +29,8 @@ def _verify(operator: Operator, flags: dict[str, Any]) -> None:
     if not results:
         raise Mistake(f"give a result to check: {' or '.join(map(flag, operator.results))}")
     options = window_fields(operator, flags | arrangement.fields)
-    report = report_on(Question(operator, tensors, options), results, _tolerance(flags["tolerance"]))
+    question = Question(operator, tensors, options)
+    report = report_on(question, results, _tolerance(flags["tolerance"]), flags.get("ties", "first"))
     typer.echo(report.text)
     raise typer.Exit(0 if report.passed else 1)
 
@@ -44,5 +45,7 @@ def command(operator: Operator) -> Any:
         *(option(name, "FILE", f"Your {name}, to be checked.") for name in results),
         option("tolerance", "SHARE", about),
     ]
+    if "indices" in results:
+        options.append(option("ties", "first|any", "Which of a window's tied cells may win.", default="first"))
     example = [*example_flags(operator, lambda name, _: f"{name}.npy"), f"{flag(results[0])} mine.npy"]
     return build_command("verify", operator, _verify, options, FILES_HELP, example)
