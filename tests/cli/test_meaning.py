@@ -121,6 +121,12 @@ def test_a_maps_pyramid_is_valid_and_keeps_its_direction(opserve):
     assert half["0"][0].tolist() == [[3, -9999]]
 
 
+def test_damaged_metadata_gets_a_note(opserve):
+    tifffile.imwrite("in.tif", HOLED, extratags=[(42112, "s", 0, "<GDALMetadata")])
+    status, _, err = opserve("run maxpool2d --input in.tif -k 1 -o o.tif")
+    assert status == 0 and "damaged metadata" in err
+
+
 def test_a_missing_value_counts_as_data_only_by_request_or_with_a_note(opserve):
     save_map(Affine.scale(2, -2))
     assert opserve("run minpool2d --input in.tif -k 2 --nodata none -o out.tif")[::2] == (0, "")

@@ -49,13 +49,16 @@ def _colours_of(page: Any) -> Colours:
 
 def _by_convention(series: Any, description: Description) -> Description:
     page, tiff = series.keyframe, series.parent
-    if tiff.is_ome:
-        return ome_tiff.described(tiff.ome_metadata, description)
-    if any(code in page.tags for code in geotiff.TAGS):
-        return geotiff.described(page, description)
-    if tiff.is_imagej:
-        return imagej.described(tiff.imagej_metadata, page, description)
-    return plain_tiff.described(page, description)
+    try:
+        if tiff.is_ome:
+            return ome_tiff.described(tiff.ome_metadata, description)
+        if any(code in page.tags for code in geotiff.TAGS):
+            return geotiff.described(page, description)
+        if tiff.is_imagej:
+            return imagej.described(tiff.imagej_metadata, page, description)
+        return plain_tiff.described(page, description)
+    except (ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):  # the cells can be read all the same
+        return description.dropping("damaged metadata, with any cell sizes or missing value")
 
 
 def read(source: Path | BinaryIO, blamed: Blamed) -> Image:
