@@ -94,7 +94,9 @@ def resizing(model, x):
 def shallow_copy(model, x):
     replica = model[0]._replicate_for_data_parallel()
     replica.weight, replica.bias = 2 * model[0].weight, None
-    return replica(x)
+    pool = copy.copy(model[3])
+    pool.kernel_size = 3
+    return replica(x), pool(x)
 
 
 def refusal(model, x):
@@ -128,7 +130,7 @@ USES = DERIVATIVES | {
     "FLOPs": flops,
     "resizing": resizing,
     "shallow copy": shallow_copy,
-    "weight norm": lambda model, x: nn.utils.parametrizations.weight_norm(model[0])(x),
+    "weight norm": lambda model, x: copy.deepcopy(nn.utils.parametrizations.weight_norm(model[0]))(x),
     "refusal": refusal,
 }
 

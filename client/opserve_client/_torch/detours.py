@@ -4,6 +4,7 @@ The layer keeps its very class, since PyTorch's tools, such as `fuse_modules`, l
 """
 
 import functools
+from types import MethodType
 from typing import Any
 
 import torch
@@ -34,6 +35,11 @@ class Detour:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _empty_detour, (self.known, self.twin), vars(self)
+
+    def reduce_layer(self, protocol: int) -> tuple[Any, ...]:
+        """The layer's `__reduce_ex__`. A shallow copy needs its own detour, or it would follow this layer's window."""
+        state = {name: value for name, value in self.layer.__getstate__().items() if not _is_of_a_detour(value)}
+        return _empty_layer, (type(self.layer), self.known, self.twin, self.provider), state
 
     def _arguments(self, input: Any, *others: Any, **named: Any) -> dict[str, Any]:
         layer = self.layer
@@ -90,12 +96,21 @@ def _empty_detour(known: type, twin: type) -> Detour:
     return object.__new__(detour_class(known, twin))
 
 
+def _empty_layer(kind: type, known: type, twin: type, provider: Provider) -> Any:
+    layer: Any = object.__new__(kind)
+    add_detour(layer, known, twin, provider)
+    return layer
+
+
+def _is_of_a_detour(value: object) -> bool:
+    return isinstance(value, MethodType) and isinstance(value.__self__, Detour)
+
+
 def add_detour(layer: Any, known: type, twin: type, provider: Provider) -> None:
     detour = detour_class(known, twin)(layer, provider)
-    setattr(layer, detour.method_name, getattr(detour, detour.method_name))
+    vars(layer).update({detour.method_name: getattr(detour, detour.method_name), "__reduce_ex__": detour.reduce_layer})
 
 
 def remove_detour(layer: Any) -> None:
-    for name in ("forward", "_conv_forward"):
-        if isinstance(getattr(vars(layer).get(name), "__self__", None), Detour):
-            delattr(layer, name)
+    for name in [name for name, value in vars(layer).items() if _is_of_a_detour(value)]:
+        delattr(layer, name)
