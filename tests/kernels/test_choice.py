@@ -66,3 +66,25 @@ def test_the_choice_of_kernel_does_not_read_the_threads(monkeypatch):
 def test_the_work_does_not_grow_with_a_windows_area(backend, shape, rule, options):
     problem = rule(len(shape), TensorSpec(shape, "uint8"), 201, 1, 100, **options)
     assert backend().prepare(problem).cost <= 40 * len(shape) * math.prod(shape)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "options"),
+    [
+        (problems.median_pool, "uint8", {}),
+        (problems.median_pool, "float32", {}),
+        (problems.mode_pool, "uint32", {}),
+        (problems.max_pool, "float32", {"footprint": "disc"}),
+    ],
+)
+def test_the_work_of_a_median_mode_or_disc_grows_no_faster_than_its_side(rule, dtype, options):
+    x = TensorSpec((4096, 4096), dtype)
+    small, large = (CpuBackend().prepare(rule(2, x, side, 1, side // 2, **options)).cost for side in (31, 511))
+    assert large <= 1.1 * small * 511 / 31
+
+
+def test_the_taps_outside_a_footprint_count_as_work():
+    corner = np.zeros((2047, 2047), bool)
+    corner[0, 0] = True
+    problem = problems.median_pool(2, TensorSpec(corner.shape, "uint8"), 2047, footprint=corner)
+    assert CpuBackend().prepare(problem).cost >= corner.size // 64  # a vector at a time

@@ -57,6 +57,11 @@ def test_small_and_large_windows(function, kernel_size, stride, dtype):
         ("max_pool2d", tensor((2, 4, 512, 512)), {"kernel_size": 2}),  # for several threads
         ("avg_pool3d", tensor((1, 2, 20, 30, 40)), {"kernel_size": 2}),
         ("adaptive_avg_pool2d", tensor(IMAGES), {"output_size": 1}),
+        ("median_pool2d", tensor((70, 90)), {"kernel_size": 3, "stride": 1, "padding": 1}),
+        ("median_pool2d", tensor((30, 40), "uint16"), {"kernel_size": 13, "stride": 1}),
+        ("median_pool2d", tensor((40, 50), "uint8"), {"kernel_size": 21, "stride": 1}),
+        ("mode_pool3d", tensor((32, 32, 40), "uint8") // 64, {"kernel_size": 2, "nodata": 0}),
+        ("avg_pool2d", tensor((70, 90)), {"kernel_size": 5, "stride": 1, "footprint": "disc", "nodata": np.nan}),
     ],
 )
 def test_other_ranks_layouts_and_windows(function, x, arguments):
