@@ -173,8 +173,9 @@ def _checked_count(axis: Axis, name: str, ceil_mode: bool) -> int:
     padded = axis.size + axis.before + axis.after
     out: int = count_windows(axis.size, axis, ceil_mode)
     if out < 1:
+        dilated = f" with dilation {axis.dilation}" if axis.dilation > 1 else ""
         raise ArgumentError(
-            f"kernel_size {axis.kernel} with dilation {axis.dilation} spans {axis.extent} cells, but the input's "
+            f"kernel_size {axis.kernel}{dilated} spans {axis.extent} cells, but the input's "
             f"{name} is {axis.size}, or {padded} with padding; the output would be empty",
             "kernel_size",
         )

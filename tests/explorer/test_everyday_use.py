@@ -229,6 +229,11 @@ def test_numbers_are_read_as_people_write_them_and_rounding_is_explained(page):
     assert "holds 16777217 as 16777216" in page.inner_text("#rounding-hint")
 
 
+def test_an_averages_refusal_does_not_speak_of_dilation(page):
+    choose(page, "Average", kernel_size="20")
+    assert "kernel_size 20 spans 20 cells" in page.text_content("#kernel_size-error")
+
+
 def test_a_drawn_footprint_that_is_too_large_says_what_to_do(page):
     page.get_by_text("Which cells count").click()
     page.select_option("#footprint", "drawn")
