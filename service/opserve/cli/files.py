@@ -14,10 +14,10 @@ import numpy as np
 
 from opserve_core.dtypes import BFLOAT16
 from opserve_core.errors import ArgumentError
+from opserve_core.limits import flag
 from opserve_core.missing import checked_missing
 from opserve_core.splitting.storage import spec_of
 
-from ..settings import flag
 from . import images, zarr_arrays
 from .description import Image
 from .extras import library
