@@ -35,7 +35,8 @@ WITH_TENSORSTORE = f"""
 import sys
 import tensorstore as ts
 context = ts.Context({{"cache_pool": {{"total_bytes_limit": 2**30}}, "file_io_sync": False}})
-blosc = {{"name": "blosc", "configuration": {{"cname": "zstd", "clevel": 1, "shuffle": "shuffle"}}}}
+settings = {{"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "blocksize": 2**18}}
+blosc = {{"name": "blosc", "configuration": settings}}
 def open_array(path, metadata={{}}, **options):
     spec = {{"driver": "zarr3", "kvstore": f"file://{{path}}/", "metadata": metadata, "recheck_cached_data": False}}
     return ts.open(spec, context=context, **options).result()

@@ -76,6 +76,12 @@ def test_the_result_of_an_ome_image_is_one(opserve, where, zarr_format):
     assert zarr.open_group("back.zarr").attrs["mouse"] == "7"
 
 
+def test_a_plain_zarr_name_gives_a_lone_array_in_the_files_order(opserve):
+    save_ome_tiff()
+    assert "cell sizes" in opserve("run avgpool2d --input in.ome.tif -k 2 -o out.zarr").err
+    assert_identical(zarr.open_array("out.zarr")[...], ok.avg_pool2d(STACK, 2))
+
+
 def test_an_imagej_stack_keeps_its_calibration(opserve):
     green = np.outer([0, 1, 0], range(256)).astype("uint8")
     said = {"unit": "um", "spacing": 2.0, "Labels": NAMES * 4, "LUTs": [green] * 2, "Ranges": (0.0, 9.0, 1.0, 8.0)}

@@ -23,7 +23,7 @@ from .interrupts import tidied_by, uninterrupted
 from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_archive, lost_from_zarr
 from .stored_arrays import NewRawArray, Transposed, ZarrArray, start_npy
 from .usage import Mistake
-from .zarr_groups import groups_around, is_zarr, open_group, refresh_listings
+from .zarr_groups import groups_around, is_group, is_zarr, refresh_listings
 
 
 def _remove(path: Path) -> None:
@@ -48,6 +48,7 @@ class Output:
         self.holds_several = self.suffix in (ARCHIVE, ZARR)
         self.is_named_ome = Path(text.lower()).stem.endswith(".ome")
         self._inputs = [real_path(path_and_member(input)[0]) for input in inputs]
+        self._whole_inputs = [real_path(input) for input in inputs]  # without :NAME cut off
         self._overwrite = overwrite
         self._coordinates: dict[Path, Any] = {}  # by their group
         self._path = real_path(text)
@@ -68,6 +69,10 @@ class Output:
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         return blaming(f"--output {self.text}")
 
+    def _may_be_an_image(self) -> bool:
+        """An OME-Zarr image is a group. From a file or one array, programs expect a plain OUT.zarr to be arrays."""
+        return self.is_named_ome or self._is_member or any(map(is_group, self._whole_inputs))
+
     def fit(self, specs: Mapping[str, TensorSpec], description: Description) -> Description:
         """What it keeps of the results' description."""
         spec = next(iter(specs.values()))
@@ -78,7 +83,7 @@ class Output:
         description = description.as_plain_array()
         if self.suffix != ZARR:
             return description.keeping()
-        if description.convention in ("ome", "imagej") and ome_zarr.order_of(description):
+        if self._may_be_an_image() and description.convention in ("ome", "imagej") and ome_zarr.order_of(description):
             return ome_zarr.fit(description)._replace(convention="ome")
         description = description._replace(convention=None).without("channel_attributes")
         if len(specs) == 1 and not self._is_member:
@@ -112,7 +117,7 @@ class Output:
         if self.suffix == ZARR and is_zarr(self._path):
             paths = lost_from_zarr(self._path, needs_signature=self._is_member)
             lost = [str(path.relative_to(self._path.parent)) for path in paths]
-            if open_group(self._path) is not None:
+            if is_group(self._path):
                 instead = f"-o {self.text.rstrip('/')}/NAME"
         elif any(input.exists() and input.samefile(self._path) for input in self._inputs):
             lost = lost_from_archive(self._path)

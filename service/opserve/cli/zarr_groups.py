@@ -18,6 +18,10 @@ def open_group(path: Path) -> Any:
     return node if isinstance(node, zarr.Group) else None
 
 
+def is_group(path: Path) -> bool:
+    return is_zarr(path) and open_group(path) is not None
+
+
 def arrays_beside(path: Path) -> dict[str, Any]:
     """The others in its group."""
     if (group := open_group(path.parent)) is None:

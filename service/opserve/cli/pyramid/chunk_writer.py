@@ -19,6 +19,7 @@ from ..stored_arrays import Blamed
 
 # Blosc's, which every viewer opens. Shuffled bytes compress better and sooner, as the high ones are much alike.
 COMPRESSOR, COMPRESSION_LEVEL = "zstd", 1
+BLOCK_BYTES = 256 << 10  # in Blosc's own smaller blocks, a quarter of the time goes into building tables
 WAITING_CHUNKS_PER_THREAD = 2
 
 
@@ -28,7 +29,9 @@ def array_options(chunk: Sequence[int]) -> dict[str, Any]:
     return {
         "chunks": chunk,
         "serializer": codecs.BytesCodec(endian="little"),
-        "compressors": codecs.BloscCodec(cname=COMPRESSOR, clevel=COMPRESSION_LEVEL, shuffle="shuffle"),
+        "compressors": codecs.BloscCodec(
+            cname=COMPRESSOR, clevel=COMPRESSION_LEVEL, shuffle="shuffle", blocksize=BLOCK_BYTES
+        ),
     }
 
 
@@ -45,7 +48,7 @@ class ChunkWriter:
 
     def __init__(self, chunk: tuple[int, ...], blamed: Blamed) -> None:
         blosc = library("numcodecs", extra="zarr").Blosc
-        self._chunk, self._codec = chunk, blosc(COMPRESSOR, COMPRESSION_LEVEL, blosc.SHUFFLE)
+        self._chunk, self._codec = chunk, blosc(COMPRESSOR, COMPRESSION_LEVEL, blosc.SHUFFLE, BLOCK_BYTES)
         self._blamed = blamed
         self._threads = ThreadPoolExecutor(get_num_threads())
         self._waiting: collections.deque[tuple[Path, Future[bytes]]] = collections.deque()
