@@ -1,4 +1,5 @@
 import collections
+import itertools
 import shutil
 from pathlib import Path
 
@@ -99,10 +100,17 @@ def test_a_map_keeps_its_holes_and_gets_scales_that_grow(opserve):
     place = [(33550, "d", 3, (30, 30, 0)), (33922, "d", 6, (0, 0, 0, 500, 900, 0)), (42113, "s", 0, "-9999")]
     keys = (34735, "H", 8, (1, 1, 0, 1, 3072, 0, 1, 32633))
     tifffile.imwrite("map.tif", np.array([[1, -9999], [3, 5]], "float32"), extratags=[*place, keys])
-    assert "sign of the y coordinates" in opserve("pyramid --input map.tif -o out.zarr --levels 2").err
+    assert opserve("pyramid --input map.tif -o out.zarr --levels 2").status == 0
     found, pyramid = read_pyramid("out.zarr")
     scale, translation = pyramid["datasets"][1]["coordinateTransformations"]
     assert (found[1].tolist(), scale["scale"], translation["translation"]) == ([[3]], [60, 60], [-870, 530])
+    assert pyramid["coordinateTransformations"] == [{"type": "scale", "scale": [-1, 1]}]
+
+
+@pytest.mark.parametrize("cell_size", [-1.0, 0.0, float("inf"), float("nan")])
+def test_levels_end_whatever_size_a_file_gives_its_cells(cell_size):
+    found = itertools.islice(levels.all_levels((4, 4), [cell_size, 1.0]), 4)
+    assert [level.shape for level in found] == [(4, 4), (2, 2), (1, 1)]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from opserve_core.data_formats import data_format_of, likelier_format
 
 from .. import ome_zarr
-from ..description import SPELLINGS, Description, Spacing
+from ..description import SPELLINGS, Description
 from ..usage import note
 
 _USUAL_AXES = "TCZYX"
@@ -33,15 +33,6 @@ def _with_kinds(axes: str) -> str:
     return "".join(letters)
 
 
-def _with_rising_coordinates(description: Description) -> Description:
-    """A scale must grow from level to level, so coordinates that fall, as they do down a map, are negated."""
-    negated = {
-        at: Spacing(-size, -origin, unit) for at, (size, origin, unit) in description.spacings.items() if size < 0
-    }
-    losses = (f"sign of the {description.names[at]} coordinates" for at in negated)
-    return description._replace(spacings={**description.spacings, **negated}).dropping(*losses)
-
-
 def in_ome_order(
     description: Description, shape: tuple[int, ...], data_format: str | None
 ) -> tuple[list[int], Description]:
@@ -63,4 +54,4 @@ def in_ome_order(
         description = description.without("channel_names", "channel_attributes")
     own_names = description.axis_names or (None,) * len(axes)
     names = tuple(own or SPELLINGS.get(letter, ("c",))[0] for own, letter in zip(own_names, axes, strict=True))
-    return order, _with_rising_coordinates(description._replace(axis_names=names)).transposed(order)
+    return order, description._replace(axis_names=names).transposed(order)

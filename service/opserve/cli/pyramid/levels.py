@@ -66,6 +66,7 @@ def cuts_for(shape: Sequence[int], spatial_axes: Sequence[int], input_chunk: Seq
 def all_levels(shape: Sequence[int], cell_sizes: Sequence[float]) -> Iterator[Level]:
     """From the input down to a single cell. `cell_sizes` has one entry for each spatial axis."""
     rank = len(cell_sizes)
+    cell_sizes = [abs(size) if size and math.isfinite(size) else 1 for size in cell_sizes]
     level = Level(tuple(shape), (1,) * len(shape))
     yield level
     # An axis that is down to one cell cannot catch up, so it holds no other back.

@@ -21,8 +21,6 @@ MAX_TILE_STRIDE = 8
 FEW_TAPS = 9
 # From this many, jumping over padding saves more multiply-adds than the branches cost.
 MIN_TAPS_TO_SKIP = 25
-# From this many, the weights outgrow the registers, and two vectors of columns share each load of one.
-MIN_TAPS_TO_PAIR = 36
 # Output rows that a large filter sums at once: enough to hide the latency of two multiply-add units.
 TALL_ROWS = 8
 MOST_LANES = 256
@@ -58,21 +56,29 @@ def walking_order(axes: Sequence[Axis], across_channels: bool = False, breaks_ti
     return order
 
 
+def _tile_size(variant: WindowVariant, axes: Sequence[Axis]) -> int:
+    depth, height, width = map(_compiled_in, axes)
+    rows = max(height.kernel, height.carried_rows + 1) * depth.kernel
+    per_row = width.kernel * (height.kernel + 3) // 2 if variant.is_weighted else width.kernel + height.kernel
+    shuffles = 0 if variant.across_channels else width.kernel * (width.stride - 1) // 2
+    return rows * (per_row + shuffles) * variant.vectors
+
+
 def lane_count(variant: WindowVariant, axes: Sequence[Axis], channels: int) -> int:
     """One vector; more where a strip would do too little for its overhead, and fewer in a narrower tensor."""
     # A mask takes longer to make for more lanes, so a byte is given two.
     lane_bytes = max(2, variant.statistic.lane_bytes) if variant.statistic else sum_dtype(variant.dtype).itemsize
     lanes = machine().vector_bytes // lane_bytes
-    spare_registers, weighted = machine().registers > 16, variant.is_weighted
+    weighted = variant.is_weighted
     if variant.across_channels:
-        live_taps = taps_per_window(axes if weighted else axes[1:])
-        lanes *= 2 if spare_registers and live_taps <= FEW_TAPS else 1
-    elif not variant.for_weight_gradient:
-        many_weights = weighted and taps_per_window(axes[1:]) >= MIN_TAPS_TO_PAIR and axes[1].kernel < TALL_ROWS
-        if axes[1].out == 1:
-            lanes *= 4
-        elif spare_registers and many_weights:
-            lanes *= 2
+        # One vector's weights may all stay in registers.
+        pairs = not weighted or machine().registers <= 16 or taps_per_window(axes) <= FEW_TAPS
+    else:
+        pairs = weighted and axes[1].kernel < TALL_ROWS and not variant.for_weight_gradient  # to share each weight
+    if axes[1].out == 1 and not (variant.across_channels or variant.for_weight_gradient):
+        lanes *= 4
+    elif pairs and _tile_size(replace(variant, lanes=2 * lanes), axes) <= MAX_TILE_SIZE:
+        lanes *= 2
     needed = channels if variant.across_channels else axes[2].out
     return min(lanes, max(4, 1 << (needed - 1).bit_length()))
 
@@ -112,14 +118,10 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
         or not adjoining
         or max(axis.extent for axis in axes) > 256
         or (not untiled.across_channels and axes[2].stride > MAX_TILE_STRIDE)
+        or _tile_size(untiled, axes) > MAX_TILE_SIZE
     ):
         return None
     depth, height, width = map(_compiled_in, axes)
-    rows = max(height.kernel, height.carried_rows + 1) * depth.kernel
-    per_row = width.kernel * (height.kernel + 3) // 2 if untiled.is_weighted else width.kernel + height.kernel
-    shuffles = 0 if untiled.across_channels else width.kernel * (width.stride - 1) // 2
-    if rows * (per_row + shuffles) * untiled.vectors > MAX_TILE_SIZE:
-        return None
     # A single long row has few strips at its ends, and is faster with no masks in the others.
     # So has a picture, where copied padding would cost every strip more than masks do.
     strips = 0 if untiled.across_channels else axes[2].out // untiled.lanes
