@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from torch.testing._internal.common_modules import module_db
 
 import opserve_kernels
 from opserve_client.torch import _REPLACEMENTS, convert
+from tests.parity.pytorch_samples import module_db
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::UserWarning")]
 

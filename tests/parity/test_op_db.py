@@ -3,11 +3,9 @@
 import functools
 import random
 import sys
-import warnings
 
 import pytest
 import torch
-from hypothesis import settings
 from torch.testing import make_tensor
 
 import opserve_kernels
@@ -15,12 +13,7 @@ from opserve_client import InvalidArgumentError
 from opserve_client._providers import Provider
 from opserve_client._torch.operators import TORCH_OPERATORS
 from opserve_core.operators import OPERATORS
-
-our_profile = settings.get_current_profile_name()
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    from torch.testing._internal.common_methods_invocations import op_db
-settings.load_profile(our_profile)  # that import loads PyTorch's own
+from tests.parity.pytorch_samples import op_db
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
