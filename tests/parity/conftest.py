@@ -11,6 +11,7 @@ NEEDED = (
     "expecttest",
     "huggingface_hub",
     "onnx",
+    "onnxruntime",
     "safetensors",
     "skimage",
     "tensorstore",
