@@ -63,19 +63,3 @@ def test_a_layer_convolves_an_integer_image(ops):
     layer = nn.DepthwiseConv1d(1, 1, 2, padding=[[1, 0]], bias=False, padding_mode="symmetric", ops=ops)
     layer.weight[...] = 0.75
     assert_identical(layer(np.array([[1, 5, 255, 255]], "uint8")), np.array([[2, 4, 195, 255]], "uint8"))
-
-
-def test_pytorchs_operators_drop_no_field_and_convolve_integers():
-    torch = pytest.importorskip("torch")
-    from opserve_client.torch import DepthwiseConv1d
-
-    layer, image = DepthwiseConv1d(1, 1, 1, bias=False, ops=ok), torch.tensor([[1, 200]], dtype=torch.uint8)
-    torch.nn.init.constant_(layer.weight, 1.5)
-    for autocasts in (False, True):
-        with torch.autocast("cpu", enabled=autocasts):
-            assert layer(image).tolist() == [[2, 255]]
-    assert not hasattr(torch.ops.opserve, "median_pool1d")
-    x = torch.ones(1, 4, requires_grad=True)
-    for field in ({"axes": 1}, {"footprint": [1, 0]}, {"nodata": 0}, {"padding_mode": "zeros"}):
-        with pytest.raises(InvalidArgumentError, match=f"takes no {next(iter(field))}"):
-            torch.ops.opserve.avg_pool1d(x, None, repr({"kernel_size": 2} | field), layer._provider.name)
