@@ -22,7 +22,7 @@ from .files import ARCHIVE, ARRAY, ZARR, blaming, format_of, path_and_member, re
 from .interrupts import tidied_by, uninterrupted
 from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_archive, lost_from_zarr
 from .stored_arrays import NewRawArray, Transposed, ZarrArray, start_npy
-from .usage import Mistake
+from .usage import Mistake, note
 from .zarr_groups import groups_around, is_group, is_zarr, refresh_listings
 
 
@@ -90,6 +90,10 @@ class Output:
             return description.keeping("attributes", "nodata")
         description = coordinates.spelled_out(description, spec.shape).keeping("attributes", "nodata", "coordinates")
         return coordinates.apart_from_others(description, self._path) if len(specs) == 1 else description
+
+    def say_what_is_dropped(self, description: Description) -> None:
+        if description.dropped:
+            note(f"{self.text} does not keep the input's {'; '.join(description.dropped)}.")
 
     def address_of(self, result: str, result_count: int) -> str:
         """As a later command would name it."""

@@ -12,6 +12,7 @@ from opserve_core.operators.functions import as_tuple
 from opserve_core.problem import Problem
 from opserve_core.tables import table
 from opserve_core.targets import target_arguments
+from opserve_core.tensors import TensorSpec
 
 from . import images
 from .arrangement import Arrangement, Tensors
@@ -24,7 +25,7 @@ from .progress import progress_bars
 from .results import result_description
 from .stored_arrays import Transposed
 from .tensors import load_tensors
-from .usage import ApiKey, Mistake, Url, note, parameter
+from .usage import ApiKey, Mistake, Url, parameter
 from .values import names_a_file
 
 
@@ -50,13 +51,16 @@ def _compute_here(problem: Problem, sources: Tensors, targets: Tensors, flags: M
 
 
 def _describe_result(
-    output: Output, problem: Problem, arrangement: Arrangement, flags: Mapping[str, Any]
+    output: Output,
+    problem: Problem,
+    specs: Mapping[str, TensorSpec],
+    arrangement: Arrangement,
+    flags: Mapping[str, Any],
 ) -> Description:
     """Check that the file can hold the results, and say what it keeps of the input's description."""
     name, *others = problem.outputs
     if others and not output.holds_several:
         raise ValueError(f"{problem.name} gives {', '.join(problem.outputs)}; write a .npz or a .zarr")
-    specs = {name: arrangement.file_spec(name, spec) for name, spec in problem.outputs.items()}
     description, shape = result_description(problem, arrangement, flags), specs[name].shape
     if output.suffix in images.FORMATS:
         description = description._replace(axes=arrangement.picture_axes(problem.data_format, shape))
@@ -82,8 +86,8 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         if problem.output_bytes >= 2**63:
             raise MemoryError(f"the results would take {problem.output_bytes} bytes")
         with output.blamed():
-            description = _describe_result(output, problem, arrangement, flags)
-        in_files = {name: arrangement.file_spec(name, spec) for name, spec in problem.outputs.items()}
+            in_files = {name: arrangement.file_spec(name, spec) for name, spec in problem.outputs.items()}
+            description = _describe_result(output, problem, in_files, arrangement, flags)
         input = next(iter(sources.values()))
         targets = output.open_arrays(
             in_files, Image(input.in_file if isinstance(input, Transposed) else input, description)
@@ -92,8 +96,7 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         results = compute(problem, sources, arrangement.for_operator(targets), flags)
         del sources, input  # the output may replace an input, which Windows refuses while that is mapped
         output.finish({} if targets else arrangement.for_files(results), description)
-    if description.dropped:
-        note(f"{output.text} does not keep the input's {'; '.join(description.dropped)}.")
+    output.say_what_is_dropped(description)
     rows = [(output.address_of(name, len(in_files)), spec.dtype, list(spec.shape)) for name, spec in in_files.items()]
     typer.echo("\n".join(table(rows)))
 

@@ -19,7 +19,7 @@ def open_group(path: Path) -> Any:
 
 
 def is_group(path: Path) -> bool:
-    return is_zarr(path) and open_group(path) is not None
+    return open_group(path) is not None
 
 
 def arrays_beside(path: Path) -> dict[str, Any]:

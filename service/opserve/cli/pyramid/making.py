@@ -17,7 +17,7 @@ from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 from ..files import blaming
 from ..progress import progress_bars
 from ..tensors import load_tensors
-from ..usage import Mistake, note
+from ..usage import Mistake
 from ..values import parse_number
 from .axes import in_ome_order
 from .cascade import Cells, fill_levels
@@ -87,8 +87,7 @@ def make_pyramid(flags: Mapping[str, Any]) -> None:
         except (ArgumentError, DeviceLostError) as error:
             raise Mistake(str(error)) from None
         output.finish({}, input.description)
-    if input.description.dropped:
-        note(f"{output.text} does not keep the input's {'; '.join(input.description.dropped)}.")
+    output.say_what_is_dropped(input.description)
     name = output.text.rstrip("/")
     rows = [(f"{name}/{number}", input.spec.dtype, list(level.shape)) for number, level in enumerate(levels)]
     typer.echo("\n".join(table(rows)))
