@@ -177,14 +177,79 @@ def test_a_profile_and_gamma_are_kept_and_a_jpeg_opens(opserve, caplog):
         assert now.info["icc_profile"] == profile and not caplog.records
 
 
-@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
-def test_overviews_and_a_mask_are_passed_by_with_a_note(opserve):
-    with rasterio.open("in.tif", "w", "GTiff", 12, 8, 1, dtype="uint16") as file:
-        file.write(STACK[0, :1])
-        file.write_mask(STACK[0, 0] > 9999)
+def exif_of(tags):
+    exif = Image.Exif()
+    exif.update(tags)
+    return exif
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {"dpi": (300, 600)}) for name in ("in.png", "in.jpg", "in.tif")),
+        ("in.jpg", {"exif": exif_of({282: 300, 283: 600, 296: 2})}),
+    ],
+)
+def test_a_resolution_follows_the_stride(opserve, name, options):
+    Image.new("RGB", (8, 6)).save(name, **options)
+    for output in ("o.png", "o.tif"):
+        assert opserve(f"run avgpool2d --input {name} -k 3,2 -o {output}")[::2] == (0, "")
+        with Image.open(output) as now:
+            assert tuple(map(float, now.info["dpi"])) == pytest.approx((150, 200), abs=0.02)
+    assert "cell sizes" in opserve(f"run avgpool2d --input {name} -k 2 -o o.npy").err
+
+
+def test_a_note_names_what_a_picture_says_beside_its_cells(opserve):
+    picture, text = Image.new("L", (8, 6)), PngImagePlugin.PngInfo()
+    text.add_text("Author", "Ada")
+    Path("map.pgw").write_text("2\n0\n0\n-2\n5\n5\n")
+    for name, options, dropped in [
+        ("in.png", {"pnginfo": text, "exif": exif_of({315: "Ada"}), "dpi": (96, 96)}, "Exif; text"),
+        ("in.jpg", {"comment": "slide 7", "xmp": b"<x/>"}, "XMP; comment"),
+        ("in.tif", {"description": "slide 7", "artist": "Ada"}, "tags ImageDescription, Artist"),
+        ("in.tif", {"resolution_unit": 1, "x_resolution": 1, "y_resolution": 2}, "pixels' aspect ratio"),
+        ("map.png", {}, "side file map.pgw"),
+    ]:
+        picture.save(name, **options)
+        err = opserve(f"run maxpool2d --input {name} -k 2 -o o.tif").err
+        assert err == f"note: o.tif does not keep the input's {dropped}.\n"
+
+
+def test_one_of_several_series_is_picked_by_name_or_number(opserve):
+    with tifffile.TiffWriter("in.ome.tif") as tiff:
+        for name, size in (("well A", 1), ("well B", 3)):
+            said = {"axes": "ZCYX", "Name": name, "PhysicalSizeX": size, "MapAnnotation": {f"dose{size}": "1"}}
+            tiff.write(STACK // size, metadata=said)
+    line = "run avgpool2d -k 2 --input"
+    assert "add :NAME to pick one of well A [4, 2, 8, 12], well B" in opserve(f"{line} in.ome.tif -o o.tif").err
+    for name in ("'well B'", "1"):
+        assert opserve(f"{line} in.ome.tif:{name} -o o.tif")[::2] == (0, "")
+        assert_identical(tifffile.imread("o.tif"), ok.avg_pool2d(STACK // 3, 2))
+        said = tifffile.tiffcomment("o.tif")
+        assert 'PhysicalSizeX="6.0"' in said and "dose3" in said and "dose1" not in said
+    assert "lose its other series" in opserve(f"{line} in.ome.tif:1 -o in.ome.tif").err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shown", "flags", "nodata"),
+    [("float32", (0, 8), "", np.nan), ("uint16", (0, 8), "", 65535), ("uint8", (0, 255), "--nodata 7", 7)],
+)
+def test_cells_that_a_mask_hides_are_missing(opserve, where, dtype, shown, flags, nodata):
+    cells = np.tile(np.array([[shown[0], 99, 99, 99], [shown[1], 99, 99, 99]], dtype), (2, 64, 64))
+    with rasterio.open("in.tif", "w", "GTiff", 256, 128, 2, "EPSG:32633", Affine.scale(2, -2), dtype) as file:
+        file.write(cells)
+        file.write_mask(cells[0] != 99)
         file.build_overviews([2])
-    assert "overviews; mask" in opserve("run maxpool2d --input in.tif -k 2 -o o.npy").err
-    assert_identical(np.load("o.npy"), ok.max_pool2d(STACK[0, 0], 2))
+    line = f"run avgpool2d --input in.tif -k 2 -o o.tif {where}"
+    assert not flags or "give --nodata" in opserve(line).err
+    assert opserve(f"{line} {flags}").err == "note: o.tif does not keep the input's overviews.\n"
+    assert opserve(f"pyramid --input in.tif --levels 2 -o p.zarr {flags}").status == 0
+    with rasterio.open("o.tif") as now:
+        for result in (now.read(), zarr.open_array("p.zarr/1")[...]):
+            np.testing.assert_array_equal(result, np.tile([round(sum(shown) / 2), nodata], (2, 64, 64)))
+        np.testing.assert_equal(now.nodata, nodata)
+    assert "hidden cells count as data" in opserve(f"{line} --nodata none").err
+    assert tifffile.imread("o.tif")[0, 1].tolist() == [99, 99]
 
 
 @pytest.mark.parametrize("options", [{"byteorder": ">"}, {"compression": "zlib", "tile": (16, 16)}, {"append": True}])

@@ -52,6 +52,37 @@ def test_other_data_is_lost_only_with_overwrite(opserve, group, source, output, 
     assert (np.load(output)["output"] if "npz" in output else zarr.open_array(output)[...]).tolist() == HALF
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{HALVE} --input p.ome.zarr -o p.ome.zarr",
+        f"{HALVE} --input p.ome.zarr/labels/cells -o p.ome.zarr",
+        f"{HALVE} --input p.ome.zarr:labels/cells/1 -o p.ome.zarr/labels",
+        f"{HALVE} --input x.npy -o p.ome.zarr/1",
+        "pyramid --input p.ome.zarr:1 -o p.ome.zarr",
+        f"{HALVE} --input g.zarr -o g.zarr/half",
+        f"{HALVE} --input peaks.npz:output -o peaks.npz",
+    ],
+)
+def test_earlier_results_are_kept_if_they_are_an_input_or_lie_beside_one(opserve, line):
+    np.save("x", RAW)
+    np.savez("peaks", output=RAW, indices=RAW)
+    for output in ("p.ome.zarr", "p.ome.zarr/labels/cells"):
+        assert opserve(f"pyramid --input x.npy --levels 2 -o {output}").status == 0
+    assert opserve(f"{HALVE} --input x.npy -o g.zarr/half").status == 0
+    before = snapshot()
+    status, _, err = opserve(line)
+    assert (status, snapshot()) == (2, before) and "--overwrite" in err
+    assert opserve(f"{line} --overwrite").status == 0
+
+
+def test_a_groups_only_array_is_still_found_once_a_result_lies_beside_it(opserve):
+    zarr.create_array("a.zarr", name="raw", data=RAW)
+    for _ in range(2):
+        assert opserve(f"{HALVE} --input a.zarr -o a.zarr/half")[::2] == (0, "")
+    assert zarr.open_array("a.zarr/half")[...].tolist() == HALF
+
+
 def test_some_places_are_refused_even_with_overwrite(opserve, group):
     Path("notes.zarr").mkdir()
     Path("notes.zarr/thesis.txt").write_text("years of work")

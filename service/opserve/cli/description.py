@@ -102,6 +102,7 @@ class Description(NamedTuple):
     channel_attributes: tuple[Mapping[str, Any], ...] = ()  # such as OME-Zarr's color and window
     attributes: Mapping[str, Any] = {}
     nodata: int | float | None = None
+    mask: Any = None  # a TIFF's: an array with every axis but S, which is 0 where a pixel is hidden
     coordinates: Mapping[str, Coordinate] = {}
     projection: Projection | None = None
     profile: bytes = b""  # ICC

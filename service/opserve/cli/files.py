@@ -27,7 +27,7 @@ from .zarr_groups import is_zarr
 
 FILES_HELP = (
     "A FILE is a .npy, .zarr, .png, .jpg or .tif. Of a .npz or a Zarr group, it is the only array or "
-    "image, the one named like the flag, or FILE:NAME."
+    "image, the one named like the flag, or FILE:NAME, which also picks one of a TIFF's series."
 )
 ARCHIVE, ARRAY, ZARR = ".npz", ".npy", ".zarr"
 SUFFIXES = (ARCHIVE, ARRAY, ZARR, *images.FORMATS, *images.ONLY_READ)
@@ -55,7 +55,7 @@ def format_of(text: str) -> str | None:
 
 
 def path_and_member(text: str) -> tuple[str, str | None]:
-    picked = re.fullmatch(r"(.*\.(?:npz|zarr))/?:(.*)", text, re.DOTALL | re.IGNORECASE)
+    picked = re.fullmatch(r"(.*\.(?:npz|zarr|tiff?))/?:(.*)", text, re.DOTALL | re.IGNORECASE)
     return (picked[1], picked[2]) if picked else (text, None)
 
 
@@ -81,6 +81,12 @@ def _open_zarr(path: Path, member: str | None, field: str) -> Any:
     return arrays[_member_name(names, member, field)]
 
 
+def array_path(text: str, field: str) -> Path:
+    """The folder of the Zarr array that a flag names."""
+    name, member = path_and_member(text)
+    return real_path(name) / str(_open_zarr(real_path(name), member, field).path)
+
+
 def _read(text: str, field: str, keeps_indices: bool) -> Image:
     name, member = path_and_member(text)
     path = Path(os.path.expanduser(name))
@@ -91,7 +97,7 @@ def _read(text: str, field: str, keeps_indices: bool) -> Image:
     with path.open("rb") as opened:
         file = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
         if suffix_of(name) in (*images.FORMATS, *images.ONLY_READ):
-            return images.read(suffix_of(name), file, path if file is opened else None, keeps_indices, blamed)
+            return images.read(suffix_of(name), file, path if file is opened else None, member, keeps_indices, blamed)
         # NumPy takes any other file for a pickle, and advises loading it as one.
         if not (start := file.peek(6)).startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
             others = "as a .zarr, .png, .jpg or .tif (pickles are refused)"

@@ -4,6 +4,7 @@
 `write` takes an `Image` whose description came from `fit`.
 """
 
+import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,14 +19,23 @@ FORMATS: dict[str, Any] = {".png": png, ".tif": tiff, ".tiff": tiff}
 ONLY_READ = (".jpg", ".jpeg")
 
 
-def read(suffix: str, file: BinaryIO, path: Path | None, keeps_indices: bool, blamed: Blamed) -> Image:
+def _files_beside(path: Path, suffix: str) -> list[str]:
+    """In which GDAL finds a place on the map, a missing value or a mask. They are not read."""
+    names = [f"{path.stem}{suffix[:2]}{suffix[-1]}w", f"{path.stem}.wld", f"{path.name}.aux.xml", f"{path.name}.msk"]
+    return [f"side file {name}" for name in names if os.path.exists(path.with_name(name))]
+
+
+def read(
+    suffix: str, file: BinaryIO, path: Path | None, member: str | None, keeps_indices: bool, blamed: Blamed
+) -> Image:
     """A pipe has no `path`."""
     if suffix in ONLY_READ:
         array, description = jpeg.read(file)
     elif suffix == ".png":
         array, description = png.read(file, keeps_indices)
     else:
-        array, description = tiff.read(path or file, blamed)
+        array, description = tiff.read(path or file, member, blamed)
+    description = description.dropping(*_files_beside(path, suffix) if path else ())
     return Image(array, description._replace(keeps_indices=keeps_indices))
 
 

@@ -4,17 +4,21 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .description import ORIENTATION_TAG, ORIENTATIONS, Colours, Description, Image
+from . import exif, resolutions
+from .description import Colours, Description, Image
 from .extras import library
+
+_JFIF_UNITS = {1: "inch", 2: "centimeter"}
+_NOT_CARRIED = {"comment": "comment", "xmp": "XMP", "photoshop": "IPTC", "mp": "later frames"}
 
 
 def read(file: BinaryIO) -> Image:
     with library("PIL.JpegImagePlugin", extra="images").JpegImageFile(file) as picture:
-        pixels, orientation = np.asarray(picture), picture.getexif().get(ORIENTATION_TAG)
-        description = Description(
-            "YXS"[: pixels.ndim],
-            colours=Colours("separated", 4) if picture.mode == "CMYK" else Colours.usual(len(picture.getbands())),
-            orientation=orientation if orientation in ORIENTATIONS else 1,
-            profile=picture.info.get("icc_profile") or b"",
-        )
-        return Image(pixels, description.dropping("Exif" if set(picture.getexif()) - {ORIENTATION_TAG} else None))
+        pixels, said = np.asarray(picture), picture.info
+        colours = Colours("separated", 4) if picture.mode == "CMYK" else Colours.usual(len(picture.getbands()))
+    description = Description("YXS"[: pixels.ndim], colours=colours, profile=said.get("icc_profile") or b"")
+    description = exif.described(said.get("exif", b""), description)
+    description = resolutions.described(
+        said.get("jfif_density", (0, 0)), _JFIF_UNITS.get(said.get("jfif_unit")), description
+    )
+    return Image(pixels, description.dropping(*map(_NOT_CARRIED.get, said)))

@@ -34,15 +34,27 @@ def _channel_attributes(channel: dict[str, str]) -> dict[str, str]:
     return colour | {field: channel[field] for field in _CHANNEL_FIELDS if field in channel}
 
 
-def described(xml: str, description: Description) -> Description:
-    root = ElementTree.fromstring(xml)
-    if (image := root.find("{*}Image")) is None or (pixels := image.find("{*}Pixels")) is None:
+def _annotations(root: ElementTree.Element, image: ElementTree.Element) -> dict[str, str | None]:
+    """Without those that belong to the file's other images alone."""
+    own = {link.get("ID") for link in image.iterfind(".//{*}AnnotationRef")}
+    all_used = {link.get("ID") for link in root.iterfind("{*}Image//{*}AnnotationRef")}
+    maps = (found for found in root.iterfind(".//{*}MapAnnotation") if found.get("ID") not in all_used - own)
+    return {entry.attrib["K"]: entry.text for found in maps for entry in found.iterfind(".//{*}M[@K]")}
+
+
+def described(series: Any, description: Description) -> Description:
+    root = ElementTree.fromstring(series.parent.ome_metadata)
+    if not (images := root.findall("{*}Image[{*}Pixels]")):
         return description.dropping("OME metadata, which lies in another file")
+    if len(images) != len(series.parent.series):  # tifffile passes by those whose pages are elsewhere
+        images = [image for image in images if image.get("Name") == series.name] or images
+    image = images[series.parent.series.index(series) if len(images) == len(series.parent.series) else 0]
+    (pixels,) = image.findall("{*}Pixels")
     channels = [channel.attrib for channel in pixels.iterfind("{*}Channel")]
     if "C" not in (description.axes or "") and description.colours:  # all samples are one channel
         channels = channels[:1] * description.colours.samples
     attributes = {field: image.get(field) or image.findtext("{*}" + field) for field in _IMAGE_FIELDS}
-    attributes |= {entry.attrib["K"]: entry.text for entry in root.iterfind(".//{*}MapAnnotation//{*}M[@K]")}
+    attributes |= _annotations(root, image)
     described = description._replace(
         spacings={
             at: _spacing(letter, pixels)

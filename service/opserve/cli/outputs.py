@@ -5,7 +5,7 @@ import functools
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ from opserve_core.tensors import TensorSpec
 from . import coordinates, images, ome_zarr, tiff, zarr_arrays
 from .description import Description, Image
 from .extras import library
-from .files import ARCHIVE, ARRAY, ZARR, blaming, format_of, path_and_member, real_path, suffix_of
+from .files import ARCHIVE, ARRAY, ZARR, array_path, blaming, format_of, path_and_member, real_path, suffix_of
 from .interrupts import tidied_by, uninterrupted
-from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_archive, lost_from_zarr
+from .overwriting import SIGNATURE, ZARR_METADATA, lost_from_file, lost_from_zarr
 from .stored_arrays import NewRawArray, Transposed, ZarrArray, start_npy
 from .usage import Mistake, note
 from .zarr_groups import groups_around, is_group, is_zarr, refresh_listings
@@ -40,16 +40,15 @@ def _flush(path: Path) -> None:
 
 
 class Output:
-    def __init__(self, text: str, inputs: Collection[str], overwrite: bool) -> None:
+    def __init__(self, text: str, inputs: Mapping[str, str], overwrite: bool) -> None:
+        """`inputs` has the text of each field that names a file."""
         if (suffix := format_of(text)) is None or suffix in images.ONLY_READ:
             rule = "end the name with .npz, .zarr or .zarr/NAME for all results, or with .npy, .png or .tif for one"
             raise Mistake(f"--output {text}: {rule}")
         self.text, self.suffix = text, suffix
         self.holds_several = self.suffix in (ARCHIVE, ZARR)
         self.is_named_ome = Path(text.lower()).stem.endswith(".ome")
-        self._inputs = [real_path(path_and_member(input)[0]) for input in inputs]
-        self._whole_inputs = [real_path(input) for input in inputs]  # without :NAME cut off
-        self._overwrite = overwrite
+        self._inputs, self._overwrite = inputs, overwrite
         self._coordinates: dict[Path, Any] = {}  # by their group
         self._path = real_path(text)
         with self.blamed():  # NAME in GROUP.zarr/NAME, or a link to that
@@ -71,7 +70,7 @@ class Output:
 
     def _may_be_an_image(self) -> bool:
         """An OME-Zarr image is a group. From a file or one array, programs expect a plain OUT.zarr to be arrays."""
-        return self.is_named_ome or self._is_member or any(map(is_group, self._whole_inputs))
+        return self.is_named_ome or self._is_member or any(is_group(real_path(text)) for text in self._inputs.values())
 
     def fit(self, specs: Mapping[str, TensorSpec], description: Description) -> Description:
         """What it keeps of the results' description."""
@@ -114,17 +113,35 @@ class Output:
         if self._is_member and not starts_a_group and not groups_around(self._root):
             raise OSError(f"{self._root.parent} is not a Zarr group")
 
+    def _holds_an_input(self) -> bool:
+        for field, text in self._inputs.items():
+            if is_zarr(real_path(path_and_member(text)[0])):
+                with contextlib.suppress(ValueError):  # reading the input will say what is wrong with it
+                    if array_path(text, field).is_relative_to(self._path):
+                        return True
+        return False
+
+    def _members_read(self) -> dict[str, str | None]:
+        """The NAME of each field whose FILE is the output."""
+        files = {field: path_and_member(text) for field, text in self._inputs.items()}
+        return {
+            field: member
+            for field, (name, member) in files.items()
+            if real_path(name).exists() and real_path(name).samefile(self._path)
+        }
+
     def _check_nothing_is_lost(self) -> None:
         if self._overwrite or not self._path.exists():
             return
         lost, instead = [], "another name"
         if self.suffix == ZARR and is_zarr(self._path):
-            paths = lost_from_zarr(self._path, needs_signature=self._is_member)
+            is_needed = self._holds_an_input() or ome_zarr.described(self._path, {}) is not None  # an image's level
+            paths = lost_from_zarr(self._path, is_member=self._is_member, may_lose_signed=not is_needed)
             lost = [str(path.relative_to(self._path.parent)) for path in paths]
             if is_group(self._path):
                 instead = f"-o {self.text.rstrip('/')}/NAME"
-        elif any(input.exists() and input.samefile(self._path) for input in self._inputs):
-            lost = lost_from_archive(self._path)
+        elif members := self._members_read():
+            lost = lost_from_file(self._path, members)
         if lost:
             names = ", ".join(lost[:10]) + (f" and {len(lost) - 10} more" if len(lost) > 10 else "")
             raise OSError(f"replacing it would lose {names}; give {instead}, or --overwrite")

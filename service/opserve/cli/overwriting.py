@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +26,18 @@ def _are_results(names: Collection[str]) -> bool:
     return len(names) > 1 and any(set(names) <= set(operator.results) for operator in OPERATORS.values())
 
 
-def lost_from_archive(path: Path) -> list[str]:
+def lost_from_file(path: Path, members_read: Mapping[str, str | None]) -> list[str]:
+    """Of a file that is an input too. `members_read` has each field's NAME, if it was given one."""
     if not zipfile.is_zipfile(path):
-        return []
+        return ["its other series"] if any(members_read.values()) else []
     with zipfile.ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
-    return [] if len(names) == 1 or _are_results(names) else names
+    are_all_read = set(names) == {member or field for field, member in members_read.items()}
+    return [] if len(names) == 1 or (are_all_read and _are_results(names)) else names
 
 
-def lost_from_zarr(path: Path, *, needs_signature: bool) -> Iterator[Path]:
+def lost_from_zarr(path: Path, *, is_member: bool, may_lose_signed: bool) -> Iterator[Path]:
+    """A lone array is what the user named, and so are the arrays in a group of nothing but one run's results."""
     if not is_zarr(path):
         yield path
         return
@@ -42,13 +45,13 @@ def lost_from_zarr(path: Path, *, needs_signature: bool) -> Iterator[Path]:
     node = zarr.open(path, mode="r")
     entries = sorted(entry for entry in path.iterdir() if entry.name not in ZARR_METADATA)
     if isinstance(node, zarr.Array):
-        if needs_signature and not is_signed(node):
+        if is_member and not (may_lose_signed and is_signed(node)):
             yield path
         else:
             yield from (entry for entry in entries if not _CHUNK_NAME.fullmatch(entry.name))
         return
     are_results = _are_results([entry.name for entry in entries])
     for entry in entries:
-        yield from lost_from_zarr(entry, needs_signature=not are_results)
+        yield from lost_from_zarr(entry, is_member=not are_results, may_lose_signed=may_lose_signed)
     if set(node.attrs) - {OWN_ATTRIBUTES, *node.attrs.get(OWN_ATTRIBUTES, ())}:
         yield path / "attributes"

@@ -11,14 +11,20 @@ from numpy.typing import NDArray
 from opserve_core.data_formats import MOST_COLOURS
 from opserve_core.tensors import TensorSpec
 
-from .description import ORIENTATION_TAG, ORIENTATIONS, Colours, Description, Image
+from . import exif, resolutions
+from .description import Colours, Description, Image
 from .extras import library
 from .palettes import painted
 
 _SIGNATURE_BYTES, _HEADER_END = 8, 33
 _COLOUR_TYPE_AT, _INDEXED = 9, 3  # in the header
-_NOT_CARRIED = {b"acTL": "later frames"}
-_GAMMA = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
+_NOT_CARRIED = {
+    b"acTL": "later frames",
+    **dict.fromkeys((b"tEXt", b"zTXt", b"iTXt"), "text"),
+    **dict.fromkeys((b"oFFs", b"sCAL", b"pCAL"), "calibration"),
+}
+_RESOLUTION = struct.Struct(">II?")
+_GAMMA = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"cLLI")
 
 
 def _imagecodecs() -> Any:
@@ -39,20 +45,6 @@ def _chunks(png: bytes) -> dict[bytes, memoryview]:
 
 def _chunk(kind: bytes, content: bytes) -> bytes:
     return len(content).to_bytes(4) + kind + content + zlib.crc32(kind + content).to_bytes(4)
-
-
-def _orientation_in(exif: memoryview) -> int:
-    """Exif opens with its byte order, and the place of a list of tags."""
-    order = "<" if bytes(exif[:2]) == b"II" else ">"
-    (start,) = struct.unpack_from(order + "I", exif, 4)
-    (count,) = struct.unpack_from(order + "H", exif, start)
-    tags = dict(struct.unpack_from(order + "H6xH", exif, start + 2 + 12 * at) for at in range(count))
-    return next((value for value in ORIENTATIONS if value == tags.get(ORIENTATION_TAG)), 1)
-
-
-def _exif_with(orientation: int) -> bytes:
-    """A header, and a list of one tag, whose value is one 16-bit integer."""
-    return b"II" + struct.pack("<HI", 42, 8) + struct.pack("<HHHIII", 1, ORIENTATION_TAG, 3, 1, orientation, 0)
 
 
 def _indices_in(png: bytes, chunks: dict[bytes, memoryview]) -> Image:
@@ -90,16 +82,20 @@ def read(file: BinaryIO, keeps_indices: bool) -> Image:
     except zlib.error:
         description = description.dropping("damaged colour profile")
     if b"eXIf" in chunks:
-        try:
-            description = description._replace(orientation=_orientation_in(chunks[b"eXIf"]))
-        except struct.error:  # viewers show the picture all the same
-            description = description.dropping("damaged Exif")
+        description = exif.described(bytes(chunks[b"eXIf"]), description)
+    if len(chunks.get(b"pHYs", b"")) == _RESOLUTION.size:
+        across, down, is_per_metre = _RESOLUTION.unpack(chunks[b"pHYs"])
+        description = resolutions.described(
+            (across / 100, down / 100), "centimeter" if is_per_metre else None, description
+        )
     return Image(pixels, description.dropping(*map(_NOT_CARRIED.get, chunks)))
 
 
 def fit(spec: TensorSpec, description: Description) -> Description:
     _imagecodecs()
-    description = description.keeping("profile", "gamma")
+    description = resolutions.fit(description.keeping("spacings", "profile", "gamma"))
+    if not all(1 <= dots < 2**31 for dots in resolutions.dots_per("meter", description)):
+        description = description.without("spacings")
     if spec.dtype not in ("bool", "uint8", "uint16"):
         raise ValueError(f"a PNG holds uint8, uint16 or bool, and the result is {spec.dtype}; write a .tif or a .npy")
     axes = zip(description.axes or "", spec.shape, strict=True)
@@ -135,5 +131,7 @@ def write(file: BinaryIO, image: Image) -> None:
     if description.profile:
         chunks[b"iCCP"] = b"ICC profile\0\0" + zlib.compress(description.profile)
     if description.orientation != 1:
-        chunks[b"eXIf"] = _exif_with(description.orientation)
+        chunks[b"eXIf"] = exif.content_for(description.orientation)
+    if dots := resolutions.dots_per("meter", image.description):
+        chunks[b"pHYs"] = _RESOLUTION.pack(*map(round, dots), True)
     file.writelines([png[:_HEADER_END], *(_chunk(*chunk) for chunk in chunks.items()), png[_HEADER_END:]])

@@ -74,8 +74,9 @@ def _describe_result(
 
 
 def _run(operator: Operator, flags: dict[str, Any]) -> None:
-    inputs = [flags[name] for name in operator.tensors if flags[name]]
-    inputs += filter(names_a_file, [flags.get("footprint") or ""])
+    inputs = {name: flags[name] for name in operator.tensors if flags[name]}
+    if names_a_file(flags.get("footprint") or ""):
+        inputs["footprint"] = flags["footprint"]
     output = Output(flags["output"], inputs, flags["overwrite"])
     with output.drafting():
         sources, arrangement = load_tensors(operator, operator.tensors, flags)

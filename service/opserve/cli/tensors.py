@@ -12,9 +12,10 @@ from opserve_core.problem import is_parameter
 from .arrangement import Arrangement, Tensors, arrange
 from .description import Image
 from .files import blaming, load
+from .masks import UNUSED_MASK, with_hidden_cells_missing
 from .palettes import has_labels, painted
 from .usage import Mistake, note
-from .values import parse_value
+from .values import parse_number, parse_value
 
 
 def say_if_misread(field: str, shape: tuple[int, ...], rank: int) -> None:
@@ -36,6 +37,17 @@ def _ready_for_sums(image: Image, culprit: str) -> Image:
         return image
     note(f"{culprit} is read as RGB, as a mean of its palette's indices would be meaningless.")
     return painted(image)
+
+
+def _unmasked(image: Image, operator: Operator, flags: Mapping[str, Any], field: str) -> Image:
+    if image.description.mask is None:
+        return image
+    asked = None if flags.get("nodata") is None else parse_number(flags["nodata"])
+    is_turned_off = flags.get("nodata") is not None and asked is None
+    if field != "input" or "nodata" not in operator.definition.fields() or is_turned_off:
+        return Image(image.array, image.description.dropping(UNUSED_MASK))
+    with blaming(f"{flag(field)} {flags[field]}"):
+        return with_hidden_cells_missing(image, asked)
 
 
 def _counted_from_the_start(axes: Any, count: int) -> Any:
@@ -71,6 +83,7 @@ def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, 
             data_format = data_format and data_format.upper().replace("C", "N") + "C"
             axes = _counted_from_the_start(axes, labels.array.ndim)
         images = {field: _ready_for_sums(image, f"{flag(field)} {flags[field]}") for field, image in images.items()}
+    images = {field: _unmasked(image, operator, flags, field) for field, image in images.items()}
     named = (field for field, image in images.items() if image.description.axes and not is_parameter(field))
     field = next(named, next(iter(images)))
     array, description = images[field]

@@ -11,9 +11,11 @@ from opserve_core.tensors import TensorSpec
 from . import geotiff, imagej, ome_tiff, plain_tiff
 from .description import ORIENTATION_TAG, ORIENTATIONS, Colours, Description, Image
 from .extras import library
+from .masks import UNUSED_MASK
 from .palettes import WHITE, painted
 from .stored_arrays import Blamed
-from .tiff_pages import cells_of, opened_series
+from .tiff_pages import cells_of, mask_of, opened_series
+from .tiff_tags import unread_tags
 
 _STRIP_BYTES = 1 << 20  # some readers take a strip whole
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
@@ -51,7 +53,7 @@ def _by_convention(series: Any, description: Description) -> Description:
     page, tiff = series.keyframe, series.parent
     try:
         if tiff.is_ome:
-            return ome_tiff.described(tiff.ome_metadata, description)
+            return ome_tiff.described(series, description)
         if any(code in page.tags for code in geotiff.TAGS):
             return geotiff.described(page, description)
         if tiff.is_imagej:
@@ -61,16 +63,20 @@ def _by_convention(series: Any, description: Description) -> Description:
         return description.dropping("damaged metadata, with any cell sizes or missing value")
 
 
-def read(source: Path | BinaryIO, blamed: Blamed) -> Image:
-    with opened_series(source) as series:
+def read(source: Path | BinaryIO, name: str | None, blamed: Blamed) -> Image:
+    with opened_series(source, name) as series:
         pixels, page = cells_of(series, source, blamed), series.keyframe
         colours, orientation = _colours_of(page), page.tags.valueof(ORIENTATION_TAG)
         description = Description(series.axes, None, colours, int(orientation) if orientation in ORIENTATIONS else 1)
+        if (mask := mask_of(series)) is not None:
+            description = description._replace(mask=cells_of(mask, source, blamed))
         others = [other.keyframe for other in series.parent.series]
-        description = _by_convention(series, description._replace(profile=page.iccprofile or b"")).dropping(
+        description = _by_convention(series, description._replace(profile=page.iccprofile or b""))
+        description = description.dropping(
             "lookup table" if "ColorMap" in page.tags and colours.palette is None else None,
             "overviews" if series.is_pyramidal or any(other.is_reduced for other in others) else None,
-            "mask, whose hidden cells count as data" if any(other.is_mask for other in others) else None,
+            UNUSED_MASK if mask is None and any(other.is_mask for other in others) else None,
+            *unread_tags(series, description),
         )
     if colours.photometric in _NEED_OTHER_TAGS:
         description = description.without_colours()

@@ -36,20 +36,40 @@ def _images_in(tiff: Any) -> list[Any]:
     return whole or list(tiff.series)
 
 
+def _picked(images: list[Any], asked: str | None) -> Any:
+    """By its name, or its number from 0."""
+    if not images:
+        raise ValueError("it holds no image")
+    if not asked and len(images) == 1:
+        return images[0]
+    choices = {str(number): series for number, series in enumerate(images)}
+    if len(named := {series.name: series for series in images if series.name}) < len(images):
+        named = {}
+    if asked not in choices | named:
+        listed = ", ".join(f"{name} {list(series.shape)}" for name, series in list((named or choices).items())[:20])
+        raise ValueError(f"it holds {len(images)} series of images; add :NAME to pick one of {listed}")
+    return (choices | named)[asked]
+
+
 @contextlib.contextmanager
-def opened_series(source: Path | BinaryIO) -> Iterator[Any]:
+def opened_series(source: Path | BinaryIO, name: str | None) -> Iterator[Any]:
     tifffile = library("tifffile", extra="images")
     with contextlib.ExitStack() as files:
         with _refusing_damage():
             tiff = files.enter_context(tifffile.TiffFile(source))
             images = _images_in(tiff)
-            if len(images) > 1 and tiff.is_shaped and all(len(series) == 1 for series in images):
+            if not name and len(images) > 1 and tiff.is_shaped and all(len(series) == 1 for series in images):
                 # Pages that were appended each claim to be a whole image. Without those claims, like pages are a stack.
-                images = _images_in(files.enter_context(tifffile.TiffFile(source, offset=0, is_shaped=False)))
-        if len(images) != 1:
-            raise ValueError(f"it holds {len(images)} series of images; save the one that you want alone")
+                stacks = _images_in(files.enter_context(tifffile.TiffFile(source, offset=0, is_shaped=False)))
+                images = stacks if len(stacks) == 1 else images
         with _refusing_damage():
-            yield images[0]
+            yield _picked(images, name)
+
+
+def mask_of(series: Any) -> Any:
+    """The series that says which of its pixels are shown, if there is one."""
+    pixels = [length for letter, length in zip(series.axes, series.shape, strict=True) if letter != "S"]
+    return next((mask for mask in series.parent.series if mask.keyframe.is_mask and list(mask.shape) == pixels), None)
 
 
 def cells_of(series: Any, source: Path | BinaryIO, blamed: Blamed) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import coordinates, ome_zarr
 from .description import SPELLINGS, Description
-from .overwriting import SIGNATURE
+from .overwriting import SIGNATURE, is_signed
 from .zarr_groups import is_zarr
 
 _LETTERS = {name + plural: letter for letter, names in SPELLINGS.items() for name in names for plural in ("", "s")}
@@ -18,11 +18,13 @@ _NOT_ATTRIBUTES = (coordinates.XARRAY_NAMES, _FILL, "coordinates", "actual_range
 
 
 def main_arrays(group: Any, arrays: dict[str, Any]) -> Collection[str]:
-    """The names of a group's arrays, without coordinates or an image's lesser levels."""
+    """The names of a group's arrays, without coordinates, an image's lesser levels, or results beside their input."""
     if (first_level := ome_zarr.first_level(group)) in arrays:
         return [first_level]
     labels = {name for array in arrays.values() for name in coordinates.names_of_coordinates(array)}
-    return [name for name in arrays if name not in labels] or arrays
+    names = [name for name in arrays if name not in labels] or list(arrays)
+    originals = [name for name in names if not is_signed(arrays[name])]
+    return originals if len(originals) == 1 else names
 
 
 def _letter(name: str | None) -> str:

@@ -25,7 +25,7 @@ class PyramidOutput(Output):
     def __init__(self, text: str, input: str, overwrite: bool) -> None:
         if format_of(text) != ZARR:
             raise Mistake(f"--output {text}: a pyramid is OME-Zarr, so end the name with .ome.zarr")
-        super().__init__(text, [input], overwrite)
+        super().__init__(text, {"input": input}, overwrite)
 
     def create_levels(
         self, levels: Sequence[Level], dtype: Dtype, chunk: Sequence[int], description: Description
