@@ -30,6 +30,7 @@ def halved(array, axes):
         ("ZCYX", (6, 2, 8, 10), "ZYX"),
         ("TRYX", (6, 2, 8, 10), "YX"),
         ("TZCYX", (2, 6, 2, 8, 10), "ZYX"),
+        ("TZCYX", (2, 6, 2, 8, 10), "YX"),
     ],
 )
 def test_a_tiff_keeps_its_axes(opserve, axes, shape, pooled):

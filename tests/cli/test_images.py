@@ -196,7 +196,7 @@ def test_an_array_that_looks_like_a_photograph_gets_a_note(opserve):
         ("maxpool2d --input cmyk.tif -k 2 -o o.png", "cannot hold CMYK colours; write a .tif"),
         ("maxpool2d --input bands.tif -k 2 -o o.png", "for transparency; write a .tif"),
         ("avgpool2d --input lab.tif -k 2 -o o.tif", "save it as RGB"),
-        ("maxpool2d --input broken.png -k 2 -o o.png", "--input broken.png: "),
+        ("maxpool2d --input broken.png -k 2 -o o.png", "--input broken.png: it is cut short"),
         (
             "depthwise_conv2d_backward --grad-output floats.npy --input floats.npy --weight w.npy -o o.npy",
             "write a .npz",

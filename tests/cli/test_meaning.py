@@ -93,6 +93,7 @@ def test_an_imagej_stack_keeps_its_calibration(opserve):
     assert [now[key] for key in ("unit", "spacing", "xorigin", "Labels")] == ["um", 4, -0.25, NAMES * 2]
     assert now["Ranges"] == said["Ranges"] and np.array_equal(now["LUTs"], said["LUTs"])
     assert opserve("run avgpool3d --input in.tif -k 2 -o out.ome.zarr")[::2] == (0, "")
+    assert "[2, 4, 4, 6]" in opserve("run avgpool2d --input in.tif -k 2 -o planes.ome.zarr").out  # as it is stored
     assert ome_zarr_says("out.ome.zarr")[1:] == ([1, 4, 1, 0.5], [0, 1, 0.25, 0.125], NAMES)
 
 
@@ -125,6 +126,22 @@ def test_a_maps_pyramid_is_valid_and_keeps_its_direction(opserve):
     half = zarr.open_group("half.zarr")
     assert half.attrs["ome"]["multiscales"][0]["coordinateTransformations"] == [{"type": "scale", "scale": [1, -1, 1]}]
     assert half["0"][0].tolist() == [[3, -9999]]
+
+
+def test_gdal_unpacks_the_values_that_xarray_packed(opserve):
+    packing = {"dtype": "int16", "scale_factor": 0.5, "add_offset": 3.0, "_FillValue": -1}
+    rain = xr.Dataset({"rain": (("y", "x"), [[4.0, 6], [np.nan, 8]])}, {"y": [9.0, 7], "x": [1.0, 3]})
+    rain.to_zarr("in.zarr", encoding={"rain": packing})
+    assert opserve("run avgpool2d --input in.zarr -k 2 -o o.tif").status == 0
+    with rasterio.open("o.tif") as now:
+        assert (now.read(1) * now.scales + now.offsets).tolist() == [[6]]
+
+
+def test_a_picture_is_known_by_its_content(opserve):
+    tifffile.imwrite("in.ome.btf", STACK, bigtiff=True, byteorder=">", metadata={"axes": "ZCYX"})
+    Image.new("L", (8, 6)).save("download.png", "JPEG")
+    assert "[4, 2, 4, 6]" in opserve("run maxpool2d --input in.ome.btf -k 2 -o o.tif").out
+    assert "[3, 4]" in opserve("run maxpool2d --input download.png -k 2 -o o.png").out
 
 
 def test_damaged_metadata_gets_a_note(opserve):

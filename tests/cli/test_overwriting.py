@@ -76,6 +76,13 @@ def test_earlier_results_are_kept_if_they_are_an_input_or_lie_beside_one(opserve
     assert opserve(f"{line} --overwrite").status == 0
 
 
+def test_a_damaged_input_is_blamed_and_not_the_output_that_is_checked_first(opserve):
+    for name in ("in.zarr", "out.zarr"):
+        zarr.create_array(name, data=RAW)
+    Path("in.zarr/zarr.json").write_text('{"zarr_format": 3, "node_type": "array"}')
+    assert "--input in.zarr: it is damaged" in opserve(f"{HALVE} --input in.zarr -o out.zarr").err
+
+
 def test_a_groups_only_array_is_still_found_once_a_result_lies_beside_it(opserve):
     zarr.create_array("a.zarr", name="raw", data=RAW)
     for _ in range(2):

@@ -80,17 +80,19 @@ def _spatial_axes(axes: str, rank: int) -> list[int]:
     return [at for at in reversed(found) if at is not None]
 
 
-def arrange(description: Description, shape: tuple[int, ...], rank: int) -> Arrangement:
+def arrange(description: Description, shape: tuple[int, ...], rank: int, takes_axes: bool) -> Arrangement:
     """For a file that names its axes. What windows do not slide along is a batch, or channels."""
     axes, names = description.axes or "", description.axis_names
     candidates = _spatial_axes(axes, rank)
     spatial = sorted(candidates[-rank:]) if names else candidates[-rank:]  # an array's own order, or a picture's ZYX
     others = sorted(set(range(len(axes))) - set(spatial), key=lambda at: (axes[at] in "SC", at))
+    if takes_axes and len(others) > 2 and len(spatial) == rank and spatial == sorted(spatial):
+        return Arrangement(None, description, axes=spatial)  # a data format has letters for only two others
     if len(spatial) < rank or len(others) > 2:
         fits = candidates and len(axes) - len(candidates) <= 2
         advice = f"use a {len(candidates)}d operator" if fits else "save fewer of them"
         overruling = ", or say what they are with --data-format" if rank <= len(axes) <= rank + 2 else ""
-        overruling = ", or choose among them with --axes" if len(axes) > rank + 2 else overruling
+        overruling = ", or choose among them with --axes" if takes_axes and len(axes) > rank + 2 else overruling
         named = ", ".join(map(str, names)) if names else axes
         raise ValueError(f"its axes {named}, of {list(shape)}, do not fit a {rank}d operator; {advice}{overruling}")
     has_channels = len(others) == 2 or any(axes[at] in ("SCQ" if names else "SC") for at in others)

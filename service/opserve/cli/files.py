@@ -32,6 +32,7 @@ FILES_HELP = (
 ARCHIVE, ARRAY, ZARR = ".npz", ".npy", ".zarr"
 SUFFIXES = (ARCHIVE, ARRAY, ZARR, *images.FORMATS, *images.ONLY_READ)
 _ARRAY_MAGIC, _ARCHIVE_MAGIC = b"\x93NUMPY", b"PK"
+_CUT_SHORT = "greater than file size|input stream too small|unpack requires a buffer"  # by NumPy, libpng and tifffile
 
 
 @contextlib.contextmanager
@@ -96,12 +97,11 @@ def _read(text: str, field: str, keeps_indices: bool) -> Image:
         return Image(ZarrArray(stored, blamed), zarr_arrays.described(stored, real_path(name) / stored.path))
     with path.open("rb") as opened:
         file = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
-        if suffix_of(name) in (*images.FORMATS, *images.ONLY_READ):
-            return images.read(suffix_of(name), file, path if file is opened else None, member, keeps_indices, blamed)
+        if (start := file.peek(6)).startswith(images.MAGICS):
+            return images.read(start, file, path if file is opened else None, member, keeps_indices, blamed)
         # NumPy takes any other file for a pickle, and advises loading it as one.
-        if not (start := file.peek(6)).startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
-            others = "as a .zarr, .png, .jpg or .tif (pickles are refused)"
-            raise ValueError(f"it is not a .npy or .npz file; write it with numpy.save, or {others}")
+        if not start.startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
+            raise ValueError("it is not a .npy, .npz, .zarr, .png, .jpg or .tif (pickles are refused); save it as one")
         if start.startswith(_ARRAY_MAGIC):
             return Image(np.load(path, mmap_mode="r") if file is opened else np.load(file))
         archive = np.load(file, allow_pickle=False)
@@ -114,9 +114,11 @@ def _read(text: str, field: str, keeps_indices: bool) -> Image:
 def _cause(error: Exception) -> object:
     if isinstance(error, OSError):
         return error.strerror or error
+    if type(error) is KeyError:
+        return f"it is damaged, as it lacks {error}"
     if re.search("allow_pickle|Python objects", str(error)):
         return "it holds pickled objects, which are refused"
-    return "it is cut short" if "greater than file size" in str(error) else error
+    return "it is cut short" if re.search(_CUT_SHORT, str(error)) else error
 
 
 def _held(nodata: Any, array: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a GeoTIFF says, with GDAL's tags for the missing value, attributes and bands."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape, unescape
@@ -15,6 +16,7 @@ _KEY_TYPES = {34735: "H", 34736: "d", 34737: "s"}
 TAGS = (_SCALE, _TIE_POINTS, _MATRIX, _METADATA, _NODATA, *_KEY_TYPES)
 _POINT, _METRE = 2, 9001
 _BAND_ROLES = ("description", "scale", "offset", "unittype", "colorinterp")
+_PACKING = {"scale_factor": "scale", "add_offset": "offset"}
 
 
 def _matrix(tags: Any) -> Any:
@@ -60,9 +62,17 @@ def holds(spec: TensorSpec, description: Description) -> bool:
     return True
 
 
+def _with_band_scales(description: Description) -> Description:
+    """GDAL unpacks values by each band's scale and offset, and not by the attributes that xarray uses."""
+    roles = {role: description.attributes[name] for name, role in _PACKING.items() if name in description.attributes}
+    count = description.colours.samples if description.colours else 1
+    bands: Sequence[Mapping[str, Any]] = description.channel_attributes or [{}] * count
+    return description.with_channels(description.channel_names, [{**roles, **band} for band in bands])
+
+
 def fit(description: Description) -> Description:
     bands = () if "C" in (description.axes or "") else ("channel_names", "channel_attributes")  # pages are no bands
-    kept = description.keeping("spacings", "projection", "nodata", "attributes", "profile", *bands)
+    kept = _with_band_scales(description.keeping("spacings", "projection", "nodata", "attributes", "profile", *bands))
     is_map = {"X", "Y"} <= {(kept.axes or "")[at] for at in kept.spacings}
     return (kept if is_map else kept.without("projection")).keeping_spacings(
         lambda letter, _: is_map and letter in "XY"

@@ -116,7 +116,7 @@ class Output:
     def _holds_an_input(self) -> bool:
         for field, text in self._inputs.items():
             if is_zarr(real_path(path_and_member(text)[0])):
-                with contextlib.suppress(ValueError):  # reading the input will say what is wrong with it
+                with contextlib.suppress(Exception):  # reading the input will say what is wrong with it
                     if array_path(text, field).is_relative_to(self._path):
                         return True
         return False

@@ -98,7 +98,8 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         del sources, input  # the output may replace an input, which Windows refuses while that is mapped
         output.finish({} if targets else arrangement.for_files(results), description)
     output.say_what_is_dropped(description)
-    rows = [(output.address_of(name, len(in_files)), spec.dtype, list(spec.shape)) for name, spec in in_files.items()]
+    stored = in_files | {name: target.in_file for name, target in targets.items() if isinstance(target, Transposed)}
+    rows = [(output.address_of(name, len(stored)), spec.dtype, list(spec.shape)) for name, spec in stored.items()]
     typer.echo("\n".join(table(rows)))
 
 

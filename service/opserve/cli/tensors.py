@@ -91,7 +91,7 @@ def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, 
         arrangement = Arrangement(data_format, description, axes=axes)
     elif data_format is None and description.axes:
         with blaming(f"{flag(field)} {flags[field]}"):
-            arrangement = arrange(description, array.shape, operator.rank)
+            arrangement = arrange(description, array.shape, operator.rank, takes_axes="axes" in flags)
     else:
         arrangement = Arrangement(data_format, description)
         if data_format is None:
