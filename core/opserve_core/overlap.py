@@ -1,7 +1,7 @@
 """Whether writing to one array could change another, in memory or through a file that both have open."""
 
+import contextlib
 import mmap
-import os
 from collections.abc import Hashable, Iterator
 from itertools import product
 from pathlib import Path
@@ -11,28 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .mapped_files import file_at, offsets_in_one_file
+from .mapped_files import map_under as map_under
 from .tensors import Array
 
 _EFFORT: Any = 100_000  # exact overlap is NP-hard; past this many steps, assume the worst
 _LINKS = ("args", "value", "_variable", "_data", "array", "_array")  # from Dask's tasks and xarray's wrappers, inward
-
-
-def map_under(array: Any) -> "np.memmap[Any, Any] | None":
-    """The whole memory map, of which this may be a view."""
-    while array is not None:
-        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return array
-        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-    return None
-
-
-def _file_at(path: str | Path) -> Hashable:
-    """Equal for all of a file's names. What is not on a disk here has only its name."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return os.fspath(path)
-    return status.st_dev, status.st_ino
 
 
 def _placed_at(address: int, array: Array) -> NDArray[Any]:
@@ -43,11 +27,6 @@ def _placed_at(address: int, array: Array) -> NDArray[Any]:
 
 def _in_memory(array: Array) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else _placed_at(array.data.ptr, array)
-
-
-def _in_file(array: NDArray[Any], whole: "np.memmap[Any, Any]") -> NDArray[Any]:
-    """As if its file were mapped at the first page, since NumPy takes no address of 0."""
-    return _placed_at(mmap.PAGESIZE + whole.offset + array.ctypes.data - whole.ctypes.data, array)
 
 
 def _share_addresses(first: NDArray[Any], second: NDArray[Any]) -> bool:
@@ -62,11 +41,11 @@ def _strided_overlap(target: Array, other: Array) -> bool:
         return False
     if _share_addresses(_in_memory(target), _in_memory(other)):
         return True
-    written = map_under(target)
-    if written is None or written.mode == "c" or (read := map_under(other)) is None:  # "c" never writes to its file
+    are_on_host = isinstance(target, np.ndarray) and isinstance(other, np.ndarray)
+    if not (are_on_host and (offsets := offsets_in_one_file(target, other))):
         return False
-    is_one_file = written.filename and read.filename and _file_at(written.filename) == _file_at(read.filename)
-    return bool(is_one_file) and _share_addresses(_in_file(target, written), _in_file(other, read))
+    written, read = (mmap.PAGESIZE + offset for offset in offsets)  # as addresses, and NumPy takes none of 0
+    return _share_addresses(_placed_at(written, target), _placed_at(read, other))
 
 
 def _stored_as(array: Any) -> Hashable | None:
@@ -77,19 +56,31 @@ def _stored_as(array: Any) -> Hashable | None:
         store = array.store
         while hasattr(store, "_store"):  # one that logs or caches another
             store = store._store
-        return _file_at(Path(getattr(store, "root", None) or getattr(store, "path", None) or str(store), array.path))
+        return file_at(Path(getattr(store, "root", None) or getattr(store, "path", None) or str(store), array.path))
     return None
 
 
+def _virtual_sources(dataset: Any) -> Iterator[Any]:
+    """The datasets that one of HDF5's virtual datasets shows parts of. HDF5 takes a missing one for empty."""
+    own = dataset.file
+    for path, name in {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}:
+        beside = Path(own.filename).parent / path
+        with contextlib.suppress(OSError, KeyError):
+            yield (own if path == "." else type(own)(beside if beside.exists() else path, "r"))[name]
+
+
 def _holders(array: Any) -> Iterator[Any]:
-    """The arrays that hold its cells: itself, or those that a Dask or xarray array reads."""
+    """The arrays that hold its cells: itself, or those that a Dask, xarray or virtual array reads."""
     waiting, seen = [array], {}
     while waiting:
-        if id(value := waiting.pop()) in seen:
+        stored = _stored_as(value := waiting.pop())
+        if (key := (stored, id(value) if stored is None else None)) in seen:
             continue
-        seen[id(value)] = value  # kept, so that its id is not used again
-        if hasattr(type(value), "strides") or _stored_as(value) is not None:
+        seen[key] = value  # kept, so that its id is not used again
+        if hasattr(type(value), "strides") or stored is not None:
             yield value
+            if getattr(value, "is_virtual", False):
+                waiting += _virtual_sources(value)
         elif hasattr(type(value), "__dask_graph__") and (graph := value.__dask_graph__()) is not None:
             waiting += graph.values()
         elif isinstance(value, list | tuple):

@@ -1,5 +1,8 @@
 """A target that is an input's own file, or another target's, is refused whatever handle it comes by."""
 
+import mmap
+import sys
+
 import dask.array as da
 import h5py
 import numpy as np
@@ -10,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import opserve_kernels as ok
 from opserve_client import Client
+from opserve_core import mapped_files
 
 X = np.random.default_rng(0).integers(0, 99, (6, 8), "int32")
 POOLED = ok.max_pool2d(X, 3, 1, 1)
@@ -39,7 +43,10 @@ def pool(request, client):
     return pool
 
 
-def test_two_maps_of_one_file(pool, tmp_path):
+@pytest.mark.parametrize("is_linux", [True, False])
+def test_two_maps_of_one_file(pool, tmp_path, monkeypatch, is_linux):
+    if not is_linux:
+        monkeypatch.setattr(mapped_files, "_MAPS", tmp_path / "absent")
     np.save("x.npy", X)
     (tmp_path / "hard.npy").hardlink_to("x.npy")
     (tmp_path / "soft.npy").symlink_to("x.npy")
@@ -52,6 +59,23 @@ def test_two_maps_of_one_file(pool, tmp_path):
             pool(X, out=np.load("x.npy", "r+"), indices=np.load(name, "r+"))
     np.testing.assert_array_equal(pool(np.load("x.npy", "r"), out=np.load("x.npy", "c")), POOLED)  # a private copy
     np.testing.assert_array_equal(np.load("x.npy"), X)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's list of maps")
+def test_maps_that_do_not_name_their_file(pool):
+    def bare(half):
+        with open("x", "r+b") as file:
+            return np.ndarray(X.shape, X.dtype, mmap.mmap(file.fileno(), 0), half * X.nbytes)
+
+    def foreign(half):  # as PyTorch's tensors come
+        return np.from_dlpack(np.memmap("x", X.dtype, "r+", half * X.nbytes, X.shape))
+
+    np.stack([X, X]).tofile("x")
+    for source, target in ((bare, bare), (bare, foreign), (foreign, bare)):
+        with pytest.raises(ValueError, match="out overlaps input"):
+            pool(source(0), out=target(0))
+        np.testing.assert_array_equal(pool(source(0), out=target(1)), POOLED)
+    np.testing.assert_array_equal(pool(bare(0), out=np.from_dlpack(X.copy())), POOLED)
 
 
 @pytest.mark.parametrize("start", [4, 1 << 17])  # a map begins on a page, and its array may not
@@ -91,7 +115,22 @@ def in_hdf5(folder):
     return file["x"], [file["x"], file["hard"], file["soft"], h5py.File("link.h5", "r+")["x"]], file["y"]
 
 
-@pytest.mark.parametrize("store", [in_zarr, in_zarrs_memory, in_hdf5])
+def shown(file, name, path, source):
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    layout[...] = h5py.VirtualSource(path, source, X.shape)
+    return file.create_virtual_dataset(name, layout)
+
+
+def through_another_hdf5_file(folder):
+    x, _, _ = in_hdf5(folder)
+    (folder / "views").mkdir()
+    file = h5py.File("views/b.h5", "w")
+    file["link"] = h5py.ExternalLink(folder / "a.h5", "x")
+    virtual = shown(file, "x", "../a.h5", "x")
+    return virtual, [x, file["link"], shown(file, "again", ".", "x")], shown(file, "y", "../a.h5", "y")
+
+
+@pytest.mark.parametrize("store", [in_zarr, in_zarrs_memory, in_hdf5, through_another_hdf5_file])
 def test_two_handles_of_one_stored_array(client, store, tmp_path):
     x, handles, neighbour = store(tmp_path)
     chunked = da.from_array(x, 4)
