@@ -1,6 +1,7 @@
 """Callers' arguments, turned into what the wire can carry. Whether they make sense is for the service to say."""
 
 import contextlib
+import functools
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from opserve_core.problem import Problem
 from opserve_core.splitting.storage import spec_of
 from opserve_core.wire.lists import to_list
 
+from ._arrays import refusing_for
 from .errors import invalid
 
 
@@ -69,28 +71,34 @@ def _plain_nodata(value: Any) -> Any:
 
 
 def _plain_field(name: str, value: Any) -> Any:
-    if name == "footprint" and not isinstance(value, str):
-        return _plain_footprint(value)
-    return _plain_nodata(value) if name == "nodata" and not isinstance(value, str) else _plain(value, depth=2)
+    try:
+        if name == "footprint" and not isinstance(value, str):
+            return _plain_footprint(value)
+        return _plain_nodata(value) if name == "nodata" and not isinstance(value, str) else _plain(value, depth=2)
+    except TypeError:
+        raise ArgumentError(f"{name} cannot be {reprlib.repr(value)}", name) from None
 
 
 def plain_fields(operator: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that are set, with NumPy's and PyTorch's scalars and arrays as Python's own."""
-    plain = {}
-    for name, value in fields.items():
-        if value is not None:
-            try:
-                plain[name] = _plain_field(name, value)
-            except ArgumentError as error:
-                raise invalid(f"{operator}: {error}", name) from None
-            except TypeError:
-                raise invalid(f"{operator}: {name} cannot be {reprlib.repr(value)}", name) from None
-    return plain
+    with refusing_for(operator):
+        return {name: _plain_field(name, value) for name, value in fields.items() if value is not None}
+
+
+@functools.cache
+def _shared_defaults(operator: Operator) -> dict[str, Any]:
+    """None where a request's default is not the function's, since Dask's tasks give the fields to a function."""
+    return {
+        name: field.default if field.default is getattr(operator.definition, name, None) else None
+        for name, field in operator.definition.fields().items()
+    }
 
 
 def plain_options(operator: Operator, call: Call) -> dict[str, Any]:
-    """All of a call but its arrays, as a request's fields."""
-    return plain_fields(operator.name, call.options() | {"output_layout": call.output_layout, "device": call.device})
+    """All of a call but its arrays, as a request's fields. Defaults are left out, since both ends pay for a field."""
+    defaults = _shared_defaults(operator)
+    options = {name: value for name, value in call.options().items() if value is not defaults[name]}
+    return plain_fields(operator.name, options | {"output_layout": call.output_layout, "device": call.device})
 
 
 def refuse_targets(operator: Operator, call: Call, taker: str) -> None:
