@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import threading
+from unittest import mock
 
 import httpx
 import onnxruntime
@@ -99,6 +100,35 @@ def shallow_copy(model, x):
     return replica(x), pool(x)
 
 
+def changed_class(model, x):
+    class Doubling(nn.MaxPool2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model[3].__class__ = Doubling
+    with mock.patch.object(nn.AvgPool2d, "forward", lambda self, x: -x):
+        return model(x)
+
+
+def changed_padding(model, x):
+    model[0].padding, results = (2, 2), []
+    for sides in ((1, 1, 1, 1), (2, 2, 0, 0), (0, 2, 1, 0)):  # as image generators do, to make tiles
+        model[0]._reversed_padding_repeated_twice = sides
+        results.append(model[0](x))
+    return results
+
+
+def checkpoint_with_one_pass_watched(model, x):
+    with FlopCounterMode(display=False):
+        total = checkpoint(loss(model), x.requires_grad_(), use_reentrant=False)
+    return torch.autograd.grad(total, x)
+
+
+def onnx_of_a_program(model, x):
+    pytest.importorskip("onnxscript")
+    return torch.onnx.export(torch.export.export(model[:5], (x,)), verbose=False)(x)
+
+
 def refusal(model, x):
     with pytest.raises(RuntimeError, match="to have 2 channels"):
         model(x[:, :1])
@@ -131,6 +161,11 @@ USES = DERIVATIVES | {
     "resizing": resizing,
     "shallow copy": shallow_copy,
     "weight norm": lambda model, x: copy.deepcopy(nn.utils.parametrizations.weight_norm(model[0]))(x),
+    "changed class": changed_class,
+    "changed padding": changed_padding,
+    "channels-last weights": lambda model, x: model.to(memory_format=torch.channels_last)[:5](x).stride(),
+    "checkpoint with one pass watched": checkpoint_with_one_pass_watched,
+    "ONNX of a program": onnx_of_a_program,
     "refusal": refusal,
 }
 

@@ -273,3 +273,9 @@ def test_cuda_tensors_stay_on_their_gpu_and_stream(build, dtype):
         assert all(tensor.is_cuda for tensor in got)
         for tensor, want in zip(got, output_and_gradients(on_cpu, x.double()), strict=True):
             assert (tensor.cpu() - want).abs().max() <= 4 * torch.finfo(dtype).eps * want.abs().max()
+
+
+@pytest.mark.parametrize("field", ["axes", "footprint", "padding_mode", "nodata", "min_count"])
+def test_a_field_that_pytorch_lacks_is_refused(field):
+    with pytest.raises(ValueError, match=f"takes no {field}"):
+        torch.ops.opserve.avg_pool1d(torch.ones(1, 4), None, repr({"kernel_size": 2, field: 1}), "opserve_kernels")

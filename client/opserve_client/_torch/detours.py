@@ -17,7 +17,7 @@ from opserve_core.errors import ArgumentError
 
 from .._providers import Provider
 from ..errors import InvalidArgumentError
-from .eager import is_compiled_plainly, is_plain
+from .eager import is_compiled_plainly, is_plain, may_be_recomputed
 from .sizes import is_too_small
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # PyTorch rounds integers otherwise
@@ -47,11 +47,20 @@ class Detour:
         if self.method_name == "_conv_forward":
             arguments.update(zip(("weight", "bias"), others, strict=False))
             arguments.update(kernel_size=None, padding_mode=layer.padding_mode, in_channels=layer.groups)
+            if layer.padding_mode != "zeros":  # PyTorch then pads by this, and never looks at `padding` again
+                arguments["padding"] = layer._reversed_padding_repeated_twice[::-2]
         elif self.twin._target.gives_indices:
             arguments["return_indices"] = layer.return_indices
         elif others:
             arguments.update(zip(("indices", "output_size"), others, strict=False))
         return {**arguments, **named, "input": input}
+
+    def _convolves_otherwise(self, input: Any, weight: Any) -> bool:
+        """Whether PyTorch would pad one side more, or give the result the weight's layout and not the input's."""
+        sides = self.layer._reversed_padding_repeated_twice
+        if self.layer.padding_mode != "zeros" and sides[::2] != sides[1::2]:
+            return True
+        return bool(weight.ndim > 3 and weight.stride(1) == 1 < weight.stride(0) and input.stride(1) != 1)
 
     def served(self, input: Any, *others: Any, **named: Any) -> Any:
         """Our kernels' result, or None if the call is PyTorch's."""
@@ -67,10 +76,13 @@ class Detour:
             return None
         arguments = self._arguments(input, *others, **named)
         tensors = [arguments.get(name) for name in target.tensor_names]
-        if torch.compiler.is_compiling():
-            return target.call(provider, arguments) if is_compiled_plainly(tensors) else None
-        if not is_plain(tensors):
+        is_compiling = torch.compiler.is_compiling()
+        if not (is_compiled_plainly(tensors) if is_compiling else is_plain(tensors) and not may_be_recomputed()):
             return None
+        if "weight" in arguments and self._convolves_otherwise(input, arguments["weight"]):
+            return None
+        if is_compiling:
+            return target.call(provider, arguments)
         try:
             return target.call_checked(provider, arguments, tensors, not torch._C._is_any_autocast_enabled())
         except (ArgumentError, InvalidArgumentError):  # PyTorch takes it, or refuses it in the words that callers know
@@ -85,8 +97,9 @@ def detour_class(known: Any, twin: type) -> type[Detour]:
 
     @functools.wraps(own, assigned=("__name__", "__doc__", "__annotations__"))
     def method(self: Detour, *arguments: Any, **named: Any) -> Any:
-        result = self.served(*arguments, **named)
-        return own(self.layer, *arguments, **named) if result is None else result
+        current = getattr(type(self.layer), name)  # since `convert`, its class may have been swapped or patched
+        result = self.served(*arguments, **named) if current is own else None
+        return current(self.layer, *arguments, **named) if result is None else result
 
     members = {"known": known, "twin": twin, "method_name": name, name: method, "__module__": __name__}
     return type(f"{known.__name__}Detour", (Detour,), members)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import _C
+from torch._C import _autograd
 from torch.autograd import forward_ad
 
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -40,6 +41,11 @@ def is_compiled_plainly(tensors: Sequence[Any]) -> bool:
         if tensor is not None and (hasattr(type(tensor), "__tensor_flatten__") or tensor.layout != torch.strided):
             return False
     return not (is_transformed() or torch.onnx.is_in_onnx_export())
+
+
+def may_be_recomputed() -> bool:
+    """As a checkpoint is. Both passes must save like tensors, even if only one of them is plain."""
+    return _autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def needs_gradients(tensors: Sequence[Any]) -> bool:

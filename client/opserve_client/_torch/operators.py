@@ -5,6 +5,7 @@ symbols; its other fields, as a Python literal; and its provider's name. Indices
 """
 
 import ast
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 from torch._library import autograd
 
-from opserve_core.operators import OPERATORS, Operator, averages, depthwise_conv, extremes, max_unpool, ranks
+from opserve_core.operators import OPERATORS, Call, Operator, averages, depthwise_conv, extremes, max_unpool, ranks
+from opserve_core.operators.call import CallWithAxes
 from opserve_core.operators.functions import as_tuple
+from opserve_core.operators.pooling import StridedPooling
 
 from .._arguments import plain_fields
 from .._layers import checked_arguments
@@ -29,7 +32,10 @@ _library = torch.library.Library("opserve", "DEF")
 _fields_in = functools.lru_cache(1024)(ast.literal_eval)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 _NATIVE_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched", "ZeroTensor")  # torch.func, batched and zero gradients
-_UNTAKEN_FIELDS = ("axes", "footprint", "padding_mode", "nodata", "min_count")  # a convolution has its padding_mode
+# Pooling has PyTorch's arguments in PyTorch's places, and its own by keyword.
+_BEYOND_PYTORCH = {field.name for field in dataclasses.fields(StridedPooling) if field.kw_only} - {
+    field.name for field in dataclasses.fields(Call)
+}
 
 
 def _autocast_dtype(operator: Operator, device_type: str) -> Any:
@@ -48,6 +54,7 @@ class TorchOperator:
         self.tensor_names, self.gives_indices = operator.tensors, "indices" in operator.results
         self._sizes_field = "output_size" if definition is max_unpool.MaxUnpool else "input_shape"
         self._name, self._has_gradient = name, definition.gradient is not None
+        self._untaken_fields = _BEYOND_PYTORCH if issubclass(definition, CallWithAxes) else set()
         fields = definition.fields()
         tensors = [f"Tensor {field}" if fields[field].is_required else f"Tensor? {field}" for field in operator.tensors]
         results = ", ".join(["Tensor"] * len(operator.results))
@@ -103,9 +110,8 @@ class TorchOperator:
         given = dict(zip((*self.tensor_names, self._sizes_field), (*tensors, sizes), strict=True))
         arguments = {name: value for name, value in given.items() if value is not None}
         arguments.update(_fields_in(fields))
-        for field in _UNTAKEN_FIELDS:
-            if field in arguments and not (field == "padding_mode" and "weight" in arguments):
-                raise invalid(f"torch.ops.opserve.{self._name} takes no {field}; call the function itself", field)
+        if field := min(self._untaken_fields & arguments.keys(), default=None):
+            raise invalid(f"torch.ops.opserve.{self._name} takes no {field}; call the function itself", field)
         if self.gives_indices:
             arguments.setdefault("return_indices", False)
         return arguments
@@ -126,8 +132,8 @@ class TorchOperator:
         return self._returned(run_natively(self.operator, self._arguments_of(inputs)))
 
     def _autograd(self, keys: Any, *inputs: Any) -> Any:
-        """Our kernels give first derivatives in reverse mode, and PyTorch's give the rest."""
-        if is_transformed() or (not self._has_gradient and needs_gradients(inputs)):
+        """Our kernels give first derivatives in reverse mode. PyTorch's give the rest, and all that ONNX exports."""
+        if is_transformed() or torch.onnx.is_in_onnx_export() or (not self._has_gradient and needs_gradients(inputs)):
             return self._compute_natively(*inputs)
         return self._reverse_mode(keys, *inputs)
 
