@@ -140,8 +140,34 @@ def test_gdal_unpacks_the_values_that_xarray_packed(opserve):
 def test_a_picture_is_known_by_its_content(opserve):
     tifffile.imwrite("in.ome.btf", STACK, bigtiff=True, byteorder=">", metadata={"axes": "ZCYX"})
     Image.new("L", (8, 6)).save("download.png", "JPEG")
-    assert "[4, 2, 4, 6]" in opserve("run maxpool2d --input in.ome.btf -k 2 -o o.tif").out
+    assert "[4, 2, 4, 6]" in opserve("run maxpool2d --input in.ome.btf:0 -k 2 -o o.tif").out
     assert "[3, 4]" in opserve("run maxpool2d --input download.png -k 2 -o o.png").out
+
+
+def test_a_maps_alpha_band_gets_a_note_and_is_kept(opserve):
+    cells = np.uint8([[[8, 0], [4, 0]], [[255, 0], [255, 0]]])
+    with rasterio.open(
+        "in.tif", "w", "GTiff", 2, 2, 2, "EPSG:32633", Affine.scale(2, -2), "uint8", alpha="YES"
+    ) as file:
+        file.write(cells)
+    assert "cells that it hides count as data" in opserve("run avgpool2d --input in.tif -k 1 -o same.tif").err
+    assert opserve("run avgpool2d --input in.tif -k 2 --nodata 0 -o half.tif")[::2] == (0, "")
+    with rasterio.open("same.tif") as same, rasterio.open("half.tif") as half:
+        assert (same.read().tolist(), same.read_masks(1).tolist()) == (cells.tolist(), cells[1].tolist())
+        assert half.read().ravel().tolist() == [6, 255]
+
+
+def test_a_datasets_attributes_are_named_when_the_result_leaves_its_group(opserve):
+    xr.Dataset({"rain": (("y", "x"), HOLED)}, attrs={"title": "Rain"}).to_zarr("in.zarr")
+    line = "run avgpool2d --input in.zarr -k 1 -o"
+    assert opserve(f"{line} o.zarr/rain").err == "note: o.zarr/rain does not keep the input's group attributes.\n"
+    assert opserve(f"{line} in.zarr/same")[::2] == (0, "")
+
+
+def test_a_tiff_with_a_resolution_but_no_x_opens(opserve):
+    tifffile.imwrite("in.tif", HOLED, resolution=(300, 300), metadata={"axes": "QQ"})
+    status, _, err = opserve("run maxpool2d --input in.tif -k 1 -o o.npy")
+    assert (status, err) == (0, "note: o.npy does not keep the input's resolution.\n")
 
 
 def test_damaged_metadata_gets_a_note(opserve):

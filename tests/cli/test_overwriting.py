@@ -56,8 +56,8 @@ def test_other_data_is_lost_only_with_overwrite(opserve, group, source, output, 
     "line",
     [
         f"{HALVE} --input p.ome.zarr -o p.ome.zarr",
-        f"{HALVE} --input p.ome.zarr/labels/cells -o p.ome.zarr",
-        f"{HALVE} --input p.ome.zarr:labels/cells/1 -o p.ome.zarr/labels",
+        f"{HALVE} --input p.ome.zarr/crops/cells -o p.ome.zarr",
+        f"{HALVE} --input p.ome.zarr:crops/cells/1 -o p.ome.zarr/crops",
         f"{HALVE} --input x.npy -o p.ome.zarr/1",
         "pyramid --input p.ome.zarr:1 -o p.ome.zarr",
         f"{HALVE} --input g.zarr -o g.zarr/half",
@@ -67,7 +67,7 @@ def test_other_data_is_lost_only_with_overwrite(opserve, group, source, output, 
 def test_earlier_results_are_kept_if_they_are_an_input_or_lie_beside_one(opserve, line):
     np.save("x", RAW)
     np.savez("peaks", output=RAW, indices=RAW)
-    for output in ("p.ome.zarr", "p.ome.zarr/labels/cells"):
+    for output in ("p.ome.zarr", "p.ome.zarr/crops/cells"):
         assert opserve(f"pyramid --input x.npy --levels 2 -o {output}").status == 0
     assert opserve(f"{HALVE} --input x.npy -o g.zarr/half").status == 0
     before = snapshot()

@@ -12,7 +12,8 @@ import zarr
 from opserve.cli.pyramid import levels
 from tests.cli.conftest import snapshot
 
-OmeImage = pytest.importorskip("ome_zarr_models.v05").Image
+ome_models = pytest.importorskip("ome_zarr_models.v05")
+OmeImage = ome_models.Image
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +120,25 @@ def test_levels_end_whatever_size_a_file_gives_its_cells(cell_size):
 def test_boxes_stay_small_at_any_size(monkeypatch, shape, chunk):
     monkeypatch.undo()
     assert np.prod(levels.cuts_for(shape, [0, 1, 2], chunk, 2).box) * 2 <= levels.MOST_BOX_BYTES
+
+
+def test_labels_are_listed_in_their_image_and_are_not_lost_with_it(opserve):
+    np.save("in.npy", cells((9, 20)))
+    np.save("floats.npy", cells((9, 20), "float32"))
+    image, labels = "pyramid --input in.npy -o i.ome.zarr --levels 2", "pyramid --method mode -o i.ome.zarr/labels"
+    for line in (image, image, *(f"{labels}/{name} --input in.npy" for name in ("cells", "nuclei", "cells"))):
+        assert opserve(line)[::2] == (0, "")
+    assert OmeImage.from_zarr(zarr.open_group("i.ome.zarr")).labels.ome_attributes.labels == ["cells", "nuclei"]
+    label = ome_models.ImageLabel.from_zarr(zarr.open_group("i.ome.zarr/labels/cells")).ome_attributes
+    assert (label.image_label.source.image, len(label.multiscales[0].datasets)) == ("../../", 2)
+    assert "--method mode" in opserve(f"{labels}/cells --input in.npy --method mean").err
+
+    before = snapshot()
+    assert "would lose i.ome.zarr/labels" in opserve(image).err
+    assert "are integers" in opserve(f"{labels}/cells --input floats.npy --method max").err
+    assert "as many levels" in opserve(f"{labels}/cells --input in.npy --levels 3").err
+    assert snapshot() == before
+    assert opserve(f"{image} --overwrite").status == 0 and not Path("i.ome.zarr/labels").exists()
 
 
 def test_a_mistake_loses_nothing_and_a_pyramid_replaces_its_own(opserve):

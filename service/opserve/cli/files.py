@@ -56,7 +56,7 @@ def format_of(text: str) -> str | None:
 
 
 def path_and_member(text: str) -> tuple[str, str | None]:
-    picked = re.fullmatch(r"(.*\.(?:npz|zarr|tiff?))/?:(.*)", text, re.DOTALL | re.IGNORECASE)
+    picked = re.fullmatch(r"(.*\.(?:npz|zarr|tiff?|btf))/?:(.*)", text, re.DOTALL | re.IGNORECASE)
     return (picked[1], picked[2]) if picked else (text, None)
 
 

@@ -20,9 +20,10 @@ def _said_by(group: Any) -> Any:
     return group.attrs.get("ome", group.attrs)  # 0.5, or before
 
 
-def first_level(group: Any) -> Any:
-    pyramids = _said_by(group).get("multiscales", ())
-    return next((level["path"] for pyramid in pyramids for level in pyramid.get("datasets", ())), None)
+def level_paths(group: Any) -> list[str]:
+    """Of its first pyramid, if it is an image."""
+    pyramid, *_ = _said_by(group).get("multiscales") or [{}]
+    return [level["path"] for level in pyramid.get("datasets", ())]
 
 
 def _spacings(axes: list[dict[str, Any]], *owners: Mapping[str, Any]) -> dict[int, Spacing]:

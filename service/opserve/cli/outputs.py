@@ -91,8 +91,11 @@ class Output:
         return coordinates.apart_from_others(description, self._path) if len(specs) == 1 else description
 
     def say_what_is_dropped(self, description: Description) -> None:
-        if description.dropped:
-            note(f"{self.text} does not keep the input's {'; '.join(description.dropped)}.")
+        dropped = list(description.dropped)
+        if zarr_arrays.GROUP_ATTRIBUTES in dropped and self._is_in_an_inputs_group():
+            dropped.remove(zarr_arrays.GROUP_ATTRIBUTES)
+        if dropped:
+            note(f"{self.text} does not keep the input's {'; '.join(dropped)}.")
 
     def address_of(self, result: str, result_count: int) -> str:
         """As a later command would name it."""
@@ -113,13 +116,20 @@ class Output:
         if self._is_member and not starts_a_group and not groups_around(self._root):
             raise OSError(f"{self._root.parent} is not a Zarr group")
 
-    def _holds_an_input(self) -> bool:
+    def _input_folders(self) -> list[Path]:
+        """Of the inputs that are Zarr arrays."""
+        folders = []
         for field, text in self._inputs.items():
             if is_zarr(real_path(path_and_member(text)[0])):
                 with contextlib.suppress(Exception):  # reading the input will say what is wrong with it
-                    if array_path(text, field).is_relative_to(self._path):
-                        return True
-        return False
+                    folders.append(array_path(text, field))
+        return folders
+
+    def _holds_an_input(self) -> bool:
+        return any(folder.is_relative_to(self._path) for folder in self._input_folders())
+
+    def _is_in_an_inputs_group(self) -> bool:
+        return self._is_member and any(folder.parent in self._path.parents for folder in self._input_folders())
 
     def _members_read(self) -> dict[str, str | None]:
         """The NAME of each field whose FILE is the output."""

@@ -9,10 +9,11 @@ from typing import Any
 from opserve_core.operators import OPERATORS
 
 from .extras import library
-from .zarr_groups import is_zarr
+from .zarr_groups import is_group, is_zarr
 
 SIGNATURE = {"written_by": "opserve"}  # the attributes of a result that is put in a group
 OWN_ATTRIBUTES = "opserve_wrote"  # in a group's attributes, the names of the others that it was made with
+LABELS = "labels"  # the group in an OME-Zarr image that holds its label images
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
 
@@ -52,6 +53,9 @@ def lost_from_zarr(path: Path, *, is_member: bool, may_lose_signed: bool) -> Ite
         return
     are_results = _are_results([entry.name for entry in entries])
     for entry in entries:
-        yield from lost_from_zarr(entry, is_member=not are_results, may_lose_signed=may_lose_signed)
+        if entry.name == LABELS and is_group(entry):  # whoever wrote them, a new image does not bring them back
+            yield entry
+        else:
+            yield from lost_from_zarr(entry, is_member=not are_results, may_lose_signed=may_lose_signed)
     if set(node.attrs) - {OWN_ATTRIBUTES, *node.attrs.get(OWN_ATTRIBUTES, ())}:
         yield path / "attributes"

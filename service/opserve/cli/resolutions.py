@@ -19,6 +19,8 @@ def described(dots: Sequence[float], unit: str | None, description: Description)
     if across == down and (across == 1 or round(converted(across, "inch", unit)) in _MEANINGLESS):
         return description
     axes = description.axes or ""
+    if "X" not in axes or "Y" not in axes:
+        return description.dropping("resolution")
     spacings = {axes.index("X"): Spacing(1 / across, 0.0, unit), axes.index("Y"): Spacing(1 / down, 0.0, unit)}
     return description._replace(spacings=spacings, convention="tiff")
 

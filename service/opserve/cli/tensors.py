@@ -10,7 +10,7 @@ from opserve_core.operators import Operator
 from opserve_core.problem import is_parameter
 
 from .arrangement import Arrangement, Tensors, arrange
-from .description import Image
+from .description import Description, Image
 from .files import blaming, load
 from .masks import UNUSED_MASK, with_hidden_cells_missing
 from .palettes import has_labels, painted
@@ -50,6 +50,13 @@ def _unmasked(image: Image, operator: Operator, flags: Mapping[str, Any], field:
         return with_hidden_cells_missing(image, asked)
 
 
+def _say_if_alpha_marks_holes(description: Description, culprit: str) -> None:
+    """Unlike a mask, alpha is a band of the result, so a missing value in its cells would change the picture."""
+    has_alpha = description.colours and "unassalpha" in description.colours.extra_samples
+    if has_alpha and description.convention == "geotiff":
+        note(f"{culprit} has an alpha band: cells that it hides count as data, unless --nodata gives their value.")
+
+
 def _counted_from_the_start(axes: Any, count: int) -> Any:
     if isinstance(axes, list):
         return [_counted_from_the_start(axis, count) for axis in axes]
@@ -87,16 +94,17 @@ def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, 
     named = (field for field, image in images.items() if image.description.axes and not is_parameter(field))
     field = next(named, next(iter(images)))
     array, description = images[field]
+    culprit = f"{flag(field)} {flags[field]}"
     if axes is not None:
         arrangement = Arrangement(data_format, description, axes=axes)
     elif data_format is None and description.axes:
-        with blaming(f"{flag(field)} {flags[field]}"):
+        with blaming(culprit):
             arrangement = arrange(description, array.shape, operator.rank, takes_axes="axes" in flags)
     else:
         arrangement = Arrangement(data_format, description)
         if data_format is None:
             say_if_misread(field, array.shape, operator.rank)
-    arrangement = arrangement._replace(
-        nodata=_nodata(operator, flags, description.nodata, f"{flag(field)} {flags[field]}")
-    )
+    arrangement = arrangement._replace(nodata=_nodata(operator, flags, description.nodata, culprit))
+    if arrangement.nodata is None:
+        _say_if_alpha_marks_holes(description, culprit)
     return arrangement.for_operator({field: image.array for field, image in images.items()}), arrangement

@@ -42,13 +42,14 @@ def _picked(images: list[Any], asked: str | None) -> Any:
         raise ValueError("it holds no image")
     if not asked and len(images) == 1:
         return images[0]
-    choices = {str(number): series for number, series in enumerate(images)}
-    if len(named := {series.name: series for series in images if series.name}) < len(images):
-        named = {}
-    if asked not in choices | named:
-        listed = ", ".join(f"{name} {list(series.shape)}" for name, series in list((named or choices).items())[:20])
+    numbered = {str(number): series for number, series in enumerate(images)}
+    named = {series.name: series for series in images if series.name}
+    offered = named if len(named) == len(images) else numbered  # names may be absent, or repeat
+    choices = numbered | offered
+    if asked is None or asked not in choices:
+        listed = ", ".join(f"{name} {list(series.shape)}" for name, series in list(offered.items())[:20])
         raise ValueError(f"it holds {len(images)} series of images; add :NAME to pick one of {listed}")
-    return (choices | named)[asked]
+    return choices[asked]
 
 
 @contextlib.contextmanager

@@ -10,17 +10,18 @@ from typing import Any
 from . import coordinates, ome_zarr
 from .description import SPELLINGS, Description
 from .overwriting import SIGNATURE, is_signed
-from .zarr_groups import is_zarr
+from .zarr_groups import is_zarr, open_group
 
 _LETTERS = {name + plural: letter for letter, names in SPELLINGS.items() for name in names for plural in ("", "s")}
 _FILL = "_FillValue"
+GROUP_ATTRIBUTES = "group attributes"
 _NOT_ATTRIBUTES = (coordinates.XARRAY_NAMES, _FILL, "coordinates", "actual_range", *SIGNATURE)
 
 
 def main_arrays(group: Any, arrays: dict[str, Any]) -> Collection[str]:
     """The names of a group's arrays, without coordinates, an image's lesser levels, or results beside their input."""
-    if (first_level := ome_zarr.first_level(group)) in arrays:
-        return [first_level]
+    if (levels := ome_zarr.level_paths(group)) and levels[0] in arrays:
+        return levels[:1]
     labels = {name for array in arrays.values() for name in coordinates.names_of_coordinates(array)}
     names = [name for name in arrays if name not in labels] or list(arrays)
     originals = [name for name in names if not is_signed(arrays[name])]
@@ -44,6 +45,11 @@ def _missing_value(array: Any, path: Path) -> Any:
     return value
 
 
+def _has_group_attributes(path: Path) -> bool:
+    group = open_group(path.parent)
+    return group is not None and bool(set(group.attrs) - {"coordinates"})  # which only lists arrays
+
+
 def described(array: Any, path: Path) -> Description:
     attributes = {key: value for key, value in array.attrs.items() if key not in _NOT_ATTRIBUTES}
     description = ome_zarr.described(path, attributes) or Description(
@@ -51,6 +57,7 @@ def described(array: Any, path: Path) -> Description:
         attributes=attributes,
         nodata=_missing_value(array, path),
         coordinates=coordinates.read(array, path),
+        dropped=(GROUP_ATTRIBUTES,) if _has_group_attributes(path) else (),
     )
     if len(names := description.axis_names or ()) != array.ndim:
         return description._replace(axis_names=None, axes=None, spacings={}, coordinates={})

@@ -17,7 +17,7 @@ from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 from ..files import blaming
 from ..progress import progress_bars
 from ..tensors import load_tensors
-from ..usage import Mistake
+from ..usage import Mistake, note
 from ..values import parse_number
 from .axes import in_ome_order
 from .cascade import Cells, fill_levels
@@ -62,7 +62,7 @@ def _chosen_levels(input: _Input, chunk: Sequence[int], count: int | None) -> li
 def _write_levels(output: PyramidOutput, input: _Input, flags: Mapping[str, Any]) -> list[Level]:
     dtype = input.spec.dtype
     cuts = cuts_for(input.spec.shape, input.spatial_axes, input.chunk, dtype.itemsize)
-    levels = _chosen_levels(input, cuts.chunk, flags["levels"])
+    levels = _chosen_levels(input, cuts.chunk, flags["levels"] or output.label_levels or None)
     written_bytes, total_bytes = 0, sum(math.prod(level.shape) for level in levels) * dtype.itemsize
 
     def store(number: int, box: Box, cells: Cells) -> None:
@@ -87,6 +87,8 @@ def make_pyramid(flags: Mapping[str, Any]) -> None:
         except (ArgumentError, DeviceLostError) as error:
             raise Mistake(str(error)) from None
         output.finish({}, input.description)
+    if output.label_levels and flags["method"] == "mean":
+        note("a mean of labels makes up new ones; give --method mode.")
     output.say_what_is_dropped(input.description)
     name = output.text.rstrip("/")
     rows = [(f"{name}/{number}", input.spec.dtype, list(level.shape)) for number, level in enumerate(levels)]
