@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .mapped_files import file_at, offsets_in_one_file
-from .mapped_files import map_under as map_under
 from .tensors import Array
 
 _EFFORT: Any = 100_000  # exact overlap is NP-hard; past this many steps, assume the worst

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from ..dtypes import Dtype
-from ..overlap import map_under
+from ..mapped_files import map_under
 from ..plain_arrays import to_numpy
 
 MOST_MAPPED_BYTES = 64 << 20  # that one copy may reach across
