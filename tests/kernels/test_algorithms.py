@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opserve_core.operators.averages import AVERAGED_DTYPES
+from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.algorithms.sweep import sweep_pass
+from opserve_kernels.cpu.choose import offers
 from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.runtime import threads
 from tests import problems
@@ -174,10 +176,28 @@ def test_a_huge_value_stays_in_the_windows_that_hold_it(backend):
 
 
 @pytest.mark.parametrize("backend", ["llvm"], indirect=True)
-@pytest.mark.parametrize(("dtype", "kernel"), [("uint8", 2), ("uint8", 16), ("uint8", 17), ("uint16", 256)])
+@pytest.mark.parametrize(
+    ("dtype", "kernel"), [("uint8", 2), ("uint8", 16), ("uint8", 17), ("uint8", 127), ("uint16", 7), ("uint16", 256)]
+)
 def test_a_constant_divisor_rounds_as_any_other_does(backend, dtype, kernel):
     top = np.iinfo(dtype).max
     x = np.random.default_rng(0).integers(top - 1, top, (1, 1, kernel + 2, 900), dtype, endpoint=True)
     x[..., : kernel + 9] = top
-    x[..., -kernel - 9 :] = top - np.arange(kernel + 9) % 2  # ties
+    x[..., -kernel - 9 :] = top - np.arange(kernel + 9) % 2  # ties, or as near as an odd divisor comes
     assert_all_identical(backend, problems.avg_pool, x, kernel_size=kernel, stride=(2, 7))
+
+
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+@pytest.mark.parametrize(
+    ("dtype", "channels", "block"),
+    [("uint8", 1, (2, 2, 2)), ("uint16", 3, (1, 3, 6)), ("float32", 1, (1, 1, 10)), ("float16", 2, (1, 12, 5))],
+)
+def test_blocks_are_merged_a_vector_at_a_time(backend, dtype, channels, block):
+    rng, shape = np.random.default_rng(0), (1, channels, 4, 25, 1301)
+    for values in (ordinary_values, sprinkled):
+        x = laid_out(values(rng, shape, np.dtype(dtype)), "channels_last")
+        problem = problems.max_pool(3, TensorSpec.of(x), block, return_indices=True)
+        assert offers(problem, specialise=True)["sweep"].blueprints[0].variant.along.block_taps == block[2]
+        assert_all_identical(backend, problems.max_pool, x, kernel_size=block, return_indices=True)
+    whole_numbers = laid_out(rng.integers(20, size=shape).astype(dtype), "channels_last")  # whose sums are exact
+    assert_all_identical(backend, problems.avg_pool, whole_numbers, kernel_size=block)

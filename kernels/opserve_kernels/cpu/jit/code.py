@@ -12,6 +12,8 @@ from llvmlite import ir
 
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
+from .machine import machine
+
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
@@ -94,6 +96,16 @@ class Value:
         """A vector of these lanes. The lanes just past the end hold zero."""
         return self.code.emit("shuffle_vector", self, ir.Constant(self.raw.type, None), self.code.vector(I32, lanes))
 
+    def joined(self, *others: "Value") -> "Value":
+        """These vectors of one type, end to end."""
+        whole = self
+        for other in others:
+            lengthened = other.pick(min(lane, other.lanes) for lane in range(whole.lanes))
+            whole = self.code.emit(
+                "shuffle_vector", whole, lengthened, self.code.vector(I32, range(whole.lanes + other.lanes))
+            )
+        return whole
+
     def select(self, yes: Operand, no: Operand) -> "Value":
         first, second = self.code.unify(yes, no)
         lanes = max(self.lanes, first.lanes)
@@ -117,6 +129,13 @@ class Value:
         quotient = (self + 0.5) * (1.0 / divisor)
         quotient = self.code.call("floor", quotient.raw.type, [quotient.raw.type], quotient)
         return quotient, self - quotient * divisor
+
+    def rounded(self) -> "Value":
+        """The nearest integer of the same size, with ties to even, for a number below 2^22 or, in float64, 2^51."""
+        # At this offset a float has no fraction, so the addition rounds, and its bits count on from the offset's.
+        offset, integer = (1.5 * 2**52, I64) if self.scalar == F64 else (1.5 * 2**23, I32)
+        shifted, zero = self.code.unify(self + offset, offset)
+        return shifted.cast("bitcast", integer) - zero.cast("bitcast", integer)
 
     def either_nan(self, other: "Value") -> "Value":
         return self.code.emit("fcmp_unordered", "uno", self, other)
@@ -180,6 +199,20 @@ class Variable:
     @value.setter
     def value(self, new: Value) -> None:
         self._code.emit("store", new, self._slot)
+
+
+class Flags:
+    """Whether any lane of any mask so far was true. Without mask registers, narrower lanes would have to be packed."""
+
+    def __init__(self, code: "Code", lanes: int, lane_bytes: int) -> None:
+        self._scalar = BIT if machine().masks_are_free else ir.IntType(8 * lane_bytes)
+        self._raised = Variable(code.constant(self._scalar, 0, lanes))
+
+    def add(self, mask: Value) -> None:
+        self._raised.value |= mask.resized(self._scalar)
+
+    def any(self) -> Value:
+        return ~self._raised.value.any().equals(0)
 
 
 class Variables:

@@ -114,9 +114,6 @@ def _link(object_code: bytes) -> tuple[int, Callable[[], None]]:
     number = next(_links)
     linker = _linker(number // LINKS_PER_LINKER)
     library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-    if _ON_WINDOWS:  # without SSE4.1 a kernel calls these, which the C library has only under older names
-        for name, older in (("roundeven", "rint"), ("roundevenf", "rintf")):
-            library.import_symbol(name, ctypes.cast(ctypes.cdll.ucrtbase[older], ctypes.c_void_p).value)
     linked = library.export_symbol("run").link(linker, f"kernel{number}")
     linked.linker = linker  # which must outlive it
     return linked["run"], linked.close

@@ -144,8 +144,7 @@ class ConvolvedInteger(Element):
 
     def narrow(self, working: Value, *, exact: bool = False) -> Value:
         within = working.either_nan(working).select(0, working).max(self.lowest).min(self.highest)
-        # From 2^23 on a float32 has no fraction, so the addition rounds, and leaves the integer in the lowest bits.
-        return (within + 1.5 * 2**23).cast("bitcast", I32).resized(self.stored)
+        return within.rounded().resized(self.stored)
 
 
 def _spaced(vector: Value, spacing: int) -> Value:

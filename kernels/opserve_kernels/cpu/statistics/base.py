@@ -15,7 +15,7 @@ import numpy as np
 from opserve_core.dtypes import Dtype
 from opserve_core.problem import Problem
 
-from ..jit.code import BIT, Code, Value, Variable
+from ..jit.code import Code, Flags, Value
 from ..jit.elements import Element
 from ..jit.machine import machine
 from ..windows import Windows
@@ -30,14 +30,14 @@ class Watch:
     """It is shown every cell at least once, and every finished state. This one doubts nothing."""
 
     def __init__(self, statistic: "Statistic", code: Code, lanes: int) -> None:
-        self.statistic, self.doubtful = statistic, Variable(code.constant(BIT, 0, lanes))
+        self.statistic, self.doubtful = statistic, Flags(code, lanes, statistic.lane_bytes)
 
     def see_cells(self, vectors: Sequence[Value]) -> None: ...
 
     def see_result(self, state: State, live: Value) -> None: ...
 
     def has_doubts(self) -> Value:
-        return self.doubtful.value.any()
+        return self.doubtful.any()
 
 
 @dataclass(frozen=True, kw_only=True)

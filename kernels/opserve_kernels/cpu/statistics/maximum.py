@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from opserve_core.dtypes import FLOAT_DTYPES, Dtype, limits, sum_dtype
 
-from ..jit.code import BIT, Code, Value, Variable
+from ..jit.code import Code, Flags, Value, Variable
 from ..jit.elements import Element
 from ..windows import Windows
 from .base import State, Statistic, Watch
@@ -20,23 +20,23 @@ class _NansAndZeros(Watch):
         super().__init__(statistic, code, lanes)
         self._bits = ir.IntType(8 * statistic.parts[0].itemsize)
         self._least_bits = Variable(code.constant(self._bits, 0, lanes))  # those of -0.0 are the least integer
-        self._gave_zero = Variable(code.constant(BIT, 0, lanes))
+        self._gave_zero = Flags(code, lanes, statistic.lane_bytes)
 
     def see_cells(self, vectors: Sequence[Value]) -> None:
         for at in range(0, len(vectors), 2):
             pair = vectors[at : at + 2]
-            self.doubtful.value |= pair[0].either_nan(pair[-1])
+            self.doubtful.add(pair[0].either_nan(pair[-1]))
         for cells in vectors:
             self._least_bits.value = self._least_bits.value.min(cells.cast("bitcast", self._bits))
 
     def see_result(self, state: State, live: Value) -> None:
-        self._gave_zero.value |= live & state[0].equals(0)
+        self._gave_zero.add(state[0].equals(0))  # spare lanes too, since being careful changes no result
 
     def has_doubts(self) -> Value:
         if self.statistic.in_order or self.statistic.has_positions:
             return super().has_doubts()
         saw_negative_zero = self._least_bits.value.equals(1 << self._bits.width - 1).any()
-        return super().has_doubts() | (saw_negative_zero & self._gave_zero.value.any())
+        return super().has_doubts() | (saw_negative_zero & self._gave_zero.any())
 
 
 class Maximum(Statistic):

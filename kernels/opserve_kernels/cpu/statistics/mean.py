@@ -19,6 +19,8 @@ from .base import State, Statistic, Watch
 
 # For sums of up to this many bits, a quotient in that type lies on the same side of a half as the exact one does.
 _EXACT_BITS = {F32: 23, F64: 52}
+# And so does a float32 product with an odd divisor's reciprocal, since such a quotient is never a half.
+_MOST_BITS_FOR_A_RECIPROCAL = 22
 
 
 def _is_finite(value: Value) -> Value:
@@ -35,8 +37,10 @@ def _nearest_quotient(total: Value, divisor: Value) -> Value:
     return (total < 0).equals(divisor < 0).select(rounded, 0 - rounded)
 
 
-def _quotient_by_constant(total: Value, divisor: int) -> Value:
+def _quotient_by_constant(total: Value, divisor: int, sum_bits: int) -> Value:
     """For unsigned sums that have room for half of the divisor more. LLVM turns the division into a product."""
+    if divisor % 2 and sum_bits == _MOST_BITS_FOR_A_RECIPROCAL:
+        return (total.cast("sitofp", F32) * (1 / divisor)).rounded()
     raised = total + divisor // 2
     quotient = raised // divisor
     return quotient if divisor % 2 else (raised % divisor).equals(0).select(quotient & ~1, quotient)
@@ -44,7 +48,7 @@ def _quotient_by_constant(total: Value, divisor: int) -> Value:
 
 class _Overflow(Watch):
     def see_result(self, state: State, live: Value) -> None:
-        self.doubtful.value |= live & ~_is_finite(state[0])
+        self.doubtful.add(live & ~_is_finite(state[0]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +72,8 @@ class Mean(Statistic):
         bits = (taps - 1).bit_length() + 8 * mean.dtype.itemsize
         is_whole_row = problem.axes[2].out == 1  # then each size of input would compile a kernel
         if problem.divisor.fixed == taps and mean.dtype.kind == "u" and bits <= 32 and not is_whole_row:
-            return replace(mean, sum_bits=16 if bits <= 16 else 32, constant_divisor=taps)
+            sum_bits = next(most for most in (16, _MOST_BITS_FOR_A_RECIPROCAL, 32) if bits <= most)
+            return replace(mean, sum_bits=sum_bits, constant_divisor=taps)
         return replace(mean, sum_bits=next((most for most in (23, 32, 52) if bits <= most), 64))
 
     @property
@@ -139,16 +144,13 @@ class Mean(Statistic):
 
     def _rounded_mean(self, total: Value, element: Element, windows: Windows) -> Value:
         if self.constant_divisor:
-            return _quotient_by_constant(total, self.constant_divisor)
+            return _quotient_by_constant(total, self.constant_divisor, self.sum_bits)
         scalar = next((scalar for scalar, bits in _EXACT_BITS.items() if self.sum_bits <= bits), I64)
         divisor = self._divisor(windows, scalar)
         if scalar == I64:
             return _nearest_quotient(total, divisor.spread(total.lanes)).max(element.lowest).min(element.highest)
         quotient = total.cast("uitofp" if element.is_unsigned and self.sum_bits == 32 else "sitofp", scalar) / divisor
-        quotient = quotient.max(element.lowest).min(element.highest)
-        return total.code.call("roundeven", quotient.raw.type, [quotient.raw.type], quotient).cast(
-            "fptosi", total.scalar
-        )
+        return quotient.max(element.lowest).min(element.highest).rounded()
 
     def finish_instructions(self, lanes: int) -> float:
         registers = self.registers(lanes)

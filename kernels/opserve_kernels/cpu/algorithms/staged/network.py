@@ -12,7 +12,7 @@ from typing import NamedTuple
 from opserve_core.dtypes import bits_dtype
 from opserve_core.problem import Problem
 
-from ...jit.code import BIT, Code, Value, Variable
+from ...jit.code import BIT, Code, Flags, Value
 from ...jit.elements import Element
 from ...jit.machine import machine
 from ...statistics import statistic_of
@@ -52,14 +52,14 @@ class _Pooler:
             variant.lanes,
         )
         self.results, self._cells = Results(stage, self.lanes), stage.claim(0)
-        need_keys = Variable(self.code.constant(BIT, 0, self.lanes.width))
+        need_keys = Flags(self.code, self.lanes.width, stage.element.size)
 
         def put(cells: Cells) -> None:
-            need_keys.value |= (cells.counted & self.statistic.needs_its_key(cells.values)).spread(self.lanes.width)
+            need_keys.add(cells.counted & self.statistic.needs_its_key(cells.values))
             self.code.store(self._cells + cells.offset * stage.element.size, cells.values)
 
         stage.fill(self.lanes.width, put)
-        self.is_ordinary = ~need_keys.value.any() & (stage.sizes.taps >= stage.sizes.parameters.min_count)
+        self.is_ordinary = ~need_keys.any() & (stage.sizes.taps >= stage.sizes.parameters.min_count)
 
     def _column(self, offset: Value) -> Value:
         """The staged element at which the window of a row's result starts."""
@@ -93,7 +93,7 @@ class _Pooler:
         for row, ranked in enumerate(
             sorter.ranks(windows, self.statistic.wanted_ranks(len(variant.taps), all_count=True))
         ):
-            self.stage.prefetch_next_unit(z, y + row, offset)
+            self.stage.prefetch(z, y + row, offset, rows_ahead=self.stage.lengths[1])  # the next unit
             result = element.narrow(self.statistic.pick(ranked, None), exact=True)
             self.results.keep([z, y + row, offset], result.cast("bitcast", self.stage.element.stored))
 

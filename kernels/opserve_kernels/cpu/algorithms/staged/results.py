@@ -76,7 +76,10 @@ class Results:
     def keep(self, place: Sequence[Value], *results: Value) -> None:
         """At a slice, row and offset within the unit: the results as they are in memory, and then any indices."""
         for (element, _, _, rows), result in zip(self._outputs, results, strict=False):
-            self._stage.code.store(rows.address(place, element), result.resized(element.stored))
+            address, ahead = rows.address(place, element), rows.steps[1] * self._stage.variant.rows_at_once
+            if self._lanes != ONE_LANE:
+                element.code.prefetch(address + ahead * element.size, write=True)
+            element.code.store(address, result.resized(element.stored))
 
     def write_the_rest(self) -> None:
         code, outputs, width = self._stage.code, self._stage.outputs, self._lanes.width

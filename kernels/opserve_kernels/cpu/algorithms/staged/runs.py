@@ -90,7 +90,7 @@ def _pool(variant: RunsVariant, statistic: Statistic, stage: Stage) -> Value:
 
     def finish(place: list[Value], state: State) -> None:
         z, y, offset = place
-        stage.prefetch_next_unit(z, y, offset)
+        stage.prefetch(z, y, offset, rows_ahead=sizes.axes[1].extent + 1)
         watch.see_result(
             state, code.first_lanes((stage.outputs[2] * channels - offset).min(lanes.elements), lanes.width)
         )
@@ -102,20 +102,20 @@ def _pool(variant: RunsVariant, statistic: Statistic, stage: Stage) -> Value:
         windows = _FootprintWindows(sizes.axes, outputs, False, sizes.parameters, runs=runs, taps=sizes.taps)
         results.keep(place, *statistic.finish(state, windows))
 
-    stage.fill(lanes.width, put, build_levels)
-    with (
-        code.loop(0, stage.outputs[0]) as z,
-        code.loop(0, stage.outputs[1]) as y,
-        results.along_a_row(variant.vectors) as offsets,
-    ):
-        code.return_if_stopped()
-        corners = [stage.windows_row(z, y) + offset * (lanes.stride or sizes.axes[2].stride) for offset in offsets]
-        totals = [Variables(statistic.empty(code, lanes.spanned)) for _ in offsets]
-        with each_entry(reads) as (read,):
-            for total, corner in zip(totals, corners, strict=True):
-                total.values = statistic.merge(total.values, states.load(corner + read, lanes.spanned))
-        for total, offset in zip(totals, offsets, strict=True):
-            finish([z, y, offset], list(map(lanes.picked, total.values)))
+    def after_row(*staged: Value) -> None:
+        """Windows are merged as soon as they are staged, so that reading and writing overlap."""
+        build_levels(stage.staged_row(*staged))
+        with stage.windows_ending_in(*staged) as (z, y), results.along_a_row(variant.vectors) as offsets:
+            code.return_if_stopped()
+            corners = [stage.windows_row(z, y) + offset * (lanes.stride or sizes.axes[2].stride) for offset in offsets]
+            totals = [Variables(statistic.empty(code, lanes.spanned)) for _ in offsets]
+            with each_entry(reads) as (read,):
+                for total, corner in zip(totals, corners, strict=True):
+                    total.values = statistic.merge(total.values, states.load(corner + read, lanes.spanned))
+            for total, offset in zip(totals, offsets, strict=True):
+                finish([z, y, offset], list(map(lanes.picked, total.values)))
+
+    stage.fill(lanes.width, put, after_row)
     results.write_the_rest()
     return watch.has_doubts()
 

@@ -93,16 +93,13 @@ class Stage:
         ]
         return self._source + address_at(self.code.integer(0), strides, [*self.plane, z, y, offset]) * self.element.size
 
-    def prefetch_next_unit(self, z: Value, y: Value, offset: Value) -> None:
-        """For the windows at this place. That unit lies below, and is fetched while this one is worked on."""
+    def prefetch(self, z: Value, y: Value, offset: Value, rows_ahead: Value) -> None:
+        """Fetch cells that will soon be staged: so many source rows below the top of the windows at this place."""
         depth, height, width = self.sizes.axes
-        newest = [
-            self.corner[0] + z * depth.stride + depth.extent - 1,
-            self.corner[1] + self.lengths[1] + y * height.stride,
-        ]
-        self.code.prefetch(
-            self._source_address(newest[0], newest[1], self.corner[2] * self.variant.channels + offset * width.stride)
-        )
+        newest_slice = self.corner[0] + z * depth.stride + depth.extent - 1
+        row = self.corner[1] + y * height.stride + rows_ahead
+        column = self.corner[2] * self.variant.channels + offset * width.stride
+        self.code.prefetch(self._source_address(newest_slice, row, column))
 
     def _fill_row(self, z: Value, y: Value, lanes: int, put: Callable[[Cells], None]) -> None:
         code, element, mode, channels = self.code, self.element, self.variant.padding_mode, self.variant.channels
@@ -140,13 +137,23 @@ class Stage:
             is_counted = has_cells & (cell >= low) & (cell < high)
             put(Cells(staged + at, element.widen(value.value), is_counted.spread(1), (*place, at)))
 
-    def fill(self, lanes: int, put: Callable[[Cells], None], after_row: Callable[[Value], None] | None = None) -> None:
-        """Hand every cell under the unit's windows to `put`, and then where its row is staged to `after_row`."""
+    def fill(
+        self, lanes: int, put: Callable[[Cells], None], after_row: Callable[[Value, Value], None] | None = None
+    ) -> None:
+        """Hand every cell under the unit's windows to `put`, and then its staged slice and row to `after_row`."""
         with self.code.loop(0, self.lengths[0]) as z, self.code.loop(0, self.lengths[1]) as y:
             self.code.return_if_stopped()
             self._fill_row(z, y, lanes, put)
             if after_row:
-                after_row(self.staged_row(z, y))
+                after_row(z, y)
+
+    @contextmanager
+    def windows_ending_in(self, z: Value, y: Value) -> Iterator[list[Value]]:
+        """The slice and row of the unit's outputs for which this staged row is the last, if there are any."""
+        starts = [(at - axis.extent + 1, axis.stride) for at, axis in zip((z, y), self.sizes.axes, strict=False)]
+        in_depth, in_height = ((start >= 0) & (start % stride).equals(0) for start, stride in starts)
+        with self.code.when(in_depth & in_height):
+            yield [start // stride for start, stride in starts]
 
 
 @contextmanager

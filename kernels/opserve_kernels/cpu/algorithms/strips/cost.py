@@ -7,6 +7,7 @@ from dataclasses import replace
 from opserve_core.tensors import TensorSpec
 from opserve_core.windows import taps_per_window
 
+from ...jit.machine import machine
 from ..costs import LOOP, access, nanoseconds
 from .variants import WindowSizes, WindowVariant
 
@@ -15,6 +16,8 @@ STRIP = 70  # finding its place and its masks
 GENERAL_TAP = 18  # the same for one tap, without a tile
 ROW = 3  # the addresses and prefetches of one that a tile reads, or that is written
 RUN_BYTES = 30  # their time is lost wherever a unit's next row starts
+ALIASED_ROW_BYTES, ALIASING = 2048, 1.3  # rows this far apart fall in the same few sets of the first-level cache
+PIXELS_FOLLOWED = 64  # reading channels from so many pixels by turns takes twice as long
 
 
 def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[TensorSpec]) -> float:
@@ -30,12 +33,14 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
     finish += statistic.finish_instructions(lanes) if statistic else 0
     if variant.tile:
         tall, wide = variant.tile.window[1:]
+        registers = statistic.registers(lanes) if statistic else variant.vectors
+        is_spilled = tall.carried_rows / tall.stride * registers > machine().registers * 2 / 3
         read = access(variant.dtype, lanes, 1 if variant.across_channels else width.stride) + 1
         read += variant.vectors * sum(map(wide.may_pad, wide.offsets)) / wide.kernel
         source_row = ROW * width.stride + width.kernel * read + (width.kernel * merge if statistic else 0)
         new_rows = min(height.kernel, tall.extent - tall.carried_rows)
         merges = height.kernel * (1 if statistic else width.kernel)
-        row = depth.kernel * (new_rows * source_row + merges * merge) + finish
+        row = depth.kernel * (new_rows * source_row + merges * (merge + 2 * registers * is_spilled)) + finish
         first_rows = depth.kernel * tall.carried_rows * (source_row + merges * merge / 2)
     else:
         has_own_columns = variant.is_uneven and not variant.across_channels
@@ -47,7 +52,16 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
         row, first_rows = 2 * LOOP + taps / width.kernel * LOOP + taps * tap + finish, 0
     strips *= sizes.batch * sizes.multiplier * depth.out * (width.out if variant.across_channels else sizes.channels)
     instructions = strips * (math.ceil(height.out / sizes.unit_rows) * (STRIP + first_rows) + height.out * row)
+    if not variant.across_channels and height.out > 1 and sizes.source[3] % ALIASED_ROW_BYTES == 0:
+        instructions *= ALIASING
+    return nanoseconds(instructions, tensors, _scattering(variant, sizes))
+
+
+def _scattering(variant: WindowVariant, sizes: WindowSizes) -> float:
+    _, height, width = sizes.axes
+    if variant.across_channels:
+        new_pixels: int = min(height.kernel, height.stride) * min(width.kernel, width.stride)
+        return 1 + new_pixels / PIXELS_FOLLOWED
     is_cut = sizes.unit_columns < width.out and height.out > 1
-    return nanoseconds(
-        instructions, tensors, 1 + is_cut * RUN_BYTES / (sizes.unit_columns * width.stride * variant.dtype.itemsize)
-    )
+    run_bytes: int = sizes.unit_columns * width.stride * variant.dtype.itemsize
+    return 1 + RUN_BYTES / run_bytes if is_cut else 1

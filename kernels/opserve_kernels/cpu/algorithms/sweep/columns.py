@@ -10,10 +10,23 @@ from ...jit.code import BIT, Value, Variable
 from ...statistics.base import State
 from ...windows import window_start
 from ..states import States
-from .unit import Unit
+from .unit import RowReader, Unit
 from .variants import Buffer, Method
 
 FinishRow: TypeAlias = Callable[[Value, Value], None]  # takes the output row, and the buffer that holds its states
+
+
+def read_in_place(unit: Unit, row: Value) -> RowReader:
+    """For windows with no padding."""
+    (depth, height, _), down = unit.sizes.axes, unit.variant.down
+    front, top = window_start(depth, unit.depth), window_start(height, row)
+    ahead = height.stride if unit.variant.along.block_taps else None  # a scan is only slowed by prefetching
+    rows = [
+        unit.source_row(front + depth.dilation * z, top + height.dilation * y, ahead)
+        for z in range(down.slices)
+        for y in range(down.rows)
+    ]
+    return lambda offset, mask: unit.statistic.merge_all([read(offset, mask) for read in rows])
 
 
 def _merge_one_window(unit: Unit, row: Value, merged: Value, at_once: int) -> None:

@@ -8,7 +8,7 @@ from opserve_core.windows import Axis
 
 from ..costs import LOOP, access, nanoseconds
 from ..states import lanes_for
-from .rows import passes_for, takes_prefixes
+from .rows import factors_of, passes_for, takes_prefixes
 from .variants import Method, SweepSizes, SweepVariant
 
 # In instructions:
@@ -39,7 +39,7 @@ def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int
     if down.method is Method.AFRESH:
         return slices * (rows // down.rows * rows_at_once(down.rows) + rows % down.rows * rows_at_once(1))
     if down.method is Method.IN_PLACE:
-        return vectors * (read + watch)
+        return vectors * down.rows * down.slices * (read + watch)
     reads = down.slices * (down.rows + down.windows - 1) / down.windows
     together = LOOP + vectors * (reads * read + down.slices * (watch + 1) + 2 * merge + KEEP * registers)
     at_borders = 1 - (1 - min(1, (down.rows + down.windows) / height.out)) * (1 - (down.slices - 1) / depth.size)
@@ -51,6 +51,12 @@ def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
     statistic, along, lanes = variant.statistic, variant.along, lanes_for(variant.statistic)
     channels, registers = variant.channels, statistic.registers(lanes)
     merge = statistic.merge_instructions(lanes) + registers  # with its load
+    if along.block_taps:
+        vectors, shuffles = along.block_taps, 0.0
+        for factor in factors_of(along.block_taps):
+            shuffles += vectors * factor
+            vectors //= factor
+        return LOOP + math.ceil(outputs / (lanes // channels)) * (shuffles * registers + along.block_taps * merge)
     if not along.run_taps:
         reads = math.ceil(width.overlap * width.size / width.out * channels / lanes)
         return outputs * (ROW + (reads + math.log2(max(1, lanes / channels))) * merge)

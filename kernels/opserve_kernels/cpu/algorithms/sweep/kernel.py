@@ -7,32 +7,31 @@ for each unit:
     if the statistic's shortcut may have failed: do the unit again, carefully
 """
 
-import functools
-
 from ...jit.code import Code, Value
 from ...jit.packing import unpack
-from .columns import merge_afresh, merge_sliding, sum_running
-from .rows import finish_by_scanning, finish_from_runs, pad_merged_rows
+from .columns import merge_afresh, merge_sliding, read_in_place, sum_running
+from .rows import finish_blocks, finish_by_scanning, finish_from_runs, pad_merged_rows
 from .unit import Unit
 from .variants import Method, SweepSizes, SweepVariant
 
 
-def _scan_merged_row(unit: Unit, row: Value, merged: Value) -> None:
-    finish_by_scanning(unit, row, lambda offset, mask: unit.statistic.only(mask, unit.load(merged + offset)))
-
-
 def _sweep(unit: Unit) -> None:
-    method, builds_runs = unit.variant.down.method, unit.variant.along.run_taps
-    depth, height, _ = unit.sizes.axes
-    finish_row = functools.partial(finish_from_runs if builds_runs else _scan_merged_row, unit)
-    if builds_runs:
+    method, along = unit.variant.down.method, unit.variant.along
+    finish_from_reader = finish_blocks if along.block_taps else finish_by_scanning
+
+    def finish_row(row: Value, merged: Value) -> None:
+        if along.run_taps:
+            finish_from_runs(unit, row, merged)
+        else:
+            finish_from_reader(unit, row, lambda offset, mask: unit.statistic.only(mask, unit.load(merged + offset)))
+
+    if along.run_taps:
         pad_merged_rows(unit)
     if method is Method.SLIDING:
         (sum_running if unit.statistic.can_subtract else merge_sliding)(unit, finish_row)
     elif method is Method.IN_PLACE:
         with unit.code.loop(*unit.rows) as row:
-            z, y = unit.taps_of(depth, unit.depth)[0], unit.taps_of(height, row)[0]
-            finish_by_scanning(unit, row, unit.source_row(z, y))
+            finish_from_reader(unit, row, read_in_place(unit, row))
     else:
         merge_afresh(unit, finish_row)
 

@@ -1,7 +1,7 @@
 """Along a row: from a row of states to a row of results."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ...jit.code import Value, Variables
@@ -122,6 +122,47 @@ def finish_from_runs(unit: Unit, row: Value, merged: Value) -> None:
         state = windows_at(output * width.stride * channels + channel, lanes)
         unit.buffers.store(unit.buffer(Buffer.RESULTS) + output * channels + channel, state)
     _write_results(unit, row)
+
+
+def factors_of(number: int) -> list[int]:
+    """Its primes, from the smallest."""
+    least = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
+    return [least, *factors_of(number // least)] if least else []
+
+
+def _merge_neighbours(unit: Unit, vectors: Sequence[State]) -> State:
+    """So many vectors become one, in which each cell is that many neighbours: [a b c d] [e f g h] -> [ab cd ef gh]."""
+    channels, lanes = unit.variant.channels, unit.lanes
+    cells, joined = lanes // channels, list(map(Value.joined, *vectors))
+
+    def lane_of(neighbour: int, lane: int) -> int:
+        vector, cell = divmod(min(lane // channels, cells - 1) * len(vectors) + neighbour, cells)
+        return vector * lanes + cell * channels + lane % channels
+
+    return unit.statistic.merge_all(
+        [_picked(joined, [lane_of(neighbour, lane) for lane in range(lanes)]) for neighbour in range(len(vectors))]
+    )
+
+
+def finish_blocks(unit: Unit, row: Value, read: RowReader) -> None:
+    """For windows that lie end to end."""
+    code, taps, lanes = unit.code, unit.variant.along.block_taps, unit.lanes
+    step, spare = lanes - lanes % unit.variant.channels, unit.buffer(Buffer.RUNS)
+
+    def write(offset: Value, mask: Value) -> None:
+        start = offset * taps
+        if mask.is_all_true:
+            vectors = [read(start + at * step, mask) for at in range(taps)]
+        else:  # a masked read can be long code, so there is only one
+            with code.loop(start, unit.elements, lanes) as at:
+                unit.buffers.store(spare + at - start, read(at, code.first_lanes(unit.elements - at, lanes)))
+            vectors = [unit.load(spare + at * step) for at in range(taps)]
+        for factor in factors_of(taps):
+            vectors = [_merge_neighbours(unit, vectors[at : at + factor]) for at in range(0, len(vectors), factor)]
+        unit.write(row, offset, mask, vectors[0])
+
+    code.return_if_stopped()
+    unit.each_vector(_output_elements(unit), write, step)
 
 
 def _scan_cells(unit: Unit, read: RowReader, start: Value, count: Value, result: Value) -> None:

@@ -17,6 +17,7 @@ from ...jit.packing import Packed, aligned_address_of
 from ...statistics.base import MOST_SHORT_CHAIN, MOST_SHORT_POSITIONS, Statistic
 from ...windows import Parameters
 from ..schedule import Blueprint
+from ..states import lanes_for
 from .cost import cost_of
 from .dimensions import Dimension, arranged
 from .kernel import write_sweep_kernel
@@ -36,10 +37,12 @@ LEAST_UNIT_WINDOWS = 4
 UNIT_BYTES = 512 << 10  # of the source, unless its windows need more
 # Whole vectors are read and written past a row's end.
 SPARE_STATES = CACHE_LINE * (MOST_SHUFFLED_STRIDE + 2)
+MOST_BLOCK_TAPS = 16
+MOST_ROWS_IN_PLACE = 9
 
 
 def is_one_cell(axis: Axis) -> bool:
-    return axis.kernel == axis.parts == 1 and not axis.before and not axis.overhang
+    return axis.kernel == 1 and _is_whole(axis)
 
 
 def _step(axis: Axis) -> float:
@@ -50,17 +53,24 @@ def _even_piece(length: int, most: float) -> int:
     return math.ceil(length / math.ceil(length / max(1, most)))
 
 
-def _ways_along(width: Axis) -> Iterator[Along]:
+def _is_whole(axis: Axis) -> bool:
+    """Whether every window has all of its taps."""
+    return axis.parts == 1 and not axis.before and not axis.overhang
+
+
+def _ways_along(width: Axis, cells_in_a_vector: int) -> Iterator[Along]:
     if width.dilation == 1:
-        yield Along(windows_differ=bool(width.parts > 1 or width.before or width.overhang))
+        yield Along(windows_differ=not _is_whole(width))
+        if _is_whole(width) and width.kernel == width.stride <= MOST_BLOCK_TAPS and cells_in_a_vector > 1:
+            yield Along(block_taps=width.kernel)
     if width.parts == 1 and width.extent <= 4 * width.size:
         yield Along(width.kernel, width.dilation, width.stride if width.stride <= MOST_SHUFFLED_STRIDE else 0)
 
 
 def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool) -> Iterator[Down]:
-    if is_one_cell(depth) and is_one_cell(height) and adjoins and not along.run_taps:
-        yield Down(Method.IN_PLACE)
-        return
+    has_few_rows = _is_whole(depth) and _is_whole(height) and depth.kernel * height.kernel <= MOST_ROWS_IN_PLACE
+    if has_few_rows and adjoins and not along.run_taps:
+        yield Down(Method.IN_PLACE, height.kernel, depth.kernel)
     yield Down(Method.AFRESH, _even_piece(height.most_taps, MOST_ROWS_AT_ONCE))
     if is_one_cell(depth) and height.overlap > 2:
         yield Down(Method.SLIDING)
@@ -72,7 +82,9 @@ def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool) -> Iterat
 def _longest_chain(variant: SweepVariant, axes: Sequence[Axis]) -> int:
     """The most merges that a cell goes through. Those of a sliding window are kept wide, and count as two."""
     depth, height, width = axes
-    if variant.along.run_taps:
+    if variant.along.block_taps:
+        along = 4
+    elif variant.along.run_taps:
         along = 3 * len(passes_for(width.kernel, may_repeat=False))
     else:
         cells_at_once = machine().vector_bytes // 8 // variant.channels
@@ -105,7 +117,7 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     rows = math.ceil(_even_piece(height.out, source_rows / _step(height)) / down.windows) * down.windows
 
     buffered_cells = max(columns, 0 if in_place else spanned if variant.along.run_taps else real_cells)
-    lines = math.ceil((buffered_cells * variant.channels + SPARE_STATES) / CACHE_LINE)
+    lines = math.ceil((buffered_cells * variant.channels + SPARE_STATES) / CACHE_LINE) + variant.along.block_taps
     length = (lines | 1) * CACHE_LINE  # an odd number spreads the buffers over the cache's sets
     buffers = Buffer.MERGED + down.windows + suffixes
     if height == Axis():  # what is prefetched as the next row is then the next unit
@@ -183,7 +195,7 @@ class SweepPass:
 
         ways = [
             planned(along, down)
-            for along in _ways_along(width)
+            for along in _ways_along(width, lanes_for(statistic) // channels)
             for down in _ways_down(depth, height, along, bool(spacings.source))
         ]
         self.cost, variant, sizes = min(ways, key=lambda way: way[0])

@@ -23,7 +23,7 @@ class Buffer(enum.IntEnum):
 class Method(enum.Enum):
     """How a window's rows become one. `columns.py` has each."""
 
-    IN_PLACE = enum.auto()  # it has one, which is read where it lies
+    IN_PLACE = enum.auto()  # they are few, and are merged as they are read along
     AFRESH = enum.auto()
     TOGETHER = enum.auto()
     SLIDING = enum.auto()
@@ -31,16 +31,19 @@ class Method(enum.Enum):
 
 class Down(NamedTuple):
     method: Method
-    rows: int = 1  # that are read at once for a window; together, that is all of a slice's
+    rows: int = 1  # that are read at once for a window; in place or together, that is all of a slice's
     slices: int = 1
     windows: int = 1  # that are merged together
 
 
 class Along(NamedTuple):
-    run_taps: int = 0  # the window's width if it is built from shorter runs, or 0 if each output scans its own cells
+    """Each output scans its own cells, unless there are `run_taps` or `block_taps`. `rows.py` has each way."""
+
+    run_taps: int = 0  # the window's width, if it is built from shorter runs
     dilation: int = 1
     stride: int = 0  # 0 if it is too large to compile in
     windows_differ: bool = False  # in their number of real cells, if they are scanned
+    block_taps: int = 0  # the window's width, if windows lie end to end and are merged a vector at a time
 
 
 @dataclass(frozen=True, kw_only=True)
