@@ -5,11 +5,14 @@ NumPy's back end, which the oracle checks, gives the answer.
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from opserve_core.dtypes import FLOAT_DTYPES
 from opserve_core.operators.averages import AVERAGED_DTYPES
+from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
 from opserve_kernels import TensorSpec
+from opserve_kernels.cpu.algorithms.staged import convolution
 from opserve_kernels.cpu.algorithms.sweep import sweep_pass
 from opserve_kernels.cpu.choose import offers
 from opserve_kernels.reference.backend import NumpyBackend
@@ -52,6 +55,7 @@ def small_units(monkeypatch):
     monkeypatch.setattr(sweep_pass, "LIVE_BYTES", 4096)
     monkeypatch.setattr(sweep_pass, "UNIT_BYTES", 1024)
     monkeypatch.setattr(sweep_pass, "LEAST_UNIT_WINDOWS", 1)
+    monkeypatch.setattr(convolution, "BUDGET_BYTES", 4096)
     monkeypatch.setattr(threads, "LEAST_COST_A_THREAD", 1)
     monkeypatch.setattr(threads, "_threads", 3)
 
@@ -111,6 +115,30 @@ def test_means(backend, case, dtype, layouts, into, kind, rng):
     (exact,), (magnitude,) = (reference(rule, wide, **arguments) for wide in (x.astype(float), abs(x.astype(float))))
     for (got,) in each_result(backend, rule, x.ndim - 2, {"input": x}, into, **arguments):
         assert_sums_close(got, exact, abs(magnitude))
+
+
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+@settings(max_examples=settings.default.max_examples // 2)
+@given(
+    case=cases(dilations=(1, 1, 1, 2)),
+    dtype=st.sampled_from([np.dtype("float32"), *CONVOLVED_DTYPES]),
+    layouts=some.input_layouts("input", "weight", "bias"),
+    into=st.just(()) | some.output_layouts,
+    mode=st.sampled_from(["zeros", "zeros", "reflect", "symmetric", "replicate", "circular"]),
+    rng=some.generators,
+)
+def test_convolutions(backend, case, dtype, layouts, into, mode, rng):
+    """Of small whole numbers, whose sums are exact in any order."""
+    shape, window = case
+    arguments = {name: window[name] for name in ("stride", "padding", "dilation")} | {"padding_mode": mode}
+    sizes = {"weight": (shape[1], 1, *window["kernel_size"]), "bias": shape[1]}
+    weight_dtype = dtype if dtype in FLOAT_DTYPES else "float32"
+    tensors = {"input": rng.integers(9, size=shape).astype(dtype)}
+    tensors |= {name: rng.integers(-2, 3, size).astype(weight_dtype) for name, size in sizes.items()}
+    tensors = {name: laid_out(array, layouts[name]) for name, array in tensors.items()}
+    (want,) = run(NumpyBackend(), problems.depthwise_conv, len(shape) - 2, tensors, (), **arguments)
+    for (got,) in each_result(backend, problems.depthwise_conv, len(shape) - 2, tensors, into, **arguments):
+        np.testing.assert_array_equal(got, want, strict=True)
 
 
 @backends

@@ -13,6 +13,7 @@ from .algorithms.gradients.convolution import conv_backward
 from .algorithms.indexed.schedule import indexed
 from .algorithms.padded import through_padded_copy
 from .algorithms.schedule import Schedule
+from .algorithms.staged.convolution import convolution
 from .algorithms.staged.histogram import histogram
 from .algorithms.staged.network import network
 from .algorithms.staged.ranks import ranks
@@ -32,6 +33,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     sweep,
     two_sweeps,
     general,
+    convolution,
     runs,
     network,
     ranks,

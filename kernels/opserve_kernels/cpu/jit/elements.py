@@ -147,6 +147,10 @@ class ConvolvedInteger(Element):
         return within.rounded().resized(self.stored)
 
 
+def convolved_element(code: Code, dtype: np.dtype[Any]) -> Element:
+    return (Element if dtype in FLOAT_DTYPES else ConvolvedInteger)(code, dtype)
+
+
 def _spaced(vector: Value, spacing: int) -> Value:
     """The lanes `spacing` apart, with zeros between."""
     return vector.pick(vector.lanes if at % spacing else at // spacing for at in range(vector.lanes * spacing))

@@ -21,6 +21,7 @@ from ...jit.packing import Packed, address_of, aligned_address_of
 from ...statistics.base import MOST_SHORT_POSITIONS
 from ...windows import Parameters
 from ..costs import access, nanoseconds
+from ..pieces import even_piece
 from ..schedule import Blueprint, Schedule
 from .results import Lanes
 from .variants import MOST_TABLES, StageSizes, StageVariant, Table
@@ -58,7 +59,7 @@ class Layout:
 
     def __init__(self, problem: Problem, dtype: Dtype, *, joins_channels: bool) -> None:
         self._problem = problem
-        self._tensors = tensors = list(map(problem.volume, (*problem.inputs, *problem.outputs)))
+        self._tensors = tensors = list(map(problem.volume, ("input", *problem.outputs)))
         (batch, count), axes = tensors[0].shape[:2], [axis.simplified() for axis in problem.axes]
         depth, height, width = axes
         self.footprint, positions = problem.footprint, (height.size * width.size, width.size, 1)
@@ -143,9 +144,7 @@ class Layout:
             if staged(best) > (budget if staged(unit) <= rereads * new_cells * math.prod(unit) else MOST_STAGED // 4):
                 break
             unit = best
-        evened = (
-            math.ceil(axis.out / math.ceil(axis.out / length)) for axis, length in zip(self.axes, unit, strict=True)
-        )
+        evened = (even_piece(axis.out, length) for axis, length in zip(self.axes, unit, strict=True))
         unit = list(map(_rounded_up, evened, steps))
         slices, rows, cells = map(_spanned, self.axes, [*unit[:2], min(unit[2], self.axes[2].out)])
         pitch, results_pitch = (
@@ -205,11 +204,11 @@ class Layout:
         def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
             numbers, _held_tables = kept or pack()
             source, target = address_of(tensors["input"]), address_of(tensors["output"])
-            indices = address_of(tensors["indices"]) if "indices" in tensors else 0
+            other = next((address_of(tensors[name]) for name in ("indices", "filters") if name in tensors), 0)
 
             def task(start: int, stop: int) -> None:
                 scratch = buffers.take(scratch_bytes)
-                kernels[0](numbers.address, source, aligned_address_of(scratch), target, indices, start, stop)
+                kernels[0](numbers.address, source, aligned_address_of(scratch), target, other, start, stop)
 
             run_split(task, units, cost)
 

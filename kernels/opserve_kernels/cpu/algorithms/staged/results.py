@@ -54,22 +54,24 @@ class Results:
         self._stage, self._lanes, self._row_length = stage, lanes, stage.outputs[2] * variant.channels
         outputs = [(stage.element, stage.target, sizes.target, variant.spacings.target)]
         if variant.index_dtype:
-            outputs.append((Element(code, variant.index_dtype), stage.indices, sizes.indices, variant.spacings.indices))
+            outputs.append(
+                (Element(code, variant.index_dtype), stage.indices_or_filters, sizes.indices, variant.spacings.indices)
+            )
         suits = lanes == ONE_LANE or (lanes.elements == lanes.width and all(output[3] for output in outputs))
-        self._is_direct = (self._row_length >= lanes.width) & int(suits)
+        self.is_direct = (self._row_length >= lanes.width) & int(suits)
         self._outputs = []
         for element, tensor, strides, spacing in outputs:
             start = tensor + address_at(code.integer(0), strides, [*stage.plane, *stage.first]) * element.size
             real = _Rows(start, [*strides[3:5], code.integer(1) if spacing else strides[5]])
             scratch = [stage.claim(sizes.results[0] * element.size), *sizes.results[1:], code.integer(1)]
-            start, *steps = map(self._is_direct.select, [real.start, *real.steps], scratch)
+            start, *steps = map(self.is_direct.select, [real.start, *real.steps], scratch)
             self._outputs.append((element, spacing, real, _Rows(start, steps)))
 
     @contextmanager
     def along_a_row(self, vectors: int = 1) -> Iterator[list[Value]]:
         """The offsets of so many vectors at a time. A direct row's last ones step back, and need no mask."""
         elements = self._lanes.elements
-        last = self._is_direct.select(self._row_length - elements, 2**62)
+        last = self.is_direct.select(self._row_length - elements, 2**62)
         with self._stage.code.loop(0, self._row_length, vectors * elements) as first:
             yield [(first + vector * elements).min(last) for vector in range(vectors)]
 
@@ -86,7 +88,7 @@ class Results:
         if width == 1:
             return
         with (
-            code.when(~self._is_direct),
+            code.when(~self.is_direct),
             code.loop(0, outputs[0]) as z,
             code.loop(0, outputs[1]) as y,
             code.loop(0, self._row_length, width) as offset,

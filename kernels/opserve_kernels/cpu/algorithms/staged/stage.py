@@ -55,7 +55,7 @@ def each_entry(table: Table, words: int = 1) -> Iterator[list[Value]]:
 class Stage:
     def __init__(self, variant: StageVariant, sizes: StageSizes, tensors: Sequence[Value], place: list[Value]) -> None:
         self.code, self.variant, self.sizes = place[0].code, variant, sizes
-        self._source, self._unclaimed, self.target, self.indices = tensors
+        self._source, self._unclaimed, self.target, self.indices_or_filters = tensors
         self.element, self.plane = Element(self.code, variant.dtype), [*place[:2], place[5]]
         spans = [
             piece(at, length, axis.out)
@@ -158,7 +158,7 @@ class Stage:
 
 @contextmanager
 def each_unit(variant: StageVariant, code: Code, numbers: Value, arguments: Sequence[Value]) -> Iterator[Stage]:
-    """A staged kernel's tensors are the source, this thread's scratch memory, the target and the indices."""
+    """A kernel's tensors are the source, this thread's scratch memory, the target, and any indices or filters."""
     *tensors, start, stop = arguments
     sizes = unpack(code, numbers, StageSizes())
     with code.odometer(start, stop, sizes.grid()) as place:

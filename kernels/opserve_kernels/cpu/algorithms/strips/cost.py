@@ -15,6 +15,7 @@ from .variants import WindowSizes, WindowVariant
 STRIP = 70  # finding its place and its masks
 GENERAL_TAP = 18  # the same for one tap, without a tile
 ROW = 3  # the addresses and prefetches of one that a tile reads, or that is written
+COPIED_PADDING = 8  # looking for it under one tap
 RUN_BYTES = 30  # their time is lost wherever a unit's next row starts
 ALIASED_ROW_BYTES, ALIASING = 2048, 1.3  # rows this far apart fall in the same few sets of the first-level cache
 PIXELS_FOLLOWED = 64  # reading channels from so many pixels by turns takes twice as long
@@ -31,12 +32,19 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
     finish = sum(access(dtype, lanes, spacing) + ROW for dtype, spacing in written if dtype)
     finish += access(variant.dtype, lanes, 1, masked=True) * (live % lanes > 0) / strips
     finish += statistic.finish_instructions(lanes) if statistic else 0
+    converting = 2 * variant.vectors * (variant.is_weighted and variant.dtype.kind in "iu")
+    finish += 4 * converting
     if variant.tile:
         tall, wide = variant.tile.window[1:]
-        registers = statistic.registers(lanes) if statistic else variant.vectors
+        registers = statistic.registers(lanes) if statistic else 0
         is_spilled = tall.carried_rows / tall.stride * registers > machine().registers * 2 / 3
         read = access(variant.dtype, lanes, 1 if variant.across_channels else width.stride) + 1
-        read += variant.vectors * sum(map(wide.may_pad, wide.offsets)) / wide.kernel
+        read += (
+            converting
+            + (COPIED_PADDING if variant.padding_mode else variant.vectors)
+            * sum(map(wide.may_pad, wide.offsets))
+            / wide.kernel
+        )
         source_row = ROW * width.stride + width.kernel * read + (width.kernel * merge if statistic else 0)
         new_rows = min(height.kernel, tall.extent - tall.carried_rows)
         merges = height.kernel * (1 if statistic else width.kernel)
@@ -47,8 +55,11 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
         read = access(variant.dtype, lanes, 0 if has_own_columns else variant.spacings.source, masked=True)
         real_taps = math.prod(min(axis.kernel, axis.size) for axis in (depth, height))
         real_taps *= min(width.kernel, width.size + lanes * width.stride)
-        taps = real_taps if statistic else taps_per_window(sizes.axes)
-        tap = (GENERAL_TAP * (1 + has_own_columns) + read) / variant.sums_at_once + merge
+        taps: float = real_taps if statistic else taps_per_window(sizes.axes)
+        if variant.sums_at_once > 1 and not variant.padding_mode:  # it jumps over padding
+            columns = width.overlap * width.size / width.out if variant.across_channels else width.kernel
+            taps = height.overlap * height.size / height.out * columns
+        tap = (GENERAL_TAP * (1 + has_own_columns) + read + converting) / variant.sums_at_once + merge
         row, first_rows = 2 * LOOP + taps / width.kernel * LOOP + taps * tap + finish, 0
     strips *= sizes.batch * sizes.multiplier * depth.out * (width.out if variant.across_channels else sizes.channels)
     instructions = strips * (math.ceil(height.out / sizes.unit_rows) * (STRIP + first_rows) + height.out * row)

@@ -48,10 +48,7 @@ def _may_tile(strip: Strip, offsets: tuple[Value, Value]) -> Value:
         _, right = _bytes_reached(strip.walk, columns.axis, stride, columns.first, columns.first)
         return strip.offset - columns.start * stride + right <= offsets[1]
     safe = (strip.offset >= offsets[0]) & (strip.offset <= offsets[1])
-    if variant.tiled.inner_only:
-        end = window_start(columns.axis, columns.last) + columns.axis.extent
-        safe &= (columns.start >= 0) & (end <= columns.axis.size)
-    return safe
+    return safe & ~columns.touch_padding if variant.tiled.inner_only else safe
 
 
 def _reduction(strip: Strip) -> Reduction:

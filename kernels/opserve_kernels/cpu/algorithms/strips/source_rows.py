@@ -6,7 +6,7 @@ they read past a row's ends is still inside the tensor's storage.
 
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
-from ...jit.code import BIT, I64, Value
+from ...jit.code import BIT, I64, Value, Variable
 from .strip import Strip, Walk
 from .variants import WindowVariant
 
@@ -57,10 +57,12 @@ class SourceRow:
         walk, columns, width = self.strip.walk, self.strip.columns, self.width
         left = [walk.code.constant(I64, column) for column in range(offset - width.padded_before, 0)]
         right = [columns.axis.size + past for past in range(offset + width.padded_after + 1 - width.extent)]
-        for column in left + right:
-            copy = walk.element.widen(walk.code.load(self._cell_at(column), walk.element.stored))
-            cells = (columns.starts + offset).equals(column).select(copy, cells)
-        return cells
+        patched = Variable(cells)
+        with walk.code.when(columns.touch_padding & int(bool(left + right)), likely=False):
+            for column in left + right:
+                copy = walk.element.widen(walk.code.load(self._cell_at(column), walk.element.stored))
+                patched.value = (columns.starts + offset).equals(column).select(copy, patched.value)
+        return patched.value
 
     def inside(self, offset: int) -> Value:
         """Whether a tap is inside the row: for each lane, or for all if they are channels."""

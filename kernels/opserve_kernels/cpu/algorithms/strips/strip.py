@@ -20,7 +20,7 @@ from opserve_core.padding_modes import PaddingMode
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
 from ...jit.code import BIT, I32, I64, Code, Operand, Value, Variable
-from ...jit.elements import ConvolvedInteger, Element
+from ...jit.elements import Element, convolved_element
 from ...windows import address_at, window_start
 from .streaming import Stream
 from .variants import PaddingRule, WindowSizes, WindowVariant
@@ -58,8 +58,7 @@ class Walk:
         self.code, self.variant, self.sizes = code, variant, sizes
         self.source, self.filters, target, indices = tensors
         self.bias = indices  # a convolution has no indices
-        is_converted = variant.is_weighted and variant.dtype.kind in "iu"
-        self.element = (ConvolvedInteger if is_converted else Element)(code, variant.dtype)
+        self.element = (convolved_element if variant.is_weighted else Element)(code, variant.dtype)
         self.lanes = variant.lanes
         self.position_type = I64 if variant.long_positions else I32
         self.lane = code.vector(self.position_type, range(self.lanes))
@@ -142,6 +141,7 @@ class Columns:
         self.outputs = first if walk.variant.across_channels else walk.lane + first
         self.starts = self.start if walk.variant.across_channels else walk.lane * self.axis.stride + self.start
         self.last = (first + walk.strip_columns).min(self.axis.out) - 1
+        self.touch_padding = (self.start < 0) | (window_start(self.axis, self.last) + self.axis.extent > self.axis.size)
 
     def inside(self, offset: Operand) -> Value:
         return self.walk.has_cell(self.axis, self.starts + offset)

@@ -123,9 +123,7 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
         return None
     depth, height, width = map(_compiled_in, axes)
     # A single long row has few strips at its ends, and is faster with no masks in the others.
-    # So has a picture, where copied padding would cost every strip more than masks do.
-    strips = 0 if untiled.across_channels else axes[2].out // untiled.lanes
-    inner_only = strips >= 8 if axes[1].out == 1 else strips >= 128 and bool(untiled.padding_mode)
+    inner_only = not untiled.across_channels and axes[1].out == 1 and axes[2].out >= 8 * untiled.lanes
     multiplies_zeros = untiled.is_weighted and not untiled.padding_mode
     tile = Tile(
         window=(depth, height, replace(width, padded_before=0, padded_after=0) if inner_only else width),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from opserve_core.windows import Axis
 
+from ..pieces import even_piece
 from .streaming import STAGE_BYTES
 from .variants import WindowSizes, WindowVariant
 
@@ -25,10 +26,6 @@ def least_rows(height: Axis) -> int:
     return min(height.out, LEAST_UNIT_WINDOWS * math.ceil(min(height.extent, 64) / height.stride))
 
 
-def _even_pieces(length: int, most: int) -> int:
-    return math.ceil(length / math.ceil(length / most))
-
-
 def _with_units(variant: WindowVariant, sizes: WindowSizes) -> WindowSizes:
     depth, height, width = sizes.axes
     cells = UNIT_BYTES // variant.dtype.itemsize // (height.stride * width.stride)
@@ -43,9 +40,7 @@ def _with_units(variant: WindowVariant, sizes: WindowSizes) -> WindowSizes:
     elif not variant.across_channels:
         strips = max(1, cells // least_rows(height) // variant.lanes)
         columns = min(columns, strips * variant.lanes)
-    rows = _even_pieces(
-        height.out, max(least_rows(height), cells // (channels if variant.across_channels else columns))
-    )
+    rows = even_piece(height.out, max(least_rows(height), cells // (channels if variant.across_channels else columns)))
     if variant.for_weight_gradient:
         if variant.across_channels:
             columns = min(columns, max(1, cells // rows // channels))

@@ -16,6 +16,7 @@ from ...jit.machine import machine
 from ...jit.packing import Packed, aligned_address_of
 from ...statistics.base import MOST_SHORT_CHAIN, MOST_SHORT_POSITIONS, Statistic
 from ...windows import Parameters
+from ..pieces import even_piece
 from ..schedule import Blueprint
 from ..states import lanes_for
 from .cost import cost_of
@@ -49,10 +50,6 @@ def _step(axis: Axis) -> float:
     return axis.stride / axis.parts
 
 
-def _even_piece(length: int, most: float) -> int:
-    return math.ceil(length / math.ceil(length / max(1, most)))
-
-
 def _is_whole(axis: Axis) -> bool:
     """Whether every window has all of its taps."""
     return axis.parts == 1 and not axis.before and not axis.overhang
@@ -71,7 +68,7 @@ def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool) -> Iterat
     has_few_rows = _is_whole(depth) and _is_whole(height) and depth.kernel * height.kernel <= MOST_ROWS_IN_PLACE
     if has_few_rows and adjoins and not along.run_taps:
         yield Down(Method.IN_PLACE, height.kernel, depth.kernel)
-    yield Down(Method.AFRESH, _even_piece(height.most_taps, MOST_ROWS_AT_ONCE))
+    yield Down(Method.AFRESH, even_piece(height.most_taps, MOST_ROWS_AT_ONCE))
     if is_one_cell(depth) and height.overlap > 2:
         yield Down(Method.SLIDING)
     is_dense = adjoins and height.stride == height.dilation == depth.dilation == 1 and not is_uneven([depth, height])
@@ -109,12 +106,12 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     row_cells = min(LIVE_BYTES / live_rows, SUFFIX_BYTES / max(1, suffixes)) / cell_bytes
     shared_cells = max(0, width.span - _step(width))
     cells = max(row_cells - shared_cells, (LEAST_UNIT_WINDOWS - 1) * shared_cells)
-    columns = _even_piece(width.out, min(row_cells, UNIT_BYTES / width.span) if in_place else cells / _step(width))
+    columns = even_piece(width.out, min(row_cells, UNIT_BYTES / width.span) if in_place else cells / _step(width))
     spanned = math.ceil((columns - 1) * _step(width)) + width.span + 1
     real_cells = min(spanned, width.size)
     row_bytes = real_cells * variant.channels * variant.statistic.dtype.itemsize * min(depth.most_taps, depth.size)
     source_rows = max(UNIT_BYTES / row_bytes, 2 * LEAST_UNIT_WINDOWS * height.span * slides)
-    rows = math.ceil(_even_piece(height.out, source_rows / _step(height)) / down.windows) * down.windows
+    rows = math.ceil(even_piece(height.out, source_rows / _step(height)) / down.windows) * down.windows
 
     buffered_cells = max(columns, 0 if in_place else spanned if variant.along.run_taps else real_cells)
     lines = math.ceil((buffered_cells * variant.channels + SPARE_STATES) / CACHE_LINE) + variant.along.block_taps
