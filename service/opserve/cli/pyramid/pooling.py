@@ -1,12 +1,14 @@
 """Making a box of one level from a box of the level before, in this process or in a service."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from opserve_core.operators import OPERATORS, Operator
 from opserve_core.tensors import TensorSpec
-from opserve_kernels.api import compute, quickest_backend
+from opserve_kernels import Plan
+from opserve_kernels.api import quickest_backend
 
 from ..usage import Mistake
 from .cascade import Cells, Pool
@@ -35,11 +37,12 @@ def pooling(input: TensorSpec, spatial_axes: list[int], nodata: Any, flags: Mapp
     if not flags["url"]:
         backend = quickest_backend(whole_problem, flags["device"])
 
-        def compute_here(cells: Cells, axes: list[int]) -> Cells:
-            operator, fields = _call_for(axes, flags["method"], nodata)
-            return compute(operator.problem(input=TensorSpec.of(cells), **fields), {"input": cells}, backend)["output"]
+        @functools.cache
+        def plan_for(box: TensorSpec, *axes: int) -> Plan:
+            operator, fields = _call_for(list(axes), flags["method"], nodata)
+            return Plan(operator.problem(input=box, **fields), backend)
 
-        yield compute_here
+        yield lambda cells, axes: plan_for(TensorSpec.of(cells), *axes)(cells)
         return
 
     from opserve_client import Client, OpserveError  # late, as it is slow to import
