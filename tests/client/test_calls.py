@@ -86,7 +86,8 @@ def test_calls_shape_queries_and_steps_answer_as_in_process(connect, server_url,
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
 def test_any_array_goes_in_and_writable_aligned_ones_come_out(server_url, encoding, dtype):
     with Client(server_url, encoding=encoding) as ops:
-        for shape in [(1, 3, 3, 5), (1, 3, 151, 157), (0, 3, 3, 5)]:
+        width = 157 // min(dtype.itemsize, 3)  # enough for the large tensors' way, and seldom for a kernel of its own
+        for shape in [(1, 3, 3, 5), (1, 3, 151, width), (0, 3, 3, 5)]:
             x = awkward_values(np.random.default_rng(1), shape, dtype)
             views = [laid_out(x, layout) for layout in LAYOUTS] + [np.broadcast_to(x[:, :1], shape)]
             cases = [(view, view.copy()) for view in views]

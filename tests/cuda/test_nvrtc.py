@@ -19,6 +19,9 @@ from opserve_kernels.cuda.source import OPTIONS, compile_variant
 from opserve_kernels.cuda.variants import source_of
 from tests import problems
 from tests.cuda.requirements import real_cupy
+from tests.effort import every_other_if_quick, is_quick
+
+ONE_OF_EACH_KIND = [dtype for dtype in ALL_DTYPES if dtype.name in ("bool", "int16", "uint64", "bfloat16", "float32")]
 
 
 @pytest.fixture
@@ -89,7 +92,7 @@ def tiles(family):
     return [variant for variant in variants(family) if not variant.is_general]
 
 
-@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_KIND if is_quick() else ALL_DTYPES, ids=str)
 def test_every_kernel_compiles_keeping_subnormals_and_with_no_float_atomics(cupy_targeting, dtype):
     cupy = cupy_targeting("compute_75")  # the oldest that CUDA 13 has
     x = activations(dtype, False)
@@ -119,8 +122,10 @@ def test_tiles_move_sixteen_bytes_at_a_time(cupy_targeting, channels_last):
     assert set(re.findall(r"st\.global\.(\w+)", ptx)) <= {"v2", "v4"}
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("dtype", "channels_last"),
+    every_other_if_quick([("float32", False), ("float32", True), ("float16", True), ("float16", False)]),
+)
 def test_common_tiles_stay_in_registers(cupy_targeting, dtype, channels_last):
     x, compiler = activations(dtype, channels_last), cupy_targeting("sm_90").cuda.compiler
     family = [*pooling_family(x), problems.max_pool(2, x, 5, 1, 2), *convolution_family(x, 7)]

@@ -28,6 +28,7 @@ FACTORIES = {
 }
 BACKENDS = [pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("gpu") else []) for name in FACTORIES]
 COMPILED_BACKENDS = [backend for backend in BACKENDS if backend.values != ("numpy",)]
+UNTILED_BACKENDS = [backend for backend in BACKENDS if backend.values[0].endswith(("numpy", "general"))]
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.runtime import threads
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
+from tests.effort import every_other_if_quick
 from tests.kernels import strategies as some
 from tests.kernels.backends import each_result, run
 from tests.kernels.strategies import awkward_values, laid_out, ordinary_values
@@ -143,7 +144,7 @@ def test_convolutions(backend, case, dtype, layouts, into, mode, rng):
 
 @backends
 @pytest.mark.parametrize(("dtype", "huge"), [("float32", 2e38), ("bfloat16", 2e38), ("float64", 1.5e308)])
-@pytest.mark.parametrize("kernel", [(1, 1, 32), (1, 4, 4), (1, 32, 3), (4, 4, 4)], ids=str)
+@pytest.mark.parametrize("kernel", every_other_if_quick([(1, 1, 32), (1, 4, 4), (4, 4, 4), (1, 32, 3)]), ids=str)
 def test_a_mean_of_finite_cells_never_overflows(backend, dtype, huge, kernel):
     x = np.full((1, 2, 4, 32, 96), huge, dtype)
     x[0, 1, :, :, np.arange(96) % 32 >= 16] *= -1
@@ -155,7 +156,9 @@ def test_a_mean_of_finite_cells_never_overflows(backend, dtype, huge, kernel):
 
 
 @backends
-@pytest.mark.parametrize("layouts", [("fortran", None), ("channels_last", "row_major"), ("row_major", "channels_last")])
+@pytest.mark.parametrize(
+    "layouts", every_other_if_quick([("channels_last", "row_major"), ("fortran", None), ("row_major", "channels_last")])
+)
 def test_a_volumes_two_passes_may_have_different_layouts(backend, layouts):
     x = laid_out(ordinary_values(np.random.default_rng(0), (1, 3, 12, 12, 10), "int16"), layouts[0])
     window = {"kernel_size": (9, 8, 5), "stride": 1, "padding": (4, 4, 2), "output_layout": layouts[1]}

@@ -160,17 +160,9 @@ def test_indices_count_past_32_bits():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for older x86 processors")
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v2"], ids=["AVX2", "SSE"])
 def test_the_suite_passes_with_narrower_vectors(target):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "tests/kernels/test_properties.py",
-        "tests/kernels/test_algorithms.py",
-        "tests/kernels/test_windows.py",
-        "-k",
-        "llvm and not general and hypothesis",
-    ]
+    suites = ["algorithms"] if target == "x86-64-v2" and is_quick() else ["properties", "algorithms", "windows"]
+    files = [f"tests/kernels/test_{suite}.py" for suite in suites]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "llvm and not general and hypothesis"]
     settings = {"OPSERVE_CPU_TARGET": target, "HYPOTHESIS_PROFILE": "brief" if is_quick() else "quick"}
     subprocess.run(command, env=os.environ | settings, check=True)
 

@@ -8,7 +8,7 @@ from opserve_core import wire
 from opserve_core.data_formats import format_names
 from opserve_core.operators import OPERATORS
 from opserve_kernels import ArgumentError, TensorSpec
-from tests.kernels.backends import solve
+from tests.kernels.backends import UNTILED_BACKENDS, solve
 
 PHOTOGRAPH = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
 
@@ -31,6 +31,8 @@ def results_of(backend, operator, request):
     return dict(zip(problem.outputs, solve(backend, problem, tensors), strict=True))
 
 
+# A tile sees only strides, which the properties vary.
+@pytest.mark.parametrize("backend", UNTILED_BACKENDS, indirect=True)
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
 def test_every_format(backend, operator):
     usual = "NC" + "DHW"[-operator.rank :]

@@ -10,7 +10,7 @@ from opserve_kernels import TensorSpec
 from opserve_kernels.reference.backend import NumpyBackend
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
-from tests.effort import is_quick
+from tests.effort import every_other_if_quick
 from tests.kernels.backends import COMPILED_BACKENDS, solve
 from tests.kernels.strategies import laid_out, ordinary_values
 
@@ -41,11 +41,11 @@ layouts = pytest.mark.parametrize("layout", LAYOUTS)
 
 
 def windows(turn):
-    """Each in both layouts. A quick run gives each family of operators one, by turns."""
+    """Each in both layouts. A quick run deals the windows out between the families, with one layout for each."""
     cases = {
-        f"{name}, {layout}": (*window, layout)
-        for at, (name, window) in enumerate(WINDOWS.items())
-        for layout in ([LAYOUTS[(at + turn) % 2]] if is_quick() else LAYOUTS)
+        f"{name}, {layout}": (*WINDOWS[name], layout)
+        for at, name in enumerate(every_other_if_quick(WINDOWS, turn))
+        for layout in every_other_if_quick(LAYOUTS, at % 2)
     }
     return pytest.mark.parametrize(
         ("shape", "kernel", "stride", "padding", "dilation", "layout"), cases.values(), ids=cases
@@ -106,7 +106,7 @@ def test_convolution_family(backend, shape, kernel, stride, padding, dilation, l
 
 
 @pytest.mark.parametrize("backend", ["llvm"], indirect=True)
-@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("mode", every_other_if_quick(["zeros", "replicate", "reflect", "circular"]))
 @pytest.mark.parametrize(
     ("shape", "kernel"), [((1, 3, 12, 900), 3), ((2, 4, 11, 70), 5), ((1, 3, 14, 40), 9), ((1, 1, 9, 2300), 5)]
 )

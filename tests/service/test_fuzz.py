@@ -4,6 +4,7 @@ import pytest
 
 from harness import dear_requests, fuzz
 from harness.server import running_server
+from tests.effort import is_quick
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +15,7 @@ def url():
 
 
 def test_mutated_bodies(url):
-    counts = fuzz.fuzz(url, refusals=3000, seed=1)
+    counts = fuzz.fuzz(url, refusals=1500 if is_quick() else 3000, seed=1)
     assert all(counts[form, status] for form in ("msgpack", "base64", "lists", "v2") for status in (200, 400, 422))
 
 

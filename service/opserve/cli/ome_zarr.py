@@ -13,7 +13,7 @@ from .zarr_groups import groups_around
 
 _TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
 _ORDER = "TCSZYX"
-_NOT_ATTRIBUTES = ("ome", "multiscales", "omero", "image-label", "nodata", OWN_ATTRIBUTES)
+NOT_ATTRIBUTES = ("ome", "multiscales", "omero", "image-label", "nodata", OWN_ATTRIBUTES)
 
 
 def _said_by(group: Any) -> Any:
@@ -46,7 +46,7 @@ def _level_described(group: Any, pyramid: Any, level: Any, array_attributes: Map
         tuple(axis["name"] for axis in axes),
         spacings=_spacings(axes, level, pyramid),
         attributes={
-            key: value for key, value in {**array_attributes, **group.attrs}.items() if key not in _NOT_ATTRIBUTES
+            key: value for key, value in {**array_attributes, **group.attrs}.items() if key not in NOT_ATTRIBUTES
         },
         nodata=float(nodata) if isinstance(nodata, str) else nodata,
         convention="ome",

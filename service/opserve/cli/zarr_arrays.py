@@ -47,7 +47,8 @@ def _missing_value(array: Any, path: Path) -> Any:
 
 def _has_group_attributes(path: Path) -> bool:
     group = open_group(path.parent)
-    return group is not None and bool(set(group.attrs) - {"coordinates"})  # which only lists arrays
+    about_other_arrays = {"coordinates", *ome_zarr.NOT_ATTRIBUTES}
+    return group is not None and bool(set(group.attrs) - about_other_arrays)
 
 
 def described(array: Any, path: Path) -> Description:
