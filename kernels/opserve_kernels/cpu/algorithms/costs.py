@@ -34,5 +34,5 @@ def access(dtype: Dtype, lanes: int, spacing: int, *, masked: bool = False) -> f
 def nanoseconds(instructions: float, tensors: Iterable[TensorSpec], scattering: float = 1) -> float:
     """Arithmetic and memory partly overlap. `scattering` is how much slower than in order the memory is visited."""
     nbytes = sum(spec.nbytes for spec in tensors)
-    memory = nbytes * BYTE_NANOSECONDS * (scattering if nbytes > CACHE_BYTES else 1)
+    memory = BYTE_NANOSECONDS * (min(nbytes, CACHE_BYTES) + max(0, nbytes - CACHE_BYTES) * scattering)
     return math.hypot(instructions * INSTRUCTION_NANOSECONDS, memory)

@@ -45,7 +45,13 @@ class Element:
             return stored.unsigned_min(1)
         if self.dtype == BFLOAT16:
             return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
-        return stored.cast("bitcast", F16).cast("fpext", F32) if self.is_half else stored
+        if not self.is_half:
+            return stored
+        wide = stored.cast("bitcast", F16).cast("fpext", F32)
+        if machine().compares_float16:
+            return wide
+        # Or LLVM would narrow each comparison, and then have to convert both of its sides again.
+        return self.code.call("arithmetic.fence", wide.raw.type, [wide.raw.type], wide)
 
     def narrow(self, working: Value, *, exact: bool = False) -> Value:
         """Round to nearest even. `exact` promises that the value came from this type."""

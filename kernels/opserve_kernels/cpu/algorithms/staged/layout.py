@@ -36,6 +36,7 @@ SPARE = 4 * CACHE_LINE * MOST_SHUFFLED_STRIDE  # elements, since whole vectors a
 MOST_REREADS = 1.6
 ROW = 60  # instructions to find one
 PADDING = 15  # and for an element of padding
+SCATTERING = 1.8  # reading and writing take turns
 
 
 def can_stage(problem: Problem) -> bool:
@@ -176,7 +177,8 @@ class Layout:
         way_in = self.staged_rows * (ROW + PADDING * padding)
         way_in += self.staged_elements / lanes * (6 + access(dtype, lanes, spacings.source))
         way_out = self.outputs / lanes * (4 + access(dtype, lanes, spacings.target))
-        return nanoseconds(own_instructions + way_in + way_out, self._tensors)
+        rereads = max(1, self.staged_elements / self._tensors[0].size)
+        return nanoseconds(own_instructions + way_in + way_out, self._tensors, SCATTERING * rereads)
 
     def schedule(
         self,

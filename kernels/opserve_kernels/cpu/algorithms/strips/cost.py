@@ -15,9 +15,12 @@ from .variants import WindowSizes, WindowVariant
 STRIP = 70  # finding its place and its masks
 GENERAL_TAP = 18  # the same for one tap, without a tile
 ROW = 3  # the addresses and prefetches of one that a tile reads, or that is written
-COPIED_PADDING = 8  # looking for it under one tap
+COPIED_PADDING = 8  # looking for it under one tap, or along one axis
 RUN_BYTES = 30  # their time is lost wherever a unit's next row starts
-ALIASED_ROW_BYTES, ALIASING = 2048, 1.3  # rows this far apart fall in the same few sets of the first-level cache
+ALIASED_ROW_BYTES, ALIASING = (
+    (2048, 4096),
+    1.5,
+)  # rows this far apart fall in the same few sets of the first-level cache
 PIXELS_FOLLOWED = 64  # reading channels from so many pixels by turns takes twice as long
 
 
@@ -32,8 +35,10 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
     finish = sum(access(dtype, lanes, spacing) + ROW for dtype, spacing in written if dtype)
     finish += access(variant.dtype, lanes, 1, masked=True) * (live % lanes > 0) / strips
     finish += statistic.finish_instructions(lanes) if statistic else 0
-    converting = 2 * variant.vectors * (variant.is_weighted and variant.dtype.kind in "iu")
-    finish += 4 * converting
+    converting: float = 0  # a tap of integers, to the type of their sum
+    if variant.dtype.kind in "iu" and not variant.breaks_ties:
+        converting = statistic.registers(lanes) if statistic else 2 * variant.vectors
+    finish += 0 if statistic else 4 * converting
     if variant.tile:
         tall, wide = variant.tile.window[1:]
         registers = statistic.registers(lanes) if statistic else 0
@@ -45,7 +50,12 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
             * sum(map(wide.may_pad, wide.offsets))
             / wide.kernel
         )
-        source_row = ROW * width.stride + width.kernel * read + (width.kernel * merge if statistic else 0)
+        source_row = (
+            ROW * width.stride
+            + COPIED_PADDING * bool(variant.padding_mode) * (1 + 2 * (depth.kernel > 1))
+            + width.kernel * read
+            + (width.kernel * merge if statistic else 0)
+        )
         new_rows = min(height.kernel, tall.extent - tall.carried_rows)
         merges = height.kernel * (1 if statistic else width.kernel)
         row = depth.kernel * (new_rows * source_row + merges * (merge + 2 * registers * is_spilled)) + finish
@@ -59,11 +69,11 @@ def cost_of(variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Tensor
         if variant.sums_at_once > 1 and not variant.padding_mode:  # it jumps over padding
             columns = width.overlap * width.size / width.out if variant.across_channels else width.kernel
             taps = height.overlap * height.size / height.out * columns
-        tap = (GENERAL_TAP * (1 + has_own_columns) + read + converting) / variant.sums_at_once + merge
+        tap = (GENERAL_TAP + read + converting) / variant.sums_at_once + merge
         row, first_rows = 2 * LOOP + taps / width.kernel * LOOP + taps * tap + finish, 0
     strips *= sizes.batch * sizes.multiplier * depth.out * (width.out if variant.across_channels else sizes.channels)
     instructions = strips * (math.ceil(height.out / sizes.unit_rows) * (STRIP + first_rows) + height.out * row)
-    if not variant.across_channels and height.out > 1 and sizes.source[3] % ALIASED_ROW_BYTES == 0:
+    if not variant.across_channels and height.out > 1 and sizes.source[3] in ALIASED_ROW_BYTES:
         instructions *= ALIASING
     return nanoseconds(instructions, tensors, _scattering(variant, sizes))
 

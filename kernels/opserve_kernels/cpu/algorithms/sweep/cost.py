@@ -12,10 +12,12 @@ from .rows import factors_of, passes_for, takes_prefixes
 from .variants import Method, SweepSizes, SweepVariant
 
 # In instructions:
+CALL = 15_000  # taking scratch memory, in Python
 UNIT = 900  # finding its place, and starting on rows that nothing has prefetched
 ROW = 42  # finding the place of an output row, or of a window that is scanned
 KEEP = 3  # storing a register in a buffer
-SCATTERING = 1.25  # reading and writing take turns
+UNEVEN = 30  # dividing, to find where an uneven window starts and ends
+SCATTERING = 1.45  # reading and writing take turns, unless rows are read in place
 
 
 def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int, elements: float) -> float:
@@ -39,7 +41,7 @@ def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int
     if down.method is Method.AFRESH:
         return slices * (rows // down.rows * rows_at_once(down.rows) + rows % down.rows * rows_at_once(1))
     if down.method is Method.IN_PLACE:
-        return vectors * down.rows * down.slices * (read + watch)
+        return down.rows * down.slices * (vectors * (read + watch) + last_read + LOOP)
     reads = down.slices * (down.rows + down.windows - 1) / down.windows
     together = LOOP + vectors * (reads * read + down.slices * (watch + 1) + 2 * merge + KEEP * registers)
     at_borders = 1 - (1 - min(1, (down.rows + down.windows) / height.out)) * (1 - (down.slices - 1) / depth.size)
@@ -56,10 +58,10 @@ def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
         for factor in factors_of(along.block_taps):
             shuffles += vectors * factor
             vectors //= factor
-        return LOOP + math.ceil(outputs / (lanes // channels)) * (shuffles * registers + along.block_taps * merge)
+        return 2 * LOOP + math.ceil(outputs / (lanes // channels)) * (shuffles * registers + along.block_taps * merge)
     if not along.run_taps:
         reads = math.ceil(width.overlap * width.size / width.out * channels / lanes)
-        return outputs * (ROW + (reads + math.log2(max(1, lanes / channels))) * merge)
+        return outputs * (ROW + UNEVEN * variant.is_uneven + (reads + math.log2(max(1, lanes / channels))) * merge)
     *earlier, last = (len(each.runs) + len(each.taps) for each in passes_for(along.run_taps, statistic.may_repeat))
     passes = sum(loads * merge + KEEP * registers for loads in earlier)
     if takes_prefixes(variant, lanes):
@@ -91,4 +93,5 @@ def cost_of(variant: SweepVariant, sizes: SweepSizes, tensors: Sequence[TensorSp
     )
     row += math.ceil(results / lanes) * write + last_write * (results % lanes > 0)
     *slices, bands, spans = sizes.grid()
-    return nanoseconds(math.prod(slices) * spans * (bands * UNIT + height.out * row), tensors, SCATTERING)
+    instructions = CALL + math.prod(slices) * spans * (bands * UNIT + height.out * row)
+    return nanoseconds(instructions, tensors, 1 if variant.down.method is Method.IN_PLACE else SCATTERING)
