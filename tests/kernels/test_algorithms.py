@@ -166,6 +166,15 @@ def test_a_volumes_two_passes_may_have_different_layouts(backend, layouts):
         assert_all_identical(backend, rule, x, **window, **options)
 
 
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+@pytest.mark.parametrize("window", [(9, 1, 4), (40, 40, 0)], ids=["rolling", "whole"])
+def test_a_window_across_many_channels(backend, window):
+    x = laid_out(sprinkled(np.random.default_rng(0), (2, 300, 40), np.dtype("float32")).round(), "channels_last")
+    arguments = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
+    assert_all_identical(backend, problems.max_pool, x, **arguments)
+    assert_all_identical(backend, problems.avg_pool, x, **arguments, nodata=0, count_include_pad=False)
+
+
 @backends
 @pytest.mark.parametrize("stride", [1, 3, 21])
 def test_the_gradient_of_a_large_mean(backend, stride):

@@ -39,8 +39,9 @@ def _nearest_quotient(total: Value, divisor: Value) -> Value:
 
 def _quotient_by_constant(total: Value, divisor: int, sum_bits: int) -> Value:
     """For unsigned sums that have room for half of the divisor more. LLVM turns the division into a product."""
-    if divisor % 2 and sum_bits == _MOST_BITS_FOR_A_RECIPROCAL:
-        return (total.cast("sitofp", F32) * (1 / divisor)).rounded()
+    if sum_bits == _MOST_BITS_FOR_A_RECIPROCAL:
+        real = total.cast("sitofp", F32)
+        return (real * (1 / divisor) if divisor % 2 else real / divisor).rounded()
     raised = total + divisor // 2
     quotient = raised // divisor
     return quotient if divisor % 2 else (raised % divisor).equals(0).select(quotient & ~1, quotient)

@@ -16,6 +16,7 @@ CALL = 15_000  # taking scratch memory, in Python
 UNIT = 900  # finding its place, and starting on rows that nothing has prefetched
 ROW = 42  # finding the place of an output row, or of a window that is scanned
 KEEP = 3  # storing a register in a buffer
+STALL = 40  # in a short row, a pass's loads wait for the stores of the one before
 UNEVEN = 30  # dividing, to find where an uneven window starts and ends
 SCATTERING = 1.45  # reading and writing take turns, unless rows are read in place
 
@@ -71,7 +72,8 @@ def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
     else:
         last_pass = outputs * math.ceil(channels / lanes) * (last * merge + 4 * registers)
     spanned = ((outputs - 1) * width.stride + width.extent) * channels
-    return LOOP * (len(earlier) + 1) + math.ceil(spanned / lanes) * passes + last_pass
+    start = LOOP + STALL * (spanned < 8 * lanes)
+    return start * (len(earlier) + 1) + math.ceil(spanned / lanes) * passes + last_pass
 
 
 def cost_of(variant: SweepVariant, sizes: SweepSizes, tensors: Sequence[TensorSpec]) -> float:

@@ -7,6 +7,7 @@ from opserve_core.tensors import TensorSpec
 from opserve_core.windows import Axis, kept_axis
 
 FEW_CHANNELS = 8
+ROW_OF_CHANNELS = 256
 
 
 class Dimension(NamedTuple):
@@ -71,6 +72,8 @@ def arranged(
     count = channels.axis.size
     interleaved = _steps_by(channels, 1) and _steps_by(spatial[-1], count)
     planes = [plane for plane in (batch, *([] if interleaved else [channels])) if plane.axis.size > 1]
+    if interleaved and count >= ROW_OF_CHANNELS and len(spatial) == 1 and not with_indices:
+        spatial, interleaved = [*spatial, channels], False  # the window then slides down, over a cached piece of them
     unit = Dimension(Axis(), Axis(), (0,) * len(tensors), 0)
     dimensions = [*planes, *spatial]
     while len(dimensions) > 1 and (joined := _joined(dimensions[-2], dimensions[-1], with_indices)):
