@@ -21,6 +21,7 @@ ALIASED_ROW_BYTES, ALIASING = (
     (2048, 4096),
     1.5,
 )  # rows this far apart fall in the same few sets of the first-level cache
+FAR_PIXEL_BYTES = 64 << 10  # as a stack's slices are. Each piece of one then starts on a new page
 PIXELS_FOLLOWED = 64  # reading channels from so many pixels by turns takes twice as long
 
 
@@ -82,7 +83,8 @@ def _scattering(variant: WindowVariant, sizes: WindowSizes) -> float:
     _, height, width = sizes.axes
     if variant.across_channels:
         new_pixels: int = min(height.kernel, height.stride) * min(width.kernel, width.stride)
-        return 1 + new_pixels / PIXELS_FOLLOWED
+        are_far_apart: bool = abs(sizes.source[3]) >= FAR_PIXEL_BYTES and sizes.unit_channels < sizes.channels
+        return 1 + new_pixels / PIXELS_FOLLOWED + are_far_apart
     is_cut = sizes.unit_columns < width.out and height.out > 1
     run_bytes: int = sizes.unit_columns * width.stride * variant.dtype.itemsize
     return 1 + RUN_BYTES / run_bytes if is_cut else 1
