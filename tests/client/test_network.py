@@ -169,18 +169,6 @@ def test_progress_counts_every_byte(connect, fake, answer, total):
         assert counts == sorted(set(counts))
 
 
-def test_a_request_arrives_whole_on_a_kept_connection(connect, fake):
-    """Its head waits for the next write, and so does data that looks like a head."""
-    client, x = connect(fake.url, timeout=5), np.frombuffer(b"POST /ab" * 10_000, "uint8")
-    for _ in range(3):
-        client.max_pool1d(x, 2, padding=0)
-    assert len(fake.ports) == 1
-    for seen in fake.seen:
-        message = msgpack.unpackb(seen.body)
-        assert message.pop("input")["data"] == x.tobytes()
-        assert message == {"kernel_size": 2, "return_indices": False}  # the service's defaults are not sent
-
-
 def test_the_environment_gives_the_address_and_key(connect, fake, monkeypatch):
     monkeypatch.setenv("OPSERVE_URL", f" {fake.url.removeprefix('http://')}/behind/proxy/\n")
     monkeypatch.setenv("OPSERVE_API_KEY", "new, old\n")

@@ -52,17 +52,9 @@ class Endpoint:
         self.url, self.retries, self.progress = str(base).rstrip("/"), retries, progress
         self._base = base
         self._url_of = functools.lru_cache(256)(lambda path, root=self.url: httpx.URL(root + path))
-        self._headers = headers = [(b"Host", base.netloc)]
+        self._headers = [(b"Host", base.netloc)]
         if api_key:
             self._headers.append((b"Authorization", f"Bearer {api_key}".encode()))
-
-        @functools.lru_cache(256)
-        def headers_of(media_type: str, nbytes: int) -> httpx.Headers:
-            return httpx.Headers(
-                [*headers, (b"Content-Type", media_type.encode()), (b"Content-Length", b"%d" % nbytes)]
-            )
-
-        self._headers_of = headers_of
         connect = min(timeout or _CONNECT_TIMEOUT, _CONNECT_TIMEOUT)
         self._extensions = {"timeout": httpx.Timeout(timeout, connect=connect).as_dict()}
 
@@ -80,38 +72,16 @@ class Endpoint:
         url = self._url_of(request.path)
         if (body := request.body) is None:
             return httpx.Request("GET", url, headers=self._headers, extensions=self._extensions)
-        headers = self._headers_of(request.media_type, body.nbytes)
+        media_type, length = request.media_type.encode(), b"%d" % body.nbytes
+        headers = [*self._headers, (b"Content-Type", media_type), (b"Content-Length", length)]
         stream = _Upload(body, request.progress or self.progress)
         return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
 
     def download(self, request: Request, response: httpx.Response, spare: SpareBuffer) -> Download:
         download = Download(response.headers.get("content-length"), spare, request.progress or self.progress)
-        stream = response.extensions.get("network_stream")
-        if stream is not None and response.extensions.get("http_version") == b"HTTP/1.1":
-            _join_writes(stream)
         if (download.total or 0) > PIECE_BYTES:
-            _widen_reads(stream)
+            _widen_reads(response.extensions.get("network_stream"))
         return download
-
-
-def _join_writes(stream: Any) -> None:
-    """httpcore writes a request's head alone, which costs a packet and wakes the service twice. So the head waits.
-
-    The wait always ends, as httpcore's last write of a request is an empty one.
-    """
-    if "write" in vars(stream):
-        return
-    write, waiting = stream.write, b""
-
-    def joining(buffer: bytes, timeout: float | None = None) -> Any:
-        nonlocal waiting
-        if waiting:
-            buffer, waiting = waiting + buffer, b""
-        elif buffer[:6] == b"POST /":
-            buffer, waiting = b"", buffer
-        return write(buffer, timeout)
-
-    stream.write = joining
 
 
 def _widen_reads(stream: Any) -> None:
