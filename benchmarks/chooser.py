@@ -1,4 +1,4 @@
-"""How well the CPU's chooser chooses: on drawn poolings, every algorithm that applies is timed on one thread.
+"""The CPU's chooser: on drawn poolings and convolutions, every algorithm that applies is timed on one thread.
 
 python -m benchmarks.chooser [--count N] [--seed S]
 """
@@ -26,7 +26,7 @@ backend_taking = functools.cache(lambda algorithm: CpuBackend(algorithm=algorith
 
 class Drawn(NamedTuple):
     problem: Problem
-    input: Any
+    inputs: list[Any]
     label: str
 
 
@@ -55,39 +55,48 @@ def drawn_input(rng: np.random.Generator) -> tuple[list[int], str]:
     ][rng.integers(9)]
 
 
+def drawn_call(rng: np.random.Generator) -> tuple[str, dict[str, Any]]:
+    """An operator's name without its rank, and its fields."""
+    name = str(rng.choice(["maxpool"] * 3 + ["avgpool"] * 3 + ["medianpool", "depthwise_conv"]))
+    sides = [2, 2, 3, 3, 3, 4, 5, 5, 7, 9, 11, 15, 31]
+    kernel = int(rng.choice(sides if name in ("maxpool", "avgpool") else sides[:-2]))
+    stride = int(rng.choice([1, 1, 1, 2, kernel]))
+    fields: dict[str, Any] = {"kernel_size": kernel, "stride": stride, "padding": kernel // 2 * (stride < kernel)}
+    if rng.random() < 0.2:
+        fields["padding_mode"] = "symmetric"
+    elif name in ("maxpool", "avgpool") and rng.random() < 0.1:
+        name, fields = f"adaptive_{name}", {"output_size": int(rng.choice([1, 1, 3, 7]))}
+    if "max" in name:
+        fields["return_indices"] = bool(rng.random() < 0.25)
+    return name, fields
+
+
 def drawn_problems(seed: int) -> Iterator[Drawn]:
     rng = np.random.default_rng(seed)
     while True:
-        shape, data_format = drawn_input(rng)
+        (shape, data_format), (name, fields) = drawn_input(rng), drawn_call(rng)
         dtype = str(rng.choice(["float32"] * 4 + ["uint8", "uint8", "uint16", "uint16", "float16", "float64"]))
-        name, kernel = (
-            str(rng.choice(["maxpool", "avgpool"])),
-            int(rng.choice([2, 2, 3, 3, 3, 4, 5, 5, 7, 9, 11, 15, 31])),
-        )
-        stride = int(rng.choice([1, 1, 1, 2, kernel]))
-        fields: dict[str, Any] = {"kernel_size": kernel, "stride": stride, "padding": kernel // 2 * (stride < kernel)}
-        if rng.random() < 0.1:
-            name, fields = f"adaptive_{name}", {"output_size": int(rng.choice([1, 1, 3, 7]))}
-        if "max" in name:
-            fields["return_indices"] = bool(rng.random() < 0.25)
-        operator = OPERATORS[f"{name}{len(data_format.replace('C', ''))}d"]
+        rank = len(data_format.replace("C", ""))
+        label = " ".join(map(str, [f"{name}{rank}d", dtype, data_format, "x".join(map(str, shape)), *fields.values()]))
+        tensors = {"input": noise(rng, shape, dtype)}
+        if name == "depthwise_conv":
+            channels = shape[data_format.index("C")] if "C" in data_format else 1
+            weight_shape = [channels, 1, *[fields.pop("kernel_size")] * rank]
+            tensors["weight"] = noise(rng, weight_shape, dtype if "float" in dtype else "float32")
+        specs = {field: ok.TensorSpec.of(array) for field, array in tensors.items()}
         try:
-            problem = operator.problem(input=ok.TensorSpec(shape, dtype), data_format=data_format, **fields)
+            problem = OPERATORS[f"{name}{rank}d"].problem(**specs, data_format=data_format, **fields)
         except ok.ArgumentError:  # the window is larger than the input
             continue
-        if problem.taps < LEAST_TAPS_TO_SPECIALISE:  # there is no choice
-            continue
-        label = (
-            f"{operator.name} {dtype} {data_format} {'x'.join(map(str, shape))} {' '.join(map(str, fields.values()))}"
-        )
-        yield Drawn(problem, noise(rng, shape, dtype), label)
+        if problem.taps >= LEAST_TAPS_TO_SPECIALISE and len(offers(problem, specialise=True)) > 1:
+            yield Drawn(problem, list(tensors.values()), label)
 
 
 def timed(drawn: Drawn) -> tuple[dict[str, float], dict[str, float]]:
     """Each algorithm's cost, and its time in nanoseconds."""
     costs = {name: schedule.cost for name, schedule in offers(drawn.problem, specialise=True).items()}
     costs = {name: cost for name, cost in costs.items() if cost < HOPELESS * min(costs.values())}
-    calls = {name: functools.partial(ok.Plan(drawn.problem, backend_taking(name)), drawn.input) for name in costs}
+    calls = {name: functools.partial(ok.Plan(drawn.problem, backend_taking(name)), *drawn.inputs) for name in costs}
     return costs, {name: 1e9 * seconds for name, seconds in interleaved(calls, 7).items()}
 
 

@@ -48,7 +48,7 @@ SLIDING = {
     "signal": (15, 201),
 }
 BLOCKS = {"grey": (2, 5, 16, 100, 1000), "RGB": (2, 8, 40), "RGBA": (3,), "volume": (2, 16), "signal": (2, 10, 1000)}
-FILTERS = {"grey": (3, 5, 7), "RGB": (3, 5, 7), "RGBA": (3,), "volume": (3,), "signal": (9,)}
+FILTERS = {"grey": (3, 5, 7, 11, 21), "RGB": (3, 5, 7, 11), "RGBA": (3,), "volume": (3,), "signal": (9,)}
 EXTREMES = {"uint8": "max", "uint16": "min", "float32": "max"}
 
 

@@ -169,6 +169,11 @@ def test_progress_counts_every_byte(connect, fake, answer, total):
         assert counts == sorted(set(counts))
 
 
+def test_default_fields_are_not_sent(connect, fake):
+    connect(fake.url).max_pool1d(np.ones(8, "uint8"), 2, padding=0)
+    assert msgpack.unpackb(fake.seen[0].body).keys() == {"input", "kernel_size", "return_indices"}
+
+
 def test_the_environment_gives_the_address_and_key(connect, fake, monkeypatch):
     monkeypatch.setenv("OPSERVE_URL", f" {fake.url.removeprefix('http://')}/behind/proxy/\n")
     monkeypatch.setenv("OPSERVE_API_KEY", "new, old\n")

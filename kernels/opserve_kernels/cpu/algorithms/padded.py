@@ -13,6 +13,7 @@ from .schedule import Schedule
 
 ORDINARY_COPY_BYTES = 64 << 20
 PYTHON_NANOSECONDS = 60_000
+COPYING = 2  # NumPy's time for a row and its ends, over a kernel's
 INDEX_NANOSECONDS = 20
 
 
@@ -36,7 +37,7 @@ def through_padded_copy(problem: Problem, choose: Callable[[Problem], Schedule |
         if padded_indices:
             write_real_indices(volumes["indices"], held["indices"], problem.axes, problem.padding_mode)
 
-    cost = inner.cost + PYTHON_NANOSECONDS + nanoseconds(0, [source, copy])
+    cost = inner.cost + PYTHON_NANOSECONDS + COPYING * nanoseconds(0, [source, copy])
     scratch_bytes = inner.scratch_bytes + copy.nbytes
     if padded_indices:
         cost, scratch_bytes = cost + INDEX_NANOSECONDS * padded_indices.size, scratch_bytes + padded_indices.nbytes

@@ -43,29 +43,29 @@ MOST_ROWS_IN_PLACE = 9
 
 
 def is_one_cell(axis: Axis) -> bool:
-    return axis.kernel == 1 and _is_whole(axis)
+    return axis.kernel == 1 and _has_all_taps(axis)
 
 
 def _step(axis: Axis) -> float:
     return axis.stride / axis.parts
 
 
-def _is_whole(axis: Axis) -> bool:
-    """Whether every window has all of its taps."""
+def _has_all_taps(axis: Axis) -> bool:
+    """Whether no window reaches into padding."""
     return axis.parts == 1 and not axis.before and not axis.overhang
 
 
 def _ways_along(width: Axis, cells_in_a_vector: int) -> Iterator[Along]:
     if width.dilation == 1:
-        yield Along(windows_differ=not _is_whole(width))
-        if _is_whole(width) and width.kernel == width.stride <= MOST_BLOCK_TAPS and cells_in_a_vector > 1:
+        yield Along(windows_differ=not _has_all_taps(width))
+        if _has_all_taps(width) and width.kernel == width.stride <= MOST_BLOCK_TAPS and cells_in_a_vector > 1:
             yield Along(block_taps=width.kernel)
     if width.parts == 1 and width.extent <= 4 * width.size:
         yield Along(width.kernel, width.dilation, width.stride if width.stride <= MOST_SHUFFLED_STRIDE else 0)
 
 
 def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool) -> Iterator[Down]:
-    has_few_rows = _is_whole(depth) and _is_whole(height) and depth.kernel * height.kernel <= MOST_ROWS_IN_PLACE
+    has_few_rows = _has_all_taps(depth) and _has_all_taps(height) and depth.kernel * height.kernel <= MOST_ROWS_IN_PLACE
     if has_few_rows and adjoins and not along.run_taps:
         yield Down(Method.IN_PLACE, height.kernel, depth.kernel)
     yield Down(Method.AFRESH, even_piece(height.most_taps, MOST_ROWS_AT_ONCE))
