@@ -36,7 +36,7 @@ def _merge_one_window(unit: Unit, row: Value, merged: Value, at_once: int) -> No
     has_rows = Variable(code.constant(BIT, 0))
 
     def add_rows(z: Value, y: Value, count: int) -> None:
-        rows = [unit.source_row(z, y + height.dilation * at, height.dilation * count) for at in range(count)]
+        rows = [unit.source_row(z, y + height.dilation * at) for at in range(count)]  # prefetching only slows these
 
         def add(offset: Value, mask: Value) -> None:
             earlier = statistic.only(has_rows.value, unit.load(target + offset))
