@@ -52,9 +52,6 @@ def write_real_indices(indices: Array, padded_indices: Array, axes: Sequence[Axi
         for axis in reversed(axes):
             rest, position = np.divmod(rest, axis.before + axis.size + axis.after)
             cell = mode.copied_cell(position - axis.before, axis.size)
-            flat, cells_after, is_real = (
-                flat + cell * cells_after,
-                cells_after * axis.size,
-                is_real & (cell >= 0) & (cell < axis.size),
-            )
+            flat, is_real = flat + cell * cells_after, is_real & (cell >= 0) & (cell < axis.size)
+            cells_after *= axis.size
         indices[box] = np.where(is_real, flat, -1)

@@ -101,9 +101,8 @@ class Value:
         whole = self
         for other in others:
             lengthened = other.pick(min(lane, other.lanes) for lane in range(whole.lanes))
-            whole = self.code.emit(
-                "shuffle_vector", whole, lengthened, self.code.vector(I32, range(whole.lanes + other.lanes))
-            )
+            all_lanes = self.code.vector(I32, range(whole.lanes + other.lanes))
+            whole = self.code.emit("shuffle_vector", whole, lengthened, all_lanes)
         return whole
 
     def select(self, yes: Operand, no: Operand) -> "Value":

@@ -20,7 +20,7 @@ class Machine:
     registers: int
     masks_are_free: bool  # a masked store of any element size is one instruction
     converts_float16: bool
-    compares_float16: bool = False
+    compares_float16: bool = False  # without converting it
 
     def registers_for(self, nbytes: int) -> int:
         return -(-nbytes // self.vector_bytes)
@@ -41,15 +41,13 @@ def machine() -> Machine:
     if triple.startswith(("aarch64", "arm64")):
         return Machine(name, features, vector_bytes=16, registers=32, masks_are_free=False, converts_float16=True)
     present = set(features.split(","))
-    if "+avx512bw" in present:
-        return Machine(
-            name,
-            features,
-            vector_bytes=64,
-            registers=32,
-            masks_are_free=True,
-            converts_float16=True,
-            compares_float16="+avx512fp16" in present,
-        )
-    vector_bytes, converts_float16 = 32 if "+avx2" in present else 16, "+f16c" in present
-    return Machine(name, features, vector_bytes, registers=16, masks_are_free=False, converts_float16=converts_float16)
+    has_avx512 = "+avx512bw" in present
+    return Machine(
+        name,
+        features,
+        vector_bytes=64 if has_avx512 else 32 if "+avx2" in present else 16,
+        registers=32 if has_avx512 else 16,
+        masks_are_free=has_avx512,
+        converts_float16="+f16c" in present,
+        compares_float16="+avx512fp16" in present,
+    )

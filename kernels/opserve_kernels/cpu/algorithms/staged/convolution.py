@@ -4,7 +4,7 @@
         for each staged row under the block, and each tap along it:
             load the cells once, and add them to every row of the block whose window holds them
 
-Each sum takes its taps in the order that a strip's does, so the two give the same bits.
+Each sum takes its taps in the order that a tile does, so the two give the same bits.
 """
 
 import math
@@ -31,6 +31,8 @@ from .variants import StageVariant
 
 BUDGET_BYTES = 256 << 10
 BLOCK_ROWS = 4
+MOST_SUMS = 16  # in a block, if the registers hold them beside a row's cells and a weight
+PRODUCT = 1.15  # instructions, with its share of the loads
 LEAST_SUMS = 8  # fewer wait for each other's multiply-adds
 
 
@@ -41,7 +43,7 @@ class ConvolutionVariant(NamedTuple):
 
 
 class _Block:
-    """It starts at slice `z` and row `y` of the unit's outputs, and has a vector at each of the offsets."""
+    """It starts at slice `z` and row `y` of the unit's outputs. A filter is its weights, and then its bias."""
 
     def __init__(self, stage: Stage, lanes: Lanes, cells: Value, z: Value, y: Value, offsets: Sequence[Value]) -> None:
         self.stage, self.lanes, self.summed = stage, lanes, Element(stage.code, sum_dtype(stage.variant.dtype))
@@ -61,9 +63,8 @@ class _Block:
         code, summed, (_, slice_step, row_step) = self.stage.code, self.summed, self.stage.sizes.staged
         depth, height, width = self.stage.sizes.axes
         with code.loop(0, depth.kernel) as behind, code.loop(0, width.kernel) as right:
-            distance = (
-                slice_step * depth.dilation * behind + row_step * height.dilation * below + width.dilation * right
-            )
+            distance = slice_step * depth.dilation * behind + row_step * height.dilation * below
+            distance += width.dilation * right
             vectors = [
                 self.lanes.picked(code.load(corner + distance * summed.size, summed.working, self.lanes.spanned))
                 for corner in self.corners
@@ -114,7 +115,7 @@ def _instructions(layout: Layout, variant: ConvolutionVariant) -> float:
     blocks = layout.units * layout.sizes.unit[0] * layout.sizes.unit[1] / rows
     blocks *= math.ceil(layout.sizes.unit[2] / vectors / variant.lanes.width)
     staged_rows = depth.kernel * (height.kernel + rows - 1)
-    products = max(rows * vectors, LEAST_SUMS) * layout.sizes.taps * 1.15
+    products = max(rows * vectors, LEAST_SUMS) * layout.sizes.taps * PRODUCT
     total: float = blocks * (products + staged_rows * (3 * LOOP + width.kernel * vectors * width.stride**2))
     return total
 
@@ -129,7 +130,8 @@ def convolution(problem: Problem, specialise: bool) -> Schedule | None:
     if filter_count != source.shape[1] or has_many_adjoining_channels or not lanes.stride:
         return None
     rows = min(BLOCK_ROWS, height.kernel, height.out) if height.stride == height.dilation == 1 else 1
-    vectors = even_piece(math.ceil(width.out / lanes.width), min(16, machine().registers - 4) // max(2, rows))
+    most_vectors = min(MOST_SUMS, machine().registers * 3 // 4) // max(2, rows)
+    vectors = even_piece(math.ceil(width.out / lanes.width), most_vectors)
     budget, columns = BUDGET_BYTES // summed.itemsize, vectors * lanes.width
     layout.cut(budget, lanes.width, row_overhead=8 * lanes.width, rows_at_once=rows, columns_at_once=columns)
     variant = ConvolutionVariant(layout.variant._replace(rows_at_once=rows), lanes, vectors)

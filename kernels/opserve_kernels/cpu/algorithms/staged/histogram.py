@@ -102,11 +102,8 @@ class _Pooler:
         nowhere = 0 - width.kernel
         with code.loop(0, BINS) as group:
             code.store(self.fine_columns + 8 * group, nowhere)
-        coarse, old_left, spilled = (
-            Variable(self.singles.at(BINS)),
-            Variable(nowhere),
-            code.stack(2 * BINS * self.variant.count_bytes),
-        )
+        coarse, old_left = Variable(self.singles.at(BINS)), Variable(nowhere)
+        spilled = code.stack(2 * BINS * self.variant.count_bytes)
         code.store(spilled, coarse.value)
         with code.loop(0, stage.outputs[2]) as x:
             left = x * width.stride

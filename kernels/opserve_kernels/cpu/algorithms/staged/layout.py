@@ -69,12 +69,8 @@ class Layout:
         # For each of the planes and axes here, the volume's axis.
         channels, planes, order = 1, (batch, 1, count) if adjoin else (batch, count, 1), (0, 1, 1, 2, 3, 4)
         if joins_channels and adjoin and count > FEW_CHANNELS and depth == Axis():
-            planes, order, axes, positions = (
-                (batch, 1, 1),
-                (0, 1, 1, 3, 4, 1),
-                [height, width, kept_axis(count)],
-                (width.size, 1, 0),
-            )
+            planes, order = (batch, 1, 1), (0, 1, 1, 3, 4, 1)
+            axes, positions = [height, width, kept_axis(count)], (width.size, 1, 0)
             self.footprint = None if problem.footprint is None else problem.footprint[0, :, :, None]
         elif joins_channels and are_dense and (count <= FEW_CHANNELS or (width.stride == 1 and count <= 256)):
             planes, channels = (batch, 1, 1), count
@@ -148,10 +144,8 @@ class Layout:
         evened = (even_piece(axis.out, length) for axis, length in zip(self.axes, unit, strict=True))
         unit = list(map(_rounded_up, evened, steps))
         slices, rows, cells = map(_spanned, self.axes, [*unit[:2], min(unit[2], self.axes[2].out)])
-        pitch, results_pitch = (
-            _rounded_up(cells * self.channels, lanes),
-            _rounded_up(unit[2] * self.channels + 4 * lanes, lanes),
-        )
+        pitch = _rounded_up(cells * self.channels, lanes)
+        results_pitch = _rounded_up(unit[2] * self.channels + 4 * lanes, lanes)
         self.sizes = replace(
             self.sizes,
             unit=tuple(unit),

@@ -44,13 +44,8 @@ class NetworkVariant(NamedTuple):
 
 class _Pooler:
     def __init__(self, variant: NetworkVariant, stage: Stage) -> None:
-        self.code, self.variant, self.stage, self.statistic, self.lanes = (
-            stage.code,
-            variant,
-            stage,
-            variant.statistic,
-            variant.lanes,
-        )
+        self.code, self.variant, self.stage = stage.code, variant, stage
+        self.statistic, self.lanes = variant.statistic, variant.lanes
         self.results, self._cells = Results(stage, self.lanes), stage.claim(0)
         need_keys = Flags(self.code, self.lanes.width, stage.element.size)
 

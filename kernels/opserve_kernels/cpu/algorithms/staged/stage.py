@@ -25,9 +25,7 @@ class Cells(NamedTuple):
     offset: Value  # among the staged elements
     values: Value
     counted: Value  # false in padding that holds no cells
-    place: tuple[
-        Value, Value, Value
-    ]  # its slice and row, which may be in the padding, and the first element's offset in that row
+    place: Sequence[Value]  # its slice and row, which may be in the padding, and its offset in that row
 
 
 def _copied_cell(mode: PaddingMode, size: Value, position: Value) -> Value:

@@ -23,11 +23,8 @@ SCATTERING = 1.45  # reading and writing take turns, unless rows are read in pla
 
 def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int, elements: float) -> float:
     statistic, down, lanes = variant.statistic, variant.down, lanes_for(variant.statistic)
-    vectors, registers, merge = (
-        math.ceil(elements / lanes),
-        statistic.registers(lanes),
-        statistic.merge_instructions(lanes),
-    )
+    vectors = math.ceil(elements / lanes)
+    registers, merge = statistic.registers(lanes), statistic.merge_instructions(lanes)
     read = access(statistic.dtype, lanes, variant.spacings.source) + merge + 3 * statistic.has_positions
     watch = 2 * statistic.picks_a_cell * statistic.takes_a_shortcut
     last_read = access(statistic.dtype, lanes, variant.spacings.source, masked=True) * (elements % lanes > 0)

@@ -96,13 +96,9 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     has_suffixes = slides and not variant.statistic.can_subtract
     suffixes = min(height.most_taps, math.ceil(height.size / height.dilation)) if has_suffixes else 0
     cell_bytes = variant.statistic.state_bytes * variant.channels
-    live_rows = (
-        min(16, down.rows * down.slices + 2 * down.windows - 1)
-        if down.windows > 1
-        else 8
-        if slides or height.out == 1
-        else 4
-    )
+    live_rows = 8 if slides or height.out == 1 else 4
+    if down.windows > 1:
+        live_rows = min(16, down.rows * down.slices + 2 * down.windows - 1)
     row_cells = min(LIVE_BYTES / live_rows, SUFFIX_BYTES / max(1, suffixes)) / cell_bytes
     shared_cells = max(0, width.span - _step(width))
     cells = max(row_cells - shared_cells, (LEAST_UNIT_WINDOWS - 1) * shared_cells)
