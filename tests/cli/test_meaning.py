@@ -284,7 +284,8 @@ def test_cells_that_a_mask_hides_are_missing(opserve, where, dtype, shown, flags
         file.write_mask(cells[0] != 99)
         file.build_overviews([2])
     line = f"run avgpool2d --input in.tif -k 2 -o o.tif {where}"
-    assert not flags or "give --nodata" in opserve(line).err
+    status, _, err = opserve(line)
+    assert status == 0 and ("unless --nodata marks them" in err) == bool(flags)
     assert opserve(f"{line} {flags}").err == "note: o.tif does not keep the input's overviews.\n"
     assert opserve(f"pyramid --input in.tif --levels 2 -o p.zarr {flags}").status == 0
     with rasterio.open("o.tif") as now:

@@ -10,7 +10,7 @@ from opserve_core.splitting.storage import spec_of
 
 from .description import Image
 
-UNUSED_MASK = "mask, whose hidden cells count as data"
+UNUSED_MASK = "mask, whose hidden cells count as data unless --nodata marks them"
 
 
 class _Masked:
@@ -36,15 +36,14 @@ class _Masked:
     def hides_nothing(self) -> bool:
         return all(self._shown(box).all() for box in self._bands())
 
-    def spare_value(self) -> int | float:
+    def spare_value(self) -> int | float | None:
         """One that no shown cell has. It is at an end of the type's range, so that no mean is equal to it."""
         if self.dtype.kind == "f":
             return float("nan")
         for value in (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max) if self.dtype.kind in "iu" else ():
             if not any((self._shown(box) & (self._cells[box] == value)).any() for box in self._bands()):
                 return value
-        advice = "give --nodata a value to mark them with, or --nodata none to count them as data"
-        raise ValueError(f"its mask hides cells, and the others use the whole range of {self.dtype}; {advice}")
+        return None
 
     def __getitem__(self, box: tuple[slice, ...]) -> Any:
         return np.where(self._shown(box), self._cells[box], np.array(self.nodata, self.dtype))
@@ -54,10 +53,12 @@ class _Masked:
 
 
 def with_hidden_cells_missing(image: Image, asked: Any) -> Image:
-    """They get the value that was `asked` for, or else the file's missing value, or else a spare one."""
+    """They get the value that was `asked` for, or else the file's missing value, or else a spare one, if any is."""
     masked = _Masked(image)
     if masked.hides_nothing():
         return image
     missing = checked_missing(image.description.nodata if asked is None else asked, None, masked.dtype)
     masked.nodata = missing.nodata if missing else masked.spare_value()
+    if masked.nodata is None:
+        return Image(image.array, image.description.dropping(UNUSED_MASK))
     return Image(masked, image.description._replace(nodata=masked.nodata))

@@ -13,7 +13,7 @@ from .schedule import Schedule
 
 ORDINARY_COPY_BYTES = 64 << 20
 PYTHON_NANOSECONDS = 60_000
-COPYING = 2  # NumPy's time for a row and its ends, over a kernel's
+COPYING = 3  # NumPy's time for a row and its ends, over a kernel's
 INDEX_NANOSECONDS = 20
 
 

@@ -18,6 +18,8 @@ BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 _TURNS_BETWEEN_CHECKS = 1 << 16
+# Near these a float has no fraction, and its bits count up as the number does.
+_WHOLE_FLOAT32, _WHOLE_FLOAT64 = 1.5 * 2**23, 1.5 * 2**52
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -131,10 +133,14 @@ class Value:
 
     def rounded(self) -> "Value":
         """The nearest integer of the same size, with ties to even, for a number below 2^22 or, in float64, 2^51."""
-        # At this offset a float has no fraction, so the addition rounds, and its bits count on from the offset's.
-        offset, integer = (1.5 * 2**52, I64) if self.scalar == F64 else (1.5 * 2**23, I32)
+        offset, integer = (_WHOLE_FLOAT64, I64) if self.scalar == F64 else (_WHOLE_FLOAT32, I32)
         shifted, zero = self.code.unify(self + offset, offset)
         return shifted.cast("bitcast", integer) - zero.cast("bitcast", integer)
+
+    def as_float64(self) -> "Value":
+        """Of an integer below 2^51. Before AVX-512, the instruction for it takes one lane at a time."""
+        offset = self.code.constant(F64, _WHOLE_FLOAT64)
+        return (self.resized(I64) + offset.cast("bitcast", I64)).cast("bitcast", F64) - offset
 
     def either_nan(self, other: "Value") -> "Value":
         return self.code.emit("fcmp_unordered", "uno", self, other)

@@ -83,13 +83,13 @@ class _Writer:
         with code.stoppable_loop(cell[along], end, lane.lanes) as first:
             cell = [first if axis == along else at for axis, at in enumerate(cell)]
             live, address = lane + first < end, address_at(self.indices, sizes.indices, cell)
-            rest = self.index.read(address, live, self.variant.index_spacing, sizes.indices[along]).cast("sitofp", F64)
+            rest = self.index.read(address, live, self.variant.index_spacing, sizes.indices[along]).as_float64()
             cell[along] = lane + first
             for at in range(2, 2 - self.variant.rank, -1):
                 axis, position = sizes.axes[at], rest
                 if at > 3 - self.variant.rank:
                     rest, position = rest.divided(axis.size.cast("sitofp", F64))
-                start = cell[2 + at].cast("sitofp", F64) * axis.stride.cast("sitofp", F64)
+                start = cell[2 + at].as_float64() * axis.stride.cast("sitofp", F64)
                 parts = axis.parts.cast("sitofp", F64)
                 offset = position * parts - (start - axis.before.cast("sitofp", F64))
                 outside = (offset <= 0 - parts) | (offset >= axis.extent.cast("sitofp", F64))
