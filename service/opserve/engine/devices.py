@@ -24,10 +24,8 @@ from .cost import (
     Cost,
     cost_of,
 )
-from .jobs import Job
+from .jobs import CACHED_JOBS_BYTES, Job
 from .workers import WorkerPool
-
-PLANNED_JOBS_BYTES = 16 << 20
 
 
 class PlannedJob(NamedTuple):
@@ -41,7 +39,7 @@ class Device:
         self.name, self.backend, self._facts = backend.device, backend, facts
         # Two pools, so that a light task never waits for a worker behind heavy ones.
         self._light, self._heavy = (WorkerPool(workers, f"{self.name}-{weight}") for weight in ("light", "heavy"))
-        self.planned: SizedCache[PlannedJob] = SizedCache(PLANNED_JOBS_BYTES)
+        self.planned: SizedCache[PlannedJob] = SizedCache(CACHED_JOBS_BYTES)
         self.active_jobs = self.active_work = 0  # on its workers, or waiting for one
         self.last_used = time.monotonic()
 

@@ -15,6 +15,8 @@ from .cost import least_work
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
+# Hundreds of calls. No more, since every request waits while a full garbage collection walks them.
+CACHED_JOBS_BYTES = 4 << 20
 BYTES_PER_FOOTPRINT_CELL = 16  # with what a back end derives from it, such as its offset
 
 

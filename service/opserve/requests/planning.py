@@ -8,13 +8,12 @@ from opserve_core.operators import Operator
 from opserve_kernels.api import SizedCache
 
 from ..engine.cost import MOST_INLINE_WORK, Allowance
-from ..engine.jobs import Job
+from ..engine.jobs import CACHED_JOBS_BYTES, Job
 from ..settings import Settings
 from .calls import plan_call
 from .decoding import Message
 from .pipelines import plan_pipeline
 
-CACHED_JOBS_BYTES = 16 << 20
 MOST_KEY_BYTES = 1 << 18
 MOST_CACHED_TENSORS = 1024
 
