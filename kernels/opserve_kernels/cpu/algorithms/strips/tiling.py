@@ -70,11 +70,13 @@ def lane_count(variant: WindowVariant, axes: Sequence[Axis], channels: int) -> i
     lane_bytes = max(2, variant.statistic.lane_bytes) if variant.statistic else sum_dtype(variant.dtype).itemsize
     lanes = machine().vector_bytes // lane_bytes
     weighted = variant.is_weighted
-    if variant.across_channels:
+    if variant.for_weight_gradient:  # each tap has a sum and a mask in registers
+        pairs = variant.across_channels and machine().registers > 16 and taps_per_window(axes) <= FEW_TAPS
+    elif variant.across_channels:
         # One vector's weights may all stay in registers.
         pairs = not weighted or machine().registers <= 16 or taps_per_window(axes) <= FEW_TAPS
     else:
-        pairs = weighted and axes[1].kernel < TALL_ROWS and not variant.for_weight_gradient  # to share each weight
+        pairs = weighted and axes[1].kernel < TALL_ROWS  # to share each weight
     if axes[1].out == 1 and not (variant.across_channels or variant.for_weight_gradient):
         lanes *= 4
     elif pairs and _tile_size(replace(variant, lanes=2 * lanes), axes) <= MAX_TILE_SIZE:
