@@ -21,6 +21,7 @@ class Machine:
     masks_are_free: bool  # a masked store of any element size is one instruction
     converts_float16: bool
     compares_float16: bool = False  # without converting it
+    needs_long_runs: bool = False  # its own prefetcher is slow to take up a new run of memory, as AMD's are
 
     def registers_for(self, nbytes: int) -> int:
         return -(-nbytes // self.vector_bytes)
@@ -37,7 +38,7 @@ def _target() -> tuple[str, str]:
 @functools.cache
 def machine() -> Machine:
     with compiling:  # llvmlite takes a lock of its own, which a fork must not catch held
-        (name, features), triple = _target(), llvm.get_process_triple()
+        (name, features), triple, host = _target(), llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith(("aarch64", "arm64")):
         return Machine(name, features, vector_bytes=16, registers=32, masks_are_free=False, converts_float16=True)
     present = set(features.split(","))
@@ -50,4 +51,5 @@ def machine() -> Machine:
         masks_are_free=has_avx512,
         converts_float16="+f16c" in present,
         compares_float16="+avx512fp16" in present,
+        needs_long_runs=host.startswith("znver"),
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from ...jit.code import BIT, Value, Variable
+from ...jit.machine import machine
 from ...statistics.base import State
 from ...windows import window_start
 from ..states import States
@@ -36,7 +37,8 @@ def _merge_one_window(unit: Unit, row: Value, merged: Value, at_once: int) -> No
     has_rows = Variable(code.constant(BIT, 0))
 
     def add_rows(z: Value, y: Value, count: int) -> None:
-        rows = [unit.source_row(z, y + height.dilation * at) for at in range(count)]  # prefetching only slows these
+        ahead = height.dilation * count if machine().needs_long_runs else None  # elsewhere prefetching slows these
+        rows = [unit.source_row(z, y + height.dilation * at, ahead) for at in range(count)]
 
         def add(offset: Value, mask: Value) -> None:
             earlier = statistic.only(has_rows.value, unit.load(target + offset))

@@ -30,8 +30,8 @@ MOST_ROWS_TOGETHER = 25  # of a window, in all its slices
 MOST_WINDOWS_TOGETHER = 4
 # A shuffle takes every n-th cell of `stride` vectors. Past this, taking them one by one is as good.
 MOST_SHUFFLED_STRIDE = 8
-# Of the rows of a unit that are in use at once, which are to stay in the first-level cache.
-LIVE_BYTES = 32 << 10
+# Of the rows of a unit that are in use at once, which are to stay in the first-level cache, or else the second.
+LIVE_BYTES, LONG_LIVE_BYTES = 32 << 10, 128 << 10
 SUFFIX_BYTES = 4 << 20  # of a unit, unless its windows need more
 # A unit reads again the cells that it shares with its neighbours, so it is this many windows across, or more.
 LEAST_UNIT_WINDOWS = 4
@@ -99,7 +99,8 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
     live_rows = 8 if slides or height.out == 1 else 4
     if down.windows > 1:
         live_rows = min(16, down.rows * down.slices + 2 * down.windows - 1)
-    row_cells = min(LIVE_BYTES / live_rows, SUFFIX_BYTES / max(1, suffixes)) / cell_bytes
+    live_bytes = LONG_LIVE_BYTES if machine().needs_long_runs else LIVE_BYTES
+    row_cells = min(live_bytes / live_rows, SUFFIX_BYTES / max(1, suffixes)) / cell_bytes
     shared_cells = max(0, width.span - _step(width))
     cells = max(row_cells - shared_cells, (LEAST_UNIT_WINDOWS - 1) * shared_cells)
     columns = even_piece(width.out, min(row_cells, UNIT_BYTES / width.span) if in_place else cells / _step(width))
