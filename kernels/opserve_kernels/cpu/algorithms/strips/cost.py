@@ -81,7 +81,9 @@ def _finishing(variant: WindowVariant, live_lanes: int) -> float:
 def _scattering(variant: WindowVariant, sizes: WindowSizes) -> float:
     _, height, width = sizes.axes
     if variant.across_channels:
-        new_pixels: int = min(height.kernel, height.stride) * min(width.kernel, width.stride)
+        new_pixels: int = math.prod(
+            axis.kernel if axis.out == 1 else min(axis.kernel, axis.stride) for axis in (height, width)
+        )
         are_far_apart: bool = abs(sizes.source[3]) >= FAR_PIXEL_BYTES and sizes.unit_channels < sizes.channels
         return 1 + new_pixels / PIXELS_FOLLOWED + are_far_apart
     is_cut = sizes.unit_columns < width.out and height.out > 1

@@ -8,13 +8,14 @@ from opserve_core.windows import Axis
 
 from ..costs import LOOP, access, nanoseconds
 from ..states import lanes_for
-from .rows import factors_of, passes_for, takes_prefixes
+from .rows import factors_of, passes_for, scans_channels, takes_prefixes
 from .variants import Method, SweepSizes, SweepVariant
 
 # In instructions:
 CALL = 15_000  # taking scratch memory, in Python
 UNIT = 900  # finding its place, and starting on rows that nothing has prefetched
 ROW = 42  # finding the place of an output row, or of a window that is scanned
+TURN = 2  # of a loop that reads one vector at a time
 KEEP = 3  # storing a register in a buffer
 STALL = 40  # in a short row, a pass's loads wait for the stores of the one before
 UNEVEN = 30  # dividing, to find where an uneven window starts and ends
@@ -58,8 +59,12 @@ def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
             vectors //= factor
         return 2 * LOOP + math.ceil(outputs / (lanes // channels)) * (shuffles * registers + along.block_taps * merge)
     if not along.run_taps:
-        reads = math.ceil(width.overlap * width.size / width.out * channels / lanes)
-        return outputs * (ROW + UNEVEN * variant.is_uneven + (reads + math.log2(max(1, lanes / channels))) * merge)
+        cells = width.overlap * width.size / width.out
+        if scans_channels(variant, lanes):
+            scan = math.ceil(channels / lanes) * (LOOP + cells * (merge + TURN) + (KEEP + 1) * registers)
+        else:
+            scan = (math.ceil(cells * channels / lanes) + math.log2(lanes / channels)) * merge
+        return outputs * (ROW + UNEVEN * variant.is_uneven + scan)
     *earlier, last = (len(each.runs) + len(each.taps) for each in passes_for(along.run_taps, statistic.may_repeat))
     passes = sum(loads * merge + KEEP * registers for loads in earlier)
     if takes_prefixes(variant, lanes):

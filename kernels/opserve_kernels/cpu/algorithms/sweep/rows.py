@@ -198,10 +198,14 @@ def _scan_channels(unit: Unit, read: RowReader, start: Value, count: Value, resu
     unit.each_vector(code.integer(channels), scan)
 
 
+def scans_channels(variant: SweepVariant, lanes: int) -> bool:
+    return 2 * variant.channels > lanes
+
+
 def finish_by_scanning(unit: Unit, row: Value, read: RowReader) -> None:
     """For windows that are wide apart or uneven. Each is read from end to end."""
     channels, width = unit.variant.channels, unit.sizes.axes[2]
-    scan = _scan_cells if 2 * channels <= unit.lanes else _scan_channels
+    scan = _scan_channels if scans_channels(unit.variant, unit.lanes) else _scan_cells
     with unit.code.loop(*unit.columns) as column:
         unit.code.return_if_stopped()
         if unit.variant.along.windows_differ:

@@ -40,6 +40,8 @@ UNIT_BYTES = 512 << 10  # of the source, unless its windows need more
 SPARE_STATES = CACHE_LINE * (MOST_SHUFFLED_STRIDE + 2)
 MOST_BLOCK_TAPS = 16
 MOST_ROWS_IN_PLACE = 9
+# A scan of channels reads a window's cells by turns. No prefetcher follows several rows of longer cells than this.
+MOST_CELL_BYTES_IN_PLACE = 2 * CACHE_LINE
 
 
 def is_one_cell(axis: Axis) -> bool:
@@ -64,8 +66,9 @@ def _ways_along(width: Axis, cells_in_a_vector: int) -> Iterator[Along]:
         yield Along(width.kernel, width.dilation, width.stride if width.stride <= MOST_SHUFFLED_STRIDE else 0)
 
 
-def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool) -> Iterator[Down]:
-    has_few_rows = _has_all_taps(depth) and _has_all_taps(height) and depth.kernel * height.kernel <= MOST_ROWS_IN_PLACE
+def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool, cell_bytes: int) -> Iterator[Down]:
+    most_rows = MOST_ROWS_IN_PLACE if cell_bytes <= MOST_CELL_BYTES_IN_PLACE else 1
+    has_few_rows = _has_all_taps(depth) and _has_all_taps(height) and depth.kernel * height.kernel <= most_rows
     if has_few_rows and adjoins and not along.run_taps:
         yield Down(Method.IN_PLACE, height.kernel, depth.kernel)
     yield Down(Method.AFRESH, even_piece(height.most_taps, MOST_ROWS_AT_ONCE))
@@ -190,7 +193,7 @@ class SweepPass:
         ways = [
             planned(along, down)
             for along in _ways_along(width, lanes_for(statistic) // channels)
-            for down in _ways_down(depth, height, along, bool(spacings.source))
+            for down in _ways_down(depth, height, along, bool(spacings.source), channels * statistic.dtype.itemsize)
         ]
         self.cost, variant, sizes = min(ways, key=lambda way: way[0])
         self.blueprint, self.scratch_bytes = Blueprint(write_sweep_kernel, variant), _scratch_bytes(variant, sizes)
