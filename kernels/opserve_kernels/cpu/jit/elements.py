@@ -106,7 +106,7 @@ class Element:
                 with whole:
                     code.store(address, stored)
                 with partial:
-                    if spacing and takes_masks(self.dtype, mask.lanes * spacing):
+                    if spacing and takes_masks(self.dtype, mask.lanes * spacing) and not machine().stores_masked_slowly:
                         code.store_masked(address, _spaced(mask, spacing), _spaced(stored, spacing))
                     else:
                         self._copy_lanes(mask, spacing, pitch, address, self._staged(stored), is_read=False)

@@ -21,6 +21,7 @@ class Machine:
     masks_are_free: bool  # a masked store of any element size is one instruction
     converts_float16: bool
     compares_float16: bool = False  # without converting it
+    stores_masked_slowly: bool = False  # without mask registers, as AMD's do
     needs_long_runs: bool = False  # its own prefetcher is slow to take up a new run of memory, as AMD's are
 
     def registers_for(self, nbytes: int) -> int:
@@ -43,6 +44,7 @@ def machine() -> Machine:
         return Machine(name, features, vector_bytes=16, registers=32, masks_are_free=False, converts_float16=True)
     present = set(features.split(","))
     has_avx512 = "+avx512bw" in present
+    is_zen = host.startswith("znver")
     return Machine(
         name,
         features,
@@ -51,5 +53,6 @@ def machine() -> Machine:
         masks_are_free=has_avx512,
         converts_float16="+f16c" in present,
         compares_float16="+avx512fp16" in present,
-        needs_long_runs=host.startswith("znver"),
+        stores_masked_slowly=is_zen and not has_avx512,
+        needs_long_runs=is_zen,
     )
