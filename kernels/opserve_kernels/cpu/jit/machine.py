@@ -23,6 +23,7 @@ class Machine:
     compares_float16: bool = False  # without converting it
     stores_masked_slowly: bool = False  # without mask registers, as AMD's do
     needs_long_runs: bool = False  # its own prefetcher is slow to take up a new run of memory, as AMD's are
+    needs_rows_prefetched: bool = False  # even those of one window. Zen 4 and 5 gain by it; Zen 3 and Intel's lose
 
     def registers_for(self, nbytes: int) -> int:
         return -(-nbytes // self.vector_bytes)
@@ -55,4 +56,5 @@ def machine() -> Machine:
         compares_float16="+avx512fp16" in present,
         stores_masked_slowly=is_zen and not has_avx512,
         needs_long_runs=is_zen,
+        needs_rows_prefetched=is_zen and has_avx512,
     )

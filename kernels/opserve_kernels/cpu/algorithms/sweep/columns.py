@@ -37,7 +37,7 @@ def _merge_one_window(unit: Unit, row: Value, merged: Value, at_once: int) -> No
     has_rows = Variable(code.constant(BIT, 0))
 
     def add_rows(z: Value, y: Value, count: int) -> None:
-        ahead = height.dilation * count if machine().needs_long_runs else None  # elsewhere prefetching slows these
+        ahead = height.dilation * count if machine().needs_rows_prefetched else None
         rows = [unit.source_row(z, y + height.dilation * at, ahead) for at in range(count)]
 
         def add(offset: Value, mask: Value) -> None:
