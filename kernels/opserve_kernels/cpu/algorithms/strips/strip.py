@@ -161,7 +161,8 @@ class Strip:
         walk, sizes = self.walk, self.walk.sizes
         across_channels = walk.variant.across_channels
         left = sizes.channels - self.channel if across_channels else self.columns.axis.out - self.columns.first
-        self.live: Value = walk.lane < left.min(walk.lanes)
+        fills_lanes = walk.variant.tile and walk.variant.tile.fills_lanes
+        self.live: Value = walk.code.constant(BIT, 1, walk.lanes) if fills_lanes else walk.lane < left.min(walk.lanes)
         self._padding_rule: Value = self._checked_padding_rule() if walk.variant.checks_weights else sizes.padding_rule
         # Of the first lane's window, in row and slice 0 of its plane.
         self.offset: Value = (

@@ -72,9 +72,11 @@ def lane_count(variant: WindowVariant, axes: Sequence[Axis], channels: int) -> i
     weighted = variant.is_weighted
     if variant.for_weight_gradient:  # each tap has a sum and a mask in registers
         pairs = variant.across_channels and machine().registers > 16 and taps_per_window(axes) <= FEW_TAPS
+    elif variant.across_channels and machine().registers <= 16:
+        spills = variant.index_dtype and variant.dtype.itemsize > 1
+        pairs = not spills and channels % (2 * lanes) == 0  # part of a pair is slow to store
     elif variant.across_channels:
-        # One vector's weights may all stay in registers.
-        pairs = not weighted or machine().registers <= 16 or taps_per_window(axes) <= FEW_TAPS
+        pairs = not weighted or taps_per_window(axes) <= FEW_TAPS  # one vector's weights may all stay in registers
     else:
         pairs = weighted and axes[1].kernel < TALL_ROWS  # to share each weight
     if axes[1].out == 1 and not (variant.across_channels or variant.for_weight_gradient):
@@ -132,6 +134,7 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
         inner_only=inner_only,
         skips_padding=multiplies_zeros and height.kernel > 1 and taps_per_window(axes) >= MIN_TAPS_TO_SKIP,
         contiguous_units=_can_have_contiguous_units(untiled, axes, tensors),
+        fills_lanes=untiled.across_channels and tensors[0].shape[1] % untiled.lanes == 0,
     )
     return replace(untiled, tile=tile, sums_at_once=1)
 

@@ -57,6 +57,7 @@ class Tile(NamedTuple):
     inner_only: bool  # it leaves strips that touch the left or right padding to the general code
     skips_padding: bool  # right only while the weights are finite, so others get the general code
     contiguous_units: bool  # each unit is one run of memory in every tensor
+    fills_lanes: bool  # its lanes are channels, and none is spare, so no store needs a mask
 
 
 @dataclass(frozen=True, kw_only=True)
