@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ...jit.code import Value, Variables
+from ...jit.machine import machine
 from ...statistics.base import State
 from .unit import RowReader, Unit
 from .variants import Buffer, SweepVariant
@@ -101,7 +102,8 @@ def _build_prefixes(unit: Unit, merged: Value, starts: Value) -> _WindowReader:
 
 def takes_prefixes(variant: SweepVariant, lanes: int) -> bool:
     fits = variant.along.dilation * variant.channels <= lanes
-    return variant.statistic.can_subtract and fits and len(passes_for(variant.along.run_taps, False)) > 1
+    passes, most_passes = len(passes_for(variant.along.run_taps, False)), 2 if machine().shuffles_slowly else 1
+    return variant.statistic.can_subtract and fits and passes > most_passes
 
 
 def finish_from_runs(unit: Unit, row: Value, merged: Value) -> None:
