@@ -95,7 +95,9 @@ class Element:
                 cells.value = code.load(staged, self.stored, lanes)
         return self.widen(cells.value)
 
-    def write(self, address: Value, mask: Value, spacing: int, pitch: Value, stored: Value) -> None:
+    def write(
+        self, address: Value, mask: Value, spacing: int, pitch: Value, stored: Value, may_mask: bool = True
+    ) -> None:
         code = self.code
         if spacing == 1 and mask.is_all_true:
             code.store(address, stored)
@@ -106,7 +108,7 @@ class Element:
                 with whole:
                     code.store(address, stored)
                 with partial:
-                    if spacing and takes_masks(self.dtype, mask.lanes * spacing) and not machine().stores_masked_slowly:
+                    if spacing and may_mask and takes_masks(self.dtype, mask.lanes * spacing):
                         code.store_masked(address, _spaced(mask, spacing), _spaced(stored, spacing))
                     else:
                         self._copy_lanes(mask, spacing, pitch, address, self._staged(stored), is_read=False)
