@@ -95,9 +95,7 @@ class Element:
                 cells.value = code.load(staged, self.stored, lanes)
         return self.widen(cells.value)
 
-    def write(
-        self, address: Value, mask: Value, spacing: int, pitch: Value, stored: Value, may_mask: bool = True
-    ) -> None:
+    def write(self, address: Value, mask: Value, spacing: int, pitch: Value, stored: Value) -> None:
         code = self.code
         if spacing == 1 and mask.is_all_true:
             code.store(address, stored)
@@ -108,7 +106,7 @@ class Element:
                 with whole:
                     code.store(address, stored)
                 with partial:
-                    if spacing and may_mask and takes_masks(self.dtype, mask.lanes * spacing):
+                    if spacing and takes_masks(self.dtype, mask.lanes * spacing):
                         code.store_masked(address, _spaced(mask, spacing), _spaced(stored, spacing))
                     else:
                         self._copy_lanes(mask, spacing, pitch, address, self._staged(stored), is_read=False)

@@ -21,7 +21,6 @@ class Machine:
     masks_are_free: bool  # a masked store of any element size is one instruction
     converts_float16: bool
     compares_float16: bool = False  # without converting it
-    stores_masked_slowly: bool = False  # without mask registers, as AMD's do
     shuffles_slowly: bool = False  # between a vector's halves, as AMD's before Zen 4 do
     needs_long_runs: bool = False  # its own prefetcher is slow to take up a new run of memory, as AMD's are
     needs_rows_prefetched: bool = False  # even those of one window. Zen 4 and 5 gain by it; Zen 3 and Intel's lose
@@ -55,7 +54,6 @@ def machine() -> Machine:
         masks_are_free=has_avx512,
         converts_float16="+f16c" in present,
         compares_float16="+avx512fp16" in present,
-        stores_masked_slowly=is_zen and not has_avx512,
         shuffles_slowly=is_zen and not has_avx512,
         needs_long_runs=is_zen,
         needs_rows_prefetched=is_zen and has_avx512,

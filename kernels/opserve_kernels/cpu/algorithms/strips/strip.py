@@ -36,7 +36,6 @@ class Output:
         self.element = Element(walk.code, dtype)
         self.pitch = strides[1] * walk.sizes.multiplier if walk.variant.across_channels else strides[4]
         self.stream = Stream(walk.code) if walk.variant.can_stream else None
-        self.may_mask = not (walk.variant.tile and walk.variant.tile.avoids_masks)
 
     def address(self, cell: Sequence[Value]) -> Value:
         return address_at(self.base, self.strides, cell)
@@ -47,7 +46,7 @@ class Output:
             address += self.stream.shift
         for line in range(0, nbytes, CACHE_LINE):
             self.element.code.prefetch(address + self.prefetch_bytes + line, write=True)
-        self.element.write(address, live, self.spacing, self.pitch, stored, self.may_mask)
+        self.element.write(address, live, self.spacing, self.pitch, stored)
         if self.stream:
             self.stream.send_some(nbytes)
 

@@ -23,8 +23,6 @@ FEW_TAPS = 9
 MIN_TAPS_TO_SKIP = 25
 # Output rows that a large filter sums at once: enough to hide the latency of two multiply-add units.
 TALL_ROWS = 8
-# With fewer side by side, the masked stores of the last one count.
-FEW_STRIPS = 8
 MOST_LANES = 256
 
 
@@ -131,16 +129,12 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
     # A single long row has few strips at its ends, and is faster with no masks in the others.
     inner_only = not untiled.across_channels and axes[1].out == 1 and axes[2].out >= 8 * untiled.lanes
     multiplies_zeros = untiled.is_weighted and not untiled.padding_mode
-    live_lanes = tensors[0].shape[1] if untiled.across_channels else axes[2].out
-    fills_lanes = live_lanes % untiled.lanes == 0
-    masks_often = not fills_lanes and live_lanes < FEW_STRIPS * untiled.lanes
     tile = Tile(
         window=(depth, height, replace(width, padded_before=0, padded_after=0) if inner_only else width),
         inner_only=inner_only,
         skips_padding=multiplies_zeros and height.kernel > 1 and taps_per_window(axes) >= MIN_TAPS_TO_SKIP,
         contiguous_units=_can_have_contiguous_units(untiled, axes, tensors),
-        fills_lanes=untiled.across_channels and fills_lanes,
-        avoids_masks=machine().stores_masked_slowly and masks_often and untiled.dtype.itemsize >= 4,
+        fills_lanes=untiled.across_channels and tensors[0].shape[1] % untiled.lanes == 0,
     )
     return replace(untiled, tile=tile, sums_at_once=1)
 

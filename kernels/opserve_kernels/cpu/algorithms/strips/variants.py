@@ -58,7 +58,6 @@ class Tile(NamedTuple):
     skips_padding: bool  # right only while the weights are finite, so others get the general code
     contiguous_units: bool  # each unit is one run of memory in every tensor
     fills_lanes: bool  # its lanes are channels, and none is spare, so no store needs a mask
-    avoids_masks: bool  # it copies a partly filled vector's lanes, which is long code and slows the whole vectors
 
 
 @dataclass(frozen=True, kw_only=True)
