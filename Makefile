@@ -40,7 +40,7 @@ test-gpu: $(VENV)/.group-test $(VENV)/.extra-$(GPU_EXTRA)
 	OPSERVE_REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
 
 test-browser: $(VENV)/.group-test $(VENV)/.group-browser
-	$(BIN)/pytest -m browser tests/explorer $(ARGS)
+	$(BIN)/pytest -m browser tests/service/explorer $(ARGS)
 
 test-install: $(VENV)/.group-test
 	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
@@ -52,10 +52,10 @@ test-windows test-arm: test-%: $(VENV)/.installed
 	tests/platforms/run $* $(PLATFORMS) $(BIN)/python $(ARGS)
 
 test-cluster: $(VENV)/.group-test
-	$(ISOLATED) $(BIN)/pytest -m cluster tests/splitting $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -m cluster tests/client/test_dask_cluster.py $(ARGS)
 
 test-ray: $(RAY_VENV)/.installed-ray
-	$(ISOLATED) $(RAY_VENV)/bin/pytest -m ray tests/ray $(ARGS)
+	$(ISOLATED) $(RAY_VENV)/bin/pytest -m ray tests/service/ray $(ARGS)
 
 bench-ray: $(RAY_VENV)/.installed-ray
 	$(ISOLATED) $(RAY_VENV)/bin/python -m benchmarks.ray_overhead $(ARGS)

@@ -15,7 +15,7 @@ import numpy as np
 import opserve_kernels as ok
 from harness.timing import interleaved, print_header, processor, table_row
 from opserve_core.operators import OPERATORS
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.cpu.choose import offers
 from opserve_kernels.runtime.kernel_cache import LEAST_TAPS_TO_SPECIALISE

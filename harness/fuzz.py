@@ -26,8 +26,8 @@ from harness.server import running_server
 from opserve.http.triton.models import DATATYPES
 from opserve.requests import pipelines
 from opserve.requests.schemas import request_model
+from opserve_core.geometry.padding_modes import MODE_NAMES
 from opserve_core.operators import OPERATORS
-from opserve_core.padding_modes import MODE_NAMES
 
 # Small limits, so that the mutations which happen to be valid stay quick.
 SERVER_FLAGS = (

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.arrays.plain_values import reading, to_numpy
 from opserve_core.errors import ArgumentError
-from opserve_core.missing import as_number
 from opserve_core.operators import Call, Operator
-from opserve_core.plain_arrays import reading, to_numpy
-from opserve_core.problem import Problem
-from opserve_core.splitting.storage import spec_of
+from opserve_core.operators.missing import as_number
+from opserve_core.operators.problem import Problem
+from opserve_core.pieces.storage import spec_of
 from opserve_core.wire.lists import to_list
 
 from ._arrays import refusing_for

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core import wire
-from opserve_core.dtypes import BFLOAT16, COMPLEX_ADVICE, DTYPES
+from opserve_core.arrays.dtypes import BFLOAT16, COMPLEX_ADVICE, DTYPES
+from opserve_core.arrays.plain_values import check_is_plain, reading, to_numpy
 from opserve_core.errors import ArgumentError
-from opserve_core.plain_arrays import check_is_plain, reading, to_numpy
 
 from .errors import invalid
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opserve_core.data_formats import data_format_of
 from opserve_core.errors import ArgumentError
+from opserve_core.geometry.data_formats import data_format_of
+from opserve_core.geometry.padding_modes import MODE_NAMES
 from opserve_core.operators import Call, Operator, averages, depthwise_conv, extremes, max_unpool
 from opserve_core.operators.fields import Ints, OutputSize, Padding
-from opserve_core.padding_modes import MODE_NAMES
 
 from ._providers import Provider
 from .errors import invalid

@@ -12,7 +12,7 @@ from opserve_core.devices import Device
 from opserve_core.operators import Call, Operator
 
 from ._arguments import dtype_name, plain_fields, plain_options
-from ._http.endpoint import Request
+from ._http.service_address import Request
 from .errors import invalid
 
 if TYPE_CHECKING:

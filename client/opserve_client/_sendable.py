@@ -8,18 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.arrays.targets import check_target, named_targets
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import Call, Operator
-from opserve_core.splitting import splitter_for
-from opserve_core.splitting.pieces import Arrays, Splitter
-from opserve_core.splitting.pipelines import PipelineSplitter
-from opserve_core.splitting.storage import spec_of
-from opserve_core.targets import check_target, named_targets
-from opserve_core.tensors import TensorSpec
+from opserve_core.pieces import splitter_for
+from opserve_core.pieces.pieces import Arrays, Splitter
+from opserve_core.pieces.pipelines import PipelineSplitter
+from opserve_core.pieces.storage import spec_of
 
 from ._arguments import plain_options, problem_of
 from ._arrays import as_source, as_target, is_torch, refusing_for, result, to_torch
-from ._http.endpoint import Request
+from ._http.service_address import Request
 from ._requests import Requests, one_or_tuple
 from .errors import InvalidArgumentError, invalid
 

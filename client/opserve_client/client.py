@@ -8,16 +8,16 @@ import uuid
 from collections.abc import Coroutine
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
+from opserve_core.arrays.specs import Layout
 from opserve_core.devices import Device
 from opserve_core.operators import Call, Operator, Operators
 from opserve_core.operators.functions import One, Three, Two
-from opserve_core.tensors import Layout
 
 from ._arguments import refuse_targets
 from ._arrays import Array
 from ._dispatch import Dispatcher
 from ._http.download import Progress
-from ._http.endpoint import Endpoint
+from ._http.service_address import ServiceAddress
 from ._http.sessions import AsyncSession, AsyncTransport, Session, Transport
 from ._requests import Encoding, Requests, TensorInfo, get
 from ._sendable import OperatorCall, Sendable
@@ -79,8 +79,8 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         if api_key is None:
             # The service reads this variable too, as a list of keys.
             api_key = os.environ.get("OPSERVE_API_KEY", "").split(",")[0]
-        endpoint = Endpoint(url, api_key.strip(), timeout, retries, progress)
-        self.url = endpoint.url
+        address = ServiceAddress(url, api_key.strip(), timeout, retries, progress)
+        self.url = address.url
         self._requests = requests = Requests(encoding, device)
         if shared_memory:
             if sys.platform != "linux":
@@ -88,7 +88,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
             from ._shared_memory.calls import SharedMemory
 
             requests.shared_memory = SharedMemory(requests)
-        session: Any = self._session_type(endpoint, cast(Any, transport))
+        session: Any = self._session_type(address, cast(Any, transport))
         self._session = session
         self._settings = Settings(self.url, device, encoding, timeout, retries, shared_memory)
         self._has_own_transport = transport is not None

@@ -15,17 +15,17 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
-from opserve_core.boxes import Box, shape_of, slices_of
+from opserve_core.arrays.plain_values import check_is_plain, to_numpy
 from opserve_core.errors import ArgumentError
+from opserve_core.geometry.boxes import Box, shape_of, slices_of
 from opserve_core.operators import Call, Operator, Operators
 from opserve_core.operators.functions import as_tuple
-from opserve_core.plain_arrays import check_is_plain, to_numpy
-from opserve_core.splitting import splitter_for
-from opserve_core.splitting.pieces import Assembler, Piece
-from opserve_core.splitting.planes import PlaneSplitter
-from opserve_core.splitting.sizing import halvings
-from opserve_core.splitting.storage import spec_of
-from opserve_core.splitting.windows import WindowSplitter
+from opserve_core.pieces import splitter_for
+from opserve_core.pieces.pieces import Assembler, Piece
+from opserve_core.pieces.planes import PlaneSplitter
+from opserve_core.pieces.sizing import halvings
+from opserve_core.pieces.storage import spec_of
+from opserve_core.pieces.windows import WindowSplitter
 
 from ._arguments import plain_options, problem_of, refuse_targets
 from ._arrays import as_source, refusing_for

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from opserve_core.arrays.plain_values import check_is_plain
 from opserve_core.devices import Device
 from opserve_core.operators import Operator
-from opserve_core.plain_arrays import check_is_plain
 
 from . import _layers
 from ._providers import Provider

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .errors import ArgumentError, shown
+from opserve_core.errors import ArgumentError, shown
 
 WINDOW_MAX = 2**31 - 1
 

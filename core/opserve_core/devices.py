@@ -4,7 +4,7 @@ import numbers
 import re
 from typing import TypeAlias
 
-from .errors import ArgumentError, shown
+from opserve_core.errors import ArgumentError, shown
 
 Device: TypeAlias = int | str | None
 

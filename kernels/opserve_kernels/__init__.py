@@ -3,6 +3,7 @@
 Only the names in `__all__` are public.
 """
 
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import OPERATORS as _OPERATORS
 from opserve_core.operators import averages as _averages
@@ -10,7 +11,6 @@ from opserve_core.operators import depthwise_conv as _conv
 from opserve_core.operators import extremes as _extremes
 from opserve_core.operators import max_unpool as _unpool
 from opserve_core.operators import ranks as _ranks
-from opserve_core.tensors import TensorSpec
 
 from .api import guest as _guest  # noqa: F401
 from .api.functions import at_each_rank as _at_each_rank

@@ -21,7 +21,7 @@ from opserve_client import (
     UnauthorizedError,
     _dispatch,
 )
-from opserve_core.dtypes import ALL_DTYPES
+from opserve_core.arrays.dtypes import ALL_DTYPES
 from tests.compare import assert_identical
 from tests.deploy.tools import self_signed
 from tests.kernels.strategies import LAYOUTS, awkward_values, laid_out

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import opserve_kernels as ok
 from opserve_client import Client
-from opserve_core import mapped_files
+from opserve_core.arrays import mapped_files
 
 X = np.random.default_rng(0).integers(0, 99, (6, 8), "int32")
 POOLED = ok.max_pool2d(X, 3, 1, 1)

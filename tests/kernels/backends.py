@@ -11,8 +11,8 @@ from opserve_kernels.cuda.choose import ALGORITHMS as CUDA_ALGORITHMS
 from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.runtime import threads
 from tests.compare import assert_identical
-from tests.cuda.emulator import EmulatedGpu
-from tests.cuda.requirements import real_gpu
+from tests.kernels.cuda.emulator import EmulatedGpu
+from tests.kernels.cuda.requirements import real_gpu
 from tests.kernels.fenced import FencedCpuBackend, FencedNumpyBackend
 from tests.kernels.strategies import with_outputs
 

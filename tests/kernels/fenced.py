@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 
-from opserve_core.tensors import reach
+from opserve_core.arrays.specs import reach
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.reference.backend import NumpyBackend

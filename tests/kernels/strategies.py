@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
-from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
-from opserve_core.tensors import reach
+from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
+from opserve_core.arrays.specs import reach
 from opserve_kernels import TensorSpec
 
 LAYOUTS = ["row_major", "channels_last", "gaps", "crop", "reversed", "fortran"]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opserve_core.dtypes import FLOAT_DTYPES
+from opserve_core.arrays.dtypes import FLOAT_DTYPES
 from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
 from opserve_kernels import TensorSpec

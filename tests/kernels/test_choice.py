@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from opserve_core.dtypes import ALL_DTYPES
+from opserve_core.arrays.dtypes import ALL_DTYPES
 from opserve_core.operators import OPERATORS
 from opserve_core.operators.extremes import MaxPool
 from opserve_kernels import TensorSpec
@@ -18,8 +18,8 @@ from opserve_kernels.cuda import choose as cuda
 from opserve_kernels.reference.statistics import minimum
 from opserve_kernels.runtime import threads
 from tests import problems
-from tests.cuda.emulator import EmulatedGpu
 from tests.kernels.backends import solve
+from tests.kernels.cuda.emulator import EmulatedGpu
 
 
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)

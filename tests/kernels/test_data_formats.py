@@ -5,7 +5,7 @@ import pytest
 
 import opserve_kernels as ok
 from opserve_core import wire
-from opserve_core.data_formats import format_names
+from opserve_core.geometry.data_formats import format_names
 from opserve_core.operators import OPERATORS
 from opserve_kernels import ArgumentError, TensorSpec
 from tests.kernels.backends import UNTILED_BACKENDS, solve

@@ -12,10 +12,10 @@ import pytest
 import opserve_kernels
 from harness.server import environment
 from opserve_kernels.cuda.source import compile_variant
-from opserve_kernels.cuda.variants import Variant
+from opserve_kernels.cuda.variants import CudaVariant
 from opserve_kernels.runtime import disk_cache
 from opserve_kernels.runtime.disk_cache import stored_or_compiled
-from tests.cuda.requirements import real_cupy
+from tests.kernels.cuda.requirements import real_cupy
 
 # Prints how many kernels LLVM compiled, then a digest of the results.
 CALLS = """
@@ -80,7 +80,7 @@ def test_cuda_code_is_stored_for_its_source_and_architecture(folder, monkeypatch
 
     def code(architecture, lanes):
         monkeypatch.setattr(cupy.cuda.compiler, "_get_arch_for_options_for_nvrtc", lambda _: architecture)
-        return compile_variant(cupy, Variant("entry.cu", (("LANES", lanes),)))
+        return compile_variant(cupy, CudaVariant("entry.cu", (("LANES", lanes),)))
 
     monkeypatch.setattr(cupy.cuda.compiler, "compile_using_nvrtc", compile_using_nvrtc)
     codes = [code("sm_90", 1), code("sm_80", 1), code("sm_90", 2), code("sm_90", 1)]

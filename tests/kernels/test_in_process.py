@@ -124,7 +124,7 @@ def test_a_plan_gives_shapes_and_runs_many_times_without_geometry(monkeypatch):
         "indices": (OUTPUT.shape, np.int64),
     }
     plan(X)
-    monkeypatch.setattr("opserve_core.windows.Axis.__init__", None)
+    monkeypatch.setattr("opserve_core.geometry.windows.Axis.__init__", None)
     out = np.empty_like(OUTPUT)
     for scale in (1, 2):
         assert_identical(plan(X * scale)[0], OUTPUT * scale)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import oracle
-from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
+from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_kernels import ArgumentError, TensorSpec
 from tests import problems

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opserve_core.dtypes import ALL_DTYPES, FLOAT_DTYPES
+from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from tests.compare import assert_identical, assert_sums_close
 from tests.kernels.strategies import EDGES, LAYOUTS, awkward_values, generators, laid_out, ordinary_values
 from tests.parity import reference

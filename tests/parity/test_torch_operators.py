@@ -20,7 +20,7 @@ import opserve_kernels
 from harness.server import running_server
 from opserve_client import Client, InvalidArgumentError
 from opserve_client.torch import convert
-from tests.cuda.requirements import real_gpu
+from tests.kernels.cuda.requirements import real_gpu
 
 pytestmark = pytest.mark.parity
 

@@ -120,7 +120,7 @@ class FakeGpu:
 def discover():
     if is_on("no-driver"):
         return discovery.Discovery(problems=("the driver is too old",))
-    return discovery.Discovery(tuple(discovery.Gpu(index, "Fake GPU", 1 << 30) for index in range(2)))
+    return discovery.Discovery(tuple(discovery.DiscoveredGpu(index, "Fake GPU", 1 << 30) for index in range(2)))
 
 
 def refuse_writes(event, arguments):

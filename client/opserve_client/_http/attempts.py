@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import OpserveError, TransportError, UnavailableError, excerpt, refusal
-from .endpoint import Endpoint, Request
+from .service_address import Request, ServiceAddress
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 5.0
 _LONGEST_RETRY_AFTER = 60.0  # asked to wait longer, a call fails at once and leaves the choice to its caller
@@ -27,9 +27,9 @@ def _retry_after(header: str) -> float:
 class Attempts:
     """Every decision about one request, so that the two sessions hold nothing but the I/O."""
 
-    def __init__(self, endpoint: Endpoint, request: Request) -> None:
-        self._url, self._request = endpoint.url, request
-        self._left = endpoint.retries if request.retry else 0
+    def __init__(self, address: ServiceAddress, request: Request) -> None:
+        self._url, self._request = address.url, request
+        self._left = address.retries if request.retry else 0
         self._backoff, self._asked_to_wait = _FIRST_BACKOFF, 0.0
 
     def result(self, response: httpx.Response, body: NDArray[np.uint8]) -> Any:

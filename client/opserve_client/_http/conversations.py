@@ -8,10 +8,10 @@ import collections
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from opserve_core.splitting.threads import PIECES_AT_ONCE, run_in_order
+from opserve_core.pieces.threads import PIECES_AT_ONCE, run_in_order
 
 from ..errors import OpserveError
-from .endpoint import Request
+from .service_address import Request
 
 
 class Series(NamedTuple):

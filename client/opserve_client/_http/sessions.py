@@ -19,8 +19,8 @@ from .conversations import (
     send_series_async,
 )
 from .download import SpareBuffer
-from .endpoint import Endpoint, Request
 from .processes import PerProcess
+from .service_address import Request, ServiceAddress
 
 Transport: TypeAlias = httpx.BaseTransport
 AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
@@ -32,11 +32,11 @@ _MOST_SERIES = 2  # each holds a few pieces in memory, also while they wait
 
 
 class Session:
-    def __init__(self, endpoint: Endpoint, transport: Transport | None) -> None:
-        self._endpoint = endpoint
+    def __init__(self, address: ServiceAddress, transport: Transport | None) -> None:
+        self._address = address
 
         def connect() -> tuple[Transport, SpareBuffer]:
-            return transport or httpx.HTTPTransport(**endpoint.transport_options()), SpareBuffer()
+            return transport or httpx.HTTPTransport(**address.transport_options()), SpareBuffer()
 
         def reconnect() -> tuple[Transport, SpareBuffer]:
             if transport:
@@ -55,12 +55,12 @@ class Session:
             return request.work()
         if request.conversation:
             return self.converse(request.conversation(request))
-        attempts, (transport, spare) = Attempts(self._endpoint, request), self._resources.get()
+        attempts, (transport, spare) = Attempts(self._address, request), self._resources.get()
         while True:
             try:
-                response: Any = transport.handle_request(self._endpoint.build(request))
+                response: Any = transport.handle_request(self._address.build(request))
                 try:
-                    download = self._endpoint.download(request, response, spare)
+                    download = self._address.download(request, response, spare)
                     for chunk in response.stream:
                         download.add(chunk)
                 finally:
@@ -84,11 +84,11 @@ class _AsyncResources:
 
 
 class AsyncSession:
-    def __init__(self, endpoint: Endpoint, transport: AsyncTransport | None) -> None:
-        self._endpoint = endpoint
+    def __init__(self, address: ServiceAddress, transport: AsyncTransport | None) -> None:
+        self._address = address
 
         def connect() -> _AsyncResources:
-            return _AsyncResources(transport or httpx.AsyncHTTPTransport(**endpoint.transport_options()))
+            return _AsyncResources(transport or httpx.AsyncHTTPTransport(**address.transport_options()))
 
         def reconnect() -> _AsyncResources:
             if transport:
@@ -122,12 +122,12 @@ class AsyncSession:
             return await self._send(request, resources)
 
     async def _send(self, request: Request, resources: _AsyncResources) -> Any:
-        attempts = Attempts(self._endpoint, request)
+        attempts = Attempts(self._address, request)
         while True:
             try:
-                response: Any = await resources.transport.handle_async_request(self._endpoint.build(request))
+                response: Any = await resources.transport.handle_async_request(self._address.build(request))
                 try:
-                    download = self._endpoint.download(request, response, resources.spare)
+                    download = self._address.download(request, response, resources.spare)
                     async for chunk in response.stream:
                         download.add(chunk)
                 finally:

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from opserve_core import wire
-from opserve_core.dtypes import DTYPES
-from opserve_core.shared_files import offsets_of
-from opserve_core.splitting.pieces import Arrays
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.dtypes import DTYPES
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.pieces.pieces import Arrays
+from opserve_core.wire.shared_files import offsets_of
 
 from .._http.conversations import Blocking, Conversation
-from .._http.endpoint import Request
 from .._http.processes import PerProcess
+from .._http.service_address import Request
 from .._progress import ignore_progress
 from .._requests import Requests, read_json
 from ..errors import OpserveError, TooLargeError
-from .regions import Region, RegionPool
+from .regions import OwnedRegion, RegionPool
 
 
-def _copy_in(arrays: Arrays, region: Region, offsets: list[int]) -> dict[str, Any]:
+def _copy_in(arrays: Arrays, region: OwnedRegion, offsets: list[int]) -> dict[str, Any]:
     """Gives the tensors' maps. An array with no gaps keeps its layout."""
     tensors = {}
     for (name, array), offset in zip(arrays.items(), offsets, strict=False):
@@ -68,7 +68,7 @@ class SharedMemory:
     def _region(self, nbytes: int) -> Conversation:
         if region := self._pools.get().take(nbytes):
             return region
-        region = yield Blocking(functools.partial(Region, nbytes))
+        region = yield Blocking(functools.partial(OwnedRegion, nbytes))
         body = wire.encode({"key": region.name, "byte_size": region.nbytes}, wire.JSON)
         path = f"/v2/systemsharedmemory/region/{region.name}/register"
         with region.named():

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.shared_files import FOLDER, new_name
+from opserve_core.wire.shared_files import FOLDER, new_name
 
 from ..errors import OpserveError
 
@@ -32,7 +32,7 @@ def _note_fork() -> None:
 os.register_at_fork(before=_note_fork)
 
 
-class Region:
+class OwnedRegion:
     def __init__(self, nbytes: int) -> None:
         step = max(_LEAST_BYTES, 1 << max(0, nbytes.bit_length() - 4))  # so that similar calls share regions
         self.nbytes, self.name = max(1, math.ceil(nbytes / step)) * step, new_name()
@@ -68,12 +68,12 @@ class RegionPool:
 
     def __init__(self) -> None:
         self._lock, self._process = threading.Lock(), os.getpid()
-        self._idle: list[Region] = []  # all registered, oldest first
-        self._lent: set[Region] = set()
+        self._idle: list[OwnedRegion] = []  # all registered, oldest first
+        self._lent: set[OwnedRegion] = set()
         # The garbage collector gives a region back in the middle of anything, so that only joins a queue.
-        self._returned: collections.deque[Region] = collections.deque()
+        self._returned: collections.deque[OwnedRegion] = collections.deque()
 
-    def take(self, nbytes: int) -> Region | None:
+    def take(self, nbytes: int) -> OwnedRegion | None:
         with self._lock:
             self._collect()
             fitting = [region for region in self._idle if nbytes <= region.nbytes <= max(_LEAST_BYTES, 2 * nbytes)]
@@ -81,7 +81,7 @@ class RegionPool:
                 self._idle.remove(fitting[-1])
             return fitting[-1] if fitting else None
 
-    def put_back(self, region: Region) -> None:
+    def put_back(self, region: OwnedRegion) -> None:
         self._returned.append(region)
         with self._lock:
             self._collect()
@@ -92,7 +92,7 @@ class RegionPool:
         while len(self._idle) > _MOST_IDLE or sum(region.nbytes for region in self._idle) > _MOST_IDLE_BYTES:
             self._idle.pop(0).give_up()
 
-    def lend(self, region: Region, nbytes: int) -> NDArray[np.uint8]:
+    def lend(self, region: OwnedRegion, nbytes: int) -> NDArray[np.uint8]:
         """Its first bytes, for results that stay valid while anything views them."""
         lease = np.frombuffer(region.mapping, np.uint8, nbytes)
         if nbytes < _LEAST_BYTES or len(self._lent) >= _MOST_LENT:
@@ -103,7 +103,7 @@ class RegionPool:
             weakref.finalize(lease, self._end_loan, region, _forks).atexit = False
         return lease
 
-    def _end_loan(self, region: Region, forks_before: int) -> None:
+    def _end_loan(self, region: OwnedRegion, forks_before: int) -> None:
         is_ours = region in self._lent and os.getpid() == self._process
         self._lent.discard(region)
         if is_ours and forks_before == _forks:

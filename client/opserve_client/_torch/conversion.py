@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
-from opserve_core.dtypes import FLOAT_DTYPES
+from opserve_core.arrays.dtypes import FLOAT_DTYPES
 
 from .._arguments import dtype_name
 from .._providers import Provider

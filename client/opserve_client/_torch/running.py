@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from opserve_core.arrays.targets import target_arguments
 from opserve_core.operators import Operator
 from opserve_core.operators.functions import as_tuple
-from opserve_core.targets import target_arguments
 
 from .._arrays import as_source, memory_of, to_torch
 from .._layers import checked_arguments

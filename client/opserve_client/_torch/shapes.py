@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from opserve_core.arguments import per_axis
-from opserve_core.data_formats import channels_first
-from opserve_core.dtypes import DTYPES
+from opserve_core.arrays.dtypes import DTYPES
+from opserve_core.arrays.specs import Layout, TensorSpec, is_channels_last
 from opserve_core.errors import ArgumentError
+from opserve_core.geometry.data_formats import channels_first
+from opserve_core.geometry.windows import count_same_windows, count_windows, stride_or_kernel
 from opserve_core.operators import Operator
 from opserve_core.operators.max_unpool import MaxUnpool
-from opserve_core.problem import Problem, is_parameter
-from opserve_core.tensors import Layout, TensorSpec, is_channels_last
-from opserve_core.windows import count_same_windows, count_windows, stride_or_kernel
+from opserve_core.operators.problem import Problem, is_parameter
 
 from .._arguments import dtype_name
 

@@ -7,18 +7,19 @@ from typing import Annotated, Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from ..arguments import flag, integer
-from ..dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype
-from ..errors import ArgumentError
-from ..footprints import taps_in
-from ..problem import Divisor
-from ..windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
+from opserve_core.arguments import flag, integer
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype
+from opserve_core.errors import ArgumentError
+from opserve_core.geometry.footprints import taps_in
+from opserve_core.geometry.windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
+
 from . import fields
 from .call import CallWithAxes, Work
 from .checks import check_shape, checked_input_shape
 from .examples import counting
 from .fields import BOOLEAN, About
 from .pooling import Pooling, StridedPooling, Window
+from .problem import Divisor
 
 # Integers are summed exactly, in 64 bits.
 AVERAGED_DTYPES = (*FLOAT_DTYPES, *(dtype for dtype in INTEGER_DTYPES if dtype.itemsize <= 4))

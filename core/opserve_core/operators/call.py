@@ -8,18 +8,19 @@ from dataclasses import MISSING, dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, get_args, get_type_hints
 
-from ..data_formats import DataFormat, data_format_of, format_along, likelier_format
-from ..devices import Device
-from ..dtypes import Dtype
-from ..errors import ArgumentError, shown
-from ..footprints import Footprint
-from ..missing import Missing
-from ..padding_modes import PaddingMode
-from ..problem import Divisor, Problem
-from ..tensors import Array, Layout, TensorSpec, dense_strides, is_channels_last
-from ..windows import Axis
+from opserve_core.arrays.dtypes import Dtype
+from opserve_core.arrays.specs import Array, Layout, TensorSpec, dense_strides, is_channels_last
+from opserve_core.devices import Device
+from opserve_core.errors import ArgumentError, shown
+from opserve_core.geometry.data_formats import DataFormat, data_format_of, format_along, likelier_format
+from opserve_core.geometry.footprints import Footprint
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import Axis
+
 from .checks import check_dtype
 from .fields import About, Axes, DataFormatName, Schema
+from .missing import Missing
+from .problem import Divisor, Problem
 
 
 class Field(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..arguments import as_list, lengths
-from ..data_formats import DataFormat
-from ..dtypes import COMPLEX_ADVICE, Dtype
-from ..errors import ArgumentError, shown
-from ..tensors import TensorSpec
+from opserve_core.arguments import as_list, lengths
+from opserve_core.arrays.dtypes import COMPLEX_ADVICE, Dtype
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.errors import ArgumentError, shown
+from opserve_core.geometry.data_formats import DataFormat
 
 
 def _best_replacement(dtype: Dtype, allowed: Sequence[Dtype]) -> Dtype:

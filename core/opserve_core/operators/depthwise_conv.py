@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, TypeAlias
 
-from ..arguments import per_axis
-from ..data_formats import DataFormat
-from ..dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype, sum_dtype
-from ..errors import ArgumentError, shown
-from ..padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
-from ..tensors import TensorSpec
-from ..windows import Axis, output_sizes, taps_per_window, window_axes
+from opserve_core.arguments import per_axis
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype, sum_dtype
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.errors import ArgumentError, shown
+from opserve_core.geometry.data_formats import DataFormat
+from opserve_core.geometry.padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
+from opserve_core.geometry.windows import Axis, output_sizes, taps_per_window, window_axes
+
 from . import fields
 from .call import Call, Work
 from .checks import check_dtype, check_shape

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..arguments import flag
-from ..dtypes import FLOAT_DTYPES, INDEX_DTYPES, Dtype
-from ..errors import ArgumentError, shown
-from ..tensors import Array, TensorSpec
-from ..windows import Axis, adaptive_axes, output_sizes, pooling_axes
+from opserve_core.arguments import flag
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, INDEX_DTYPES, Dtype
+from opserve_core.arrays.specs import Array, TensorSpec
+from opserve_core.errors import ArgumentError, shown
+from opserve_core.geometry.windows import Axis, adaptive_axes, output_sizes, pooling_axes
+
 from . import fields
 from .call import CallWithAxes, Work
 from .checks import check_dtype, check_shape, checked_input_shape

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, SupportsIndex, TypeAlias
 
-from ..arguments import WINDOW_MAX
+from opserve_core.arguments import WINDOW_MAX
 
 Schema: TypeAlias = Mapping[str, Any]  # JSON Schema
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, SupportsIndex
 
-from ..arguments import as_list, lengths, per_axis
-from ..data_formats import DataFormat
-from ..dtypes import ALL_DTYPES, INDEX_DTYPES
-from ..errors import ArgumentError
-from ..windows import AXIS_NAMES, stride_or_kernel
+from opserve_core.arguments import as_list, lengths, per_axis
+from opserve_core.arrays.dtypes import ALL_DTYPES, INDEX_DTYPES
+from opserve_core.errors import ArgumentError
+from opserve_core.geometry.data_formats import DataFormat
+from opserve_core.geometry.windows import AXIS_NAMES, stride_or_kernel
+
 from . import fields
 from .call import CallWithAxes, Work
 from .checks import check_dtype, check_shape

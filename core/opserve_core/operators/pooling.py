@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, SupportsFloat, SupportsIndex
 
-from ..dtypes import ALL_DTYPES, Dtype
-from ..footprints import Footprint, checked_footprint
-from ..missing import Missing, checked_missing
-from ..padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
-from ..windows import Axis, output_sizes, pooling_axes, taps_per_window
+from opserve_core.arrays.dtypes import ALL_DTYPES, Dtype
+from opserve_core.geometry.footprints import Footprint, checked_footprint
+from opserve_core.geometry.padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
+from opserve_core.geometry.windows import Axis, output_sizes, pooling_axes, taps_per_window
+
 from . import fields
 from .call import CallWithAxes, Work
 from .examples import counting
 from .fields import BOOLEAN, About, list_of, one_of
+from .missing import Missing, checked_missing
 
 _CELL = {"anyOf": [BOOLEAN, {"type": "integer", "minimum": 0, "maximum": 1}]}
 _FOOTPRINT = About(

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..dtypes import BOOL, INTEGER_DTYPES
+from opserve_core.arrays.dtypes import BOOL, INTEGER_DTYPES
+
 from . import fields
 from .examples import counting
 from .pooling import StridedPooling

@@ -6,7 +6,7 @@ maps, and `to_array` turns one of those into an array. None of them copies a lar
 
 from .arrays import storage, to_array
 from .base64_text import Base64Text
-from .decoding import Limits, decode
+from .decoding import DecodingLimits, decode
 from .encoding import Encoded, described, encode
 from .formats import JSON, MSGPACK, LimitError, WireError, kind_of
 from .lists import count_values, to_list
@@ -15,9 +15,9 @@ __all__ = [
     "JSON",
     "MSGPACK",
     "Base64Text",
+    "DecodingLimits",
     "Encoded",
     "LimitError",
-    "Limits",
     "WireError",
     "count_values",
     "decode",

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import DTYPES
+from opserve_core.arrays.dtypes import DTYPES
+
 from .base64_text import Base64Text, from_string
 from .formats import WireError, kind_of
 from .lists import from_list

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pybase64
 
-from .formats import PIECE_BYTES, WireError
+from .formats import CHUNK_BYTES, WireError
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _LONGEST_ESCAPE = len(r"\u002b")
@@ -45,7 +45,7 @@ def _decode_spelled(text: memoryview) -> Iterator[bytes]:
     """The slower way, for text with escapes, line breaks or no padding."""
     letters, at = b"", 0
     while at < len(text):
-        piece = bytes(text[at : at + PIECE_BYTES])
+        piece = bytes(text[at : at + CHUNK_BYTES])
         if at + len(piece) < len(text) and (escape := piece.rfind(b"\\", -_LONGEST_ESCAPE)) > 0:
             piece = piece[:escape]
         at += len(piece)
@@ -59,12 +59,12 @@ def _decode_spelled(text: memoryview) -> Iterator[bytes]:
 
 
 def _decode_pieces(text: memoryview) -> Iterator[bytes]:
-    for at in range(0, len(text), PIECE_BYTES):
+    for at in range(0, len(text), CHUNK_BYTES):
         try:
-            piece = pybase64.b64decode(text[at : at + PIECE_BYTES], validate=True)
+            piece = pybase64.b64decode(text[at : at + CHUNK_BYTES], validate=True)
         except ValueError:
             piece = b""
-        if not piece or (len(piece) % 3 and at + PIECE_BYTES < len(text)):
+        if not piece or (len(piece) % 3 and at + CHUNK_BYTES < len(text)):
             yield from _decode_spelled(text[at:])
             return
         yield piece

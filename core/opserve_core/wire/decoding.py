@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..errors import shown
+from opserve_core.errors import shown
+
 from .base64_text import Base64Text
-from .formats import ALIGNMENT, JSON, PIECE_BYTES, LimitError, WireError, kind_of
+from .formats import ALIGNMENT, CHUNK_BYTES, JSON, LimitError, WireError, kind_of
 
 
 @dataclass(frozen=True)
-class Limits:
+class DecodingLimits:
     list_bytes: int = sys.maxsize  # all of a body but its binary and base64 data
     list_items: int = sys.maxsize  # the entries of all its lists and maps
     nesting: int = 64
@@ -31,7 +32,7 @@ class Limits:
         return min(self.list_items, max(1 << 17, self.list_items // 4))
 
 
-_NO_LIMITS = Limits()
+_NO_LIMITS = DecodingLimits()
 _PARSED_WHOLE_BYTES = 1 << 15
 _DATA_STRING = re.compile(rb'"data"\s{0,64}:\s{0,64}"')
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b",[{:"))
@@ -57,7 +58,7 @@ def _closing_quote(body: memoryview, at: int) -> int:
     while at < len(body):
         if (found := bytes(body[at : at + step]).find(b'"')) >= 0:
             return at + found
-        at, step = at + step, min(2 * step, PIECE_BYTES)
+        at, step = at + step, min(2 * step, CHUNK_BYTES)
     raise WireError("the body is not valid JSON: it ends inside a tensor's data")
 
 
@@ -90,7 +91,7 @@ def _parse_small(text: bytes) -> object:
         return _parse_json(text.decode(json.detect_encoding(text)))
 
 
-def _decode_json(body: memoryview, limits: Limits) -> dict[str, Any]:
+def _decode_json(body: memoryview, limits: DecodingLimits) -> dict[str, Any]:
     small = len(body) <= min(_PARSED_WHOLE_BYTES, limits.list_bytes)
     text, lifted = (bytes(body), []) if small else _lift_strings(body, limits.list_bytes)
     marks = (_without_first_data(text) if small else text).translate(None, _ALL_BUT_MARKS)
@@ -157,11 +158,11 @@ class _Outline(NamedTuple):
 
 
 # Of bodies that were accepted, by their length. A caller's next body mostly differs only in its bins.
-_outlines: dict[tuple[int, Limits], _Outline] = {}
+_outlines: dict[tuple[int, DecodingLimits], _Outline] = {}
 _MOST_OUTLINES, _MOST_OUTLINE_BYTES = 256, 1024
 
 
-def _outline(body: memoryview, limits: Limits) -> _Outline:
+def _outline(body: memoryview, limits: DecodingLimits) -> _Outline:
     text: list[bytes | memoryview] = []
     bins: list[slice | None] = []
     between: list[slice] = []
@@ -218,7 +219,7 @@ def _filled_in(outline: _Outline, body: memoryview) -> dict[str, Any]:
     return _as_map(value)
 
 
-def _decode_msgpack(body: memoryview, limits: Limits) -> dict[str, Any]:
+def _decode_msgpack(body: memoryview, limits: DecodingLimits) -> dict[str, Any]:
     key = len(body), limits
     if (outline := _outlines.get(key)) and outline.fits(body):
         return _filled_in(outline, body)
@@ -273,7 +274,9 @@ def _check_contents(message: dict[str, Any], most_levels: int) -> None:
             raise WireError(f"{shown(field)[1:-1]} holds {stranger}", field)
 
 
-def decode(body: bytes | bytearray | memoryview, media_type: str, limits: Limits = _NO_LIMITS) -> dict[str, Any]:
+def decode(
+    body: bytes | bytearray | memoryview, media_type: str, limits: DecodingLimits = _NO_LIMITS
+) -> dict[str, Any]:
     """The map in a body. Each tensor's `data` is for `to_array`, which may view or overwrite the body."""
     if not len(body):
         raise WireError("the body is empty")

@@ -9,7 +9,7 @@ import pybase64
 from numpy.typing import NDArray
 
 from .arrays import NAMES, storage
-from .formats import ALIGNMENT, JSON, PIECE_BYTES, WireError
+from .formats import ALIGNMENT, CHUNK_BYTES, JSON, WireError
 from .lists import to_list
 
 _JOINED_BYTES = 1 << 16  # up to here, copying a tensor costs less than a write of its own
@@ -59,7 +59,7 @@ class Encoded:
             self._parts += flat.view(np.uint8).data, self._text
 
     def __iter__(self) -> Iterator[bytes | memoryview]:
-        step = PIECE_BYTES // 4 * 3 if self._as_base64 else PIECE_BYTES
+        step = CHUNK_BYTES // 4 * 3 if self._as_base64 else CHUNK_BYTES
         for part in self._parts:
             if isinstance(part, memoryview):
                 for at in range(0, len(part), step):

@@ -4,7 +4,7 @@ JSON = "application/json"
 MSGPACK = "application/msgpack"
 
 # Bulk data is handled this much at a time: a piece stays in cache, and no call holds the GIL for long.
-PIECE_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 18
 ALIGNMENT = 8
 
 
@@ -17,7 +17,7 @@ class WireError(ValueError):
 
 
 class LimitError(WireError):
-    """A body is past the field of `Limits` that `limit` names."""
+    """A body is past the field of `DecodingLimits` that `limit` names."""
 
     def __init__(self, message: str, limit: str) -> None:
         super().__init__(message)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import FLOAT_DTYPES, limits
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, limits
+
 from .formats import WireError, kind_of
 
 _NAMED = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.arrays.plain_values import check_is_plain, reading, to_numpy
+from opserve_core.arrays.specs import Array
+from opserve_core.arrays.targets import steps_by_elements
 from opserve_core.errors import ArgumentError
-from opserve_core.plain_arrays import check_is_plain, reading, to_numpy
-from opserve_core.targets import steps_by_elements
-from opserve_core.tensors import Array
 from opserve_kernels.cuda.library import as_cupy_array
 
 from . import dlpack

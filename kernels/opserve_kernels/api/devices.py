@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from opserve_core.arrays.specs import Array
 from opserve_core.devices import Device, device_name
-from opserve_core.tensors import Array
 from opserve_kernels.cuda.backend import CudaBackend
 from opserve_kernels.runtime.backend import Backend
 from opserve_kernels.runtime.forks import compiling

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import BFLOAT16
-from opserve_core.tensors import Array
+from opserve_core.arrays.dtypes import BFLOAT16
+from opserve_core.arrays.specs import Array
 from opserve_kernels.cuda.library import import_cupy
 
 _CUDA_DEVICE_TYPES = (2, 13)  # device memory, and managed memory

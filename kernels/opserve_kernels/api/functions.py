@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.arrays.plain_values import reading, to_numpy
+from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import Call, Operator
 from opserve_core.operators.functions import RANKS, Arguments, AtEachRank, Function, definition_of
-from opserve_core.plain_arrays import reading, to_numpy
-from opserve_core.tensors import Array, TensorSpec
 
 from .arrays import as_array, is_foreign
 from .devices import backend_for, home_of, resolve

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
 from opserve_kernels.cuda.library import cupy_for
 from opserve_kernels.runtime.forks import compiling
 from opserve_kernels.runtime.threads import Team, borrowed_team

@@ -1,8 +1,8 @@
 """Running a problem once, as a command or a check does."""
 
 from opserve_core.operators.functions import as_tuple
-from opserve_core.problem import Problem
-from opserve_core.splitting.pieces import Arrays
+from opserve_core.operators.problem import Problem
+from opserve_core.pieces.pieces import Arrays
 from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.runtime.backend import Backend
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from opserve_core.arrays.specs import Array, TensorSpec, live_strides
+from opserve_core.arrays.targets import check_target, named_targets
 from opserve_core.errors import ArgumentError
-from opserve_core.problem import Problem
-from opserve_core.targets import check_target, named_targets
-from opserve_core.tensors import Array, TensorSpec, live_strides
+from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.runtime.backend import BYTES_PER_PASS, Backend, Program
 from opserve_kernels.runtime.caches import SizedCache

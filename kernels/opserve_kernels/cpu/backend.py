@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Mapping
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
+from opserve_core.operators.problem import Problem
 from opserve_kernels.reference.backend import prepare_reference
 from opserve_kernels.runtime.backend import HostBackend, Program
 from opserve_kernels.runtime.buffers import BufferPool, host_buffers

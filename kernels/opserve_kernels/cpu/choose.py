@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from opserve_core.operators.averages import AverageBackward
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from .algorithms.gradients.average import through_pooling
 from .algorithms.gradients.convolution import conv_backward

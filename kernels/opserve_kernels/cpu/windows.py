@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from .jit.code import F64, I32, I64, Operand, Value
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
+from opserve_core.operators.problem import Problem
 from opserve_kernels.reference.backend import prepare_reference
 from opserve_kernels.reference.index_check import refuse_indices
 from opserve_kernels.runtime.backend import Program
@@ -22,10 +22,10 @@ from .choose import choose, has_kernels
 from .launches import BLOCK_THREADS, Launch
 from .library import OUT_OF_MEMORY, STICKY_ERRORS, cupy_for, one_line, status_of
 from .memory import DeviceMemory
-from .schedule import FLAG, Schedule
+from .schedule import FLAG, LaunchSchedule
 from .source import compile_variant
 from .tiles import ACCESS_BYTES
-from .variants import Variant
+from .variants import CudaVariant
 
 # CUDA's list of fatal errors grows, so a device that fails this many checks running is lost whatever the error.
 MOST_FAILED_CHECKS = 3
@@ -112,7 +112,7 @@ class CudaBackend(DeviceMemory):
         with self._on_device():
             return self.pinned(nbytes)
 
-    def _build(self, variant: Variant) -> Kernel:
+    def _build(self, variant: CudaVariant) -> Kernel:
         with self._on_device():
             modules = [self._cupy.cuda.Module()]
             modules[0].load(compile_variant(self._cupy, variant))
@@ -169,7 +169,7 @@ class _Runner:
     def __init__(self, backend: CudaBackend, problem: Problem) -> None:
         self._backend, self._problem = backend, problem
         self._names = (*problem.inputs, *problem.outputs)
-        self._schedules: dict[tuple[int, ...], Schedule] = {}
+        self._schedules: dict[tuple[int, ...], LaunchSchedule] = {}
         self.aligned_schedule = self._schedule_for((ACCESS_BYTES,) * len(self._names))
         self._first_shortcut = 0  # the one that last worked; it changes the speed, never the result
 
@@ -188,7 +188,7 @@ class _Runner:
         if not self._run(schedule.steps, {**tensors, **scratch}):
             refuse_indices(self._problem, self._backend.download(tensors["indices"]))
 
-    def _schedule_for(self, alignments: tuple[int, ...]) -> Schedule:
+    def _schedule_for(self, alignments: tuple[int, ...]) -> LaunchSchedule:
         if alignments not in self._schedules:
             specialise = self._backend.kernels.specialises(self._problem.taps)
             named = dict(zip(self._names, alignments, strict=True))

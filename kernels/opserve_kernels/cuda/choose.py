@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from .algorithms.general import general
 from .algorithms.pyramid import pyramid
 from .algorithms.tile import tile
 from .operators import SCHEDULERS
 from .operators.pooling import pools
-from .schedule import Schedule
+from .schedule import LaunchSchedule
 
 ALGORITHMS = (tile, general, pyramid)  # the first of equal costs wins
 
@@ -18,7 +18,9 @@ def has_kernels(problem: Problem) -> bool:
     return problem.definition in SCHEDULERS or pools(problem)
 
 
-def choose(problem: Problem, alignments: Mapping[str, int], specialise: bool, forced: str | None = None) -> Schedule:
+def choose(
+    problem: Problem, alignments: Mapping[str, int], specialise: bool, forced: str | None = None
+) -> LaunchSchedule:
     """A tile is compiled for its window, so it is offered only if the problem may `specialise`, or if it is forced."""
     offered = [algorithm for algorithm in ALGORITHMS if algorithm is not tile or specialise or forced == "tile"]
     schedules = {algorithm.__name__: found for algorithm in offered if (found := algorithm(problem, alignments))}

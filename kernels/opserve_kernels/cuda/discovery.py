@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.operators.extremes import MaxPool
-from opserve_core.tensors import TensorSpec
 from opserve_kernels.runtime.errors import NoSuchDeviceError
 
 from .backend import CudaBackend
@@ -15,7 +15,7 @@ from .library import count_gpus, cupy_installed, import_cupy, one_line
 
 
 @dataclass(frozen=True)
-class Gpu:
+class DiscoveredGpu:
     index: int
     name: str
     memory_bytes: int
@@ -23,12 +23,12 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Discovery:
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[DiscoveredGpu, ...] = ()
     problems: tuple[str, ...] = ()  # why CuPy, the driver or a GPU is unusable
     installed: bool = True  # whether CuPy is there at all
 
 
-def _prove(cupy: Any, index: int) -> Gpu:
+def _prove(cupy: Any, index: int) -> DiscoveredGpu:
     """Only a real launch shows that the compiler, the driver and the device work together."""
     backend = CudaBackend(index, owns_threads=True)
     subnormals = np.array([[1, 2, 4, 3]], np.uint32).view(np.float32)
@@ -40,7 +40,7 @@ def _prove(cupy: Any, index: int) -> Gpu:
     if answer != [[2, 4]]:
         raise RuntimeError(f"a trial pooling gave the bits {answer}, not [[2, 4]]")
     properties = cupy.cuda.runtime.getDeviceProperties(index)
-    return Gpu(index, properties["name"].decode(), properties["totalGlobalMem"])
+    return DiscoveredGpu(index, properties["name"].decode(), properties["totalGlobalMem"])
 
 
 def _advice(cupy: Any, index: int) -> str:

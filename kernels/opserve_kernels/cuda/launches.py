@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import BOOL, FLOAT_DTYPES, Dtype, limits, sum_dtype
-from opserve_core.missing import Missing
-from opserve_core.problem import Divisor
-from opserve_core.tensors import TensorSpec, is_channels_last
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import BOOL, FLOAT_DTYPES, Dtype, limits, sum_dtype
+from opserve_core.arrays.specs import TensorSpec, is_channels_last
+from opserve_core.geometry.windows import Axis
+from opserve_core.operators.missing import Missing
+from opserve_core.operators.problem import Divisor
 
-from .variants import Variant
+from .variants import CudaVariant
 
 BLOCK_THREADS = 128
 MOST_BLOCKS = 2**31 - 1  # along one axis of a CUDA grid
@@ -96,8 +96,8 @@ class Launch:
     bits: int = 64
 
     @cached_property
-    def variant(self) -> Variant:
-        return Variant(self.file, (*self.macros.items(), ("BITS", self.bits)), self.statistic)
+    def variant(self) -> CudaVariant:
+        return CudaVariant(self.file, (*self.macros.items(), ("BITS", self.bits)), self.statistic)
 
     @cached_property
     def blocks(self) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from opserve_core.tensors import Array, TensorSpec, reach
+from opserve_core.arrays.specs import Array, TensorSpec, reach
 from opserve_kernels.runtime.buffers import BufferPool
 
 from .library import OUT_OF_MEMORY, status_of

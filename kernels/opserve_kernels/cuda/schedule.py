@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 
 from numpy.typing import DTypeLike
 
-from opserve_core.footprints import Footprint
-from opserve_core.problem import Problem
-from opserve_core.tensors import TensorSpec, dense_volume
-from opserve_core.windows import Axis
+from opserve_core.arrays.specs import TensorSpec, dense_volume
+from opserve_core.geometry.footprints import Footprint
+from opserve_core.geometry.windows import Axis
+from opserve_core.operators.problem import Problem
 
 from .launches import ABSENT, UNIT, Grid, Launch, Operand, type_macros
-from .tiles import ACCESS_BYTES, Tile, TileKind, choose_tile, tiled
+from .tiles import ACCESS_BYTES, ThreadTile, TileKind, choose_tile, tiled
 
 FLAG = Operand("flag", TensorSpec(UNIT, "int32"))  # raised by a kernel that meets an index it cannot place
 
 
-class Schedule:
+class LaunchSchedule:
     """The launches for one problem, given how many bytes each tensor's address is aligned to.
 
     A `shortcut` that leaves the flag down has solved the whole problem. Otherwise the `steps` run.
@@ -55,10 +55,10 @@ class Schedule:
         self.tables[name] = volume
         return Operand(name, TensorSpec.of(volume))
 
-    def tile(self, kind: TileKind, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> Tile | None:
+    def tile(self, kind: TileKind, axes: Sequence[Axis], fine: Operand, multiplier: int = 1) -> ThreadTile | None:
         return choose_tile(kind, axes, fine.spec, multiplier) if self._uses_tiles else None
 
-    def add_step(self, launch: Launch, tile: Tile | None = None) -> None:
+    def add_step(self, launch: Launch, tile: ThreadTile | None = None) -> None:
         self.steps.append(tiled(launch, tile, self.alignments) if tile else launch)
 
     def add_fold(self, source: Operand, target: Operand) -> None:

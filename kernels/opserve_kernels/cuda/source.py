@@ -4,12 +4,12 @@ from typing import Any
 
 from opserve_kernels.runtime.disk_cache import stored_or_compiled
 
-from .variants import Variant, source_of
+from .variants import CudaVariant, source_of
 
 OPTIONS = ("--std=c++17", "--ftz=false")
 
 
-def compile_variant(cupy: Any, variant: Variant) -> bytes:
+def compile_variant(cupy: Any, variant: CudaVariant) -> bytes:
     """Code for the current device, from the disk if it was ever compiled."""
     source, compiler = source_of(variant), cupy.cuda.compiler
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from opserve_core.tensors import TensorSpec, is_channels_last
-from opserve_core.windows import Axis, is_uneven
+from opserve_core.arrays.specs import TensorSpec, is_channels_last
+from opserve_core.geometry.windows import Axis, is_uneven
 
 from .launches import BLOCK_THREADS, Grid, Launch
 
@@ -58,7 +58,7 @@ MOST_LOADS, MOST_TERMS, MOST_REGISTERS = 512, 2048, 176
 ACCESS_BYTES = 16
 
 
-class Tile(NamedTuple):
+class ThreadTile(NamedTuple):
     kind: TileKind
     rows: int
     columns: int
@@ -67,7 +67,7 @@ class Tile(NamedTuple):
     channels_last: bool
 
 
-def _fits(tile: Tile, axes: Sequence[Axis], itemsize: int) -> bool:
+def _fits(tile: ThreadTile, axes: Sequence[Axis], itemsize: int) -> bool:
     kind, (depth, height, width) = tile.kind, axes
     slices = 1 if kind.is_weighted else depth.kernel
     rows = (tile.rows - 1) * height.stride + (tile.band - 1) * height.dilation + 1
@@ -83,7 +83,7 @@ def _fits(tile: Tile, axes: Sequence[Axis], itemsize: int) -> bool:
     )
 
 
-def _ever_smaller(tile: Tile) -> Iterator[Tile]:
+def _ever_smaller(tile: ThreadTile) -> Iterator[ThreadTile]:
     yield tile
     if tile.lanes > 1:
         yield from _ever_smaller(tile._replace(lanes=tile.lanes // 2))
@@ -93,7 +93,7 @@ def _ever_smaller(tile: Tile) -> Iterator[Tile]:
         yield from _ever_smaller(tile._replace(rows=tile.rows // 2))
 
 
-def choose_tile(kind: TileKind, axes: Sequence[Axis], fine: TensorSpec, multiplier: int = 1) -> Tile | None:
+def choose_tile(kind: TileKind, axes: Sequence[Axis], fine: TensorSpec, multiplier: int = 1) -> ThreadTile | None:
     """The table's tile for windows that slide over `fine`, shrunk until it fits, if one does."""
     itemsize, channels_last = fine.dtype.itemsize, is_channels_last(fine)
     too_wide = any(axis.stride > MOST_STRIDE or max(axis.extent, axis.before) > MOST_EXTENT for axis in axes)
@@ -107,15 +107,15 @@ def choose_tile(kind: TileKind, axes: Sequence[Axis], fine: TensorSpec, multipli
         while not channels_last and columns > 1 and columns * width.stride * itemsize > 2 * ACCESS_BYTES:
             columns //= 2  # or the threads of a warp would read too far apart
     lanes = math.gcd(lanes, fine.shape[1] if multiplier == 1 else 1, ACCESS_BYTES // itemsize)
-    candidates = list(_ever_smaller(Tile(kind, rows, columns, lanes, height.kernel, channels_last)))
+    candidates = list(_ever_smaller(ThreadTile(kind, rows, columns, lanes, height.kernel, channels_last)))
     if kind.is_weighted and not kind.owns_cells:
         # Looping over the kernel's rows beats a tile too small to share its loads.
         shared = sum(tile.rows * tile.columns >= 4 for tile in candidates)
-        candidates.insert(shared, Tile(kind, rows=1, columns=8, lanes=1, band=1, channels_last=channels_last))
+        candidates.insert(shared, ThreadTile(kind, rows=1, columns=8, lanes=1, band=1, channels_last=channels_last))
     return next((tile for tile in candidates if _fits(tile, axes, itemsize)), None)
 
 
-def _pack(spec: TensorSpec, tile: Tile, step: int, alignment: int) -> int:
+def _pack(spec: TensorSpec, tile: ThreadTile, step: int, alignment: int) -> int:
     """Elements in one access, such that each access is aligned and wholly in or out. 0 if they are not adjacent."""
     axis = 1 if tile.channels_last else 4
     if spec.strides[axis] != 1:
@@ -125,13 +125,13 @@ def _pack(spec: TensorSpec, tile: Tile, step: int, alignment: int) -> int:
     return math.gcd(run, spec.shape[axis], alignment // spec.dtype.itemsize, *others)
 
 
-def tile_grid(tile: Tile, planes: Sequence[int], windows: Sequence[int]) -> Grid:
+def tile_grid(tile: ThreadTile, planes: Sequence[int], windows: Sequence[int]) -> Grid:
     (batch, channels), (depth, height, width) = planes, windows
     shape = (batch, channels // tile.lanes, depth, -(-height // tile.rows), -(-width // tile.columns))
     return Grid(shape, tile.channels_last)
 
 
-def tiled(launch: Launch, tile: Tile, alignments: Mapping[str, int]) -> Launch:
+def tiled(launch: Launch, tile: ThreadTile, alignments: Mapping[str, int]) -> Launch:
     """Windows slide over the first, fine, operand. The next is coarse, with a cell per window, and so are indices."""
     axes, spatial = launch.axes, launch.operands[: 2 if tile.kind.is_weighted else 3]
     macros = {**launch.macros, "TILED": 1, "CHANNELS_LAST": int(tile.channels_last)}

@@ -4,7 +4,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 
-class Variant(NamedTuple):
+class CudaVariant(NamedTuple):
     """One kernel: its file in `kernels/`, the macros that specialise it, and the statistic that it pools."""
 
     file: str
@@ -20,7 +20,7 @@ def has_statistic(name: str | None) -> bool:
     return (files(__package__) / "statistics" / f"{name}.cuh").is_file()
 
 
-def source_of(variant: Variant) -> str:
+def source_of(variant: CudaVariant) -> str:
     paths = ["kernels/common.cuh"] if variant.is_general else ["kernels/common.cuh", "kernels/tiles.cuh"]
     if variant.statistic:
         paths += ["kernels/window.cuh", f"statistics/{variant.statistic}.cuh"]

@@ -7,11 +7,11 @@ threads add to one place, and the result does not depend on timing.
 from dataclasses import replace
 from typing import NamedTuple
 
-from opserve_core.data_formats import channels_first
-from opserve_core.dtypes import sum_dtype
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.arrays.specs import dense_volume, is_channels_last
+from opserve_core.geometry.data_formats import channels_first
 from opserve_core.operators.averages import AvgPool
-from opserve_core.problem import Divisor, Problem
-from opserve_core.tensors import dense_volume, is_channels_last
+from opserve_core.operators.problem import Divisor, Problem
 
 
 class GradientAsPooling(NamedTuple):

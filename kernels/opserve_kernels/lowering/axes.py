@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve_core.data_formats import channels_first, format_names
+from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.errors import ArgumentError
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec
+from opserve_core.geometry.data_formats import channels_first, format_names
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime import backend as backends
 from opserve_kernels.runtime.backend import Backend, Program
 from opserve_kernels.runtime.stopping import current_stop_flag

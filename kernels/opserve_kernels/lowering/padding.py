@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve_core.data_formats import channels_first
-from opserve_core.padding_modes import PaddingMode
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, dense_volume, is_channels_last
-from opserve_core.windows import Axis, unpadded
+from opserve_core.arrays.specs import Array, dense_volume, is_channels_last
+from opserve_core.geometry.data_formats import channels_first
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import Axis, unpadded
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opserve_core.padding_modes import PaddingMode
-from opserve_core.tensors import Array
-from opserve_core.windows import Axis
+from opserve_core.arrays.specs import Array
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import Axis
 from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 
 

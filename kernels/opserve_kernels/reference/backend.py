@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.backend import HostBackend, Program
 
 from . import convolution, indexed

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import limits, sum_dtype
-from opserve_core.problem import Problem
-from opserve_core.windows import Axis, unpadded
+from opserve_core.arrays.dtypes import limits, sum_dtype
+from opserve_core.geometry.windows import Axis, unpadded
+from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.unpadding import add_padding_back
 
 from .patches import Box, Solver, Tensor, boxes, tap_blocks

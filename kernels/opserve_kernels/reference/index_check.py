@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.errors import ArgumentError
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.axes import BadIndex
 from opserve_kernels.runtime.blocks import blocks
 

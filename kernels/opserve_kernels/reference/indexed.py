@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opserve_core.dtypes import sum_dtype
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.blocks import blocks
 
 from .patches import BLOCK_CELLS, Box, Solver, Tensor, boxes, normalised

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_core.dtypes import FLOAT_DTYPES
-from opserve_core.problem import Problem
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import FLOAT_DTYPES
+from opserve_core.geometry.windows import Axis
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.blocks import blocks
 
 from .patches import BLOCK_CELLS, Box, Tensor, normalised, tap_blocks

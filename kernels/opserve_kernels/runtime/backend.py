@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec
+from opserve_core.arrays.specs import Array, TensorSpec
+from opserve_core.operators.problem import Problem
 
 from .buffers import BufferPool, host_buffers
 from .kernel_cache import KernelCache, Variant

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from opserve_core.boxes import runs, slices_of
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
+from opserve_core.geometry.boxes import runs, slices_of
 
 from .stopping import current_stop_flag
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.tensors import Array, TensorSpec
+from opserve_core.arrays.specs import Array, TensorSpec
 
 from .forks import bookkeeping
 

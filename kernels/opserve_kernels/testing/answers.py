@@ -8,13 +8,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import FLOAT_DTYPES, limits, sum_dtype
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, limits, sum_dtype
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError, shown
-from opserve_core.missing import Missing
 from opserve_core.operators import Operator
-from opserve_core.problem import Problem, is_parameter
-from opserve_core.splitting.pieces import Arrays
-from opserve_core.tensors import TensorSpec
+from opserve_core.operators.missing import Missing
+from opserve_core.operators.problem import Problem, is_parameter
+from opserve_core.pieces.pieces import Arrays
 from opserve_kernels.api.one_off import compute
 from opserve_kernels.reference.backend import NumpyBackend
 

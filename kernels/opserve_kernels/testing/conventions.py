@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.errors import ArgumentError
+from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.operators import averages, extremes
-from opserve_core.padding_modes import PaddingMode
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 from opserve_kernels.reference.windows import has_too_few, sorted_windows
 
 from .answers import Answer, Exact, Question, Summed, answers_to

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import AXIS_NAMES, Axis
 from opserve_core.operators import averages, extremes, ranks
 from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
-from opserve_core.padding_modes import PaddingMode
-from opserve_core.problem import Problem, is_parameter
-from opserve_core.splitting.pieces import Arrays
+from opserve_core.operators.problem import Problem, is_parameter
+from opserve_core.pieces.pieces import Arrays
 from opserve_core.tables import table
-from opserve_core.windows import AXIS_NAMES, Axis
 from opserve_kernels.reference.statistics.mean import divisors_at
 from opserve_kernels.reference.windows import has_too_few, window_patches
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import FLOAT_DTYPES, limits
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, limits
+from opserve_core.operators.problem import Problem
 
 
 def _with_edges(problem: Problem, array: NDArray[Any], value: int) -> NDArray[Any]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import INDEX_DTYPES
-from opserve_core.problem import Problem
-from opserve_core.splitting.pieces import Arrays
+from opserve_core.arrays.dtypes import INDEX_DTYPES
+from opserve_core.operators.problem import Problem
+from opserve_core.pieces.pieces import Arrays
 
 from .answers import Answer, Question, Rounded, Summed, answers_to
 from .conventions import conventions

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.windows import Axis
+from opserve_core.geometry.windows import Axis
 
 from .description import Coordinate, Description, Spacing
 from .extras import library

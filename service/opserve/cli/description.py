@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.windows import Axis
+from opserve_core.geometry.windows import Axis
 
 ORIENTATION_TAG, ORIENTATIONS = 274, range(1, 9)  # of TIFF and Exif; 1 is upright
 

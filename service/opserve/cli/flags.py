@@ -9,7 +9,7 @@ import typer
 
 from opserve_core.operators import Operator
 from opserve_core.operators.fields import PAIRS, POSITIVE
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 
 from ..settings import flag

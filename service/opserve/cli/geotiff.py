@@ -7,7 +7,7 @@ from xml.sax.saxutils import escape, unescape
 
 import numpy as np
 
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.specs import TensorSpec
 
 from .description import Description, Projection, Spacing
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.specs import TensorSpec
 
 from .description import Description, Spacing
 from .units import SYMBOLS, unit_named

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from opserve_core.dtypes import BFLOAT16
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.dtypes import BFLOAT16
+from opserve_core.arrays.specs import TensorSpec
 
 from . import jpeg, png, tiff
 from .description import Description, Image

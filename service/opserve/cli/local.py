@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opserve_core.boxes import shape_of
+from opserve_core.geometry.boxes import shape_of
 from opserve_core.operators import Operator
-from opserve_core.problem import Problem
-from opserve_core.splitting import splitter_for
-from opserve_core.splitting.pieces import Arrays, Piece
-from opserve_core.splitting.sizing import choose, halvings
-from opserve_core.splitting.storage import Storage, spec_of
-from opserve_core.splitting.threads import run_in_order
+from opserve_core.operators.problem import Problem
+from opserve_core.pieces import splitter_for
+from opserve_core.pieces.pieces import Arrays, Piece
+from opserve_core.pieces.sizing import choose, halvings
+from opserve_core.pieces.storage import Storage, spec_of
+from opserve_core.pieces.threads import run_in_order
 from opserve_kernels import ArgumentError, TensorSpec
 from opserve_kernels.api import compute, quickest_backend
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.missing import checked_missing
-from opserve_core.splitting import sizing
-from opserve_core.splitting.storage import spec_of
+from opserve_core.operators.missing import checked_missing
+from opserve_core.pieces import sizing
+from opserve_core.pieces.storage import spec_of
 
 from .description import Image
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.specs import TensorSpec
 
 from .description import Description, Spacing
 from .units import SYMBOLS, converted, unit_named

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import BFLOAT16
-from opserve_core.problem import is_parameter
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.dtypes import BFLOAT16
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.operators.problem import is_parameter
 
 from . import coordinates, images, ome_zarr, tiff, zarr_arrays
 from .description import Description, Image

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.specs import TensorSpec
 
 from . import resolutions
 from .description import Description

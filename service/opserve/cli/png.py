@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.data_formats import MOST_COLOURS
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.geometry.data_formats import MOST_COLOURS
 
 from . import exif, resolutions
 from .description import Colours, Description, Image

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opserve_core.arguments import per_axis
+from opserve_core.geometry.windows import Axis, stride_or_kernel
 from opserve_core.operators import Operator
-from opserve_core.problem import Problem
-from opserve_core.windows import Axis, stride_or_kernel
+from opserve_core.operators.problem import Problem
 
 from . import coordinates
 from .arrangement import Arrangement

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from opserve_client import Client, OpserveError
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.arrays.targets import target_arguments
 from opserve_core.operators import Operator
 from opserve_core.operators.functions import as_tuple
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 from opserve_core.tables import table
-from opserve_core.targets import target_arguments
-from opserve_core.tensors import TensorSpec
 
 from . import images
 from .arrangement import Arrangement, Tensors

@@ -5,11 +5,11 @@ from typing import Any
 
 import typer
 
-from opserve_core.dtypes import DTYPES, FLOAT_DTYPES
+from opserve_core.arrays.dtypes import DTYPES, FLOAT_DTYPES
+from opserve_core.geometry.windows import AXIS_NAMES, Axis
 from opserve_core.operators import Operator
-from opserve_core.problem import Problem, is_parameter
+from opserve_core.operators.problem import Problem, is_parameter
 from opserve_core.tables import table
-from opserve_core.windows import AXIS_NAMES, Axis
 from opserve_kernels import TensorSpec
 
 from ..requests.validation import suggestion

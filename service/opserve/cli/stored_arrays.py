@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve_core.splitting.maps import write_box
-from opserve_core.splitting.sizing import chunk_shape
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.pieces.maps import write_box
+from opserve_core.pieces.sizing import chunk_shape
 
 from .extras import library
 from .interrupts import uninterrupted

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from opserve_core.data_formats import data_format_of, likelier_format
-from opserve_core.limits import flag
+from opserve_core.geometry.data_formats import data_format_of, likelier_format
 from opserve_core.operators import Operator
-from opserve_core.problem import is_parameter
+from opserve_core.operators.problem import is_parameter
+from opserve_core.wire.limits import flag
 
 from .arrangement import Arrangement, Tensors, arrange
 from .description import Description, Image

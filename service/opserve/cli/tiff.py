@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.specs import TensorSpec
 
 from . import geotiff, imagej, ome_tiff, plain_tiff
 from .description import ORIENTATION_TAG, ORIENTATIONS, Colours, Description, Image

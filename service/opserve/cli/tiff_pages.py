@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from opserve_core.splitting import sizing
+from opserve_core.pieces import sizing
 
 from .extras import library
 from .stored_arrays import Blamed, ZarrArray

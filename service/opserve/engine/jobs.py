@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
+from opserve_core.operators.problem import Problem
 from opserve_kernels import ArgumentError, TensorSpec
 from opserve_kernels.api import BYTES_PER_TENSOR, Backend, Program, current_stop_flag
 

@@ -24,7 +24,7 @@ _SA_SIGINFO, _MAP_FIXED, _MAP_NORESERVE = 4, 0x10, 0x4000  # on Linux
 _FAULT_ADDRESS_OFFSET = 16  # in siginfo_t
 
 
-class Watch(ctypes.Structure):
+class WatchedMapping(ctypes.Structure):
     _fields_ = (("start", ctypes.c_int64), ("length", ctypes.c_int64), ("is_lost", ctypes.c_int64))
 
     def end(self) -> None:
@@ -40,7 +40,7 @@ class _SignalAction(ctypes.Structure):
     )
 
 
-_table = (Watch * MOST_WATCHES)()
+_table = (WatchedMapping * MOST_WATCHES)()
 _earlier_action = _SignalAction()
 
 
@@ -51,7 +51,7 @@ def _write_handler(code: Any, _signal: Any, details: Any, _context: Any) -> None
         code.call_address(ctypes.cast(libc[name], ctypes.c_void_p).value, *arguments)
 
     fault, first = code.load(details + _FAULT_ADDRESS_OFFSET), ctypes.addressof(_table)
-    with code.loop(first, first + ctypes.sizeof(_table), ctypes.sizeof(Watch)) as watch:
+    with code.loop(first, first + ctypes.sizeof(_table), ctypes.sizeof(WatchedMapping)) as watch:
         start, length, is_lost_at = code.load(watch), code.load(watch + 8), watch + 16
         with code.when((fault - start).within(length)):
             code.store(is_lost_at, code.integer(1))
@@ -71,9 +71,9 @@ def install_handler() -> object:
     return free
 
 
-def watch(start: int, length: int) -> Watch:
+def watch(start: int, length: int) -> WatchedMapping:
     """For one thread at a time. End the watch before the mapping goes."""
-    free: Watch = next(entry for entry in _table if not entry.length)
+    free: WatchedMapping = next(entry for entry in _table if not entry.length)
     free.start, free.is_lost = start, False
     free.length = length
     return free

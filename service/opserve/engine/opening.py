@@ -3,11 +3,11 @@
 import logging
 
 import opserve_kernels
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.operators.depthwise_conv import DepthwiseConv
 from opserve_core.operators.extremes import MaxPool
 from opserve_core.operators.max_unpool import MaxUnpool
-from opserve_core.problem import Problem
-from opserve_core.tensors import TensorSpec
+from opserve_core.operators.problem import Problem
 from opserve_kernels.api import Backend, BufferPool, CudaBackend, NumpyBackend, cpu_backend, discover
 
 from ..settings import Settings

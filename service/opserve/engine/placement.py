@@ -6,7 +6,7 @@ import threading
 
 import opserve_kernels
 from opserve_core.devices import device_name
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError
 from opserve_kernels.api import MOST_SCANNED_TAPS, BufferPool
 

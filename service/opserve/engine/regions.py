@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve_core.errors import ArgumentError, shown
-from opserve_core.shared_files import FOLDER, is_locked, is_sdk_name, remove_leftovers
+from opserve_core.wire.shared_files import FOLDER, is_locked, is_sdk_name, remove_leftovers
 
 from ..errors import Refusal, StartupError
 from ..settings import Settings, flag

@@ -14,7 +14,7 @@ OPEN_PATHS = frozenset(
 OPEN_PREFIX = "/assets/"
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, keys: Iterable[SecretStr]) -> None:
         # Digests are all of one length, so comparing them does not even tell a key's.
         self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]

@@ -35,7 +35,7 @@ class Disconnected(Exception):
     """The client has gone, or has stopped reading, so there is nobody to answer."""
 
 
-class Connection(Protocol):
+class DirectWriter(Protocol):
     """What a host may offer beyond ASGI."""
 
     def take_whole_body(self) -> bytearray | None:
@@ -116,7 +116,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, shared: SharedByExchanges) -> None:
         self.scope, self.settings = scope, shared.settings
         self._receive, self._send, self._shared = receive, send, shared
-        self.connection: Connection | None = scope.get(CONNECTION_KEY)
+        self.connection: DirectWriter | None = scope.get(CONNECTION_KEY)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.id = shared.request_id(self.headers.get(b"x-request-id"))
         self.length = declared_length(self.headers, scope.get("http_version", "1.1"))

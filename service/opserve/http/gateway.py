@@ -12,7 +12,7 @@ from opserve_core.wire import JSON
 
 from ..engine.engine import Engine
 from ..errors import Refusal
-from .auth import Keys
+from .auth import ApiKeys
 from .endpoint import Endpoint
 from .exchange import SCOPE_KEY, Disconnected, Exchange, Reply, SharedByExchanges
 from .metrics import Metrics
@@ -43,7 +43,7 @@ class Gateway:
 
     def __init__(self, app: ASGIApp, engine: Engine, metrics: Metrics, shortcuts: Mapping[str, Endpoint]) -> None:
         self._app, self._engine, self._metrics, self._shortcuts = app, engine, metrics, shortcuts
-        self._keys, self._shared = Keys(engine.settings.api_key), SharedByExchanges(engine.settings)
+        self._keys, self._shared = ApiKeys(engine.settings.api_key), SharedByExchanges(engine.settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from opserve_core import wire
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.operators import OPERATORS, Operator
-from opserve_core.tensors import TensorSpec
 
 from ..engine.cost import WORK_TO_CHECK_A_TENSOR, Allowance
 from ..engine.engine import Engine

@@ -13,13 +13,13 @@ from opserve_core.wire import JSON, MSGPACK
 
 from ..errors import Code
 from ..requests import pipelines
-from ..requests.schemas import Pipeline, Tensor, header_model, request_model, step_model
+from ..requests.schemas import PipelineRequest, Tensor, header_model, request_model, step_model
 from .auth import OPEN_PATHS
 from .refusals import STATUS
 
 Schema = dict[str, Any]
 
-_PipelineRequest = type("PipelineRequest", (Pipeline[Tensor],), {})
+_TypedPipelineRequest = type("PipelineRequest", (PipelineRequest[Tensor],), {})
 _DEVICE = {"type": "string", "description": 'The device that ran it: "cpu" or "cuda:N".'}
 _BINARY = {"type": "string", "format": "binary", "description": "A bin."}
 
@@ -43,7 +43,7 @@ def _refusals(*statuses: int) -> Schema:
 
 def _components() -> Schema:
     models = {model(operator) for operator in OPERATORS.values() for model in (request_model, header_model, step_model)}
-    ordered = sorted({*models, _PipelineRequest}, key=lambda model: model.__name__)
+    ordered = sorted({*models, _TypedPipelineRequest}, key=lambda model: model.__name__)
     template = _ref("{model}")["$ref"]
     schemas = models_json_schema([(model, "validation") for model in ordered], ref_template=template)[1]["$defs"]
     steps = {}

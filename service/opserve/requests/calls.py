@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+from opserve_core.arrays.dtypes import DTYPES
+from opserve_core.arrays.specs import Layout, TensorSpec, live_strides
 from opserve_core.devices import device_name
-from opserve_core.dtypes import DTYPES
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import Operator
-from opserve_core.problem import Problem
-from opserve_core.tensors import Layout, TensorSpec, live_strides
+from opserve_core.operators.problem import Problem
 
 from ..engine.cost import WORK_PER_FOOTPRINT_CELL, WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
 from ..engine.jobs import Job, Step

@@ -22,8 +22,8 @@ ADVICE_ON_BODIES = f'{ADVICE_ON_LISTS}. A footprint is always a list, so use a s
 
 
 @functools.cache
-def _limits(list_bytes: int, list_items: int, nesting: int, most_work: int) -> wire.Limits:
-    return wire.Limits(
+def _limits(list_bytes: int, list_items: int, nesting: int, most_work: int) -> wire.DecodingLimits:
+    return wire.DecodingLimits(
         min(list_bytes, most_work // WORK_PER_TEXT_BYTE), min(list_items, most_work // WORK_PER_LIST_ITEM), nesting
     )
 

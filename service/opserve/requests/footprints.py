@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from opserve_core.arguments import per_axis
 from opserve_core.errors import ArgumentError
-from opserve_core.footprints import MOST_FOOTPRINT_CELLS
+from opserve_core.geometry.footprints import MOST_FOOTPRINT_CELLS
 from opserve_core.wire import kind_of
 
 

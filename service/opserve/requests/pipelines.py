@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError, shown
-from opserve_core.footprints import MOST_FOOTPRINT_CELLS
+from opserve_core.geometry.footprints import MOST_FOOTPRINT_CELLS
 from opserve_core.operators import OPERATORS, Operator
 from opserve_core.operators.examples import counting
-from opserve_core.tensors import TensorSpec
 from opserve_kernels.api import current_stop_flag
 
 from ..engine.cost import WORK_PER_FOOTPRINT_CELL, WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
@@ -19,7 +19,7 @@ from ..settings import Settings
 from .calls import job_of, problem_of, reply_layout, spec_of
 from .decoding import Message
 from .footprints import footprint_cells
-from .schemas import Name, Pipeline, Placement, StepHead, TensorHeader, step_model
+from .schemas import Name, PipelineRequest, Placement, StepHead, TensorHeader, step_model
 from .validation import suggestion, validate
 
 EXAMPLE = {
@@ -40,7 +40,7 @@ class _NamedTensors(BaseModel):
 def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) -> Job:
     allowance.require(WORK_TO_CHECK_A_STEP + WORK_TO_CHECK_A_TENSOR)
     tensors = message.get("tensors")
-    request = validate(Pipeline[Any], message | {"tensors": {}} if type(tensors) is dict else message)
+    request = validate(PipelineRequest[Any], message | {"tensors": {}} if type(tensors) is dict else message)
     assert isinstance(tensors, dict)
     if len(request.steps) > settings.max_steps:
         sentence = f"there are {len(request.steps)} steps; {settings.cite('max_steps')}"

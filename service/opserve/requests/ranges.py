@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opserve_core.errors import ArgumentError
-from opserve_core.shared_files import offsets_of
+from opserve_core.wire.shared_files import offsets_of
 
 from ..engine.jobs import Job
 from ..engine.regions import Loan

@@ -18,9 +18,9 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
-from opserve_core.dtypes import DTYPES
+from opserve_core.arrays.dtypes import DTYPES
+from opserve_core.arrays.specs import Layout
 from opserve_core.operators import Call, Operator
-from opserve_core.tensors import Layout
 
 T = TypeVar("T")  # a tensor, or its header
 
@@ -85,7 +85,7 @@ class StepHead(Fields):
     op: Name = Field(description="An operator, as its route spells it.")
 
 
-class Pipeline(Placement, Generic[T]):
+class PipelineRequest(Placement, Generic[T]):
     data_format: SkipValidation[str | None] = Field(None, description="The axes of every step's tensors.")
     axes: SkipValidation[int | list[int] | None] = Field(None, description="For the steps that have none of their own.")
     tensors: dict[Name, T] = Field(description="The inputs, by name.")

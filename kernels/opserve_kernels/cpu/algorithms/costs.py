@@ -7,8 +7,8 @@ An algorithm counts the simple vector instructions that it would run, and dearer
 import math
 from collections.abc import Iterable
 
-from opserve_core.dtypes import FLOAT_DTYPES, Dtype
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
+from opserve_core.arrays.specs import TensorSpec
 
 from ..jit.machine import machine
 

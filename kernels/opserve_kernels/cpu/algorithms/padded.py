@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
+from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.padding import over_padded_copy, write_padded_copy, write_real_indices
 from opserve_kernels.runtime.buffers import BufferPool
 

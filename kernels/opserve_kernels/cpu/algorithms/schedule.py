@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
 from opserve_kernels.runtime.buffers import BufferPool
 
 from ..jit.compiler import BoundKernel

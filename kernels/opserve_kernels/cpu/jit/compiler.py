@@ -41,7 +41,7 @@ _SOURCE_DIGEST = hashlib.sha256(
 ).digest()
 
 
-class Variant(Protocol):
+class CpuVariant(Protocol):
     """Its `repr` names its kernel on disk, so that must show all that `write` reads, and no address."""
 
     @property
@@ -124,7 +124,7 @@ def compile_function(write: Callable[..., Value | None], argument_count: int) ->
     return _link(_object_code(_emit(write, argument_count)))
 
 
-def compile_kernel(variant: Variant) -> Kernel:
+def compile_kernel(variant: CpuVariant) -> Kernel:
     """The variant's kernel, from the disk if it was ever compiled."""
 
     def write(code: Code, _stop_flag: Value, *arguments: Value) -> Value | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from opserve_core.dtypes import BFLOAT16, BOOL, FLOAT_DTYPES, limits
+from opserve_core.arrays.dtypes import BFLOAT16, BOOL, FLOAT_DTYPES, limits
 
 from .code import F16, F32, F64, I16, I32, I64, Code, Value, Variable
 from .machine import machine

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
 from .code import I64, Code, Value

@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from .base import Statistic
 from .gaps import Gaps

@@ -12,8 +12,8 @@ from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from opserve_core.dtypes import Dtype
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import Dtype
+from opserve_core.operators.problem import Problem
 
 from ..jit.code import Code, Flags, Value
 from ..jit.elements import Element

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from opserve_core.dtypes import FLOAT_DTYPES, Dtype
-from opserve_core.missing import Missing
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
+from opserve_core.operators.missing import Missing
+from opserve_core.operators.problem import Problem
 
 from ..jit.code import Code, Value
 from ..jit.elements import Element

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from opserve_core.dtypes import FLOAT_DTYPES, Dtype, limits, sum_dtype
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype, limits, sum_dtype
 
 from ..jit.code import Code, Flags, Value, Variable
 from ..jit.elements import Element

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from opserve_core.dtypes import FLOAT_DTYPES, OVERFLOW_SCALE, Dtype
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, OVERFLOW_SCALE, Dtype
+from opserve_core.operators.problem import Problem
 
 from ..jit.code import F32, F64, I64, Value
 from ..jit.elements import Element

@@ -1,6 +1,6 @@
 """The minimum of a window, with the maximum's rules for ties and NaN."""
 
-from opserve_core.dtypes import limits
+from opserve_core.arrays.dtypes import limits
 
 from ..jit.code import Value
 from .maximum import Maximum

@@ -10,8 +10,8 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from opserve_core.dtypes import FLOAT_DTYPES, Dtype
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
+from opserve_core.operators.problem import Problem
 
 from ..jit.code import BIT, Value
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from ..operators import SCHEDULERS
 from ..operators.pooling import MOST_SCANNED_TAPS, axes_over_cells, pools, real_taps, start_pooling
-from ..schedule import Schedule
+from ..schedule import LaunchSchedule
 
 LONG_SCAN_SLOWDOWN = 32  # a few long scans leave most of a GPU idle, and many make a warp's threads read far apart
 
@@ -19,8 +19,8 @@ def _scans(problem: Problem, taps: int) -> int:
     return bits + 2 if problem.definition.statistic == "median" else min(taps, 1 << bits) + 1
 
 
-def general(problem: Problem, alignments: Mapping[str, int]) -> Schedule:
-    schedule = Schedule(problem, alignments)
+def general(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule:
+    schedule = LaunchSchedule(problem, alignments)
     if not pools(problem):
         SCHEDULERS[problem.definition](schedule)
         return schedule

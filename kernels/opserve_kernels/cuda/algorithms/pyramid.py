@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opserve_core.problem import Problem
-from opserve_core.windows import Axis, kept_axis
+from opserve_core.geometry.windows import Axis, kept_axis
+from opserve_core.operators.problem import Problem
 
 from ..launches import ABSENT, Grid, Operand
 from ..operators.pooling import MOST_SCANNED_TAPS, axes_over_cells, merges_boxes, real_taps, start_pooling
-from ..schedule import Schedule
+from ..schedule import LaunchSchedule
 
 FAN = 8
 NO_SUMMARIES = (ABSENT, ABSENT, ABSENT)
@@ -38,8 +38,8 @@ def _with_length(shape: Sequence[int], place: int, length: int) -> tuple[int, ..
     return *shape[:place], length, *shape[place + 1 :]
 
 
-def pyramid(problem: Problem, alignments: Mapping[str, int]) -> Schedule | None:
-    schedule = Schedule(problem, alignments)
+def pyramid(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule | None:
+    schedule = LaunchSchedule(problem, alignments)
     if not merges_boxes(problem):
         return None
     pooling = start_pooling(schedule)

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from ..launches import ABSENT
 from ..operators import SCHEDULERS
 from ..operators.pooling import merges_boxes, pools, start_pooling
-from ..schedule import Schedule
+from ..schedule import LaunchSchedule
 from ..tiles import POOLING, tile_grid
 
 
-def tile(problem: Problem, alignments: Mapping[str, int]) -> Schedule | None:
-    schedule = Schedule(problem, alignments, uses_tiles=True)
+def tile(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule | None:
+    schedule = LaunchSchedule(problem, alignments, uses_tiles=True)
     if not pools(problem):
         SCHEDULERS[problem.definition](schedule)
         return None if all(launch.variant.is_general for launch in schedule.launches) else schedule

@@ -3,26 +3,26 @@
 import math
 from collections.abc import Sequence
 
-from opserve_core.dtypes import sum_dtype
-from opserve_core.tensors import dense_volume
-from opserve_core.windows import Axis, unpadded
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.arrays.specs import dense_volume
+from opserve_core.geometry.windows import Axis, unpadded
 
 from ..launches import Grid, Launch, Operand, each_cell, type_macros
-from ..schedule import Schedule
-from ..tiles import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, Tile, tile_grid
+from ..schedule import LaunchSchedule
+from ..tiles import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, ThreadTile, tile_grid
 
 # A weight gradient is summed in parts, and the parts in a tree. Both depend on the shapes alone, so the order is fixed.
 REDUCTION_THREADS = 1 << 17  # about what a large GPU runs at once
 FAN_IN = 64
 
 
-def _macros(schedule: Schedule) -> dict[str, int | str]:
+def _macros(schedule: LaunchSchedule) -> dict[str, int | str]:
     problem = schedule.problem
     dtype = problem.inputs["input"].dtype
     return type_macros(dtype) | {"WIDE": sum_dtype(dtype).name, "PADDING_MODE": problem.padding_mode.name}
 
 
-def _weight_for(schedule: Schedule, tile: Tile | None) -> Operand:
+def _weight_for(schedule: LaunchSchedule, tile: ThreadTile | None) -> Operand:
     """Tiles read a dense weight, with neighbouring threads' values side by side in channels-last."""
     weight = schedule.operand("weight")
     dense = dense_volume(weight.spec.shape, weight.spec.dtype, channels_last=False)
@@ -33,7 +33,7 @@ def _weight_for(schedule: Schedule, tile: Tile | None) -> Operand:
     return copy
 
 
-def schedule_conv(schedule: Schedule) -> None:
+def schedule_conv(schedule: LaunchSchedule) -> None:
     input, output, bias = map(schedule.operand, ("input", "output", "bias"))
     shape, axes = output.spec.shape, schedule.problem.axes
     multiplier = shape[1] // input.spec.shape[1]
@@ -43,7 +43,7 @@ def schedule_conv(schedule: Schedule) -> None:
     schedule.add_step(Launch("convolution.cu", _macros(schedule), operands, threads, axes, multiplier=multiplier), tile)
 
 
-def schedule_conv_backward(schedule: Schedule) -> None:
+def schedule_conv_backward(schedule: LaunchSchedule) -> None:
     gradient, result = map(schedule.operand, ("grad_output", "grad_input"))
     axes = schedule.problem.axes
     if schedule.problem.padding_mode:
@@ -57,7 +57,7 @@ def schedule_conv_backward(schedule: Schedule) -> None:
     _weight_gradient(schedule, gradient)
 
 
-def _input_gradient(schedule: Schedule, axes: Sequence[Axis], gradient: Operand, result: Operand) -> None:
+def _input_gradient(schedule: LaunchSchedule, axes: Sequence[Axis], gradient: Operand, result: Operand) -> None:
     multiplier = gradient.spec.shape[1] // result.spec.shape[1]
     shape, tile = result.spec.shape, schedule.tile(INPUT_GRADIENT, axes, result, multiplier)
     strides_covered = [-(-axis.size // axis.stride) for axis in axes[1:]]
@@ -67,7 +67,7 @@ def _input_gradient(schedule: Schedule, axes: Sequence[Axis], gradient: Operand,
     schedule.add_step(Launch("input_gradient.cu", macros, operands, threads, axes, multiplier=multiplier), tile)
 
 
-def _weight_gradient(schedule: Schedule, gradient: Operand) -> None:
+def _weight_gradient(schedule: LaunchSchedule, gradient: Operand) -> None:
     input, *results = map(schedule.operand, ("input", "grad_weight", "grad_bias"))
     (batch, channels, *outs), kernel = gradient.spec.shape, results[0].spec.shape[2:]
     axes, multiplier = schedule.problem.axes, channels // input.spec.shape[1]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opserve_core.dtypes import bits_dtype, sum_dtype
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import bits_dtype, sum_dtype
+from opserve_core.geometry.windows import Axis
 
 from ..launches import Grid, Launch, Operand, each_cell, type_macros
-from ..schedule import FLAG, Schedule
+from ..schedule import FLAG, LaunchSchedule
 from ..tiles import ROUTING, tile_grid, tiled
 
 
@@ -25,7 +25,9 @@ def _guess_windows(sizes: Sequence[int], outs: Sequence[int]) -> list[list[Axis]
     ]
 
 
-def _route_shortcut(schedule: Schedule, axes: Sequence[Axis], values: Operand, target: Operand, *, add: bool) -> None:
+def _route_shortcut(
+    schedule: LaunchSchedule, axes: Sequence[Axis], values: Operand, target: Operand, *, add: bool
+) -> None:
     if tile := schedule.tile(ROUTING, axes, target):
         indices = schedule.operand("indices")
         dtype = values.spec.dtype if add else bits_dtype(values.spec.dtype)
@@ -37,7 +39,7 @@ def _route_shortcut(schedule: Schedule, axes: Sequence[Axis], values: Operand, t
         schedule.shortcuts.append(tiled(launch, tile, schedule.alignments))
 
 
-def schedule_pool_backward(schedule: Schedule) -> None:
+def schedule_pool_backward(schedule: LaunchSchedule) -> None:
     gradient, indices, result = map(schedule.operand, ("grad_output", "indices", "grad_input"))
     axes, shape, channels_last = schedule.problem.axes, result.spec.shape, result.is_channels_last
     _route_shortcut(schedule, axes, gradient, result, add=True)
@@ -51,7 +53,7 @@ def schedule_pool_backward(schedule: Schedule) -> None:
     schedule.add_fold(sums, result)
 
 
-def schedule_unpool(schedule: Schedule) -> None:
+def schedule_unpool(schedule: LaunchSchedule) -> None:
     input, indices, output = map(schedule.operand, ("input", "indices", "output"))
     for axes in _guess_windows(output.spec.shape[2:], input.spec.shape[2:]):
         _route_shortcut(schedule, axes, input, output, add=False)
@@ -63,12 +65,12 @@ def schedule_unpool(schedule: Schedule) -> None:
     _gather(schedule, input, claims, output, claimed=True)
 
 
-def schedule_unpool_backward(schedule: Schedule) -> None:
+def schedule_unpool_backward(schedule: LaunchSchedule) -> None:
     gradient, indices, result = map(schedule.operand, ("grad_output", "indices", "grad_input"))
     _gather(schedule, gradient, indices, result, claimed=False)
 
 
-def _gather(schedule: Schedule, source: Operand, indices: Operand, target: Operand, *, claimed: bool) -> None:
+def _gather(schedule: LaunchSchedule, source: Operand, indices: Operand, target: Operand, *, claimed: bool) -> None:
     macros = {**type_macros(bits_dtype(source.spec.dtype), indices.spec.dtype), "CLAIMED": int(claimed)}
     operands, cells = [source, indices, target, FLAG], (1, 1, *source.spec.shape[2:])
     schedule.add_step(Launch("gather.cu", macros, operands, each_cell(target), cells=cells))

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from opserve_core.geometry.windows import Axis, unpadded
 from opserve_core.operators.averages import AverageBackward
-from opserve_core.problem import Problem
-from opserve_core.windows import Axis, unpadded
+from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.average_gradient import gradient_as_pooling
 
 from ..launches import ABSENT, Grid, Launch, each_cell, type_macros
-from ..schedule import Schedule
+from ..schedule import LaunchSchedule
 from ..variants import has_statistic
 
 MOST_SCANNED_TAPS = 64  # a thread scans a window of up to this many well alone
@@ -33,7 +33,7 @@ def axes_over_cells(problem: Problem, axes: Sequence[Axis]) -> Sequence[Axis]:
     return unpadded(axes) if problem.padding_mode else axes
 
 
-def start_pooling(schedule: Schedule) -> Launch:
+def start_pooling(schedule: LaunchSchedule) -> Launch:
     """Add the steps that come before the pooling. Gives the general kernel's launch, which other algorithms adapt."""
     problem = pooling = schedule.problem
     input, output, indices = map(schedule.operand, ("input", "output", "indices"))

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from ..patches import Tensor, boxes
 from ..windows import has_too_few, window_patches, with_gaps

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import OVERFLOW_SCALE, limits
-from opserve_core.problem import Divisor, Problem
+from opserve_core.arrays.dtypes import OVERFLOW_SCALE, limits
+from opserve_core.operators.problem import Divisor, Problem
 
 from ..patches import Box, Tensor, boxes
 from ..windows import real_patches, window_patches, with_gaps

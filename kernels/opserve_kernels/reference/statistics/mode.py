@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from ..patches import Tensor
 from ..windows import sorted_windows, with_gaps

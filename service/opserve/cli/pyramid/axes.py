@@ -1,6 +1,6 @@
 """An input's axes as OME-Zarr wants them: a time, a channel or another kind, and then two or three of space."""
 
-from opserve_core.data_formats import data_format_of, likelier_format
+from opserve_core.geometry.data_formats import data_format_of, likelier_format
 
 from .. import ome_zarr
 from ..description import SPELLINGS, Description

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.boxes import Box, grid, shape_of
-from opserve_core.splitting.threads import run_in_order
+from opserve_core.geometry.boxes import Box, grid, shape_of
+from opserve_core.pieces.threads import run_in_order
 
 from .levels import Level, boxes_within
 

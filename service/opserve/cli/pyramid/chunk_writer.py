@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.boxes import Box, grid, slices_of
+from opserve_core.geometry.boxes import Box, grid, slices_of
 from opserve_kernels import get_num_threads
 
 from ..extras import library

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opserve_core.boxes import Box, grid
+from opserve_core.geometry.boxes import Box, grid
 
 CHUNK_SIDES = {2: 1024, 3: 128}  # by the number of spatial axes
 LEAST_BOX_BYTES = 4 << 20  # smaller boxes cost more in calls than in work

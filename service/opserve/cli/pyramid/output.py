@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opserve_core.dtypes import BFLOAT16, Dtype
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import BFLOAT16, Dtype
+from opserve_core.geometry.windows import Axis
 
 from ..description import Description
 from ..extras import library

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.operators import OPERATORS, Operator
-from opserve_core.tensors import TensorSpec
 from opserve_kernels import Plan
 from opserve_kernels.api import quickest_backend
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opserve_core.dtypes import DTYPES
+from opserve_core.arrays.dtypes import DTYPES
 from opserve_core.errors import shown
 from opserve_core.operators import OPERATORS, Operator
 

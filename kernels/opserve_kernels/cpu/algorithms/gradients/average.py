@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array
+from opserve_core.arrays.specs import Array
+from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.average_gradient import gradient_as_pooling
 from opserve_kernels.reference.statistics.mean import divisors_at
 from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_core.dtypes import sum_dtype
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.arrays.specs import Array, TensorSpec, as_volume, dense_volume, is_channels_last
+from opserve_core.geometry.windows import Axis, output_sizes, taps_per_window, unpadded
 from opserve_core.operators.depthwise_conv import DepthwiseConvBackward
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec, as_volume, dense_volume, is_channels_last
-from opserve_core.windows import Axis, output_sizes, taps_per_window, unpadded
+from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.unpadding import add_padding_back
 from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 from opserve_kernels.runtime.buffers import BufferPool
@@ -36,7 +36,7 @@ from .weights import write_weight_gradient
 MAX_PHASES = 16
 MAX_PARTS = 32
 # All phases of this much of the tensor run together, while it is in the second-level cache.
-PIECE_BYTES = 512 << 10
+BAND_BYTES = 512 << 10
 
 
 class _Phase(NamedTuple):
@@ -131,7 +131,7 @@ def _by_phases(
         conv = WindowPass(windows, [gradient, cells], specialise=specialise)
         passes.append(_PhasePass(conv, FilterPacking(conv, taps), _offset(last_taps, weight), _offset(firsts, result)))
     covers_all = len(passes) == math.prod(min(axis.stride, axis.size) for axis in axes)
-    pieces, cost = math.ceil(result.nbytes / PIECE_BYTES), sum(phase.conv.cost for phase in passes)
+    pieces, cost = math.ceil(result.nbytes / BAND_BYTES), sum(phase.conv.cost for phase in passes)
 
     def run(kernels: Sequence[BoundKernel], volumes: Mapping[str, Array], buffers: BufferPool) -> None:
         if not covers_all:
@@ -194,7 +194,7 @@ def conv_backward(problem: Problem, specialise: bool) -> Schedule | None:
     specs, mode = [problem.volume("input"), problem.volume("grad_output")], problem.padding_mode
     weights = WindowPass(problem.axes, specs, specialise=specialise, padding_mode=mode, for_weight_gradient=True)
     # Its units are cut into parts that each have their own totals. The cuts do not depend on the threads.
-    worthwhile = int(weights.cost / BYTE_NANOSECONDS) // max(4 * PIECE_BYTES, 64 * weights.filter_bytes)
+    worthwhile = int(weights.cost / BYTE_NANOSECONDS) // max(4 * BAND_BYTES, 64 * weights.filter_bytes)
     units, parts = weights.units, max(1, min(MAX_PARTS, weights.units, worthwhile))
 
     def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_core.dtypes import sum_dtype
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.geometry.windows import Axis
 
 from ...jit.code import I64, Code, Value
 from ...jit.elements import Element

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import sum_dtype
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.geometry.windows import Axis
 
 from ...jit.code import BIT, F64, I64, Code, Value, Variable
 from ...jit.elements import Element

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve_core.dtypes import bits_dtype
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec, dense_strides, dense_volume, is_channels_last, live_strides
+from opserve_core.arrays.dtypes import bits_dtype
+from opserve_core.arrays.specs import Array, TensorSpec, dense_strides, dense_volume, is_channels_last, live_strides
+from opserve_core.operators.problem import Problem
 from opserve_kernels.reference.index_check import refuse_indices
 from opserve_kernels.runtime.blocks import copy_in_blocks
 from opserve_kernels.runtime.buffers import CACHE_LINE, BufferPool

@@ -11,10 +11,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opserve_core.dtypes import sum_dtype
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.arrays.specs import Array, TensorSpec, is_channels_last
 from opserve_core.operators.depthwise_conv import DepthwiseConv
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec, is_channels_last
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.buffers import BufferPool
 
 from ...jit.code import Code, Operand, Value, Variable

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from opserve_core.dtypes import bits_dtype
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import bits_dtype
+from opserve_core.operators.problem import Problem
 
 from ...jit.code import I8, Code, Operand, Value, Variable
 from ...statistics import statistic_of

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.dtypes import Dtype
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array
-from opserve_core.windows import Axis, is_uneven, kept_axis
+from opserve_core.arrays.dtypes import Dtype
+from opserve_core.arrays.specs import Array
+from opserve_core.geometry.windows import Axis, is_uneven, kept_axis
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.buffers import CACHE_LINE, BufferPool
 from opserve_kernels.runtime.threads import get_num_threads, run_split
 

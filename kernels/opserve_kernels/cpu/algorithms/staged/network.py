@@ -9,8 +9,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from opserve_core.dtypes import bits_dtype
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import bits_dtype
+from opserve_core.operators.problem import Problem
 
 from ...jit.code import BIT, Code, Flags, Value
 from ...jit.elements import Element

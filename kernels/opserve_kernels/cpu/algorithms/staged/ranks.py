@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_core.dtypes import bits_dtype
-from opserve_core.problem import Problem
+from opserve_core.arrays.dtypes import bits_dtype
+from opserve_core.operators.problem import Problem
 
 from ...jit.code import I32, Code, Operand, Value, Variable
 from ...statistics import statistic_of

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.problem import Problem
+from opserve_core.operators.problem import Problem
 
 from ...jit.code import I32, Code, Operand, Value, Variable, Variables
 from ...statistics import statistic_of

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.footprints import Footprint
-from opserve_core.windows import Axis
+from opserve_core.geometry.footprints import Footprint
+from opserve_core.geometry.windows import Axis
 
 Runs: TypeAlias = NDArray[np.int64]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from opserve_core.padding_modes import PaddingMode
+from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
 from ...jit.code import BIT, Code, Operand, Value, Variable

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opserve_core.dtypes import Dtype
-from opserve_core.padding_modes import PaddingMode
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import Dtype
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import Axis
 
 from ...jit.elements import Spacings
 from ...windows import NO_PARAMETERS, Parameters

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opserve_core.tensors import TensorSpec
-from opserve_core.windows import taps_per_window
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.geometry.windows import taps_per_window
 
 from ...jit.machine import machine
 from ..costs import LOOP, access, nanoseconds

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.dtypes import Dtype, sum_dtype
-from opserve_core.tensors import TensorSpec
+from opserve_core.arrays.dtypes import Dtype, sum_dtype
+from opserve_core.arrays.specs import TensorSpec
 from opserve_kernels.runtime.buffers import CACHE_LINE, Bytes
 
 from ...jit.code import BIT, Code, Value, Variable

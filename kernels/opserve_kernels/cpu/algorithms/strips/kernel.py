@@ -11,7 +11,7 @@ from ...jit.code import BIT, Code, Value, Variable
 from ...jit.packing import unpack
 from ...windows import address_at, piece, window_start
 from .general import reduce_generally, reduce_unevenly
-from .pooling import Pooling
+from .pooling import PoolingReduction
 from .reduction import Reduction
 from .source_rows import blank_row, cells_read
 from .strip import Columns, Strip, Walk
@@ -53,7 +53,7 @@ def _may_tile(strip: Strip, offsets: tuple[Value, Value]) -> Value:
 
 def _reduction(strip: Strip) -> Reduction:
     statistic = strip.walk.variant.statistic
-    return Pooling(strip, statistic) if statistic else WeightedSum(strip)
+    return PoolingReduction(strip, statistic) if statistic else WeightedSum(strip)
 
 
 def _general_strip(strip: Strip) -> None:

@@ -18,7 +18,7 @@ def _first_real(axis: TileAxis, start: Value) -> Value:
     return (start < 0).select((start + axis.kernel * axis.dilation) % axis.dilation, start)
 
 
-class Pooling(Reduction):
+class PoolingReduction(Reduction):
     def __init__(self, strip: Strip, statistic: Statistic) -> None:
         super().__init__(strip)
         self._tiled = replace(statistic, in_order=True, long_positions=self.variant.long_positions)

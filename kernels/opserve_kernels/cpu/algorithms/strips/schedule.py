@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from opserve_core.dtypes import sum_dtype
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.arrays.specs import Array, dense_volume
 from opserve_core.operators.depthwise_conv import DepthwiseConv
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, dense_volume
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.buffers import BufferPool
 from opserve_kernels.runtime.threads import run_split
 

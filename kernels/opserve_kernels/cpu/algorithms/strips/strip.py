@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from opserve_core.dtypes import Dtype
-from opserve_core.padding_modes import PaddingMode
+from opserve_core.arrays.dtypes import Dtype
+from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
 from ...jit.code import BIT, I32, I64, Code, Operand, Value, Variable
@@ -26,7 +26,7 @@ from .streaming import Stream
 from .variants import PaddingRule, WindowSizes, WindowVariant
 
 
-class Output:
+class StripOutput:
     """The target or the indices."""
 
     def __init__(
@@ -67,9 +67,11 @@ class Walk:
         self.source_pitch = sizes.source[1] if variant.across_channels else sizes.source[4] * sizes.axes[2].stride
         self.cursor = Variable(self.source)  # of a tile with `contiguous_units`'s prefetches
         spacings, ahead = variant.spacings, sizes.prefetch_bytes
-        self.outputs = [Output(self, target, variant.dtype, sizes.target, spacings.target, ahead[1])]
+        self.outputs = [StripOutput(self, target, variant.dtype, sizes.target, spacings.target, ahead[1])]
         if variant.index_dtype:
-            self.outputs.append(Output(self, indices, variant.index_dtype, sizes.indices, spacings.indices, ahead[2]))
+            self.outputs.append(
+                StripOutput(self, indices, variant.index_dtype, sizes.indices, spacings.indices, ahead[2])
+            )
 
     @contextmanager
     def units(self, start: Value, stop: Value) -> Iterator[list[Value]]:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opserve_core.dtypes import sum_dtype
-from opserve_core.tensors import TensorSpec, is_channels_last, live_strides
-from opserve_core.windows import Axis, taps_per_window
+from opserve_core.arrays.dtypes import sum_dtype
+from opserve_core.arrays.specs import TensorSpec, is_channels_last, live_strides
+from opserve_core.geometry.windows import Axis, taps_per_window
 
 from ...jit.elements import Spacings
 from ...jit.machine import machine

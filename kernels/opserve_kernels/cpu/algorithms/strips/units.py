@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opserve_core.windows import Axis
+from opserve_core.geometry.windows import Axis
 
 from ..pieces import even_piece
 from .streaming import STAGE_BYTES

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_core.dtypes import Dtype, sum_dtype
-from opserve_core.padding_modes import PaddingMode
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import Dtype, sum_dtype
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import Axis
 
 from ...jit.elements import Spacings
 from ...jit.machine import machine

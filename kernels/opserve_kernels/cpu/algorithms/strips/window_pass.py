@@ -7,9 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from opserve_core.padding_modes import PaddingMode
-from opserve_core.tensors import TensorSpec, as_volume, reach
-from opserve_core.windows import Axis, is_uneven
+from opserve_core.arrays.specs import TensorSpec, as_volume, reach
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import Axis, is_uneven
 
 from ...jit.elements import Spacings, fixed_spacing
 from ...jit.packing import Packed

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from opserve_core.tensors import TensorSpec
-from opserve_core.windows import Axis
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.geometry.windows import Axis
 
 from ..costs import LOOP, access, nanoseconds
 from ..states import lanes_for

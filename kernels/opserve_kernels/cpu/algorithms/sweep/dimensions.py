@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opserve_core.tensors import TensorSpec
-from opserve_core.windows import Axis, kept_axis
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.geometry.windows import Axis, kept_axis
 
 FEW_CHANNELS = 8
 ROW_OF_CHANNELS = 256

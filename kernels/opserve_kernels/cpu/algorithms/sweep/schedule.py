@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import Array, TensorSpec, dense_volume, is_channels_last
-from opserve_core.windows import kept_axis
+from opserve_core.arrays.specs import Array, TensorSpec, dense_volume, is_channels_last
+from opserve_core.geometry.windows import kept_axis
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.buffers import BufferPool
 from opserve_kernels.runtime.threads import get_num_threads
 

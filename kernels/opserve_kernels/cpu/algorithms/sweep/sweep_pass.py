@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from opserve_core.problem import Problem
-from opserve_core.tensors import TensorSpec
-from opserve_core.windows import Axis, is_uneven
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.geometry.windows import Axis, is_uneven
+from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.buffers import CACHE_LINE, BufferPool
 from opserve_kernels.runtime.threads import run_split
 

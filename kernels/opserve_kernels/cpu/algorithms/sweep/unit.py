@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from opserve_core.dtypes import Dtype
+from opserve_core.arrays.dtypes import Dtype
 
 from ...jit.code import BIT, Code, Operand, Value, Variable
 from ...jit.elements import Element

@@ -4,8 +4,8 @@ import enum
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from opserve_core.dtypes import Dtype
-from opserve_core.windows import Axis
+from opserve_core.arrays.dtypes import Dtype
+from opserve_core.geometry.windows import Axis
 
 from ...jit.elements import Spacings
 from ...statistics.base import Statistic

@@ -1,0 +1,1 @@
+"""This package describes arrays by their types and layouts, and checks the arrays that callers give."""

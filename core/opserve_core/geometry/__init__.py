@@ -1,0 +1,1 @@
+"""This package works out where windows lie on a tensor: its axes, strides, padding and footprints."""
