@@ -46,7 +46,7 @@ def run_whole(call):
 def assert_same_results(call, got):
     want = run_whole(call)
     assert got.keys() == want.keys()
-    if call.operator.definition.is_exact or next(iter(want.values())).dtype not in FLOAT_DTYPES:
+    if call.operator.is_exact or next(iter(want.values())).dtype not in FLOAT_DTYPES:
         for name in want:
             assert_identical(got[name], want[name])
         return
@@ -122,8 +122,8 @@ def _forward_calls(draw, family, has_gradient=False):
         options |= _window(draw, fields, sizes)
     else:
         options["output_size"] = [draw(st.sampled_from([None, 1, 2, 3, 4, 6, size + 2, 2 * size])) for size in sizes]
-    values = awkward_values if operator.definition.is_exact else ordinary_values
-    input = np.array(values(rng, shape, draw(st.sampled_from(operator.definition.dtypes))))
+    values = awkward_values if operator.is_exact else ordinary_values
+    input = np.array(values(rng, shape, draw(st.sampled_from(operator.definition.statistic_type.dtypes))))
     if "nodata" in fields and draw(st.booleans()):
         options |= _missing(draw, rng, input)
     if "return_indices" in fields:

@@ -8,10 +8,10 @@ from typing import Any
 from opserve_core.arrays.plain_values import to_numpy
 from opserve_core.errors import ArgumentError
 from opserve_core.geometry.boxes import Box, shape_of
+from opserve_core.limits import Limits, flag
 from opserve_core.pieces.pieces import Piece, Size, Splitter
 from opserve_core.pieces.sizing import PIECE_BYTES, Cut, choose, halvings
 from opserve_core.pieces.storage import Storage
-from opserve_core.wire.limits import Limits, flag
 
 from ._arrays import Array, is_stored, refusing_for
 from ._http.conversations import Conversation, Series

@@ -172,7 +172,7 @@ def lazy(ops: Any) -> Operators[Lazy, tuple[Lazy, Lazy], tuple[Lazy, Lazy, Lazy]
     provider = Provider(ops)
 
     def submit(operator: Operator, call: Call) -> Any:
-        if operator.definition.is_gradient():
+        if operator.family.is_gradient:
             raise invalid(f"{operator.name}: gradients are not lazy; call it on ops itself", None)
         refuse_targets(operator, call, "a lazy call")
         options = plain_options(operator, call)

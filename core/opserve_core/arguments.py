@@ -32,6 +32,15 @@ def integer(value: object, field: str, least: int, most: int) -> int:
     return int(value)
 
 
+def real(value: object, field: str, least: float, most: float) -> float:
+    """Return a number as a float, if it lies from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{field} takes a number, not {shown(value)}", field)
+    if not (least <= value and value <= most):  # type: ignore[operator]
+        raise ArgumentError(f"{field} {shown(value)} is out of range; use {least} to {most}", field)
+    return float(value)
+
+
 def lengths(value: object, field: str, counts: Sequence[int]) -> tuple[int, ...]:
     """A shape-like argument, which must have one of `counts` entries."""
     entries = as_list(value)

@@ -27,6 +27,7 @@ adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _at_each_rank(_e
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _at_each_rank(_averages.AdaptiveAvgPool)
 median_pool1d, median_pool2d, median_pool3d = _at_each_rank(_ranks.MedianPool)
 mode_pool1d, mode_pool2d, mode_pool3d = _at_each_rank(_ranks.ModePool)
+quantile_pool1d, quantile_pool2d, quantile_pool3d = _at_each_rank(_ranks.QuantilePool)
 max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = _at_each_rank(_extremes.MaxPoolBackward)
 max_unpool1d_backward, max_unpool2d_backward, max_unpool3d_backward = _at_each_rank(_unpool.MaxUnpoolBackward)
 depthwise_conv1d_backward, depthwise_conv2d_backward, depthwise_conv3d_backward = _at_each_rank(

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from opserve_core.wire.limits import flag as flag
+from opserve_core.limits import flag as flag
 
 
 def _lower(value: object) -> object:

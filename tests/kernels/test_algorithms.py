@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opserve_core.arrays.dtypes import FLOAT_DTYPES
-from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
+from opserve_core.statistics.mean import Mean
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.algorithms.staged import convolution
 from opserve_kernels.cpu.algorithms.sweep import sweep_pass
@@ -97,7 +97,7 @@ def test_extremes(backend, case, dtype, rule, layouts, into, return_indices, rng
 @backends
 @given(
     case=cases(),
-    dtype=st.sampled_from([np.dtype("float32"), np.dtype("uint8"), *AVERAGED_DTYPES]),
+    dtype=st.sampled_from([np.dtype("float32"), np.dtype("uint8"), *Mean.dtypes]),
     layouts=some.input_layouts("input"),
     into=st.just(()) | some.output_layouts,
     kind=st.sampled_from([{}, {}, {"count_include_pad": False}, {"divisor_override": -7}, "adaptive"]),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import oracle
-from opserve_core.operators.averages import AVERAGED_DTYPES
+from opserve_core.statistics.mean import Mean
 from opserve_kernels import ArgumentError, TensorSpec
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
@@ -14,7 +14,7 @@ from tests.kernels import strategies as some
 from tests.kernels.backends import run
 from tests.kernels.strategies import awkward_values, laid_out, ordinary_values
 
-averaged_dtypes = st.sampled_from([np.dtype("float32"), *AVERAGED_DTYPES])
+averaged_dtypes = st.sampled_from([np.dtype("float32"), *Mean.dtypes])
 divisors = st.fixed_dictionaries(
     {
         "ceil_mode": st.booleans(),

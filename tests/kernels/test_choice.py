@@ -9,7 +9,7 @@ import pytest
 
 from opserve_core.arrays.dtypes import ALL_DTYPES
 from opserve_core.operators import OPERATORS
-from opserve_core.operators.extremes import MaxPool
+from opserve_core.statistics.extremes import Maximum
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import choose as cpu
 from opserve_kernels.cpu.backend import CpuBackend
@@ -42,7 +42,7 @@ def test_the_only_type_that_a_cpu_lacks_is_float16_without_conversion_instructio
 
 def test_a_statistic_with_only_a_definition_runs_on_the_reference(monkeypatch, backend):
     monkeypatch.setitem(sys.modules, "opserve_kernels.reference.statistics.newcomer", minimum)
-    monkeypatch.setattr(MaxPool, "statistic", "newcomer")
+    monkeypatch.setattr(Maximum, "name", "newcomer")
     x = np.array([[1, 5, 2, 0]], np.float32)
     problem = problems.max_pool(1, TensorSpec.of(x), 2, return_indices=True)
     assert [result.tolist() for result in solve(backend, problem, {"input": x})] == [[[1, 0]], [[0, 3]]]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from harness import oracle
 from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
-from opserve_core.operators.averages import AVERAGED_DTYPES
+from opserve_core.statistics.mean import Mean
 from opserve_kernels import ArgumentError, TensorSpec
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
@@ -31,7 +31,7 @@ RULES = {
     "mode": problems.mode_pool,
 }
 DTYPES = dict.fromkeys(RULES, ALL_DTYPES) | {
-    "mean": AVERAGED_DTYPES,
+    "mean": Mean.dtypes,
     "mode": [dtype for dtype in ALL_DTYPES if dtype not in FLOAT_DTYPES],
 }
 FOOTPRINTS = [None, "disc", "random", "sparse"]

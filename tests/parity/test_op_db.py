@@ -88,7 +88,7 @@ def assert_as_pytorch(ops, operator, sample):
     want = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in want]
     got = with_gradients(TORCH_OPERATORS[operator.name].call(Provider(ops), arguments), arguments)
     torch.testing.assert_close(list(got), want, rtol=TOLERANCES.get(dtype, 0), atol=TOLERANCES.get(dtype, 0))
-    if operator.definition.is_exact:
+    if operator.is_exact:
         assert torch.equal(got[0], want[0])
 
 
@@ -112,7 +112,7 @@ def test_samples_of_every_other_dtype(operator):
     info = INFOS[name_in_pytorch(operator), ""]
     for dtype in info.supported_dtypes("cpu") - {torch.float32, torch.float64}:
         samples = samples_of(info, dtype, 6)
-        if dtype.is_complex or (dtype == torch.int64 and not operator.definition.is_exact):
+        if dtype.is_complex or (dtype == torch.int64 and not operator.is_exact):
             with pytest.raises(ValueError, match=str(dtype).removeprefix("torch.")):
                 TORCH_OPERATORS[operator.name].call(Provider(opserve_kernels), arguments_of(operator, samples[0]))
             continue

@@ -17,7 +17,7 @@ from opserve.cli import main
 from opserve.engine import opening
 from opserve_kernels import DeviceLostError
 from opserve_kernels.cuda import discovery
-from opserve_kernels.cuda.source import Variant
+from opserve_kernels.cuda.variants import CudaVariant
 from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.runtime.backend import Program
 from opserve_kernels.runtime.kernel_cache import Kernel, KernelCache
@@ -113,7 +113,7 @@ class FakeGpu:
         return Program(
             lambda tensors: launch.run({name: t.array for name, t in tensors.items() if t.device == self.device}),
             scratch_bytes=1 << 40 if is_on("scratch") else 0,
-            variants=[Variant("fake", (("TILED", 1), ("KW", problem.axes[2].kernel)))],
+            variants=[CudaVariant("fake", (("TILED", 1), ("KW", problem.axes[2].kernel)))],
         )
 
 

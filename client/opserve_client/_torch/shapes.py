@@ -12,8 +12,7 @@ from opserve_core.errors import ArgumentError
 from opserve_core.geometry.data_formats import channels_first
 from opserve_core.geometry.windows import count_same_windows, count_windows, stride_or_kernel
 from opserve_core.operators import Operator
-from opserve_core.operators.max_unpool import MaxUnpool
-from opserve_core.operators.problem import Problem, is_parameter
+from opserve_core.operators.problem import Family, Problem, is_parameter
 
 from .._arguments import dtype_name
 
@@ -58,7 +57,7 @@ def _output_sizes(problem: Problem, arguments: Mapping[str, Any]) -> Sequence[An
     """Along the spatial axes, of a forward operator."""
     spatial_part, asked = problem.data_format.spatial_part, arguments.get("output_size")
     sizes, examples = spatial_part(arguments["input"].shape), spatial_part(problem.outputs["output"].shape)
-    if problem.definition is MaxUnpool:
+    if problem.family is Family.UNPOOLING:
         if asked is not None:
             return list(asked if len(asked) == problem.rank else spatial_part(asked))
         steps = stride_or_kernel(arguments.get("stride"), per_axis(arguments["kernel_size"], "kernel_size", len(sizes)))

@@ -8,7 +8,7 @@ from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from .extremes import AdaptiveMaxPool, AdaptiveMaxPoolBackward, MaxPool, MaxPoolBackward, MinPool, MinPoolBackward
 from .functions import FunctionMaker, One, Submit, Three, Two
 from .max_unpool import MaxUnpool, MaxUnpoolBackward
-from .ranks import MedianPool, ModePool
+from .ranks import MedianPool, ModePool, QuantilePool
 
 _No: TypeAlias = Literal[False]
 _Yes: TypeAlias = Literal[True]
@@ -34,6 +34,7 @@ class Operators(Generic[One, Two, Three]):
         self.adaptive_avg_pool1d, self.adaptive_avg_pool2d, self.adaptive_avg_pool3d = make.one_result(AdaptiveAvgPool)
         self.median_pool1d, self.median_pool2d, self.median_pool3d = make.one_result(MedianPool)
         self.mode_pool1d, self.mode_pool2d, self.mode_pool3d = make.one_result(ModePool)
+        self.quantile_pool1d, self.quantile_pool2d, self.quantile_pool3d = make.one_result(QuantilePool)
         self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = make.one_result(MaxPoolBackward)
         self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = make.one_result(
             MaxUnpoolBackward

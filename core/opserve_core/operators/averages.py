@@ -8,10 +8,11 @@ from typing import Annotated, Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from opserve_core.arguments import flag, integer
-from opserve_core.arrays.dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
 from opserve_core.errors import ArgumentError
 from opserve_core.geometry.footprints import taps_in
 from opserve_core.geometry.windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
+from opserve_core.statistics.mean import Divisor, Mean
 
 from . import fields
 from .call import CallWithAxes, Work
@@ -19,10 +20,8 @@ from .checks import check_shape, checked_input_shape
 from .examples import counting
 from .fields import BOOLEAN, About
 from .pooling import Pooling, StridedPooling, Window
-from .problem import Divisor
+from .problem import Family
 
-# Integers are summed exactly, in 64 bits.
-AVERAGED_DTYPES = (*FLOAT_DTYPES, *(dtype for dtype in INTEGER_DTYPES if dtype.itemsize <= 4))
 MOST_DIVISOR = 2**53
 
 CountIncludePad: TypeAlias = Annotated[bool, About("Count padding among a window's cells.", [BOOLEAN])]
@@ -58,7 +57,7 @@ def _checked_divisor(divisor: Divisor, window: Window, dtype: Dtype, field: str)
 
 @dataclass
 class AverageBackward(CallWithAxes):
-    results, is_exact, is_separable = ("grad_input",), False, True
+    family, results = Family.AVERAGE_GRADIENT, ("grad_input",)
 
     grad_output: fields.GradOutput
     input_shape: fields.InputShape
@@ -75,7 +74,7 @@ class AverageBackward(CallWithAxes):
         check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
         result = self.result_like(gradient, shape, data_format)
         taps = gradient.size + result.size * taps_per_window([axis.transposed() for axis in axes])
-        return Work(data_format, {"grad_input": result}, taps, axes, divisor=divisor)
+        return Work(data_format, {"grad_input": result}, taps, axes, statistic=Mean(divisor))
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:
@@ -119,14 +118,13 @@ class AdaptiveAvgPoolBackward(AverageBackward):
 
 @dataclass
 class Average(Pooling):
-    statistic, dtypes, is_exact, is_separable = "mean", AVERAGED_DTYPES, False, True
+    statistic_type = Mean
 
-    def rule(self, rank: int) -> Work:
-        work, given = super().rule(rank), vars(self)
+    def statistic(self, window: Window) -> Mean:
+        given = vars(self)
         divisor = _divisor(given.get("count_include_pad", False), given.get("divisor_override"))
-        window = Window(work.axes, work.padding_mode, work.footprint, work.missing)
         field = "kernel_size" if "kernel_size" in given else "output_size"
-        return work._replace(divisor=_checked_divisor(divisor, window, self.input.dtype, field))
+        return Mean(_checked_divisor(divisor, window, self.input.dtype, field))
 
 
 @dataclass

@@ -16,11 +16,12 @@ from opserve_core.geometry.data_formats import DataFormat, data_format_of, forma
 from opserve_core.geometry.footprints import Footprint
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import Axis
+from opserve_core.statistics.base import Statistic
 
 from .checks import check_dtype
 from .fields import About, Axes, DataFormatName, Schema
 from .missing import Missing
-from .problem import Divisor, Problem
+from .problem import Family, Problem
 
 
 class Field(NamedTuple):
@@ -43,9 +44,9 @@ class Work(NamedTuple):
     taps: int
     axes: tuple[Axis, ...] = ()
     padding_mode: PaddingMode = PaddingMode.NONE
-    divisor: Divisor = Divisor()
     footprint: Footprint | None = None
     missing: Missing | None = None
+    statistic: Statistic | None = None
 
 
 @dataclass(kw_only=True)
@@ -56,13 +57,10 @@ class Call(ABC):
     summary: ClassVar[str]
 
     results: ClassVar[tuple[str, ...]] = ("output",)  # all that it can give, in order
-    # What it gives for each window, if it pools. Each back end has a file of this name in its `statistics` folder.
-    statistic: ClassVar[str | None] = None
-    is_exact: ClassVar[bool] = True  # else floating-point results are sums, and right within rounding
-    is_separable: ClassVar[bool] = False  # compiled back ends then take a few taps a cell, whatever the window
+    family: ClassVar[Family]
+    statistic_type: ClassVar[type[Statistic] | None] = None  # A pooling's rule makes one, with the call's parameters.
     # Its fields are named after this call's arguments and results, and it gives grad_<name> for a tensor.
     gradient: ClassVar["type[Call] | None"] = None
-    indices_point_into: ClassVar[str | None] = None  # if it takes indices: the tensor whose planes they number
 
     data_format: DataFormatName = None
     output_layout: Layout | None = None
@@ -77,10 +75,6 @@ class Call(ABC):
     @abstractmethod
     def example(rank: int) -> dict[str, Any]:
         """A small request that runs."""
-
-    @classmethod
-    def is_gradient(cls) -> bool:
-        return "grad_output" in cls.fields()
 
     @classmethod
     @functools.cache
@@ -138,16 +132,15 @@ class Call(ABC):
             raise ArgumentError(f"{name}: {error}{self._advice_on_axes(rank, error.field)}", error.field) from None
         return Problem(
             name,
-            type(self),
+            self.family,
+            work.statistic,
             rank,
             work.data_format,
             inputs=MappingProxyType(self.tensors()),
             outputs=MappingProxyType(work.outputs),
             axes=(Axis(),) * (3 - len(work.axes)) + work.axes,
-            has_window=bool(work.axes),
             taps=work.taps,
             padding_mode=work.padding_mode,
-            divisor=work.divisor,
             footprint=work.footprint,
             missing=work.missing,
         )
@@ -217,6 +210,14 @@ class Operator(NamedTuple):
     @property
     def summary(self) -> str:
         return self.definition.summary.format(self.rank)
+
+    @property
+    def family(self) -> Family:
+        return self.definition.family
+
+    @property
+    def is_exact(self) -> bool:
+        return self.family.is_exact(self.definition.statistic_type)
 
     @property
     def tensors(self) -> tuple[str, ...]:

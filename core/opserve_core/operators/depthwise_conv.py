@@ -17,6 +17,7 @@ from .call import Call, Work
 from .checks import check_dtype, check_shape
 from .examples import counting
 from .fields import POSITIVE_PER_AXIS, About, Ints, Tensor, one_of
+from .problem import Family
 
 Weight: TypeAlias = Annotated[Tensor, About("(C x multiplier, 1, kernel axes).")]
 WeightsKernelSize: TypeAlias = Annotated[Ints | None, About("If given, it must be the weight's.", POSITIVE_PER_AXIS)]
@@ -64,7 +65,7 @@ class DepthwiseConvBackward(Call):
 
     route = function_name = "depthwise_conv{}d_backward"
     summary = "The gradients of {}d depthwise convolution"
-    results, is_exact = ("grad_input", "grad_weight", "grad_bias"), False
+    family, results = Family.CONVOLUTION_GRADIENT, ("grad_input", "grad_weight", "grad_bias")
 
     grad_output: fields.GradOutput
     input: fields.Input
@@ -104,7 +105,7 @@ class DepthwiseConv(Call):
 
     route = function_name = "depthwise_conv{}d"
     summary = "{}d depthwise convolution"
-    is_exact, gradient = False, DepthwiseConvBackward
+    family, gradient = Family.CONVOLUTION, DepthwiseConvBackward
 
     input: fields.Input
     weight: Weight

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,8 @@ from opserve_core.arrays.dtypes import FLOAT_DTYPES, INDEX_DTYPES, Dtype
 from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.geometry.windows import Axis, adaptive_axes, output_sizes, pooling_axes
+from opserve_core.statistics.base import Statistic
+from opserve_core.statistics.extremes import Maximum, Minimum
 
 from . import fields
 from .call import CallWithAxes, Work
@@ -21,6 +23,7 @@ from .checks import check_dtype, check_shape, checked_input_shape
 from .examples import counting, last_taps
 from .fields import BOOLEAN, About, one_of
 from .pooling import Pooling, StridedPooling, Window
+from .problem import Family
 
 WantsIndices = TypeVar("WantsIndices", bound=bool)  # lets a type checker tell one result from two
 _RETURN_INDICES = About("Also say where each result is in the input.", [BOOLEAN], True)
@@ -37,7 +40,7 @@ def _index_dtype(name: DTypeLike, plane: int) -> Dtype:
 
 @dataclass
 class ExtremeBackward(CallWithAxes):
-    results, is_exact, indices_point_into = ("grad_input",), False, "grad_input"
+    family, results = Family.EXTREME_GRADIENT, ("grad_input",)
 
     grad_output: fields.GradOutput
     indices: fields.Indices
@@ -103,7 +106,8 @@ class AdaptiveMaxPoolBackward(ExtremeBackward):
 
 @dataclass
 class Extreme(Pooling):
-    statistic, results, is_separable = "maximum", ("output", "indices"), True
+    statistic_type: ClassVar[type[Statistic]] = Maximum
+    results = ("output", "indices")
 
     _: KW_ONLY
     indices_dtype: Annotated[DTypeLike | None, About("The indices' type.", [one_of("int64", "int32")], "int64")] = None
@@ -150,7 +154,7 @@ class MinPool(MaxPool[WantsIndices]):
 
     route, function_name = "minpool{}d", "min_pool{}d"
     summary = "{}d min pooling"
-    statistic, gradient = "minimum", MinPoolBackward
+    statistic_type, gradient = Minimum, MinPoolBackward
 
 
 @dataclass

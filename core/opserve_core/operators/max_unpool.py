@@ -15,6 +15,7 @@ from .call import CallWithAxes, Work
 from .checks import check_dtype, check_shape
 from .examples import counting, last_taps
 from .fields import CELLS, PER_AXIS, POSITIVE_PER_AXIS, About, Ints, list_of
+from .problem import Family
 
 _KERNEL_SIZE = About(f"The window's size. {PER_AXIS} Give this, output_size or both.", POSITIVE_PER_AXIS)
 _PADDING = About(f"The pooling's padding. {PER_AXIS}", [CELLS, list_of(CELLS)])
@@ -71,7 +72,7 @@ class MaxUnpoolBackward(CallWithAxes):
 
     route, function_name = "maxunpool{}d_backward", "max_unpool{}d_backward"
     summary = "The gradient of {}d max unpooling"
-    results, indices_point_into = ("grad_input",), "grad_output"
+    family, results = Family.UNPOOLING_GRADIENT, ("grad_input",)
 
     grad_output: fields.GradOutput
     indices: fields.Indices
@@ -95,7 +96,7 @@ class MaxUnpool(CallWithAxes):
 
     route, function_name = "maxunpool{}d", "max_unpool{}d"
     summary = "{}d max unpooling"
-    gradient, indices_point_into = MaxUnpoolBackward, "output"
+    family, gradient = Family.UNPOOLING, MaxUnpoolBackward
 
     input: fields.Input
     indices: fields.Indices

@@ -14,6 +14,7 @@ from opserve_core.wire.lists import from_list
 class Missing(NamedTuple):
     nodata: Any  # a Python number that the input's type holds exactly
     min_count: int
+    keeps_holes: bool = False  # A cell that is missing in the input is missing in the result too.
 
     def matches(self, cells: Any) -> Any:
         return cells != cells if self.nodata != self.nodata else cells == np.array(self.nodata, cells.dtype)

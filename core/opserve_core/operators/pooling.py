@@ -2,19 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, SupportsFloat, SupportsIndex
 
-from opserve_core.arrays.dtypes import ALL_DTYPES, Dtype
-from opserve_core.geometry.footprints import Footprint, checked_footprint
+from opserve_core.geometry.footprints import Footprint, checked_footprint, taps_in
 from opserve_core.geometry.padding_modes import MODE_NAMES, PaddingMode, padding_mode_named
 from opserve_core.geometry.windows import Axis, output_sizes, pooling_axes, taps_per_window
+from opserve_core.statistics.base import Statistic
 
 from . import fields
 from .call import CallWithAxes, Work
 from .examples import counting
 from .fields import BOOLEAN, About, list_of, one_of
 from .missing import Missing, checked_missing
+from .problem import Family
 
 _CELL = {"anyOf": [BOOLEAN, {"type": "integer", "minimum": 0, "maximum": 1}]}
 _FOOTPRINT = About(
@@ -38,7 +39,8 @@ class Window(NamedTuple):
 
 @dataclass
 class Pooling(CallWithAxes):
-    dtypes: ClassVar[Sequence[Dtype]] = ALL_DTYPES
+    family = Family.POOLING
+    statistic_type: ClassVar[type[Statistic]]
 
     input: fields.Input
 
@@ -46,13 +48,19 @@ class Pooling(CallWithAxes):
     def window(self, sizes: Sequence[int]) -> Window:
         """Over an input of these spatial sizes."""
 
+    def statistic(self, window: Window) -> Statistic:
+        """Return what this call computes for each window."""
+        return self.statistic_type()
+
     def rule(self, rank: int) -> Work:
-        data_format = self.check_tensor(self.input, "input", rank, self.dtypes)
+        data_format = self.check_tensor(self.input, "input", rank, self.statistic_type.dtypes)
         window = self.window(data_format.spatial_part(self.input.shape))
         shape = data_format.resized(self.input.shape, output_sizes(window.axes))
-        output = self.result_like(self.input, shape, data_format)
+        statistic = self.statistic(window)
+        dtype = statistic.result_dtype(self.input.dtype, taps_in(window.axes, window.footprint))
+        output = replace(self.result_like(self.input, shape, data_format), dtype=dtype)
         taps = output.size * taps_per_window(window.axes)  # those outside a footprint take work too
-        return Work(data_format, {"output": output}, taps, **window._asdict())
+        return Work(data_format, {"output": output}, taps, statistic=statistic, **window._asdict())
 
 
 @dataclass

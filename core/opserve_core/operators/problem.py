@@ -1,50 +1,98 @@
-"""What a back end is given."""
+"""A problem is one checked call, with no data and no device. It is all that a back end is given."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
 from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.geometry.data_formats import DataFormat, channels_first
 from opserve_core.geometry.footprints import Footprint, taps_in
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import Axis
+from opserve_core.statistics.base import Statistic
+from opserve_core.statistics.mean import Divisor, Mean
 
 from .missing import Missing
 
-if TYPE_CHECKING:
-    from .call import Call
+
+class Family(enum.Enum):
+    """A family is a kind of computation. Back ends tell problems apart by it, and never by an operator's name."""
+
+    POOLING = enum.auto()
+    EXTREME_GRADIENT = enum.auto()  # The gradient of a pooling that has indices.
+    AVERAGE_GRADIENT = enum.auto()
+    UNPOOLING = enum.auto()
+    UNPOOLING_GRADIENT = enum.auto()
+    CONVOLUTION = enum.auto()
+    CONVOLUTION_GRADIENT = enum.auto()
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.name.endswith("_GRADIENT")
+
+    @property
+    def has_window(self) -> bool:
+        return self not in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT)
+
+    @property
+    def indices_point_into(self) -> str | None:
+        """Name the tensor whose planes the input `indices` number, if this family takes indices."""
+        return _INDEXED_TENSORS.get(self)
+
+    def is_exact(self, statistic: Statistic | type[Statistic] | None) -> bool:
+        """Return whether every back end gives the same bits. The others' floating-point results are sums."""
+        if self is Family.POOLING and statistic is not None:
+            return statistic.is_exact
+        return self in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT)
 
 
-class Divisor(NamedTuple):
-    """An average divides a window's sum by `fixed` or, if that is 0, by the number of its cells."""
-
-    fixed: int = 0
-    counts_padding: bool = False  # what ceil_mode adds past the padding never counts
+_INDEXED_TENSORS = {
+    Family.UNPOOLING: "output",
+    Family.UNPOOLING_GRADIENT: "grad_output",
+    Family.EXTREME_GRADIENT: "grad_input",
+}
 
 
 def is_parameter(name: str) -> bool:
-    """Whether a tensor is a weight or a bias, or a gradient of one. Those have no data format."""
+    """Return whether a tensor is a weight or a bias, or a gradient of one. Those have no data format."""
     return name.endswith(("weight", "bias"))
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """One checked call, with no data and no device."""
+    """A problem describes the tensors of one call, and the windows that lead from its inputs to its outputs."""
 
-    name: str  # of the operator, as its route spells it
-    definition: "type[Call]"
+    name: str  # The operator, as its route spells it. It is for messages.
+    family: Family
+    statistic: Statistic | None  # What a pooling computes, or the mean whose gradient this is.
     rank: int
-    data_format: DataFormat  # of every tensor but a weight and a bias
+    data_format: DataFormat  # It holds for every tensor but a weight and a bias.
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
-    axes: tuple[Axis, ...]  # depth, height, width, with unit axes in front for lower ranks; all unit with no window
-    has_window: bool
-    taps: int  # the arithmetic that it takes: for a window, outputs x taps
+    axes: tuple[Axis, ...]  # Depth, height and width. Lower ranks, and families with no window, have unit axes.
+    taps: int  # The arithmetic that it takes: for a window, the outputs times the window's cells.
     padding_mode: PaddingMode
-    divisor: Divisor
-    footprint: Footprint | None  # over the axes; None is the whole box
+    footprint: Footprint | None  # It lies over the three axes. None stands for the whole box.
     missing: Missing | None
+
+    @property
+    def pooled_statistic(self) -> Statistic | None:
+        """Return the statistic if this is a pooling, and None for every other family."""
+        return self.statistic if self.family is Family.POOLING else None
+
+    @property
+    def is_separable(self) -> bool:
+        """Return whether its windows can be merged from their parts, in a few steps for each cell."""
+        return self.statistic is not None and self.statistic.is_separable
+
+    @property
+    def is_exact(self) -> bool:
+        return self.family.is_exact(self.statistic)
+
+    @property
+    def divisor(self) -> Divisor:
+        """Return the divisor of a mean, or of its gradient."""
+        return self.statistic.divisor if isinstance(self.statistic, Mean) else Divisor()
 
     @property
     def taps_per_window(self) -> int:
@@ -55,14 +103,15 @@ class Problem:
         return sum(spec.nbytes for spec in self.outputs.values())
 
     def format_of(self, name: str) -> DataFormat:
-        """Of an input or output that is not a bias."""
+        """Return the data format of an input or an output, other than a bias."""
         return channels_first(self.rank) if is_parameter(name) else self.data_format
 
     def volume(self, name: str) -> TensorSpec:
+        """Describe an input or an output as `(N, C, D, H, W)`."""
         return self.format_of(name).volume(self.inputs.get(name) or self.outputs[name])
 
     def volumes(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Views of its arrays as `(N, C, D, H, W)`. A bias stays as it is."""
+        """Return views of its arrays as `(N, C, D, H, W)`. A bias stays as it is."""
         return {
             name: array if name.endswith("bias") else self.format_of(name).view(array) for name, array in arrays.items()
         }

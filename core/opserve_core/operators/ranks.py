@@ -1,13 +1,21 @@
 """Pooling that needs a whole window in order: medians and modes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar, SupportsFloat
 
-from opserve_core.arrays.dtypes import BOOL, INTEGER_DTYPES
+from opserve_core.arguments import real
+from opserve_core.statistics.base import Statistic
+from opserve_core.statistics.ranks import Median, Mode, Quantile
 
 from . import fields
 from .examples import counting
-from .pooling import StridedPooling
+from .fields import About
+from .pooling import StridedPooling, Window
+
+_Q = About(
+    "Which quantile: 0 is the minimum, 0.5 the median and 1 the maximum.",
+    [{"type": "number", "minimum": 0, "maximum": 1}],
+)
 
 
 @dataclass
@@ -15,18 +23,35 @@ class MedianPool(StridedPooling):
     """The middle cell of each window, and of two middles the lower. A NaN gives NaN."""
 
     route, function_name = "medianpool{}d", "median_pool{}d"
-    summary, statistic = "{}d median pooling", "median"
+    summary = "{}d median pooling"
+    statistic_type: ClassVar[type[Statistic]] = Median
 
     dilation: fields.Dilation = 1
     ceil_mode: fields.CeilMode = False
+
+
+@dataclass(kw_only=True)
+class QuantilePool(MedianPool):
+    """Return the cell of each window at rank `floor(q * (n - 1))`, as NumPy's method "lower" does. A NaN gives NaN."""
+
+    route, function_name = "quantilepool{}d", "quantile_pool{}d"
+    summary, statistic_type = "{}d quantile pooling", Quantile
+
+    q: Annotated[SupportsFloat, _Q]
+
+    def statistic(self, window: Window) -> Quantile:
+        return Quantile(real(self.q, "q", 0, 1))
+
+    @staticmethod
+    def example(rank: int) -> dict[str, Any]:
+        return MedianPool.example(rank) | {"q": 0.75}
 
 
 class ModePool(MedianPool):
     """The commonest value of each window, and of equals the smallest."""
 
     route, function_name = "modepool{}d", "mode_pool{}d"
-    summary, statistic = "{}d mode pooling", "mode"
-    dtypes = (*sorted(INTEGER_DTYPES, key=lambda dtype: dtype != "int32"), BOOL)  # a refusal advises the first
+    summary, statistic_type = "{}d mode pooling", Mode
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from .windows import WindowSplitter
 
 def splitter_for(problem: Problem, options: Mapping[str, Any]) -> PlaneSplitter:
     """`options` are the call's fields that are not tensors."""
-    if problem.definition.is_gradient():
+    if problem.family.is_gradient:
         return PlaneSplitter(problem, options)
-    if not problem.has_window:
+    if not problem.family.has_window:
         return UnpoolSplitter(problem, options)
     is_uneven = any(axis.parts > 1 for axis in problem.axes)
     return AdaptiveSplitter(problem, options) if is_uneven else WindowSplitter(problem, options)

@@ -6,8 +6,8 @@ from typing import Any
 
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.geometry.boxes import Box, shape_of, whole_box
+from opserve_core.limits import BYTES_PER_WORK
 from opserve_core.operators.problem import Problem, is_parameter
-from opserve_core.wire.limits import BYTES_PER_WORK
 
 from .pieces import Piece, Size, Splitter
 
@@ -31,7 +31,7 @@ class PlaneSplitter(Splitter):
         writes = {name: self.box_of(name, box) for name in self.problem.outputs}
         if "input_shape" in options:
             options["input_shape"] = list(shape_of(writes["grad_input"]))
-        if self.problem.definition.indices_point_into == "output" and options.get("output_size") is not None:
+        if self.problem.family.indices_point_into == "output" and options.get("output_size") is not None:
             options["output_size"] = list(shape_of(writes["output"]))
         return Piece(box, options, {name: [self.box_of(name, box)] for name in self.problem.inputs}, writes)
 
@@ -71,10 +71,10 @@ class PlaneSplitter(Splitter):
         return Size(input_bytes, output_bytes, int(max(likely_taps, memory_work)), memory_work)
 
     def _likely_taps_per_cell(self) -> float:
-        definition, sides = self.problem.definition, [axis.most_taps for axis in self.problem.axes]
-        if definition.is_separable and self.problem.footprint is None:
+        sides = [axis.most_taps for axis in self.problem.axes]
+        if self.problem.is_separable and self.problem.footprint is None:
             return TAPS_PER_STEP
-        if definition.statistic is None:
+        if self.problem.statistic is None:
             return math.inf
         # As a median's or a footprint's window moves, a side of it enters; in a volume, a face.
         return TAPS_PER_STEP * max(*sides, math.prod(sides) // max(sides))

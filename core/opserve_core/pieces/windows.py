@@ -20,6 +20,7 @@ from opserve_core.geometry.boxes import Box, runs, shape_of, slices_of, whole_bo
 from opserve_core.geometry.data_formats import DataFormat
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import Axis
+from opserve_core.operators import OPERATORS
 from opserve_core.operators.problem import Problem
 
 from .pieces import Arrays, Piece, Read
@@ -121,7 +122,7 @@ class WindowSplitter(PlaneSplitter):
     def __init__(self, problem: Problem, options: Mapping[str, Any]) -> None:
         super().__init__(problem, options)
         self._axes = dict(zip(self.data_format.spatial, problem.axes[-problem.rank :], strict=True))
-        self._fields = problem.definition.fields()
+        self._fields = OPERATORS[problem.name].definition.fields()
         self._mode = problem.padding_mode
 
     def piece(self, box: Box) -> Piece:

@@ -19,10 +19,10 @@ REFERENCE_TAP_NANOSECONDS = 50
 
 def _counted(cost: float, problem: Problem) -> int:
     """A limit on work promises to let through any call on PyTorch's own operators that has no more taps."""
-    is_extended = problem.definition.statistic and (
+    is_extended = problem.pooled_statistic and (
         problem.padding_mode or problem.missing or problem.footprint is not None
     )
-    needs_whole_windows = problem.definition.statistic and not problem.definition.is_separable
+    needs_whole_windows = problem.pooled_statistic and not problem.is_separable
     return int(cost) if is_extended or needs_whole_windows else min(int(cost), problem.taps)
 
 

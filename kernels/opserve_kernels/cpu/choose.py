@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opserve_core.operators.averages import AverageBackward
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 
 from .algorithms.gradients.average import through_pooling
 from .algorithms.gradients.convolution import conv_backward
@@ -58,7 +57,7 @@ def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
 
 def choose(problem: Problem, specialise: bool, forced: str | None = None) -> Schedule | None:
     """`forced` names an algorithm to take wherever it applies. What none takes runs on the reference."""
-    if issubclass(problem.definition, AverageBackward):
+    if problem.family is Family.AVERAGE_GRADIENT:
         return through_pooling(problem, functools.partial(choose, specialise=specialise, forced=forced))
     found = offers(problem, specialise)
     return found[forced] if forced in found else min(found.values(), key=lambda schedule: schedule.cost, default=None)

@@ -15,7 +15,7 @@ ALGORITHMS = (tile, general, pyramid)  # the first of equal costs wins
 
 
 def has_kernels(problem: Problem) -> bool:
-    return problem.definition in SCHEDULERS or pools(problem)
+    return problem.family in SCHEDULERS or pools(problem)
 
 
 def choose(

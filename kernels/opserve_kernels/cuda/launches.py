@@ -13,7 +13,7 @@ from opserve_core.arrays.dtypes import BOOL, FLOAT_DTYPES, Dtype, limits, sum_dt
 from opserve_core.arrays.specs import TensorSpec, is_channels_last
 from opserve_core.geometry.windows import Axis
 from opserve_core.operators.missing import Missing
-from opserve_core.operators.problem import Divisor
+from opserve_core.statistics.mean import Divisor
 
 from .variants import CudaVariant
 

@@ -16,7 +16,7 @@ class CudaVariant(NamedTuple):
         return ("TILED", 1) not in self.macros
 
 
-def has_statistic(name: str | None) -> bool:
+def has_statistic(name: str) -> bool:
     return (files(__package__) / "statistics" / f"{name}.cuh").is_file()
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from opserve_core.arrays.dtypes import sum_dtype
 from opserve_core.arrays.specs import dense_volume, is_channels_last
 from opserve_core.geometry.data_formats import channels_first
-from opserve_core.operators.averages import AvgPool
-from opserve_core.operators.problem import Divisor, Problem
+from opserve_core.operators.problem import Family, Problem
+from opserve_core.statistics.mean import Divisor, Mean
 
 
 class GradientAsPooling(NamedTuple):
@@ -27,12 +27,12 @@ def gradient_as_pooling(problem: Problem) -> GradientAsPooling:
         target = target if target.dtype == wide else dense_volume(target.shape, wide, is_channels_last(target))
     pooling = replace(
         problem,
-        definition=AvgPool,
+        family=Family.POOLING,
         rank=3,
         data_format=channels_first(3),
         inputs={"input": source},
         outputs={"output": target},
         axes=tuple(axis.transposed() for axis in problem.axes),
-        divisor=Divisor(problem.divisor.fixed or 1),
+        statistic=Mean(Divisor(problem.divisor.fixed or 1)),
     )
     return GradientAsPooling(pooling, reads_shares)

@@ -1,11 +1,11 @@
 """The back end that runs the definitions. The compiled ones leave to it whatever they lack."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 from opserve_kernels.runtime.backend import HostBackend, Program
 
 from . import convolution, indexed
@@ -16,14 +16,21 @@ from .windows import most_visited
 
 BYTES_PER_CELL = 96  # bounds the temporary arrays that are alive at once
 
+_SOLVERS_OF_FAMILIES: dict[Family, Callable[[Problem], Solver]] = {
+    Family.EXTREME_GRADIENT: indexed.solver_for,
+    Family.AVERAGE_GRADIENT: lambda problem: Solver(mean.solve_gradient),
+    Family.UNPOOLING: indexed.solver_for,
+    Family.UNPOOLING_GRADIENT: indexed.solver_for,
+    Family.CONVOLUTION: convolution.solver_for,
+    Family.CONVOLUTION_GRADIENT: convolution.solver_for,
+}
+
 
 def _solver_for(problem: Problem) -> Solver:
-    if statistic := problem.definition.statistic:
-        held_bytes = 0 if problem.definition.is_separable else most_visited(problem) * BYTES_PER_CELL  # a whole window
-        return Solver(importlib.import_module(f"{__package__}.statistics.{statistic}").solve, held_bytes)
-    if "indices" in problem.inputs:
-        return indexed.solver_for(problem)
-    return convolution.solver_for(problem) if "weight" in problem.inputs else Solver(mean.solve_gradient)
+    if statistic := problem.pooled_statistic:
+        held_bytes = 0 if problem.is_separable else most_visited(problem) * BYTES_PER_CELL  # a whole window
+        return Solver(importlib.import_module(f"{__package__}.statistics.{statistic.name}").solve, held_bytes)
+    return _SOLVERS_OF_FAMILIES[problem.family](problem)
 
 
 def prepare_reference(problem: Problem) -> Program:

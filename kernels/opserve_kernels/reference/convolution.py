@@ -89,7 +89,7 @@ def conv_backward(
 
 
 def solver_for(problem: Problem) -> Solver:
-    if not problem.definition.is_gradient():
+    if not problem.family.is_gradient:
         return Solver(conv)
     padded_cells = math.prod(_padded_shape(problem)) if problem.padding_mode else 0
     return Solver(conv_backward, 16 * problem.inputs["weight"].size + 8 * padded_cells)

@@ -23,13 +23,13 @@ def _outside_window(problem: Problem, indices: NDArray[np.int64], box: tuple[sli
 
 def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
     """Refuse the first index, plane by plane, that is outside its plane or (pooling's backward) its window."""
-    assert problem.definition.indices_point_into
-    plane = math.prod(problem.volume(problem.definition.indices_point_into).shape[2:])
+    assert problem.family.indices_point_into
+    plane = math.prod(problem.volume(problem.family.indices_point_into).shape[2:])
     volume = problem.data_format.view(indices)
     for box in blocks(volume.shape, 1 << 16):
         block = volume[box].astype(np.int64)
         bad = (block < 0) | (block >= plane)
-        if problem.has_window:
+        if problem.family.has_window:
             bad |= _outside_window(problem, block, box)
         if bad.any():
             found = np.argwhere(bad)[0] + [part.start for part in box]

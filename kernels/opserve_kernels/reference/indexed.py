@@ -41,6 +41,6 @@ def pool_backward(problem: Problem, grad_output: Tensor, indices: Tensor, grad_i
 
 
 def solver_for(problem: Problem) -> Solver:
-    if problem.definition.indices_point_into == "grad_input":
+    if problem.family.indices_point_into == "grad_input":
         return Solver(pool_backward, 8 * math.prod(axis.size for axis in problem.axes))
-    return Solver(unpool_backward if problem.definition.is_gradient() else unpool)
+    return Solver(unpool_backward if problem.family.is_gradient else unpool)

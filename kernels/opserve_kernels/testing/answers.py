@@ -8,17 +8,16 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.arrays.dtypes import FLOAT_DTYPES, limits, sum_dtype
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, limits
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import Operator
 from opserve_core.operators.missing import Missing
 from opserve_core.operators.problem import Problem, is_parameter
 from opserve_core.pieces.pieces import Arrays
+from opserve_core.statistics.error_bounds import bound_of_a_sum
 from opserve_kernels.api.one_off import compute
 from opserve_kernels.reference.backend import NumpyBackend
-
-SUM_EPSILONS = 16  # any sum may be off by this many epsilons of its terms' total magnitude
 
 
 class Question(NamedTuple):
@@ -117,11 +116,6 @@ def _exact_sums_and_magnitudes(question: Question) -> tuple[Arrays, Arrays]:
     return exact.with_tensors(**wide).results(), {name: np.abs(array) for name, array in magnitudes.items()}
 
 
-def _usual_slack(values: NDArray[Any], magnitudes: NDArray[Any], terms: int, dtype: np.dtype[Any]) -> Any:
-    """Each addition rounds a running total of about the result's size, and those errors add up as a random walk."""
-    return float(np.finfo(sum_dtype(dtype)).eps) * (SUM_EPSILONS * magnitudes + math.sqrt(terms) / 2 * np.abs(values))
-
-
 def _with_gaps(means: Summed, missing: Missing, dtype: np.dtype[Any]) -> Summed:
     """A gap is exact. A mean that rounds to nodata moves to the next value, so it may be a step further off."""
     is_gap, neighbour = missing.matches(means.values), missing.neighbour(dtype)
@@ -139,7 +133,8 @@ def _sums(question: Question, dtype: np.dtype[Any], tolerance: float | None) -> 
     for name, values in exact.items():
         magnitudes, terms = all_magnitudes[name], _terms_in(name, problem)
         rounding = float(precision.eps) / 2 * np.abs(values) + float(precision.smallest_subnormal)
-        slack = _usual_slack(values, magnitudes, terms, dtype) if tolerance is None else tolerance * magnitudes
+        bound = problem.statistic.error_bound(dtype, terms) if problem.statistic else bound_of_a_sum(dtype, terms)
+        slack = bound.allowed(values, magnitudes) if tolerance is None else tolerance * magnitudes
         summed = Summed(values, magnitudes, rounding, rounding + slack)
         sums[name] = _with_gaps(summed, problem.missing, dtype) if problem.missing else summed
     return sums
@@ -158,7 +153,7 @@ def _rounded_sums(question: Question, tolerance: float | None) -> Rounded:
     if tolerance is None:
         parameters = np.concatenate([array.ravel() for name, array in question.tensors.items() if is_parameter(name)])
         worst_case = terms * 2.0**-24 * magnitudes
-        slack = np.minimum(worst_case, _usual_slack(sums, magnitudes, terms, parameters.dtype))
+        slack = np.minimum(worst_case, bound_of_a_sum(parameters.dtype, terms).allowed(sums, magnitudes))
         slack[magnitudes <= _most_exact_magnitude(parameters)] = 0
     else:
         slack = tolerance * magnitudes
@@ -173,7 +168,7 @@ def answers_to(question: Question, tolerance: float | None) -> Mapping[str, Answ
     if tolerance is not None and not (isinstance(tolerance, int | float | np.floating) and 0 <= tolerance < math.inf):
         rule = "give a number that is not negative, such as 1e-3"
         raise ArgumentError(f"tolerance {shown(tolerance)}: {rule}", "tolerance")
-    if not problem.definition.is_exact and dtype in FLOAT_DTYPES:
+    if not problem.is_exact and dtype in FLOAT_DTYPES:
         return _sums(question, dtype, tolerance)
     if "weight" in problem.inputs:
         return {"output": _rounded_sums(question, tolerance)}

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from opserve_core.errors import ArgumentError
 from opserve_core.geometry.padding_modes import PaddingMode
-from opserve_core.operators import averages, extremes
+from opserve_core.operators import OPERATORS
 from opserve_core.operators.problem import Problem
+from opserve_core.statistics.extremes import Minimum
+from opserve_core.statistics.ranks import Median
 from opserve_kernels.reference.windows import has_too_few, sorted_windows
 
 from .answers import Answer, Exact, Question, Summed, answers_to
@@ -32,10 +34,10 @@ def _indices_if_the_last_wins(question: Question, problem: Problem) -> NDArray[A
     input = question.tensors["input"]
     distinct, ranks = np.unique(input.astype(np.float64) if input.dtype.kind == "V" else input, return_inverse=True)
     ranks = ranks.reshape(input.shape)
-    if problem.definition is extremes.MinPool:
+    if isinstance(problem.statistic, Minimum):
         ranks = np.where(input != input, len(distinct), -ranks)  # NaN wins either way
     keys = ranks * input.size + np.arange(input.size).reshape(input.shape)
-    keys = -keys if problem.definition is extremes.MinPool else keys
+    keys = -keys if isinstance(problem.statistic, Minimum) else keys
     if problem.missing:
         unused = int(keys.max()) + 1
         keys, question = np.where(problem.missing.matches(input), unused, keys), question.with_options(nodata=unused)
@@ -84,10 +86,11 @@ def _of_convolutions(question: Question, tolerance: float | None) -> Conventions
 
 
 def _other_options(problem: Problem) -> Iterator[tuple[str, dict[str, Any]]]:
-    if problem.definition in (averages.AvgPool, averages.AvgPoolBackward):
+    fields = OPERATORS[problem.name].definition.fields()
+    if "count_include_pad" in fields:
         for counts, words in ((True, "padding counted as zeros"), (False, "padding left out of the divisor")):
             yield f"{words}, as with count_include_pad={counts}", {"count_include_pad": counts}
-    if "padding_mode" in problem.definition.fields() and PaddingMode.ZEROS.if_padded(problem.axes):
+    if "padding_mode" in fields and PaddingMode.ZEROS.if_padded(problem.axes):
         for mode, words in _PADDINGS.items():
             yield f'padding that {words}; here that is padding_mode="{mode}"', {"padding_mode": mode}
     if problem.footprint is not None:
@@ -97,9 +100,9 @@ def _other_options(problem: Problem) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def conventions(question: Question, right: Answers, tolerance: float | None) -> Conventions:
     problem = question.problem()
-    if issubclass(problem.definition, extremes.Extreme):
+    if problem.statistic and problem.statistic.has_indices:
         yield from _of_extremes(question, problem, right)
-    elif problem.definition.statistic == "median":
+    elif isinstance(problem.statistic, Median):
         yield from _of_medians(question, problem, right)
     elif "weight" in problem.inputs:
         yield from _of_convolutions(question, tolerance)

@@ -10,10 +10,7 @@ from numpy.typing import NDArray
 
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import AXIS_NAMES, Axis
-from opserve_core.operators import averages, extremes, ranks
-from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
-from opserve_core.operators.max_unpool import MaxUnpool, MaxUnpoolBackward
-from opserve_core.operators.problem import Problem, is_parameter
+from opserve_core.operators.problem import Family, Problem, is_parameter
 from opserve_core.pieces.pieces import Arrays
 from opserve_core.tables import table
 from opserve_kernels.reference.statistics.mean import divisors_at
@@ -246,22 +243,27 @@ def _first(terms: Iterator[str]) -> Iterator[str]:
     yield from (f"  {term}" for term in [*shown, *(["..."] if next(terms, None) else [])])
 
 
-_EXPLANATIONS: dict[type, Callable[[_Explainer, str, Place], Iterator[str]]] = {
-    extremes.Extreme: _Explainer.pool,
-    extremes.ExtremeBackward: _Explainer.pool_backward,
-    averages.Average: _Explainer.average,
-    averages.AverageBackward: _Explainer.average_backward,
-    ranks.ModePool: _Explainer.mode,
-    ranks.MedianPool: _Explainer.median,
-    MaxUnpool: _Explainer.unpool,
-    MaxUnpoolBackward: _Explainer.unpool_backward,
-    DepthwiseConv: _Explainer.conv,
-    DepthwiseConvBackward: _Explainer.conv_backward,
+# A pooling is explained by its statistic's name, and any other problem by its family.
+_EXPLANATIONS: dict[str | Family, Callable[[_Explainer, str, Place], Iterator[str]]] = {
+    "maximum": _Explainer.pool,
+    "minimum": _Explainer.pool,
+    "mean": _Explainer.average,
+    "median": _Explainer.median,
+    "mode": _Explainer.mode,
+    Family.EXTREME_GRADIENT: _Explainer.pool_backward,
+    Family.AVERAGE_GRADIENT: _Explainer.average_backward,
+    Family.UNPOOLING: _Explainer.unpool,
+    Family.UNPOOLING_GRADIENT: _Explainer.unpool_backward,
+    Family.CONVOLUTION: _Explainer.conv,
+    Family.CONVOLUTION_GRADIENT: _Explainer.conv_backward,
 }
 
 
 def explain(problem: Problem, tensors: Arrays, name: str, at: Place) -> list[str]:
-    """`tensors` holds the inputs and the right results. By default, an element's window is shown."""
-    families = (explanation for family, explanation in _EXPLANATIONS.items() if issubclass(problem.definition, family))
+    """Explain one element of a result. `tensors` holds the inputs and the right results.
+
+    A statistic with no explanation of its own shows the element's window.
+    """
+    subject = problem.pooled_statistic.name if problem.pooled_statistic else problem.family
     explainer = _Explainer(problem, tensors)
-    return list(next(families, _Explainer.window)(explainer, name, explainer.place_of(name, at)))
+    return list(_EXPLANATIONS.get(subject, _Explainer.window)(explainer, name, explainer.place_of(name, at)))

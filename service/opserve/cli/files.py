@@ -14,9 +14,9 @@ import numpy as np
 
 from opserve_core.arrays.dtypes import BFLOAT16
 from opserve_core.errors import ArgumentError
+from opserve_core.limits import flag
 from opserve_core.operators.missing import checked_missing
 from opserve_core.pieces.storage import spec_of
-from opserve_core.wire.limits import flag
 
 from . import images, zarr_arrays
 from .description import Image

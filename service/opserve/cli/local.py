@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from opserve_core.geometry.boxes import shape_of
-from opserve_core.operators import Operator
+from opserve_core.operators import OPERATORS
 from opserve_core.operators.problem import Problem
 from opserve_core.pieces import splitter_for
 from opserve_core.pieces.pieces import Arrays, Piece
@@ -29,7 +29,7 @@ def compute_in_pieces(
     report: Callable[[int, int], None],
 ) -> dict[str, Any]:
     """`report` is given the results' bytes so far, and their total."""
-    operator, backend = Operator(problem.definition, problem.rank), quickest_backend(problem, device)
+    operator, backend = OPERATORS[problem.name], quickest_backend(problem, device)
     splitter, storage = splitter_for(problem, options), Storage(sources, problem.outputs, targets)
     cuts = list(halvings(splitter, next(iter(sources.values())), next(iter(targets.values()), None)))
     cells_done = 0

@@ -5,7 +5,7 @@ from typing import Any
 
 from opserve_core.arguments import per_axis
 from opserve_core.geometry.windows import Axis, stride_or_kernel
-from opserve_core.operators import Operator
+from opserve_core.operators import OPERATORS
 from opserve_core.operators.problem import Problem
 
 from . import coordinates
@@ -16,11 +16,11 @@ from .flags import window_fields
 
 def _windows(problem: Problem, flags: Mapping[str, Any]) -> Sequence[Axis] | None:
     """From the input's cells to the result's, if that is known."""
-    if problem.definition.is_gradient():
+    if problem.family.is_gradient:
         return None
-    if problem.has_window:
+    if problem.family.has_window:
         return problem.axes[-problem.rank :]
-    fields = window_fields(Operator(problem.definition, problem.rank), flags)
+    fields = window_fields(OPERATORS[problem.name], flags)
     if fields.get("kernel_size") is None:
         return None
     # Unpooling goes back along the pooling's windows.
@@ -42,7 +42,9 @@ def result_description(problem: Problem, arrangement: Arrangement, flags: Mappin
     description = arrangement.description
     if (moves := _windows(problem, flags)) is None:
         return description.without("spacings", "projection", "coordinates", "nodata")
-    if "nodata" in problem.definition.fields() and (description.nodata is not None or description.spacings):
+    if "nodata" in OPERATORS[problem.name].definition.fields() and (
+        description.nodata is not None or description.spacings
+    ):
         description = description._replace(nodata=problem.missing and problem.missing.nodata)
     places = [arrangement.order[at] if arrangement.order else at for at in problem.data_format.spatial]
     windows = dict(zip(places, moves, strict=True))

@@ -9,7 +9,7 @@ import typer
 from opserve_client import Client, OpserveError
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.arrays.targets import target_arguments
-from opserve_core.operators import Operator
+from opserve_core.operators import OPERATORS, Operator
 from opserve_core.operators.functions import as_tuple
 from opserve_core.operators.problem import Problem
 from opserve_core.tables import table
@@ -30,7 +30,7 @@ from .values import names_a_file
 
 
 def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
-    operator = Operator(problem.definition, problem.rank)
+    operator = OPERATORS[problem.name]
     arguments = {**sources, **window_fields(operator, flags), "device": flags["device"]}
     try:
         with (
@@ -44,7 +44,7 @@ def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Ma
 
 
 def _compute_here(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
-    options = window_fields(Operator(problem.definition, problem.rank), flags)
+    options = window_fields(OPERATORS[problem.name], flags)
     with progress_bars("written") as report:
         written = functools.partial(report, "written")
         return compute_in_pieces(problem, options, sources, targets, flags["device"], written)

@@ -80,7 +80,7 @@ def _shape(operator: Operator, flags: dict[str, Any]) -> None:
     problem = plan(operator, specs, flags)
     tensors = [*problem.inputs.items(), *problem.outputs.items()]
     lines = table([(name, spec.dtype, list(spec.shape), size_text(spec.nbytes)) for name, spec in tensors])
-    typer.echo("\n".join(lines + _geometry(problem) if problem.has_window else lines))
+    typer.echo("\n".join(lines + _geometry(problem) if problem.family.has_window else lines))
 
 
 def command(operator: Operator) -> Any:

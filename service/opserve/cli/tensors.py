@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opserve_core.geometry.data_formats import data_format_of, likelier_format
+from opserve_core.limits import flag
 from opserve_core.operators import Operator
 from opserve_core.operators.problem import is_parameter
-from opserve_core.wire.limits import flag
+from opserve_core.operators.ranks import MedianPool
 
 from .arrangement import Arrangement, Tensors, arrange
 from .description import Description, Image
@@ -71,7 +72,7 @@ def _nodata(operator: Operator, flags: Mapping[str, Any], in_file: Any, culprit:
         in_file is not None
         and not takes_nodata
         and not math.isnan(in_file)
-        and operator.definition.indices_point_into is None
+        and operator.family.indices_point_into is None
     ):
         note(f"{culprit} marks missing cells with {in_file}, but {operator.name} has no --nodata: they count as data.")
     return in_file
@@ -79,10 +80,10 @@ def _nodata(operator: Operator, flags: Mapping[str, Any], in_file: Any, culprit:
 
 def load_tensors(operator: Operator, fields: Iterable[str], flags: Mapping[str, Any]) -> tuple[Tensors, Arrangement]:
     """The tensors of the fields that have a flag. The first file that names its axes speaks for all."""
-    keeps_indices = operator.definition.statistic in ("median", "mode")
+    keeps_indices = issubclass(operator.definition, MedianPool)
     images = {field: load(flags[field], field, keeps_indices) for field in fields if flags[field] is not None}
     data_format, axes = flags["data_format"], None if flags.get("axes") is None else parse_value(flags["axes"])
-    if not operator.definition.is_exact:
+    if not operator.is_exact:
         if labels := next((image for image in images.values() if has_labels(image.description.colours)), None):
             if flags.get("nodata") is not None:
                 raise Mistake("--nodata names an index, but a palette's mean is of its colours; use a mode or a median")

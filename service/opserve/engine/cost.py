@@ -6,8 +6,8 @@ A task's work alone says whether it runs on the event loop, on a light worker or
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opserve_core.limits import BYTES_PER_WORK
 from opserve_core.operators.problem import Problem
-from opserve_core.wire.limits import BYTES_PER_WORK
 from opserve_kernels.api import Program, Variant
 
 MOST_INLINE_WORK = 1 << 17  # a hop to a thread costs about this much

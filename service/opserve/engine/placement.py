@@ -29,7 +29,7 @@ def _scanned_by_one_thread(problem: Problem) -> int:
     if problem.footprint is not None:
         return problem.taps_per_window
     taps = math.prod(min(axis.most_taps, axis.size) for axis in problem.axes)
-    return min(taps, MOST_SCANNED_TAPS * taps.bit_length()) if problem.definition.is_separable else taps
+    return min(taps, MOST_SCANNED_TAPS * taps.bit_length()) if problem.is_separable else taps
 
 
 def _gpu_seconds(job: Job) -> float:

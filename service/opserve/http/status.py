@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from opserve_core.wire.limits import Limits
+from opserve_core.limits import Limits
 
 from ..engine.engine import Engine
 from ..errors import Refusal

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opserve_core.operators.extremes import MaxPool
+from opserve_core.statistics.extremes import Maximum
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda.choose import has_kernels
 from tests import problems
@@ -51,5 +51,5 @@ def test_the_cost_counts_every_scan_of_a_windows_box(emulated, rule, options, re
 def test_a_statistic_is_found_by_its_files_name(monkeypatch):
     problem = problems.max_pool(2, IMAGES, 3)
     assert has_kernels(problem)
-    monkeypatch.setattr(MaxPool, "statistic", "unwritten")
+    monkeypatch.setattr(Maximum, "name", "unwritten")
     assert not has_kernels(problem)

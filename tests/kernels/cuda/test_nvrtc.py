@@ -11,8 +11,8 @@ import pytest
 from harness.server import environment
 from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from opserve_core.arrays.specs import dense_strides
-from opserve_core.operators.averages import AVERAGED_DTYPES
 from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
+from opserve_core.statistics.mean import Mean
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda.choose import choose
 from opserve_kernels.cuda.source import OPTIONS, compile_variant
@@ -45,13 +45,13 @@ def pooling_family(x, kernel=3, stride=2, indices_dtype="int64"):
     pool = problems.max_pool(rank, x, *window, return_indices=True, indices_dtype=indices_dtype)
     output, indices = pool.outputs.values()
     yield pool
-    if x.dtype in AVERAGED_DTYPES:
+    if x.dtype in Mean.dtypes:
         yield problems.avg_pool(rank, x, *window)
     yield problems.max_unpool(rank, output, indices, output_size=x.shape)
     yield problems.max_unpool_backward(rank, x, indices)
     yield problems.min_pool(rank, x, *window)
     yield problems.adaptive_max_pool(rank, x, 1, True, indices_dtype=indices_dtype)
-    if x.dtype in AVERAGED_DTYPES:
+    if x.dtype in Mean.dtypes:
         yield problems.adaptive_avg_pool(rank, x, 1)
     if x.dtype in FLOAT_DTYPES:
         yield problems.avg_pool_backward(rank, output, x.shape, *window, count_include_pad=False)
@@ -72,7 +72,7 @@ def convolution_family(x, kernel=3, stride=1, padding_mode="zeros"):
 def filter_family(x):
     yield problems.median_pool(2, x, 5, 1, 2, footprint="disc", nodata=0)
     yield problems.max_pool(2, x, 31, 1, 15, return_indices=True, padding_mode="zeros", nodata=0)
-    if x.dtype in AVERAGED_DTYPES:
+    if x.dtype in Mean.dtypes:
         yield problems.avg_pool(2, x, 5, 1, 2, footprint="disc", padding_mode="symmetric", nodata=0)
     if x.dtype not in FLOAT_DTYPES:
         yield problems.mode_pool(2, x, 2)

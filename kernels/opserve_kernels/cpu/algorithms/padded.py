@@ -18,8 +18,8 @@ INDEX_NANOSECONDS = 20
 
 
 def through_padded_copy(problem: Problem, choose: Callable[[Problem], Schedule | None]) -> Schedule | None:
-    strips_can_pad = not problem.definition.statistic and problem.padding_mode.copies_once(problem.axes)
-    if not problem.padding_mode or problem.definition.is_gradient() or strips_can_pad:
+    strips_can_pad = not problem.pooled_statistic and problem.padding_mode.copies_once(problem.axes)
+    if not problem.padding_mode or problem.family.is_gradient or strips_can_pad:
         return None
     lowered, source = over_padded_copy(problem), problem.inputs["input"]
     copy, padded_indices = lowered.inputs["input"], lowered.outputs.get("indices")

@@ -13,14 +13,14 @@ from .base import Statistic
 from .gaps import Gaps
 from .ranked import Ranked
 
-_KINDS: dict[str | None, Any] = {
+_KINDS: dict[str, Any] = {
     name: getattr(importlib.import_module(f"{__name__}.{name}"), name.title(), None)
     for _, name, _ in pkgutil.iter_modules(__path__)
 }
 
 
 def statistic_of(problem: Problem) -> Statistic | Ranked | None:
-    if not (kind := _KINDS.get(problem.definition.statistic)):
+    if not (problem.pooled_statistic and (kind := _KINDS.get(problem.pooled_statistic.name))):
         return None
     statistic: Statistic | Ranked = kind.of(problem)
     return Gaps.around(statistic, problem) if problem.missing and isinstance(statistic, Statistic) else statistic

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from opserve_core.operators.problem import Problem
+from opserve_core.statistics.ranks import Median
 
 from ..operators import SCHEDULERS
 from ..operators.pooling import MOST_SCANNED_TAPS, axes_over_cells, pools, real_taps, start_pooling
@@ -13,16 +14,16 @@ LONG_SCAN_SLOWDOWN = 32  # a few long scans leave most of a GPU idle, and many m
 
 def _scans(problem: Problem, taps: int) -> int:
     """The most times that a thread goes over its window."""
-    if problem.definition.is_separable:
+    if problem.is_separable:
         return 1
     bits = 8 * problem.inputs["input"].dtype.itemsize
-    return bits + 2 if problem.definition.statistic == "median" else min(taps, 1 << bits) + 1
+    return bits + 2 if isinstance(problem.statistic, Median) else min(taps, 1 << bits) + 1
 
 
 def general(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule:
     schedule = LaunchSchedule(problem, alignments)
     if not pools(problem):
-        SCHEDULERS[problem.definition](schedule)
+        SCHEDULERS[problem.family](schedule)
         return schedule
     schedule.add_step(pooling := start_pooling(schedule))
     taps = real_taps(axes_over_cells(problem, pooling.axes))

@@ -15,7 +15,7 @@ from ..tiles import POOLING, tile_grid
 def tile(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule | None:
     schedule = LaunchSchedule(problem, alignments, uses_tiles=True)
     if not pools(problem):
-        SCHEDULERS[problem.definition](schedule)
+        SCHEDULERS[problem.family](schedule)
         return None if all(launch.variant.is_general for launch in schedule.launches) else schedule
     if not merges_boxes(problem) or problem.padding_mode or problem.missing:
         return None

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from opserve_core.geometry.windows import Axis, unpadded
-from opserve_core.operators.averages import AverageBackward
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 from opserve_kernels.lowering.average_gradient import gradient_as_pooling
 
 from ..launches import ABSENT, Grid, Launch, each_cell, type_macros
@@ -20,12 +19,12 @@ def real_taps(axes: Sequence[Axis]) -> int:
 
 
 def pools(problem: Problem) -> bool:
-    return issubclass(problem.definition, AverageBackward) or has_statistic(problem.definition.statistic)
+    return problem.statistic is not None and has_statistic(problem.statistic.name)
 
 
 def merges_boxes(problem: Problem) -> bool:
     """Whether it is a pooling whose windows can be merged one axis at a time."""
-    return pools(problem) and problem.definition.is_separable and problem.footprint is None
+    return pools(problem) and problem.is_separable and problem.footprint is None
 
 
 def axes_over_cells(problem: Problem, axes: Sequence[Axis]) -> Sequence[Axis]:
@@ -37,7 +36,7 @@ def start_pooling(schedule: LaunchSchedule) -> Launch:
     """Add the steps that come before the pooling. Gives the general kernel's launch, which other algorithms adapt."""
     problem = pooling = schedule.problem
     input, output, indices = map(schedule.operand, ("input", "output", "indices"))
-    if issubclass(problem.definition, AverageBackward):
+    if problem.family is Family.AVERAGE_GRADIENT:
         gradient, output = map(schedule.operand, ("grad_output", "grad_input"))
         lowered = gradient_as_pooling(problem)
         pooling, input = lowered.pooling, gradient
@@ -46,18 +45,19 @@ def start_pooling(schedule: LaunchSchedule) -> Launch:
             macros, threads = type_macros(gradient.spec.dtype, result=input.spec.dtype), each_cell(input)
             share = Launch("share.cu", macros, [gradient, input], threads, problem.axes, divisor=problem.divisor)
             schedule.add_step(share)
+    assert pooling.statistic
     macros = type_macros(input.spec.dtype, indices.spec.dtype, output.spec.dtype)
-    macros |= {"PICKS_A_CELL": int("indices" in pooling.definition.results), "FEW_CELLS": 0}
+    macros |= {"PICKS_A_CELL": int(pooling.statistic.has_indices), "FEW_CELLS": 0}
     footprint = ABSENT if problem.footprint is None else schedule.add_table(problem.footprint)
     macros |= {"PADDING_MODE": problem.padding_mode.name, "FOOTPRINT": int(footprint is not ABSENT)}
     macros |= {"MISSING": int(problem.missing is not None)}
     return Launch(
-        "general.cu" if pooling.definition.is_separable else "selection.cu",
+        "general.cu" if pooling.is_separable else "selection.cu",
         macros,
         [input, output, indices, footprint],
         Grid(output.spec.shape, input.is_channels_last),
         pooling.axes,
-        statistic=pooling.definition.statistic,
+        statistic=pooling.statistic.name,
         divisor=pooling.divisor,
         missing=problem.missing,
     )

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from opserve_core.arrays.dtypes import OVERFLOW_SCALE, limits
-from opserve_core.operators.problem import Divisor, Problem
+from opserve_core.operators.problem import Problem
+from opserve_core.statistics.mean import Mean
 
 from ..patches import Box, Tensor, boxes
 from ..windows import real_patches, window_patches, with_gaps
@@ -39,7 +40,7 @@ def _divisors(problem: Problem, box: Box, counts: Any, in_padding: Any) -> Any:
         return np.array(fixed) if fixed else np.maximum(counts, 1)
     if problem.footprint is None:  # whose padding was not visited
         outputs = np.ogrid[box[2:]]
-        in_padding = divisors_at(problem, outputs) - divisors_at(replace(problem, divisor=Divisor()), outputs)
+        in_padding = divisors_at(problem, outputs) - divisors_at(replace(problem, statistic=Mean()), outputs)
     return np.maximum(counts + in_padding, 1)
 
 

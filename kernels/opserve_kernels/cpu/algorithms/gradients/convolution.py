@@ -15,8 +15,7 @@ import numpy as np
 from opserve_core.arrays.dtypes import sum_dtype
 from opserve_core.arrays.specs import Array, TensorSpec, as_volume, dense_volume, is_channels_last
 from opserve_core.geometry.windows import Axis, output_sizes, taps_per_window, unpadded
-from opserve_core.operators.depthwise_conv import DepthwiseConvBackward
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 from opserve_kernels.lowering.unpadding import add_padding_back
 from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 from opserve_kernels.runtime.buffers import BufferPool
@@ -188,7 +187,7 @@ def _input_gradient_with_padding(problem: Problem, specialise: bool) -> Schedule
 
 
 def conv_backward(problem: Problem, specialise: bool) -> Schedule | None:
-    if problem.definition is not DepthwiseConvBackward or not problem.padding_mode.copies_once(problem.axes):
+    if problem.family is not Family.CONVOLUTION_GRADIENT or not problem.padding_mode.copies_once(problem.axes):
         return None
     inputs = _input_gradient_with_padding(problem, specialise)
     specs, mode = [problem.volume("input"), problem.volume("grad_output")], problem.padding_mode

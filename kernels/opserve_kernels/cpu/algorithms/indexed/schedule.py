@@ -33,7 +33,7 @@ def _one_row(spec: TensorSpec) -> TensorSpec | None:
 
 
 def indexed(problem: Problem, specialise: bool) -> Schedule | None:
-    if not (planes_name := problem.definition.indices_point_into):
+    if not (planes_name := problem.family.indices_point_into):
         return None
     move = {"output": Move.SCATTER, "grad_output": Move.GATHER, "grad_input": Move.ADD}[planes_name]
     [cells_name] = {*problem.inputs, *problem.outputs} - {planes_name, "indices"}

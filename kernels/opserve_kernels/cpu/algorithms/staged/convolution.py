@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from opserve_core.arrays.dtypes import sum_dtype
 from opserve_core.arrays.specs import Array, TensorSpec, is_channels_last
-from opserve_core.operators.depthwise_conv import DepthwiseConv
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 from opserve_kernels.runtime.buffers import BufferPool
 
 from ...jit.code import Code, Operand, Value, Variable
@@ -121,7 +120,7 @@ def _instructions(layout: Layout, variant: ConvolutionVariant) -> float:
 
 
 def convolution(problem: Problem, specialise: bool) -> Schedule | None:
-    if not (specialise and problem.definition is DepthwiseConv and can_stage(problem)):
+    if not (specialise and problem.family is Family.CONVOLUTION and can_stage(problem)):
         return None
     source, filter_count = problem.volume("input"), problem.inputs["weight"].shape[0]
     layout, summed = Layout(problem, source.dtype, joins_channels=False), sum_dtype(source.dtype)

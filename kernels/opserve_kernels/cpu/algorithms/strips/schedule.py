@@ -5,8 +5,7 @@ from functools import partial
 
 from opserve_core.arrays.dtypes import sum_dtype
 from opserve_core.arrays.specs import Array, dense_volume
-from opserve_core.operators.depthwise_conv import DepthwiseConv
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 from opserve_kernels.runtime.buffers import BufferPool
 from opserve_kernels.runtime.threads import run_split
 
@@ -74,7 +73,7 @@ def _over_strips(problem: Problem, specialise: bool, may_tile: bool) -> Schedule
         return _pooling(problem, statistic, specialise, may_tile)
     return (
         _convolution(problem, specialise, may_tile)
-        if problem.definition is DepthwiseConv and problem.padding_mode.copies_once(problem.axes)
+        if problem.family is Family.CONVOLUTION and problem.padding_mode.copies_once(problem.axes)
         else None
     )
 

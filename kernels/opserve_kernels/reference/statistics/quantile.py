@@ -1,0 +1,5 @@
+"""The reference computes a quantile as it does a median."""
+
+from .median import solve
+
+__all__ = ["solve"]
