@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, SupportsFloat
 
 from opserve_core.arguments import real
 from opserve_core.statistics.base import Statistic
-from opserve_core.statistics.ranks import Median, Mode, Quantile
+from opserve_core.statistics.ranks import Mode, Quantile
 
 from . import fields
 from .examples import counting
@@ -24,7 +24,7 @@ class MedianPool(StridedPooling):
 
     route, function_name = "medianpool{}d", "median_pool{}d"
     summary = "{}d median pooling"
-    statistic_type: ClassVar[type[Statistic]] = Median
+    statistic_type: ClassVar[type[Statistic]] = Quantile
 
     dilation: fields.Dilation = 1
     ceil_mode: fields.CeilMode = False
@@ -35,7 +35,7 @@ class QuantilePool(MedianPool):
     """Return the cell of each window at rank `floor(q * (n - 1))`, as NumPy's method "lower" does. A NaN gives NaN."""
 
     route, function_name = "quantilepool{}d", "quantile_pool{}d"
-    summary, statistic_type = "{}d quantile pooling", Quantile
+    summary = "{}d quantile pooling"
 
     q: Annotated[SupportsFloat, _Q]
 

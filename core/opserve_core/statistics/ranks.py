@@ -7,19 +7,13 @@ from opserve_core.arrays.dtypes import BOOL, INTEGER_DTYPES
 from .base import Statistic
 
 
-class Median(Statistic):
-    """The median is the middle cell of a window, and of two middles the lower. A NaN in the window gives NaN."""
-
-    name = "median"
-
-
 @dataclass(frozen=True)
 class Quantile(Statistic):
     """The quantile of `n` cells is the one at rank `floor(q * (n - 1))`. A NaN in the window gives NaN."""
 
     name = "quantile"
 
-    q: float
+    q: float = 0.5  # The default is the median.
 
 
 class Mode(Statistic):

@@ -12,7 +12,7 @@ from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.operators import OPERATORS
 from opserve_core.operators.problem import Problem
 from opserve_core.statistics.extremes import Minimum
-from opserve_core.statistics.ranks import Median
+from opserve_core.statistics.ranks import Quantile
 from opserve_kernels.reference.windows import has_too_few, sorted_windows
 
 from .answers import Answer, Exact, Question, Summed, answers_to
@@ -102,7 +102,7 @@ def conventions(question: Question, right: Answers, tolerance: float | None) -> 
     problem = question.problem()
     if problem.statistic and problem.statistic.has_indices:
         yield from _of_extremes(question, problem, right)
-    elif isinstance(problem.statistic, Median):
+    elif problem.statistic == Quantile(0.5):
         yield from _of_medians(question, problem, right)
     elif "weight" in problem.inputs:
         yield from _of_convolutions(question, tolerance)

@@ -248,7 +248,7 @@ _EXPLANATIONS: dict[str | Family, Callable[[_Explainer, str, Place], Iterator[st
     "maximum": _Explainer.pool,
     "minimum": _Explainer.pool,
     "mean": _Explainer.average,
-    "median": _Explainer.median,
+    "quantile": _Explainer.median,
     "mode": _Explainer.mode,
     Family.EXTREME_GRADIENT: _Explainer.pool_backward,
     Family.AVERAGE_GRADIENT: _Explainer.average_backward,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from opserve_core.operators.problem import Problem
-from opserve_core.statistics.ranks import Median
+from opserve_core.statistics.ranks import Quantile
 
 from ..operators import SCHEDULERS
 from ..operators.pooling import MOST_SCANNED_TAPS, axes_over_cells, pools, real_taps, start_pooling
@@ -17,7 +17,7 @@ def _scans(problem: Problem, taps: int) -> int:
     if problem.is_separable:
         return 1
     bits = 8 * problem.inputs["input"].dtype.itemsize
-    return bits + 2 if isinstance(problem.statistic, Median) else min(taps, 1 << bits) + 1
+    return bits + 2 if isinstance(problem.statistic, Quantile) else min(taps, 1 << bits) + 1
 
 
 def general(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule:

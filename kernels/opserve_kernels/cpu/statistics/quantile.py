@@ -49,7 +49,7 @@ class _Marks(Tally):
         return ((self._nans_held.value > 0) | count.equals(0)).select(0, middle)
 
 
-class Median(Ranked):
+class Quantile(Ranked):
     tally, is_one_rank = _Marks, True
 
     def wanted_ranks(self, cells: int, all_count: bool) -> range:
