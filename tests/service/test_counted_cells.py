@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness.calls import FORMS, assert_invalid, assert_refused, call, header, post, results, sample, send
-from opserve.engine.cost import MOST_LIGHT_WORK, Allowance, TooDear
+from opserve.engine.cost import MOST_LIGHT_WORK, Allowance, TooExpensive
 from opserve.requests.planning import Planner
 from opserve.settings import Settings
 from opserve_core.operators import OPERATORS
@@ -59,9 +59,9 @@ def test_large_footprints_are_heavy_work_and_are_not_kept(server_url):
     planner, light = Planner(Settings()), Allowance(MOST_LIGHT_WORK)
     request = {"input": header((1001, 1001)), "kernel_size": 1001, "footprint": "disc"}
     assert planner.call(OPERATORS["maxpool2d"], request, Allowance(2**62)).cached_bytes > 1001**2
-    with pytest.raises(TooDear):
+    with pytest.raises(TooExpensive):
         planner.call(OPERATORS["maxpool2d"], request, light)
-    with pytest.raises(TooDear):
+    with pytest.raises(TooExpensive):
         planner.pipeline(discs(8, 301), light)
     assert_refused(post(f"{server_url}/pipeline", discs(64, 1501)), 413, "too_large", "steps[1]", field="footprint")
 

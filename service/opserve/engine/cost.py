@@ -22,7 +22,7 @@ WORK_PER_LIST_ITEM = 1 << 7  # of a request or a reply
 WORK_PER_TEXT_BYTE = 1 << 3  # that a parser reads
 
 
-class TooDear(Exception):
+class TooExpensive(Exception):
     """A task has found that it takes at least `work`, which is more than is allowed where it runs."""
 
     def __init__(self, work: int) -> None:
@@ -36,7 +36,7 @@ class Allowance(NamedTuple):
 
     def require(self, work: int) -> None:
         if work > self.most_work:
-            raise TooDear(work)
+            raise TooExpensive(work)
 
 
 INLINE = Allowance(MOST_INLINE_WORK)

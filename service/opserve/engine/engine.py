@@ -14,7 +14,7 @@ from opserve_kernels.api import POOLED_BYTES, BufferPool, Bytes, Kernel
 
 from ..settings import Settings
 from .admission import Admission, Ticket
-from .cost import INLINE, MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, TooDear
+from .cost import INLINE, MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, TooExpensive
 from .devices import Device, PlannedJob
 from .jobs import Arrays, Job
 from .limits import check_cost, check_job
@@ -96,13 +96,13 @@ class Engine:
         """Try a task as a cheap one, and again on dearer workers whenever it outgrows its allowance."""
         try:
             return task(INLINE)
-        except TooDear as found:
+        except TooExpensive as found:
             work = found.work
         while True:
             allowance = Allowance(MOST_LIGHT_WORK if work <= MOST_LIGHT_WORK else sys.maxsize)
             try:
                 return await self.perform(functools.partial(task, allowance), work, ticket)
-            except TooDear as found:
+            except TooExpensive as found:
                 work = found.work
 
     def check(self, job: Job) -> None:

@@ -8,7 +8,7 @@ from opserve_core import wire
 from opserve_core.errors import shown
 from opserve_kernels import ArgumentError
 
-from ..engine.cost import WORK_PER_LIST_ITEM, WORK_PER_TEXT_BYTE, Allowance, TooDear
+from ..engine.cost import WORK_PER_LIST_ITEM, WORK_PER_TEXT_BYTE, Allowance, TooExpensive
 from ..engine.jobs import Arrays, Job
 from ..engine.limits import past_limit
 from ..errors import Refusal
@@ -39,7 +39,7 @@ def decode(
     except wire.LimitError as error:
         setting = f"max_{error.limit}"
         if getattr(limits, error.limit) < getattr(settings, setting):
-            raise TooDear(allowance.most_work + 1) from None
+            raise TooExpensive(allowance.most_work + 1) from None
         claim = str(error) if error.limit == "nesting" or ";" in str(error) else f"{error}; {advice}"
         raise past_limit(settings, setting, claim) from None
     except wire.WireError as error:
