@@ -220,9 +220,10 @@ def next_value(value, dtype):
     return down if up == math.inf else up
 
 
-def counted_means(x, windows, nodata=None, min_count=1, count_include_pad=True, divisor_override=None):
+def counted_means(x, windows, nodata=None, min_count=1, count_include_pad=None, divisor_override=None):
     """Of the `footprint_windows`. Floats in float64, not rounded. Integers in their own type."""
     output = np.empty(_output_shape(x, windows), x.dtype if x.dtype.kind in "iu" else np.float64)
+    count_include_pad = nodata is None if count_include_pad is None else count_include_pad
     for place, cells, empty_padding in counted_cells(x, windows, nodata):
         if len(cells) < min_count:
             output[place] = nodata

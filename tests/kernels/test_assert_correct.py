@@ -84,6 +84,7 @@ def test_scipys_median_padding_and_footprint_are_recognised():
 )
 def test_cells_that_do_not_count_are_shown_as_such(name, fields, explained):
     call = {"input": np.int8([-1, -7, -3]), "kernel_size": 5, "padding": 1, "nodata": -7, "footprint": [1, 1, 1, 0, 1]}
+    call |= {"count_include_pad": True} if name == "avgpool1d" else {}
     text = " ".join(complaint(name, {"output": np.int8([99])}, **call | fields).split())
     assert all(words in text for words in explained), text
 

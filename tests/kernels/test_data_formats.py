@@ -11,6 +11,7 @@ from opserve_kernels import ArgumentError, TensorSpec
 from tests.kernels.backends import UNTILED_BACKENDS, solve
 
 PHOTOGRAPH = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+STRIP = PHOTOGRAPH[:12]  # It is too low to be refused as a picture.
 
 
 def example_with_planes(operator, batch, channels):
@@ -71,7 +72,7 @@ def test_a_bad_index_is_named_in_the_format():
 @pytest.mark.parametrize(
     ("call", "field", "advice"),
     [
-        (lambda: ok.max_pool2d(PHOTOGRAPH, 4), "kernel_size", 'give data_format "HWC"'),
+        (lambda: ok.max_pool2d(STRIP, 4), "kernel_size", 'give data_format "HWC"'),
         (lambda: ok.max_pool2d(PHOTOGRAPH, 2, data_format="NHWC"), "data_format", "use CHW or HWC or NHW"),
         (lambda: ok.max_pool2d(PHOTOGRAPH, 2, data_format="WHC"), "data_format", "use CHW, HWC, HW, NCHW, NHWC, NHW"),
         (
@@ -79,15 +80,15 @@ def test_a_bad_index_is_named_in_the_format():
             "data_format",
             "leave out",
         ),
-        (lambda: ok.avg_pool2d(PHOTOGRAPH > 0, 2), "input", "convert it to float32"),
-        (lambda: ok.avg_pool2d(PHOTOGRAPH.astype("int64"), 2), "input", "convert it to float64"),
-        (lambda: ok.depthwise_conv2d(PHOTOGRAPH, np.ones((3, 1, 3, 3))), "weight", "convert it to float32"),
-        (lambda: ok.depthwise_conv2d(PHOTOGRAPH.astype("int32"), np.ones((3, 1, 3, 3))), "input", "to float64"),
+        (lambda: ok.avg_pool2d(STRIP > 0, 2), "input", "convert it to float32"),
+        (lambda: ok.avg_pool2d(STRIP.astype("int64"), 2), "input", "convert it to float64"),
+        (lambda: ok.depthwise_conv2d(STRIP, np.ones((3, 1, 3, 3))), "weight", "convert it to float32"),
+        (lambda: ok.depthwise_conv2d(STRIP.astype("int32"), np.ones((3, 1, 3, 3))), "input", "to float64"),
         (lambda: ok.depthwise_conv2d(np.ones((9, 9, 3)), np.ones((3, 1, 3, 3))), "weight", 'give data_format "HWC"'),
         (lambda: ok.depthwise_conv2d(np.ones((9, 9)), np.ones((2, 1, 3, 3))), "weight", "give one filter"),
         (lambda: ok.depthwise_conv1d(np.ones(3), np.ones((1, 1, 3)), padding_mode="wrap"), "padding_mode", "circular"),
-        (lambda: ok.max_pool2d(PHOTOGRAPH, 2, nodata=np.ma.masked), "nodata", "masked is not a value"),
-        (lambda: ok.adaptive_avg_pool2d(PHOTOGRAPH, (0, 2)), "output_size", "use 1 to"),
+        (lambda: ok.max_pool2d(STRIP, 2, nodata=np.ma.masked), "nodata", "masked is not a value"),
+        (lambda: ok.adaptive_avg_pool2d(STRIP, (0, 2)), "output_size", "use 1 to"),
     ],
 )
 def test_a_refusal_says_what_to_do(call, field, advice):

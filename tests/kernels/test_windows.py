@@ -37,7 +37,13 @@ DTYPES = dict.fromkeys(RULES, ALL_DTYPES) | {
 FOOTPRINTS = [None, "disc", "random", "sparse"]
 PADDING_MODES = [None, "zeros", "reflect", "symmetric", "replicate", "circular"]
 MISSING = [None, "nodata", "min_count"]
-DIVISORS = [{}, {}, {"count_include_pad": False}, {"count_include_pad": False}, {"divisor_override": -7}]
+DIVISORS = [
+    {},
+    {"count_include_pad": True},
+    {"count_include_pad": True},
+    {"count_include_pad": False},
+    {"divisor_override": -7},
+]
 
 
 def one_of(rng, options):

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from opserve_core.arguments import as_list, integer
+from opserve_core.arrays.dtypes import FLOAT_DTYPES
 from opserve_core.arrays.specs import Array, TensorSpec, as_volume
 from opserve_core.errors import ArgumentError, shown
 
 VOLUME_LETTERS = "NCDHW"
 MOST_COLOURS = 4
+LEAST_PICTURE_SIDE = 16
 MOST_AXES = 8
 
 _Entry = TypeVar("_Entry")
@@ -136,3 +138,12 @@ def likelier_format(shape: Sequence[int], rank: int) -> str | None:
     if len(shape) in (rank + 1, rank + 2) and shape[-1] <= MOST_COLOURS < shape[-rank - 1]:
         return f"N{VOLUME_LETTERS[-rank:]}C"[-len(shape) :]
     return None
+
+
+def may_be_colour_picture(spec: TensorSpec, rank: int) -> bool:
+    """Return whether a tensor looks so much like RGB or RGBA pixels that no default may read it as planes.
+
+    A float tensor of four axes does not, because the small feature maps of a network have such shapes.
+    """
+    has_picture_axes = len(spec.shape) == 3 or (len(spec.shape) == 4 and spec.dtype not in FLOAT_DTYPES)
+    return rank == 2 and has_picture_axes and spec.shape[-1] in (3, 4) and min(spec.shape[-3:-1]) >= LEAST_PICTURE_SIDE

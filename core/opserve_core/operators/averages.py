@@ -9,6 +9,7 @@ import numpy as np
 
 from opserve_core.arguments import flag, integer
 from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
+from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError
 from opserve_core.geometry.footprints import taps_in
 from opserve_core.geometry.windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
@@ -24,14 +25,24 @@ from .problem import Family
 
 MOST_DIVISOR = 2**53
 
-CountIncludePad: TypeAlias = Annotated[bool, About("Count padding among a window's cells.", [BOOLEAN])]
+_COUNT_INCLUDE_PAD = About(
+    'Count padding among a window\'s cells. By default it is false with padding "same" or nodata, and otherwise true.',
+    [BOOLEAN],
+)
+CountIncludePad: TypeAlias = Annotated[bool | None, _COUNT_INCLUDE_PAD]
 DivisorOverride: TypeAlias = Annotated[
     SupportsIndex | None, About("Divide by this, and not by the number of cells. 1 gives sums.", [{"type": "integer"}])
 ]
 
 
-def _divisor(count_include_pad: object, divisor_override: object) -> Divisor:
-    counts_padding = count_include_pad is None or flag(count_include_pad, "count_include_pad")
+def _counts_padding(count_include_pad: object, padding: object, nodata: object = None) -> bool:
+    """Return whether padding counts. PyTorch's calls keep PyTorch's default; in the others a flat input stays flat."""
+    if count_include_pad is not None:
+        return flag(count_include_pad, "count_include_pad")
+    return nodata is None and not (isinstance(padding, str) and padding.lower() == "same")
+
+
+def _divisor(counts_padding: bool, divisor_override: object) -> Divisor:
     if divisor_override is None:
         return Divisor(0, counts_padding)
     if not (fixed := integer(divisor_override, "divisor_override", -MOST_DIVISOR, MOST_DIVISOR)):
@@ -70,6 +81,7 @@ class AverageBackward(CallWithAxes):
         gradient = self.grad_output
         data_format = self.check_tensor(gradient, "grad_output", rank, FLOAT_DTYPES)
         shape = checked_input_shape(self.input_shape, data_format)
+        self.check_is_no_picture(TensorSpec(shape, gradient.dtype), "the forward call's input", rank)
         axes, divisor = self.windows(data_format.spatial_part(shape), data_format.spatial_part(gradient.shape))
         check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
         result = self.result_like(gradient, shape, data_format)
@@ -92,12 +104,12 @@ class AvgPoolBackward(AverageBackward):
     stride: fields.PoolStride = None
     padding: fields.Padding = 0
     ceil_mode: fields.CeilMode = False
-    count_include_pad: CountIncludePad = True
+    count_include_pad: CountIncludePad = None
     divisor_override: DivisorOverride = None
 
     def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
         axes = pooling_axes(sizes, self.kernel_size, self.stride, self.padding, 1, self.ceil_mode)
-        divisor = _divisor(self.count_include_pad, self.divisor_override)
+        divisor = _divisor(_counts_padding(self.count_include_pad, self.padding), self.divisor_override)
         return axes, _checked_divisor(divisor, Window(axes), self.grad_output.dtype, "kernel_size")
 
     @staticmethod
@@ -122,7 +134,10 @@ class Average(Pooling):
 
     def statistic(self, window: Window) -> Mean:
         given = vars(self)
-        divisor = _divisor(given.get("count_include_pad", False), given.get("divisor_override"))
+        counts_padding = _counts_padding(
+            given.get("count_include_pad", False), given.get("padding"), given.get("nodata")
+        )
+        divisor = _divisor(counts_padding, given.get("divisor_override"))
         field = "kernel_size" if "kernel_size" in given else "output_size"
         return Mean(_checked_divisor(divisor, window, self.input.dtype, field))
 
@@ -136,7 +151,7 @@ class AvgPool(Average, StridedPooling):
     gradient = AvgPoolBackward
 
     ceil_mode: fields.CeilMode = False
-    count_include_pad: CountIncludePad = True
+    count_include_pad: CountIncludePad = None
     divisor_override: DivisorOverride = None
 
 

@@ -12,7 +12,13 @@ from opserve_core.arrays.dtypes import Dtype
 from opserve_core.arrays.specs import Array, Layout, TensorSpec, dense_strides, is_channels_last
 from opserve_core.devices import Device
 from opserve_core.errors import ArgumentError, shown
-from opserve_core.geometry.data_formats import DataFormat, data_format_of, format_along, likelier_format
+from opserve_core.geometry.data_formats import (
+    DataFormat,
+    data_format_of,
+    format_along,
+    likelier_format,
+    may_be_colour_picture,
+)
 from opserve_core.geometry.footprints import Footprint
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import Axis
@@ -147,7 +153,7 @@ class Call(ABC):
 
     def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:
         input = self.tensors().get("input")
-        if self.data_format or refused_field not in ("kernel_size", "weight") or not isinstance(input, TensorSpec):
+        if self.names_its_axes or refused_field not in ("kernel_size", "weight") or not isinstance(input, TensorSpec):
             return ""
         likelier = likelier_format(input.shape, rank)
         return f'. If the input has its channels last, give data_format "{likelier}"' if likelier else ""
@@ -155,7 +161,26 @@ class Call(ABC):
     def check_tensor(self, spec: TensorSpec, field: str, rank: int, dtypes: Sequence[Dtype]) -> DataFormat:
         """Check a tensor's type and axes, and say which axis is which."""
         check_dtype(spec, field, dtypes)
+        if field == "input":
+            self.check_is_no_picture(spec, field, rank)
         return data_format_of(spec.shape, field, rank, self.data_format)
+
+    @property
+    def names_its_axes(self) -> bool:
+        """Return whether the caller has said which axes are the spatial ones."""
+        return self.data_format is not None
+
+    def check_is_no_picture(self, spec: TensorSpec, subject: str, rank: int) -> None:
+        """Refuse a tensor that may be a colour picture, unless the call says how to read it."""
+        if self.names_its_axes or not may_be_colour_picture(spec, rank):
+            return
+        batch, (first, second, last) = "N" * (len(spec.shape) - 3), spec.shape[-3:]
+        raise ArgumentError(
+            f"{subject} has shape {list(spec.shape)}, which can be read in two ways; give data_format "
+            f'"{batch}HWC" for {first} x {second} pixels of {last} colours, or "{batch}CHW" for {first} planes of '
+            f"{second} x {last} cells",
+            "data_format",
+        )
 
     def result_like(self, model: TensorSpec, shape: tuple[int, ...], data_format: DataFormat) -> TensorSpec:
         """A result with the dtype of `model`, and its layout unless the call names a layout or a format."""
@@ -178,8 +203,9 @@ class CallWithAxes(Call):
 
     axes: Axes = None
 
-    def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:
-        return super()._advice_on_axes(rank, refused_field) if self.axes is None else ""
+    @property
+    def names_its_axes(self) -> bool:
+        return super().names_its_axes or self.axes is not None
 
     def check_tensor(self, spec: TensorSpec, field: str, rank: int, dtypes: Sequence[Dtype]) -> DataFormat:
         if self.axes is None:

@@ -55,6 +55,7 @@ class ExtremeBackward(CallWithAxes):
         data_format = self.check_tensor(gradient, "grad_output", rank, FLOAT_DTYPES)
         check_dtype(self.indices, "indices", INDEX_DTYPES)
         shape = checked_input_shape(self.input_shape, data_format)
+        self.check_is_no_picture(TensorSpec(shape, gradient.dtype), "the forward call's input", rank)
         axes = self.windows(data_format.spatial_part(shape), data_format.spatial_part(gradient.shape))
         check_shape(gradient, "grad_output", data_format.resized(shape, output_sizes(axes)), "the forward output's")
         check_shape(self.indices, "indices", gradient.shape, "like grad_output")

@@ -67,7 +67,10 @@ OutputSize: TypeAlias = Annotated[
     ),
 ]
 DataFormatName: TypeAlias = Annotated[
-    str | None, About('The tensors\' axes as letters, such as "HW", "HWC" or "NHWC".', [{"type": "string"}])
+    str | None,
+    About(
+        'The tensors\' axes as letters, such as "HW", "HWC" or "NHWC". A colour picture needs it.', [{"type": "string"}]
+    ),
 ]
 Axes: TypeAlias = Annotated[
     Ints | None,

@@ -79,6 +79,7 @@ class MaxUnpoolBackward(CallWithAxes):
 
     def rule(self, rank: int) -> Work:
         data_format = self.check_tensor(self.grad_output, "grad_output", rank, ALL_DTYPES)
+        self.check_is_no_picture(self.grad_output, "grad_output", rank)
         indices_format = self.check_tensor(self.indices, "indices", rank, INDEX_DTYPES)
         shape = data_format.resized(self.grad_output.shape, indices_format.spatial_part(self.indices.shape))
         check_shape(self.indices, "indices", shape, "with the batch and channels of grad_output")

@@ -14,17 +14,18 @@ from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import Operator
 from opserve_core.operators.missing import Missing
 from opserve_core.operators.problem import Problem, is_parameter
-from opserve_core.pieces.pieces import Arrays
 from opserve_core.statistics.error_bounds import bound_of_a_sum
-from opserve_kernels.api.one_off import compute
+from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.reference.backend import NumpyBackend
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 
 class Question(NamedTuple):
     """A call, with its tensors in memory."""
 
     operator: Operator
-    tensors: Arrays
+    tensors: Mapping[str, NDArray[Any]]
     options: Mapping[str, Any]
 
     def problem(self) -> Problem:
@@ -32,7 +33,11 @@ class Question(NamedTuple):
         return self.operator.problem(**specs, **self.options)
 
     def results(self) -> Arrays:
-        return compute(self.problem(), self.tensors, NumpyBackend())  # however large: kernels cannot judge themselves
+        """Compute the results with the reference, however large they are, since kernels cannot judge themselves."""
+        problem, backend = self.problem(), NumpyBackend()
+        results = {name: backend.empty(spec) for name, spec in problem.outputs.items()}
+        prepare(problem, backend).run({**self.tensors, **results})
+        return results
 
     def with_tensors(self, **tensors: NDArray[Any]) -> "Question":
         return self._replace(tensors={**self.tensors, **tensors})

@@ -41,6 +41,8 @@ def _indices_if_the_last_wins(question: Question, problem: Problem) -> NDArray[A
     if problem.missing:
         unused = int(keys.max()) + 1
         keys, question = np.where(problem.missing.matches(input), unused, keys), question.with_options(nodata=unused)
+    if question.options.get("axes") is None:  # As integers, the keys could be taken for a colour picture.
+        question = question.with_options(data_format=problem.data_format.letters, output_layout=None)
     return question.with_tensors(input=keys).results()["indices"]
 
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import AXIS_NAMES, Axis
 from opserve_core.operators.problem import Family, Problem, is_parameter
-from opserve_core.pieces.pieces import Arrays
 from opserve_core.tables import table
 from opserve_kernels.reference.statistics.mean import divisors_at
 from opserve_kernels.reference.windows import has_too_few, window_patches
+
+from .answers import Arrays
 
 Place: TypeAlias = tuple[int, ...]
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from opserve_core.arrays.dtypes import INDEX_DTYPES
 from opserve_core.operators.problem import Problem
-from opserve_core.pieces.pieces import Arrays
 
 from .answers import Answer, Question, Rounded, Summed, answers_to
 from .conventions import conventions
@@ -66,7 +65,9 @@ def _worst_error(name: str, yours: NDArray[Any], answer: Answer | AnyWinner, wro
 
 
 @np.errstate(all="ignore")
-def report_on(question: Question, results: Arrays, tolerance: float | None, ties: str = "first") -> Report:
+def report_on(
+    question: Question, results: Mapping[str, NDArray[Any]], tolerance: float | None, ties: str = "first"
+) -> Report:
     problem, answers = question.problem(), answers_to(question, tolerance)
     right = {name: answer.values for name, answer in answers.items()}
     known = {**question.tensors, **right}
