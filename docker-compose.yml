@@ -13,7 +13,8 @@ x-service: &service
   stop_grace_period: 30s
 
 x-environment: &environment
-  OPSERVE_API_KEY: ${OPSERVE_API_KEY:-}
+  # With no value here, Compose passes on yours as it is: unset asks for no key, and empty stops the start.
+  OPSERVE_API_KEY:
   OPSERVE_SHUTDOWN_TIMEOUT: "25"
 
 services:

@@ -41,7 +41,7 @@ spec:
             - {name: OPSERVE_SHUTDOWN_TIMEOUT, value: "25"}
             - name: OPSERVE_API_KEY
               valueFrom:
-                secretKeyRef: {name: opserve, key: api-key, optional: true}
+                secretKeyRef: {name: opserve, key: api-key}
           volumeMounts:
             - {name: kernels, mountPath: /var/cache/opserve}
           resources:

@@ -1,5 +1,7 @@
 """Every setting, declared once. Each is a flag of `opserve serve` and an OPSERVE_* variable."""
 
+import logging
+import os
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -8,13 +10,20 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from opserve_core.limits import flag as flag
 
+PREFIX = "OPSERVE_"
+# The SDK and the kernels read these, and they often share an environment with the service.
+_OTHER_VARIABLES = ("OPSERVE_URL", "OPSERVE_CACHE_DIR", "OPSERVE_CPU_TARGET")
+
+log = logging.getLogger(__name__)
+
+
+def variable(setting: str) -> str:
+    """Return the name of a setting's environment variable."""
+    return PREFIX + setting.upper()
+
 
 def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
-
-
-def _backend_name(value: object) -> object:
-    return "llvm" if _lower(value) == "numba" else _lower(value)
 
 
 def _entries(value: object) -> list[str] | None:
@@ -43,7 +52,8 @@ Timeout = Annotated[Seconds, Field(gt=0)]
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, frozen=True)
+    # An error's text would otherwise show the values that were given, and the API key is one of them.
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True, hide_input_in_errors=True)
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
@@ -59,6 +69,11 @@ class Settings(BaseSettings):
         default=(),
         description="An origin whose pages may call, such as https://app.example.com. Repeat it for several.",
     )
+    forwarded_header: Annotated[str, BeforeValidator(_lower)] = Field(
+        default="x-forwarded-for",
+        pattern=r"^[a-z0-9_-]+$",
+        description="The header in which your proxy gives the client's address, such as X-Real-IP or Forwarded.",
+    )
     allow_shared_memory: bool = Field(
         default=False, description="Clients on this machine may pass tensors in shared memory."
     )
@@ -66,7 +81,7 @@ class Settings(BaseSettings):
     default_device: str = Field(
         default="auto", description="Where requests that name no device run: auto, cpu, cuda, cuda:N."
     )
-    cpu_backend: Annotated[Literal["llvm", "numpy"], BeforeValidator(_backend_name)] = Field(
+    cpu_backend: Annotated[Literal["llvm", "numpy"], BeforeValidator(_lower)] = Field(
         default="llvm", description="llvm, or numpy, which compiles nothing and is far slower."
     )
     threads: int = Field(
@@ -109,11 +124,21 @@ class Settings(BaseSettings):
         default="info", description="debug logs every request, info only refusals; or warning, or error."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_empty_key(cls, given: dict[str, object]) -> dict[str, object]:
+        """Pass an empty key on to be refused. Every other variable counts as unset when it is empty."""
+        is_set = variable("api_key") in map(str.upper, os.environ)
+        return {"api_key": "", **given} if is_set else given
+
     @field_validator("api_key", mode="before")
     @classmethod
     def _split_keys(cls, value: object) -> object:
+        if isinstance(value, list | tuple):
+            value = [key.get_secret_value() if isinstance(key, SecretStr) else key for key in value]
+        # An empty key most likely comes from a missing file or shell variable, and must not leave the server open.
         if (keys := _entries(value)) == []:
-            raise ValueError("the key is empty")  # most likely an unset shell variable, which must not open the door
+            raise ValueError("the key is empty; give one, or leave it unset to serve with no key")
         return keys or value
 
     @field_validator("cors_origin", mode="before")
@@ -131,3 +156,11 @@ class Settings(BaseSettings):
         """A limit as a refusal names it."""
         value = getattr(self, setting)
         return f"{flag(setting)} is {value:g}" if isinstance(value, float) else f"{flag(setting)} is {int(value)}"
+
+
+def log_unknown_variables() -> None:
+    """Warn of each OPSERVE_* variable that nothing reads. Its value may be a secret, so only its name is logged."""
+    known = set(map(variable, Settings.model_fields))
+    for name in sorted(os.environ):
+        if name.upper().startswith(PREFIX) and name.upper() not in known and name not in _OTHER_VARIABLES:
+            log.warning("the variable %s is not a setting, and has no effect; see opserve serve --help", name)

@@ -65,8 +65,8 @@ def test_the_health_command_works_behind_tls_and_a_key(tmp_path):
         assert health_check(server, **files).returncode == 0
 
 
-def compose(*options, key=""):
-    env = {"OPSERVE_API_KEY": key, "CUDA": ""}
+def compose(*options, key=None):
+    env = {"CUDA": ""} | ({} if key is None else {"OPSERVE_API_KEY": key})
     return json.loads(output_of("docker-compose", *options, "config", "--format", "json", env=env))["services"]
 
 
@@ -75,6 +75,12 @@ def test_compose_asks_for_no_gpu_and_no_key_by_default():
     assert service["build"]["target"] == "cpu"
     assert "deploy" not in service
     assert settings_from(service["environment"]).api_key == ()
+
+
+def test_compose_passes_an_empty_key_on_to_stop_the_start():
+    for service in compose("--profile", "gpu", key="").values():
+        with pytest.raises(ValueError, match="the key is empty"):
+            settings_from(service["environment"])
 
 
 @pytest.mark.parametrize(("name", "target"), [("opserve", "cpu"), ("opserve-gpu", "gpu")])

@@ -59,6 +59,11 @@ def test_the_objects_find_each_other(objects, pod, container, settings):
     assert pod["enableServiceLinks"] is False  # they would overwrite OPSERVE_PORT
 
 
+def test_a_pod_does_not_start_without_the_secret(container):
+    (key,) = [entry for entry in container["env"] if entry["name"] == "OPSERVE_API_KEY"]
+    assert key["valueFrom"] == {"secretKeyRef": {"name": "opserve", "key": "api-key"}}
+
+
 def test_the_probes_answer(container, server_url):
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert container[probe]["httpGet"]["port"] == container["ports"][0]["name"]

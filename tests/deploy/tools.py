@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+from harness.server import environment
 from opserve.settings import Settings
 from tests.programs import require
 
@@ -13,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 def output_of(program, *arguments, env=None):
     """Run an outside program in the checkout."""
     require(program)
-    return subprocess.check_output([program, *arguments], cwd=ROOT, env=os.environ | (env or {}), text=True)
+    return subprocess.check_output([program, *arguments], cwd=ROOT, env=environment(env), text=True)
 
 
 def self_signed(folder):
@@ -48,8 +49,8 @@ def cache_mount(target):
 
 
 def settings_from(variables):
-    """What the service would make of these variables. It ignores names that it does not know, so check those too."""
-    ours = {name: value for name, value in variables.items() if name.startswith("OPSERVE_")}
+    """What the service would make of these variables. It only logs names that it does not know, so check those too."""
+    ours = {name: value for name, value in variables.items() if name.startswith("OPSERVE_") and value is not None}
     assert set(ours) <= {f"OPSERVE_{name.upper()}" for name in [*Settings.model_fields, "cache_dir"]}
     with mock.patch.dict(os.environ, ours, clear=True):
         return Settings()

@@ -207,6 +207,6 @@ def test_a_broken_gpu_is_explained_and_stops_only_a_server_that_needs_it(faults,
 
 
 def test_it_serves_with_nowhere_to_write_and_no_home(faults):
-    with faults.on("read-only"), faults.server("--cpu-backend", "numba", env={"HOME": "/nonexistent"}) as server:
+    with faults.on("read-only"), faults.server("--cpu-backend", "llvm", env={"HOME": "/nonexistent"}) as server:
         assert_serves(server.url)
         assert metric(server.url, "opserve_kernel_compiles_total", device="cpu") > 0

@@ -115,8 +115,16 @@ def test_chunked_bodies(url):
     assert message_of(chunked) == message_of(send(url, body, MSGPACK))
 
 
-def test_a_trailing_slash_and_a_query(url):
-    assert_small_answer(post(f"{url}/?from=test", SMALL))
+@pytest.mark.parametrize("ending", ["/", "?", "/?&"])
+def test_a_trailing_slash_or_an_empty_query(url, ending):
+    assert_small_answer(post(url + ending, SMALL))
+
+
+@pytest.mark.parametrize("form", ["base64", "msgpack"])
+@pytest.mark.parametrize("path", ["/maxpool2d", "/maxpool2d/shape", "/pipeline", "/v2/models/maxpool2d/infer"])
+def test_a_query_beside_a_body_is_refused(server_url, path, form):
+    response = post(f"{server_url}{path}?stride=1&device=cuda:0", SMALL, form)
+    assert_invalid(response, "stride", "query string", "move", "the body")
 
 
 def test_expect_100_continue(server_url):

@@ -1,5 +1,7 @@
 """Settings, keys, TLS, logs and shutdown."""
 
+import os
+import re
 import signal
 import socket
 import ssl
@@ -8,6 +10,7 @@ import sys
 
 import httpx
 import pytest
+from pydantic import SecretStr, ValidationError
 from starlette.testclient import TestClient
 
 from harness.calls import (
@@ -28,7 +31,7 @@ from harness.calls import (
 from harness.server import OPSERVE, REPOSITORY, environment, running_server, wait_until
 from opserve.hosts.uvicorn.server import warn_if_open
 from opserve.http.app import create_app
-from opserve.settings import Settings, flag
+from opserve.settings import Settings, flag, log_unknown_variables
 
 NUMPY = {"OPSERVE_CPU_BACKEND": "numpy"}
 HELD = {"input": sample((1, 200, 200)), "kernel_size": 2, "device": "cpu"}
@@ -52,6 +55,8 @@ def test_help_has_every_setting_and_loads_nothing_heavy():
         (["--port", "http"], {}, "--port is 'http'"),
         ([], {"OPSERVE_MAX_BODY_BYTES": "lots"}, "OPSERVE_MAX_BODY_BYTES is 'lots'"),
         (["--api-key", ""], {}, "--api-key: the key is empty"),
+        ([], {"OPSERVE_API_KEY": ""}, "OPSERVE_API_KEY: the key is empty"),
+        (["--cpu-backend", "numba"], {}, "--cpu-backend is 'numba'"),
         (["--tls-key", __file__], {}, "--tls-key needs --tls-cert"),
         (["--tls-cert", __file__], {}, "PEM certificate"),
         (["--default-device", "tpu"], {}, "--default-device: device 'tpu'"),
@@ -77,6 +82,37 @@ def test_variables(monkeypatch):
     assert (settings.max_body_bytes, settings.host, settings.port) == (2 << 20, "127.0.0.1", 8000)
 
 
+@pytest.mark.parametrize("name", ["OPSERVE_API_KEY", "opserve_api_key"])
+@pytest.mark.parametrize("key", ["", " \n", ",", " , ,"])
+def test_an_empty_key_is_refused_unless_a_flag_replaces_it(monkeypatch, name, key):
+    monkeypatch.setenv(name, key)
+    with pytest.raises(ValidationError, match="the key is empty"):
+        create_app()
+    assert Settings(api_key="k").api_key == (SecretStr("k"),)
+    with pytest.raises(ValidationError, match="the key is empty"):
+        Settings(api_key=[SecretStr(key)])
+
+
+def test_an_error_in_the_settings_does_not_show_the_key():
+    with pytest.raises(ValidationError, match="needs --tls-cert") as refusal:
+        Settings(api_key="sesame", tls_key=__file__)
+    assert "sesame" not in str(refusal.value)
+
+
+def test_an_unknown_variable_is_logged_without_its_value(keyed):
+    (warning,) = [entry["message"] for entry in keyed.log_entries() if "variable" in entry["message"]]
+    assert "OPSERVE_API_KEY_FILE" in warning and "secret" not in keyed.log
+
+
+def test_every_variable_that_the_packages_read_is_known(monkeypatch, caplog):
+    sources = [path for package in ("client", "core", "kernels") for path in (REPOSITORY / package).rglob("*.py")]
+    names = {name for path in sources for name in re.findall(r"OPSERVE_[A-Z_]+", path.read_text())}
+    assert "OPSERVE_URL" in names
+    monkeypatch.setattr(os, "environ", dict.fromkeys(names, "1"))
+    log_unknown_variables()
+    assert caplog.text == ""
+
+
 def test_another_host_can_run_the_app_under_a_prefix():
     with TestClient(create_app(Settings(cpu_backend="numpy", api_key="k")), root_path="/ops") as client:
         assert client.get("/ops/health").status_code == 200
@@ -94,7 +130,9 @@ def test_an_open_public_address_is_warned_of(host, key, warns, caplog):
 @pytest.fixture(scope="module")
 def keyed():
     flags = "--api-key first-secret --api-key second-secret --log-level DEBUG"
-    with running_server(*flags.split(), env=NUMPY | {"OPSERVE_API_KEY": "overridden"}) as server:
+    with running_server(
+        *flags.split(), env=NUMPY | {"OPSERVE_API_KEY": "overridden", "OPSERVE_API_KEY_FILE": "/run/secret"}
+    ) as server:
         yield server
 
 
@@ -123,7 +161,8 @@ def test_which_routes_are_open(keyed):
 
 
 def test_logs_are_json_with_no_key_and_no_data(keyed):
-    url, key = f"{keyed.url}/maxpool2d?key=first-secret", {"authorization": "Bearer first-secret"}
+    url, key = f"{keyed.url}/maxpool2d", {"authorization": "Bearer first-secret"}
+    assert "secret" not in post(f"{url}?key=first-secret", SMALL, "base64", **key).text
     post(url, SMALL, "base64", authorization="Bearer wrong-secret")
     post(url, SMALL | {"padding": 9}, "base64", **key)
     request_id = post(url, SMALL, "base64", **key).headers["x-request-id"]

@@ -294,6 +294,14 @@ def test_a_key_is_one_plain_name_of_an_ordinary_file(url, new_path, tmp_path):
     assert registered(url) == []
 
 
+def test_a_misplaced_or_misspelt_field_of_a_region_is_refused(url):
+    root = f"{url}/v2/systemsharedmemory"
+    misspelt = http_client.post(f"{root}/region/r/register", json={"key": "k", "ofset": 64, "byte_size": 64})
+    assert misspelt.status_code == 422 and "did you mean 'offset'" in misspelt.text
+    would_forget_all = http_client.post(f"{root}/unregister?name=r")
+    assert would_forget_all.status_code == 422 and "in the path" in would_forget_all.text
+
+
 def test_regions_are_limited(url, new_path):
     with (path := new_path()).open("wb") as file:
         file.truncate(1 << 30)

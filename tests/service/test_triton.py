@@ -150,3 +150,35 @@ def test_requests_that_no_client_would_build(server_url):
     assert_invalid(infer([entry | {"name": "INPUT0"}]), "INPUT0", "did you mean 'input'")
     assert_invalid(infer([], b""), "input", "required")
     assert_invalid(infer([7], b""), "inputs", "must be a map")
+
+
+LISTED = {"name": "input", "datatype": "FP32", "shape": [1, 4, 4], "data": list(range(16))}
+
+
+def infer_with(server_url, changes):
+    request = {"inputs": [LISTED], "parameters": {"kernel_size": 2}} | changes
+    return send(f"{server_url}/v2/models/maxpool2d/infer", json.dumps(request).encode())
+
+
+@pytest.mark.parametrize(
+    ("changes", "field", "words"),
+    [
+        ({"stride": 1}, "stride", "go in its parameters"),
+        ({"output": [{"name": "indices"}]}, "output", "outputs"),
+        ({"model_name": "minpool2d"}, "model_name", "the path asks for 'maxpool2d'"),
+        ({"inputs": [LISTED | {"strides": [16, 1, 4]}]}, "strides", "no meaning"),
+        ({"inputs": [LISTED | {"parameters": {"nodata": 15}}]}, "nodata", "no meaning"),
+        ({"inputs": [LISTED | {"parameters": {"binary_data_size": 0}}]}, "input", "both data and"),
+        ({"parameters": {"kernel_size": 2, "input": 1}}, "input", "is a tensor"),
+        ({"parameters": {"kernel_size": 2, "binary_data_output": "yes"}}, "binary_data_output", "true or false"),
+        ({"outputs": [{"name": "output"}] * 2}, "output", "twice"),
+        ({"outputs": [{"name": "output", "parameters": {"shared_memory_byte_size": 16}}]}, "output", "no shared_"),
+    ],
+)
+def test_no_part_of_a_request_is_ignored(server_url, changes, field, words):
+    assert_invalid(infer_with(server_url, changes), field, words)
+
+
+def test_what_other_clients_of_the_protocol_add_is_accepted(server_url):
+    changes = {"model_name": "maxpool2d", "inputs": [LISTED | {"parameters": {"content_type": "np"}}]}
+    assert infer_with(server_url, changes).json()["outputs"][0]["data"] == [5, 7, 13, 15]

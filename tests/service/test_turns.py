@@ -1,10 +1,12 @@
 """Turns go by caller. Each test fixes the order of events, and reads no clock."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
 from opserve.engine.admission import Admission, Ticket
+from opserve.engine.budget import Budget, Claim
 from opserve.engine.callers import caller_of
 from opserve.engine.workers import WorkerPool
 from opserve.errors import Refusal
@@ -79,17 +81,42 @@ def test_requests_that_hold_room_only_to_wait_give_way_to_a_caller_with_fewer():
     assert [bool(refusal and "another caller" in refusal) for refusal in found] == [False, False, True, False]
 
 
+def caller_with(headers, **settings):
+    scope = {"headers": [(name.lower().encode(), value) for name, value in headers], "client": ("127.0.0.1", 5)}
+    exchange = Exchange(scope, None, None, SharedByExchanges(Settings(**settings)))
+    exchange.key_digest = b"key"
+    return exchange.caller()
+
+
 @pytest.mark.parametrize(
     ("header", "value", "address"),
     [
-        (b"x-forwarded-for", b"made up, 192.0.2.1:4711", b"192.0.2.1"),
-        (b"x-real-ip", b"2001:db8::1", b"2001:db8::1"),
-        (b"forwarded", b'for=made-up, For="[2001:db8::1]:4711";proto=https', b"[2001:db8::1]"),
-        (b"via", b"1.1 proxy", b""),
+        ("X-Forwarded-For", b"made up, 192.0.2.1:4711", b"192.0.2.1"),
+        ("X-Real-IP", b"2001:db8::1", b"2001:db8::1"),
+        ("Forwarded", b'for=made-up, For="[2001:db8::1]:4711";proto=https', b"[2001:db8::1]"),
+        ("Forwarded", b"for=made-up, proto=https", b""),
+        ("Forwarded", b'host="for=made-up";for=192.0.2.1', b"192.0.2.1"),
     ],
 )
-def test_a_caller_is_a_key_a_peer_and_whom_that_forwards(header, value, address):
-    scope = {"headers": [(header, value)], "client": ("127.0.0.1", 5)}
-    exchange = Exchange(scope, None, None, SharedByExchanges(Settings()))
-    exchange.key_digest = b"key"
-    assert exchange.caller() == caller_of(b"key", "127.0.0.1", address)
+def test_a_caller_is_a_key_a_peer_and_the_last_address_in_the_one_named_header(header, value, address):
+    forged = [(name, b"for=forged") for name in ("X-Forwarded-For", "X-Real-IP", "Forwarded")]
+    assert caller_with([*forged, (header, value)], forwarded_header=header) == caller_of(b"key", "127.0.0.1", address)
+
+
+def test_by_default_only_x_forwarded_for_is_read():
+    assert caller_with([("X-Real-IP", b"192.0.2.1"), ("Forwarded", b"for=192.0.2.1")]) == caller_with([])
+    assert caller_with([("X-Forwarded-For", b"192.0.2.1")]) == caller_of(b"key", "127.0.0.1", b"192.0.2.1")
+
+
+def test_a_forged_header_does_not_win_a_tie_for_a_place_in_the_queue():
+    async def refused():
+        budget, loop = Budget(10, in_order=True, most_waiting=3), asyncio.get_running_loop()
+        marks = [("other", ""), ("honest", ""), ("honest", ""), ("forger", "a"), ("forger", "b")]
+        first, *holders = [Mock(caller=caller_of(*mark), **{"give_way.return_value": False}) for mark in marks]
+        assert budget.try_take(first, 10, 10)
+        claims = [Claim(holder, 10, 10, loop.create_future()) for holder in holders]
+        for claim in claims:
+            budget.join(claim)
+        return [claim.holder.caller for claim in claims if claim.answer.done()]
+
+    assert asyncio.run(refused()) == [caller_of("forger", "b")]

@@ -7,12 +7,8 @@ import typer
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
-from ..settings import Settings, flag
+from ..settings import Settings, flag, variable
 from .usage import parameter
-
-
-def _variable(setting: str) -> str:
-    return f"OPSERVE_{setting.upper()}"
 
 
 def _option(setting: str, field: FieldInfo) -> inspect.Parameter:
@@ -54,7 +50,7 @@ def serve(**flags: Any) -> None:
             _fail(rule, 2)
         setting = str(finding["loc"][0])
         value = "" if setting == "api_key" else f" is {finding['input']!r}"
-        _fail(f"{flag(setting) if setting in given else _variable(setting)}{value}: {rule}", 2)
+        _fail(f"{flag(setting) if setting in given else variable(setting)}{value}: {rule}", 2)
 
     # Imported late, to keep --help quick.
     from ..errors import StartupError

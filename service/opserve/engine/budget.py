@@ -127,7 +127,7 @@ class Budget:
 
     def _make_way_for(self, caller: Caller) -> None:
         """One request of a greedier caller leaves, if it holds room only to wait. Its leaving brings us here again."""
-        share = shares([caller, *(holder.caller for holder in self._held)])
+        share = shares([*(holder.caller for holder in self._held), caller])
         for holder in sorted(self._held, key=lambda holder: share[holder.caller])[::-1]:  # the newest first
             if share[holder.caller] <= share[caller] or holder.give_way():
                 break

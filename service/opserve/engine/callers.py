@@ -17,11 +17,16 @@ def caller_of(*marks: Hashable) -> Caller:
     return tuple(marks[: at + 1] for at in range(len(marks)))
 
 
-def shares(callers: Iterable[Caller]) -> dict[Caller, list[int]]:
-    """For each caller, how many of `callers` are in each of its groups. The greatest list is the greediest's."""
+def shares(callers: Iterable[Caller]) -> dict[Caller, list[tuple[int, int]]]:
+    """Count the requests in each caller's groups. The greatest list marks the heaviest user.
+
+    Of two groups with equal counts, the one with the later request is the greater. A tie is therefore never settled
+    by a narrower group, which a client could forge.
+    """
     listed = list(callers)
     counts = collections.Counter(itertools.chain.from_iterable(listed))
-    return {caller: [counts[group] for group in caller] for caller in set(listed)}
+    latest = {group: at for at, caller in enumerate(listed) for group in caller}
+    return {caller: [(counts[group], latest[group]) for group in caller] for caller in set(listed)}
 
 
 class Turns:

@@ -10,7 +10,7 @@ from ray import serve
 
 from ..http.app import create_app
 from ..http.status import check_live
-from ..settings import Settings
+from ..settings import Settings, log_unknown_variables
 
 # Far above Ray's default of 5, so that opserve's own admission, which counts bytes, decides what waits.
 ONGOING_REQUESTS = 64
@@ -34,9 +34,10 @@ def _cluster_gpus() -> int:
 def build(arguments: Mapping[str, Any]) -> Any:
     """`replicas`, and each one's `cpus` and `gpus`. By default each GPU has a replica; with none there is one."""
     asked = _Arguments.model_validate(arguments)
-    present = _cluster_gpus() if asked.gpus is None else 0
     # Read here, or a key that was set for `serve run` would never reach a running cluster's replicas.
     settings = Settings()
+    log_unknown_variables()
+    present = _cluster_gpus() if asked.gpus is None else 0
     given: dict[str, Any] = settings.model_dump(exclude_unset=True) | {"threads": settings.threads or asked.cpus}
 
     def make_app() -> FastAPI:  # Ray pickles this and not the app, which holds threads and devices

@@ -16,7 +16,7 @@ from ..engine.engine import Engine
 from ..errors import Refusal
 from ..requests.planning import Planner
 from ..requests.validation import suggestion
-from ..settings import Settings, flag
+from ..settings import Settings, flag, log_unknown_variables
 from . import native, openapi, shared_memory, status, triton
 from .exchange import SCOPE_KEY
 from .gateway import Gateway
@@ -53,6 +53,7 @@ class _App(FastAPI):
 
 def create_app(settings: Settings | None = None) -> FastAPI:
     """With no settings, they are read from the environment. Devices are found and warmed in the app's lifespan."""
+    log_unknown_variables()
     engine = Engine(settings or Settings())
     planner, metrics = Planner(engine.settings), Metrics(engine)
     app = _App(

@@ -8,8 +8,11 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
+from urllib.parse import unquote_plus
 
 from starlette.types import Message, Receive, Scope, Send
+
+from opserve_core.errors import shown
 
 from ..engine.admission import Ticket
 from ..engine.callers import Caller, caller_of
@@ -26,9 +29,9 @@ STAGES = ("receive", "decode", "queue", "compute", "encode")
 
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 _SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
-_FORWARDED_FOR = re.compile(rb'for="?([^";,]*)', re.IGNORECASE)
+_FORWARDED_FOR = re.compile(rb'(?:^|;)\s*for="?([^";]*)', re.IGNORECASE)
 _PORT = re.compile(rb"(?:(?<=\])|(?<=\.\d)|(?<=\.\d\d)|(?<=\.\d{3})):\d+$")
-_READ_FORWARDING_BYTES = 256
+_READ_FORWARDING_BYTES = 1024
 
 
 class Disconnected(Exception):
@@ -95,12 +98,12 @@ def declared_length(headers: dict[bytes, bytes], http_version: str) -> int | Non
     return 0 if http_version.startswith("1") and b"transfer-encoding" not in headers else None
 
 
-def _forwarded_for(headers: dict[bytes, bytes]) -> bytes:
-    """The address that the nearest proxy saw. What comes before it, the sender may have made up."""
-    listed = headers.get(b"x-forwarded-for") or headers.get(b"x-real-ip")
-    if not listed:
-        listed = b",".join(_FORWARDED_FOR.findall(headers.get(b"forwarded", b"")[-_READ_FORWARDING_BYTES:]))
-    return _PORT.sub(b"", listed[-_READ_FORWARDING_BYTES:].rpartition(b",")[2].strip())
+def _forwarded_for(headers: dict[bytes, bytes], name: str) -> bytes:
+    """Return the address that the nearest proxy saw. The sender may have made up any entry before the last."""
+    entry = headers.get(name.encode(), b"")[-_READ_FORWARDING_BYTES:].rpartition(b",")[2]
+    if name == "forwarded":
+        entry = found[1] if (found := _FORWARDED_FOR.search(entry)) else b""
+    return _PORT.sub(b"", entry.strip())
 
 
 class Exchange:
@@ -124,7 +127,14 @@ class Exchange:
 
     def caller(self) -> Caller:
         address, _ = self.scope.get("client") or ("", 0)
-        return caller_of(self.key_digest, address, _forwarded_for(self.headers))
+        return caller_of(self.key_digest, address, _forwarded_for(self.headers, self.settings.forwarded_header))
+
+    def refuse_query(self, advice: str) -> None:
+        """Refuse a query string on a route that does not read one. The message shows no value, which may be a key."""
+        query = self.scope.get("query_string", b"").strip(b"&")
+        if query:
+            name = unquote_plus(query.partition(b"&")[0].partition(b"=")[0].decode("latin-1"))
+            raise Refusal("invalid_argument", f"the URL's query string has {shown(name)}; {advice}", name or None)
 
     def take_whole_body(self) -> bytearray | None:
         if body := self.connection and self.connection.take_whole_body():

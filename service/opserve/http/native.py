@@ -72,6 +72,7 @@ class _Native(Endpoint):
     def parser(self, exchange: Exchange) -> Parser:
         exchange.subject, headers = self.subject, exchange.headers
         body_type, reply_type = negotiate(headers.get(b"content-type", b""), headers.get(b"accept", b""))
+        exchange.refuse_query("a JSON or msgpack body holds all of a request's fields, so move them into the body")
 
         def parse(body: memoryview, allowance: Allowance) -> ParsedRequest | Reply:
             message = decode(body, body_type, self.engine.settings, allowance)

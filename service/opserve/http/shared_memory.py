@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request
-from pydantic import BaseModel, Field, Strict
+from pydantic import Field, Strict
 
 from opserve_core import wire
 from opserve_core.errors import ArgumentError
@@ -22,6 +22,7 @@ from ..requests.validation import validate
 from ..settings import flag
 from .endpoint import Endpoint, Parser
 from .exchange import SCOPE_KEY, Exchange, Reply
+from .protocol_maps import ProtocolMap
 
 _ROOT = "/v2/systemsharedmemory"
 _LONGEST_NAME = 128
@@ -40,7 +41,8 @@ def _is_loopback(host: str) -> bool:
 
 def _check_peer(exchange: Exchange) -> None:
     host, _ = exchange.scope.get("client") or ("", 0)
-    if not _is_loopback(host) or any(name in exchange.headers for name in _RELAY_HEADERS):
+    relay_headers = (*_RELAY_HEADERS, exchange.settings.forwarded_header.encode())
+    if not _is_loopback(host) or any(name in exchange.headers for name in relay_headers):
         raise Refusal("forbidden", "shared memory is only for programs that connect to a loopback address, directly")
 
 
@@ -57,13 +59,14 @@ def _region_name(exchange: Exchange, path_params: Mapping[str, str]) -> str | No
     if not exchange.settings.allow_shared_memory:
         raise Refusal("not_found", _IS_OFF)
     _check_peer(exchange)
+    exchange.refuse_query("give a region's name in the path, and its other fields in the body")
     name = path_params.get("name")
     if name and len(name) > _LONGEST_NAME:
         raise ArgumentError(f"a region's name has at most {_LONGEST_NAME} characters", "name")
     return name
 
 
-class _RegisterRequest(BaseModel):
+class _RegisterRequest(ProtocolMap):
     key: Annotated[str, Strict()]
     offset: Length = 0
     byte_size: Annotated[Length, Field(gt=0)]

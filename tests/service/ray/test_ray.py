@@ -1,7 +1,10 @@
 import re
+import runpy
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -142,3 +145,11 @@ def test_ray_is_not_started_beside_a_real_network(monkeypatch):
     monkeypatch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("Ray was started"))
     with pytest.raises(RuntimeError, match="this one has eth0"), running_cluster():
         pass
+
+
+def test_an_empty_key_stops_the_app_before_ray_is_started(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", ray := Mock())
+    monkeypatch.setenv("OPSERVE_API_KEY", "")
+    with pytest.raises(ValueError, match="the key is empty"):
+        runpy.run_module("opserve.hosts.ray")["build"]({})
+    assert ray.mock_calls == []

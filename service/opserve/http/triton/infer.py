@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import BaseModel, Field, Strict
+from pydantic import Field, Strict
 
 from opserve_core import wire
 from opserve_core.errors import shown
@@ -22,6 +22,7 @@ from ...requests.schemas import Length, Name
 from ...requests.validation import suggestion, validate
 from ..endpoint import Endpoint, ParsedRequest, Parser
 from ..exchange import Exchange, Reply
+from ..protocol_maps import ProtocolMap
 from ..shared_memory import loan_for
 from .models import DATATYPES, VERSION, operator_at
 
@@ -37,16 +38,18 @@ _BRACKETS = str.maketrans("()", "[]")
 Parse: TypeAlias = Callable[[str], Message]  # raises ValueError for what is not JSON
 
 
-class _TensorParameters(BaseModel):
+class _TensorParameters(ProtocolMap):
     binary_data_size: Length | None = None
     binary_data: bool | None = None
     classification: Any = None
+    content_type: Any = None  # MLServer's clients add this, to say which Python type they encoded.
+    headers: Any = None  # They add this too.
     shared_memory_region: Name | None = None
     shared_memory_offset: Length = 0
     shared_memory_byte_size: Length | None = None
 
 
-class _Output(BaseModel):
+class _Output(ProtocolMap):
     name: Name
     parameters: _TensorParameters | None = None
 
@@ -60,11 +63,44 @@ class _Input(_Output):
     data: Any = None
 
 
-class _Request(BaseModel):
+class _Request(ProtocolMap):
     id: Annotated[str, Strict(), Field(max_length=1024)] | None = None
     parameters: Annotated[dict[str, Any], Field(max_length=_MOST_ENTRIES)] | None = None
     inputs: list[_Input] = Field(fail_fast=True, max_length=_MOST_ENTRIES)
     outputs: Annotated[list[_Output], Field(fail_fast=True, max_length=_MOST_ENTRIES)] | None = None
+    # KServe's client repeats these from the path.
+    model_name: Name | None = None
+    model_version: str | None = None
+
+    @classmethod
+    def advice_on(cls, key: str) -> str:
+        return "a request has inputs, outputs, an id and parameters, and an operator's fields go in its parameters"
+
+
+def _check_consistent(operator: Operator, request: _Request) -> None:
+    """Refuse a request of which one part would override another, or would have no effect."""
+    for field, in_path in (("model_name", operator.name), ("model_version", VERSION)):
+        if (in_body := getattr(request, field)) and in_body != in_path:
+            raise ArgumentError(f"{field} is {shown(in_body)}, but the path asks for {shown(in_path)}", field)
+    for name in operator.tensors:
+        if name in (request.parameters or {}):
+            raise ArgumentError(f"{name} is a tensor, so give it in inputs and not in parameters", name)
+    for tensors in (request.inputs, request.outputs or ()):
+        names = [tensor.name for tensor in tensors]
+        for tensor in tensors:
+            name = tensor.name
+            if names.count(name) > 1:
+                raise ArgumentError(f"{shown(name)} is given twice", name)
+            has_range = tensor.parameter("shared_memory_offset") or tensor.parameter("shared_memory_byte_size")
+            if has_range and not tensor.parameter("shared_memory_region"):
+                raise ArgumentError(f"{shown(name)} has a range of shared memory, but no shared_memory_region", name)
+
+
+def _is_binary_by_default(request: _Request) -> bool:
+    given = _field_value((request.parameters or {}).get("binary_data_output"))
+    if given not in (None, True, False):
+        raise ArgumentError("binary_data_output must be true or false", "binary_data_output")
+    return bool(given)
 
 
 def _field_value(value: object, parse: Parse = json.loads, longest: int = _LONGEST_LIST) -> object:
@@ -118,11 +154,11 @@ def _tensors(operator: Operator, request: _Request, binary: memoryview, loan: Lo
         name, data = given.name, given.data
         if name not in operator.tensors:
             raise ArgumentError(f"there is no input {shown(name)}; {suggestion(name, operator.tensors)}", name)
-        if name in tensors:
-            raise ArgumentError(f"{name} is given twice", name)
         if given.datatype not in _DTYPES:
             raise ArgumentError(f"{name} has datatype {shown(given.datatype)}; use {', '.join(_DTYPES)}", name)
         if (size := given.parameter("binary_data_size")) is not None:
+            if data:
+                raise ArgumentError(f"{name} has both data and a binary_data_size", name)
             data, at = binary[at : at + size], at + size
         if (shared := _borrowed(given, loan)) is not None:
             if data is not None:
@@ -168,6 +204,7 @@ class Infer(Endpoint):
     def parser(self, exchange: Exchange) -> Parser:
         operator = operator_at(exchange.path_params)
         exchange.subject = operator.name
+        exchange.refuse_query("move an operator's fields into the parameters of the body")
         return functools.partial(self._parse, operator, exchange)
 
     def _loan(self, exchange: Exchange, request: _Request) -> Loan | None:
@@ -192,6 +229,7 @@ class Infer(Endpoint):
         split = int(header_length)
         header = decode(body[:split], wire.JSON, self.engine.settings, allowance, self.advice_on_lists)
         request = validate(_Request, header)
+        _check_consistent(operator, request)
         loan = self._loan(exchange, request)
         fields = _fields(request, functools.partial(self._parse_within_limits, allowance))
         message = fields | _tensors(operator, request, body[split:], loan)
@@ -201,7 +239,7 @@ class Infer(Endpoint):
         job = self.planner.call(operator, message, allowance)
         for name in asked.keys() - job.outputs.keys():
             raise ArgumentError(f"there is no output {shown(name)}; {suggestion(name, job.outputs)}", "outputs")
-        by_default = _field_value((request.parameters or {}).get("binary_data_output")) is True
+        by_default = _is_binary_by_default(request)
         binary = {name: by_default if asked.get(name) is None else asked[name] for name in asked or job.outputs}
         targets = _targets(request, job, loan)
         listed = sum(job.outputs[name].size for name in binary if not binary[name] and name not in targets)
