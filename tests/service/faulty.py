@@ -17,6 +17,8 @@ from opserve.cli import main
 from opserve.engine import opening
 from opserve_kernels import DeviceLostError
 from opserve_kernels.cuda import discovery
+from opserve_kernels.cuda.choose import choose
+from opserve_kernels.cuda.cost import nanoseconds
 from opserve_kernels.cuda.variants import CudaVariant
 from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.runtime.backend import Program
@@ -75,6 +77,7 @@ class FakeGpu:
             raise DeviceLostError("cudaErrorECCUncorrectable")
 
     def memory_held(self):
+        assert threading.current_thread() is not threading.main_thread()
         return 4096
 
     def host_buffer(self, nbytes):
@@ -112,6 +115,7 @@ class FakeGpu:
         launch = prepare_with_faults(self, problem)
         return Program(
             lambda tensors: launch.run({name: t.array for name, t in tensors.items() if t.device == self.device}),
+            cost=nanoseconds(choose(problem, dict.fromkeys([*problem.inputs, *problem.outputs], 16), specialise=True)),
             scratch_bytes=1 << 40 if is_on("scratch") else 0,
             variants=[CudaVariant("fake", (("TILED", 1), ("KW", problem.axes[2].kernel)))],
         )

@@ -58,12 +58,49 @@ def test_auto_takes_a_gpu_only_when_the_copies_pay(server):
     assert call(f"{server.url}/maxpool2d", {"input": ones, "kernel_size": 1024})["device"] == "cuda:0"
 
 
-def test_auto_knows_that_compiled_pooling_costs_the_same_for_any_window(faults):
+@pytest.fixture(scope="module")
+def compiled(faults):
+    with faults.server("--cpu-backend", "llvm", "--threads", "1") as running:
+        yield running
+
+
+def zeros(side):
+    return header((1, side, side), "uint8", strides=[0] * 3, data=b"\0")
+
+
+def test_auto_serves_a_median_of_a_large_picture(compiled, faults):
+    with faults.on("out-of-memory"):  # The fake GPU would take long over it.
+        assert post(f"{compiled.url}/medianpool2d", {"input": zeros(2048), "kernel_size": 9, "stride": 1}).is_success
+
+
+@pytest.mark.parametrize("kernel", [512, 1024])
+def test_a_kernel_that_would_run_for_seconds_is_refused_on_a_gpu_and_auto_avoids_it(compiled, kernel):
+    url, request = f"{compiled.url}/modepool2d", {"input": zeros(1024), "kernel_size": kernel}
+    assert call(url, request)["device"] == "cpu"
+    assert_refused(post(url, request | {"device": "cuda"}), 413, "too_large", "cannot be stopped", "--max-work", "cpu")
+
+
+def test_auto_avoids_whichever_device_would_refuse(faults):
+    with faults.server("--max-work", "100000") as tight:
+        url = f"{tight.url}/maxpool2d"
+        assert post(url, HEAVY | {"device": "cpu"}).status_code == 413
+        assert call(url, HEAVY)["device"] == "cuda:0"
+
+
+@pytest.mark.parametrize(("fault", "kernel"), [("scratch", 11), ("out-of-memory", 9)])
+def test_auto_takes_the_cpu_when_the_gpu_lacks_memory(server, faults, fault, kernel):
+    url, request = f"{server.url}/maxpool2d", HEAVY | {"kernel_size": kernel}
+    with faults.on(fault):
+        reply = call(url, request)
+    assert reply["device"] == "cpu" and (reply["output"] == call(url, request | {"device": "cpu"})["output"]).all()
+    assert metric(server.url, "opserve_inflight_bytes") == 0
+
+
+def test_auto_knows_that_compiled_pooling_costs_the_same_for_any_window(compiled):
     large_window = {"input": sample((1, 300, 300)), "kernel_size": 25, "stride": 1}
     large_filter = large_window | {"weight": sample((1, 1, 25, 25))}
-    with faults.server("--cpu-backend", "llvm", "--threads", "1") as compiled:
-        assert call(f"{compiled.url}/maxpool2d", large_window)["device"] == "cpu"
-        assert call(f"{compiled.url}/depthwise_conv2d", large_filter)["device"] == "cuda:0"
+    assert call(f"{compiled.url}/maxpool2d", large_window)["device"] == "cpu"
+    assert call(f"{compiled.url}/depthwise_conv2d", large_filter)["device"] == "cuda:0"
 
 
 def test_each_gpu_runs_two_at_once_and_cuda_is_the_least_busy(server, faults, background):

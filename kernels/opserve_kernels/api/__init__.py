@@ -4,7 +4,6 @@
 
 from opserve_kernels.cuda.backend import CudaBackend
 from opserve_kernels.cuda.discovery import discover
-from opserve_kernels.cuda.operators.pooling import MOST_SCANNED_TAPS
 from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.runtime.backend import BYTES_PER_PASS, BYTES_PER_TENSOR, Backend, Program

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,9 +20,10 @@ from opserve_kernels.runtime.errors import DeviceLostError
 from opserve_kernels.runtime.kernel_cache import DEFAULT_MAX_KERNELS, LEAST_TAPS_TO_SPECIALISE, Kernel, KernelCache
 
 from .choose import choose, has_kernels
+from .cost import nanoseconds
 from .launches import BLOCK_THREADS, Launch
 from .library import OUT_OF_MEMORY, STICKY_ERRORS, cupy_for, one_line, status_of
-from .memory import DeviceMemory
+from .memory import DeviceMemory, Release
 from .schedule import FLAG, LaunchSchedule
 from .source import compile_variant
 from .tiles import ACCESS_BYTES
@@ -36,6 +38,7 @@ class CudaBackend(DeviceMemory):
 
     With `owns_threads`, as in a service, each thread gets a stream of its own and stays on this GPU afterwards.
     Without it, work joins the caller's current stream, as CuPy's own does, and the caller's device is restored.
+    `release` is given each function that frees pinned memory, which may wait for the GPU, and decides where it runs.
     Tests name an `algorithm`, which then runs wherever it applies.
     """
 
@@ -48,8 +51,9 @@ class CudaBackend(DeviceMemory):
         least_taps: int = LEAST_TAPS_TO_SPECIALISE,
         buffers: BufferPool = host_buffers,
         algorithm: str | None = None,
+        release: Release = operator.call,
     ) -> None:
-        super().__init__(cupy_for(index), buffers)
+        super().__init__(cupy_for(index), buffers, release)
         self.device, self.algorithm = f"cuda:{index}", algorithm
         self.kernels = KernelCache(self._build, max_kernels, least_taps)
         self._index, self._owns_threads = index, owns_threads
@@ -74,6 +78,11 @@ class CudaBackend(DeviceMemory):
                 raise
             raise self._lose(error) from error
 
+    def finish_launches(self) -> None:
+        """In a service, wait for this thread's kernels. Otherwise all of a job would be queued before it could stop."""
+        if self._owns_threads:
+            self._cupy.cuda.get_current_stream().synchronize()
+
     def prepare(self, problem: Problem) -> Program:
         if not has_kernels(problem):
             return self._prepare_on_host(problem)
@@ -82,7 +91,7 @@ class CudaBackend(DeviceMemory):
         # Indices come to the host when a refusal has to be worded.
         indices = problem.inputs["indices"].nbytes if "indices" in problem.inputs else 0
         scratch_bytes = indices + sum(spec.nbytes for spec in schedule.scratch.values())
-        return Program(runner, schedule.cost, scratch_bytes, [launch.variant for launch in schedule.launches])
+        return Program(runner, nanoseconds(schedule), scratch_bytes, [launch.variant for launch in schedule.launches])
 
     def _prepare_on_host(self, problem: Problem) -> Program:
         """For an operator that has no kernels here."""
@@ -196,10 +205,11 @@ class _Runner:
         return self._schedules[alignments]
 
     def _run(self, launches: Sequence[Launch], tensors: Mapping[str, Array]) -> bool:
-        """Whether every index found its place. It waits for the launches only if there are indices."""
+        """Launch the kernels, and return whether every index found its place."""
         flags = {FLAG.name: self._backend.zeros(FLAG.spec)} if "indices" in self._problem.inputs else {}
         addresses = {name: array.data.ptr for name, array in {**tensors, **flags}.items()}
         for launch in launches:
             kernel = self._backend.kernels.get(launch.variant)
             kernel.function(launch.blocks, (BLOCK_THREADS,), (launch.argument(addresses),))
+        self._backend.finish_launches()
         return not flags or not self._backend.download(flags[FLAG.name]).item()

@@ -15,8 +15,6 @@ ALGORITHMS = (tile, general, pyramid)  # the first of equal costs wins
 
 
 def has_kernels(problem: Problem) -> bool:
-    if getattr(problem.statistic, "q", 0.5) != 0.5:  # Only the median is compiled so far.
-        return False
     return problem.family in SCHEDULERS or pools(problem)
 
 

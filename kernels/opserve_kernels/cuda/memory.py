@@ -1,6 +1,8 @@
 """One GPU's arrays, and copies to and from them. Everything runs on the current stream."""
 
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,6 +14,8 @@ from opserve_kernels.runtime.buffers import BufferPool
 from .library import OUT_OF_MEMORY, status_of
 
 STAGE_BYTES = 4 << 20
+
+Release: TypeAlias = Callable[[Callable[[], None]], None]
 
 
 def _span(spec: TensorSpec) -> tuple[int, int]:
@@ -26,8 +30,8 @@ def _bytes_under(array: NDArray[Any], nbytes: int) -> NDArray[np.uint8]:
 
 
 class DeviceMemory:
-    def __init__(self, cupy: Any, buffers: BufferPool) -> None:
-        self._cupy, self._buffers = cupy, buffers
+    def __init__(self, cupy: Any, buffers: BufferPool, release: Release) -> None:
+        self._cupy, self._buffers, self._release = cupy, buffers, release
 
     def pinned(self, nbytes: int) -> NDArray[np.uint8]:
         """Page-locked memory, which moves at the full speed of the bus. CuPy's own pool of it has no bound."""
@@ -81,11 +85,15 @@ class DeviceMemory:
                 runtime.memcpyAsync(target + start, stage.ctypes.data, piece.size, kind, stream.ptr)
         stream.synchronize()  # the host memory may be reused as soon as this returns
 
-    def _pin(self, nbytes: int) -> Any:
+    def _pin(self, nbytes: int) -> memoryview | None:
         cuda = self._cupy.cuda
         try:
-            return cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable), 0)
+            owners = [cuda.PinnedMemoryPointer(cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable), 0)]
         except RuntimeError as error:
             if status_of(error) == OUT_OF_MEMORY:
                 return None
             raise
+        # CuPy calls cudaFreeHost when the last reference goes. The list keeps one until `release` has it cleared.
+        view = np.frombuffer(owners[0], np.uint8, nbytes)
+        weakref.finalize(view, self._release, owners.clear).atexit = False
+        return view.data

@@ -23,7 +23,8 @@ class LaunchSchedule:
 
     def __init__(self, problem: Problem, alignments: Mapping[str, int], *, uses_tiles: bool = False) -> None:
         self.problem, self.alignments, self._uses_tiles = problem, dict(alignments), uses_tiles
-        self.cost = problem.taps
+        self.cost = problem.taps  # The cells that all threads read together. It decides between algorithms.
+        self.serial_reads = 0  # The most cells that one thread of a pooling reads, where that can be many.
         self.shortcuts: list[Launch] = []
         self.steps: list[Launch] = []
         self.scratch: dict[str, TensorSpec] = {}

@@ -39,7 +39,7 @@ class Ticket:
 
     waited_seconds = 0.0
     before_waiting: Callable[[], None] | None = None  # is called whenever the request is about to leave the event loop
-    _nbytes = _set_aside = _moved_bytes = 0
+    _nbytes = _result_bytes = _set_aside = _moved_bytes = 0
     _kept_pace_at = 0.0
     _task: asyncio.Future[Any] | None = None
     _eviction: asyncio.Timeout | None = None
@@ -90,14 +90,15 @@ class Ticket:
             self._admission.buffers.set_aside(nbytes)
 
     async def add_results(self, nbytes: int, scratch_bytes: int, *, light: bool) -> None:
+        """Make room for the results. If the job is tried on a second device, they are still counted only once."""
         small, large = self._admission.small, self._admission.large
-        total = self._nbytes + nbytes
+        total = self._nbytes - self._result_bytes + nbytes
         if not light or total + scratch_bytes > SMALL_TOTAL_BYTES or large.holds(self):
             await self._hold(large, total + scratch_bytes, large.limit)
         elif total > TINY_TOTAL_BYTES:
             # Scratch lives only on a worker, so the number of workers bounds what small requests have of it.
             await self._hold(small, total, small.limit)
-        self._nbytes = total
+        self._nbytes, self._result_bytes = total, nbytes
 
     async def _hold(self, budget: Budget, nbytes: int, ceiling: int) -> None:
         is_large = budget is self._admission.large

@@ -12,6 +12,8 @@ from opserve_kernels.api import Program, Variant
 
 MOST_INLINE_WORK = 1 << 17  # a hop to a thread costs about this much
 MOST_LIGHT_WORK = 1 << 23
+GPU_WORK_PER_SECOND = 10**9  # On a GPU, a unit is an estimated nanosecond of the whole device.
+MOST_GPU_STEP_WORK = GPU_WORK_PER_SECOND  # A kernel cannot be stopped, so no step may run for more than a second.
 
 WORK_TO_RUN_A_PASS = 1 << 15  # the Python around one call of a kernel
 WORK_TO_PLAN_A_PASS = 1 << 16

@@ -76,10 +76,13 @@ class Gpu(Device):
         # Each worker has its own stream, so one request's copies overlap another's.
         super().__init__(backend, 2, {"index": index, "name": name, "backend": "cuda"})
         self.cuda, self.memory_bytes = backend, memory_bytes
+        self.memory_used_bytes = backend.memory_held()  # The event loop reads this, so that it never calls the driver.
 
-    def free_idle_memory(self) -> None:
+    def tend_memory(self) -> None:
+        """Give the memory back if the GPU is idle, and note how much is held."""
         if not self.active_jobs and time.monotonic() - self.last_used > IDLE_SECONDS:
             self.cuda.free_idle_memory()
+        self.memory_used_bytes = self.cuda.memory_held()
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"memory_bytes": self.memory_bytes, "memory_used_bytes": self.cuda.memory_held()}
+        return super().describe() | {"memory_bytes": self.memory_bytes, "memory_used_bytes": self.memory_used_bytes}

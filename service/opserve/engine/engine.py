@@ -17,7 +17,7 @@ from .admission import Admission, Ticket
 from .cost import INLINE, MOST_INLINE_WORK, MOST_LIGHT_WORK, Allowance, TooExpensive
 from .devices import Device, PlannedJob
 from .jobs import Arrays, Job
-from .limits import check_cost, check_job
+from .limits import check_job, cost_refusal
 from .placement import Devices
 from .regions import Regions
 from .workers import WorkerPool
@@ -113,9 +113,14 @@ class Engine:
             job.is_checked = True
 
     async def choose_device(self, job: Job, ticket: Ticket) -> Device:
-        """For a job that leaves the choice to the server."""
-        on_cpu = self.devices.cpu.planned.get(job) or await self._plan(job, self.devices.cpu, ticket)
-        return self.devices.quickest(job, sum(program.cost for program in on_cpu.programs))
+        """Return the quickest device that would take a job, which has left the choice to the server."""
+        devices = self.devices
+        on_cpu = devices.cpu.planned.get(job) or await self._plan(job, devices.cpu, ticket)
+        if gpu := devices.gpu_worth_planning(job, on_cpu):
+            on_gpu = gpu.planned.get(job) or await self._plan(job, gpu, ticket)
+            if devices.is_quicker_on(gpu, job, on_gpu, on_cpu):
+                return gpu
+        return devices.cpu
 
     async def _plan(self, job: Job, device: Device, ticket: Ticket) -> PlannedJob:
         return await self.perform_unmeasured(functools.partial(device.plan, job), ticket)
@@ -132,7 +137,8 @@ class Engine:
             raise DeviceLostError
         planned = device.planned.get(job) or await self._plan(job, device, ticket)
         cost = planned.cost
-        check_cost(job, cost, self.settings)
+        if refusal := cost_refusal(job, planned, self.settings, is_gpu=not is_cpu):
+            raise refusal
         kernels = await self._kernels(device, planned, ticket)
         await ticket.add_results(job.peak_bytes + further_bytes, cost.scratch_bytes, light=cost.work <= MOST_LIGHT_WORK)
         compute = functools.partial(self._compute, job, device, planned, given, kernels)

@@ -1,6 +1,8 @@
 """Finding the devices, and compiling their commonest kernels, before the first request."""
 
+import asyncio
 import logging
+from collections.abc import Callable
 
 import opserve_kernels
 from opserve_core.arrays.specs import TensorSpec
@@ -34,6 +36,16 @@ def _warm(backend: Backend) -> None:
                 backend.kernels.get(variant)
 
 
+def off_the_event_loop(free: Callable[[], None]) -> None:
+    """Call a function that may wait for a GPU: at once, unless this thread runs the event loop."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        free()
+    else:  # A finalizer may interrupt anything, so it must not take the executor's lock itself.
+        loop.call_soon_threadsafe(loop.run_in_executor, None, free)
+
+
 def open_cpu(settings: Settings, buffers: BufferPool) -> Device:
     if settings.threads:
         opserve_kernels.set_num_threads(settings.threads)
@@ -52,7 +64,13 @@ def open_gpus(settings: Settings, buffers: BufferPool) -> tuple[list[Gpu], list[
     gpus, faults = [], list(found.problems)
     for gpu in found.gpus:
         try:
-            backend = CudaBackend(gpu.index, owns_threads=True, max_kernels=settings.max_kernels, buffers=buffers)
+            backend = CudaBackend(
+                gpu.index,
+                owns_threads=True,
+                max_kernels=settings.max_kernels,
+                buffers=buffers,
+                release=off_the_event_loop,
+            )
             _warm(backend)
             gpus.append(Gpu(backend, gpu.index, gpu.name, gpu.memory_bytes))
         except Exception as error:

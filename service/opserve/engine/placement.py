@@ -6,36 +6,32 @@ import threading
 
 import opserve_kernels
 from opserve_core.devices import device_name
-from opserve_core.operators.problem import Problem
 from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError
-from opserve_kernels.api import MOST_SCANNED_TAPS, BufferPool
+from opserve_kernels.api import BufferPool
 
 from ..errors import StartupError
 from ..settings import Settings, flag
-from .devices import Device, Gpu
+from .cost import GPU_WORK_PER_SECOND
+from .devices import Device, Gpu, PlannedJob
 from .jobs import Job
+from .limits import cost_refusal
 from .opening import open_cpu, open_gpus
 
-# Round figures behind "auto".
-CPU_WORK_PER_SECOND = {"llvm": 1e9, "numpy": 5e7}  # of one thread
+# These round figures are the estimates by which "auto" chooses. Those for a GPU have not been measured.
+CPU_WORK_PER_SECOND = {"llvm": 1e9, "numpy": 5e7}  # This is for one thread.
 BUS_BYTES_PER_SECOND = 20e9
-GPU_ROUND_TRIP_SECONDS = 3e-4
-GPU_THREAD_TAPS_PER_SECOND = 2e7
+GPU_ROUND_TRIP_SECONDS = 3e-4  # This is for each step.
 
 log = logging.getLogger(__name__)
 
 
-def _scanned_by_one_thread(problem: Problem) -> int:
-    if problem.footprint is not None:
-        return problem.taps_per_window
-    taps = math.prod(min(axis.most_taps, axis.size) for axis in problem.axes)
-    return min(taps, MOST_SCANNED_TAPS * taps.bit_length()) if problem.is_separable else taps
+def _transfer_seconds(job: Job) -> float:
+    """Estimate what a job takes on a GPU beside its kernels."""
+    return GPU_ROUND_TRIP_SECONDS * len(job.steps) + job.moved_bytes / BUS_BYTES_PER_SECOND
 
 
-def _gpu_seconds(job: Job) -> float:
-    """Beside its copies a GPU's kernels are nearly free, except for what one thread does alone."""
-    scanned = sum(map(_scanned_by_one_thread, job.problems))
-    return GPU_ROUND_TRIP_SECONDS + job.moved_bytes / BUS_BYTES_PER_SECOND + scanned / GPU_THREAD_TAPS_PER_SECOND
+def _kernel_work(planned: PlannedJob) -> int:
+    return sum(program.cost for program in planned.programs)
 
 
 class Devices:
@@ -50,12 +46,13 @@ class Devices:
             raise StartupError(f"{flag('default_device')}: {error}") from None
         self.cpu = open_cpu(settings, buffers)
         self.all = [self.cpu, *self.gpus]
+        self._settings = settings
         self.lost = threading.Event()
         threads = opserve_kernels.get_num_threads() if settings.cpu_backend == "llvm" else 1
         self._cpu_work_per_second = CPU_WORK_PER_SECOND[settings.cpu_backend] * threads
 
     def named_by(self, job: Job) -> Device | None:
-        """None if the choice is left to `quickest`."""
+        """Return the device that a job asks for, or None if the server is to choose between the CPU and a GPU."""
         name = self.default if job.device == "auto" else job.device
         if name == "cpu":
             return self.cpu
@@ -63,10 +60,23 @@ class Devices:
             return self._named_gpu(name)
         return None if self.gpus and not self.lost.is_set() else self.cpu
 
-    def quickest(self, job: Job, cpu_work: int) -> Device:
-        gpu = self._named_gpu("cuda")
-        fits = job.moved_bytes + job.peak_bytes < gpu.memory_bytes // 2
-        return gpu if fits and _gpu_seconds(job) < cpu_work / self._cpu_work_per_second else self.cpu
+    def gpu_worth_planning(self, job: Job, on_cpu: PlannedJob) -> Gpu | None:
+        """Return the least busy GPU, unless the CPU would be done before the tensors had been copied."""
+        return self._named_gpu("cuda") if _transfer_seconds(job) < self._cpu_seconds(job, on_cpu) else None
+
+    def is_quicker_on(self, gpu: Gpu, job: Job, on_gpu: PlannedJob, on_cpu: PlannedJob) -> bool:
+        """Return whether a GPU would take the job, and would finish it before the CPU."""
+        fits = job.moved_bytes + job.peak_bytes + on_gpu.cost.scratch_bytes < gpu.memory_bytes // 2
+        has_kernels = all(program.variants for program in on_gpu.programs)
+        if not (fits and has_kernels) or cost_refusal(job, on_gpu, self._settings, is_gpu=True):
+            return False
+        return _transfer_seconds(job) + _kernel_work(on_gpu) / GPU_WORK_PER_SECOND < self._cpu_seconds(job, on_cpu)
+
+    def _cpu_seconds(self, job: Job, on_cpu: PlannedJob) -> float:
+        """Estimate a job's time on the CPU, which is infinite if the CPU would refuse it."""
+        if cost_refusal(job, on_cpu, self._settings, is_gpu=False):
+            return math.inf
+        return _kernel_work(on_cpu) / self._cpu_work_per_second
 
     def _named_gpu(self, name: str) -> Gpu:
         if matches := [gpu for gpu in self.gpus if name in ("cuda", gpu.name)]:
@@ -91,7 +101,7 @@ class Devices:
         for gpu in self.gpus:
             try:
                 gpu.cuda.check()
-                gpu.free_idle_memory()
+                gpu.tend_memory()
             except DeviceLostError as error:
                 self.mark_lost(error)
             except RuntimeError as error:

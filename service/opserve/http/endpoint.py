@@ -1,5 +1,6 @@
 """What every route with tensors does: receive the body, read it as a job, have the engine run that, and reply."""
 
+import contextlib
 import functools
 import time
 from abc import ABC, abstractmethod
@@ -89,18 +90,32 @@ class Endpoint(ABC):
             engine.check(job)
             given = await self._arrays(parsed, ticket)
             decoded = ticket.clock()
-            device = engine.devices.named_by(job) or await engine.choose_device(job, ticket)
-            exchange.device = device.name
-            results, compute = await engine.run(job, device, given, ticket, BYTES_PER_LIST_ITEM * listed)
+            results, compute = await self._run(job, given, exchange, ticket, BYTES_PER_LIST_ITEM * listed)
             if parsed.loan:
                 parsed.loan.check_whole()
-            computed, writing = ticket.clock(), functools.partial(parsed.write_reply, results, device.name)
+            computed, writing = ticket.clock(), functools.partial(parsed.write_reply, results, str(exchange.device))
             reply = await engine.perform(writing, WORK_PER_LIST_ITEM * listed, ticket)
         encode = ticket.clock() - computed
         queue = time.perf_counter() - decoded - compute - encode  # whatever no other stage claims
         receive, decode = received - began, decoded - received
         exchange.stage_milliseconds = 1e3 * receive, 1e3 * decode, 1e3 * queue, 1e3 * compute, 1e3 * encode
         return reply
+
+    async def _run(
+        self, job: Job, given: Arrays, exchange: Exchange, ticket: Ticket, further_bytes: int
+    ) -> tuple[Arrays, float]:
+        """Run a job as `Engine.run` does, and note its device in the exchange."""
+        engine = self.engine
+        named = engine.devices.named_by(job)
+        device = named or await engine.choose_device(job, ticket)
+        if not named and device is not engine.devices.cpu:
+            exchange.device = device.name
+            # Other programs may have filled the GPU. The caller did not ask for it, so the CPU takes over.
+            with contextlib.suppress(MemoryError):
+                return await engine.run(job, device, given, ticket, further_bytes)
+            device = engine.devices.cpu
+        exchange.device = device.name
+        return await engine.run(job, device, given, ticket, further_bytes)
 
     async def _arrays(self, parsed: ParsedRequest, ticket: Ticket) -> Arrays:
         """The inputs, and the results that are written in place."""

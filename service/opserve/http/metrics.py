@@ -102,7 +102,7 @@ class Metrics(Collector):
         active = [(device.name, device.active_jobs) for device in devices.all]
         yield _numbers("device_requests", "Requests on a device's workers, or waiting for one.", ["device"], active)
         memory = [("cpu", self._engine.buffers.total_bytes)]
-        memory += [(gpu.name, gpu.cuda.memory_held()) for gpu in devices.gpus if not devices.lost.is_set()]
+        memory += [(gpu.name, gpu.memory_used_bytes) for gpu in devices.gpus if not devices.lost.is_set()]
         yield _numbers("device_memory_bytes", "Memory held for tensors, reusable buffers too.", ["device"], memory)
         compiled = [(device.name, device.kernels_compiled) for device in devices.all]
         yield _numbers("kernel_compiles_total", "Kernels compiled.", ["device"], compiled)

@@ -1,15 +1,18 @@
 """The host side of the CUDA back end: discovery, streams, copies, compiling and faults."""
 
+import asyncio
 import contextlib
 import re
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from opserve.engine.opening import off_the_event_loop
 from opserve_kernels import DeviceLostError, NoSuchDeviceError, TensorSpec
 from opserve_kernels.cuda import memory
 from opserve_kernels.cuda.backend import CudaBackend
@@ -272,3 +275,29 @@ def test_copies_work_where_nothing_can_be_pinned(emulated):
     backend, emulated.pinnable_bytes = emulated.backend(), 0
     x = np.arange(3 * MIB, dtype=np.int32)
     assert_identical(backend.download(backend.upload(x)), x)
+
+
+def test_a_service_never_frees_pinned_memory_on_its_event_loop(emulated):
+    pool, freed_on = BufferPool(2 * MIB), []
+    backend = emulated.backend(owns_threads=True, buffers=pool, release=off_the_event_loop)
+    backend.host_buffer(2 * MIB)
+    weakref.finalize(*emulated.pinned.values(), lambda: freed_on.append(threading.current_thread()))
+    assert not freed_on
+
+    async def receive_a_chunk():
+        pool.set_aside(MIB)
+        assert pool.total_bytes == 0
+        await asyncio.sleep(0)
+
+    asyncio.run(receive_a_chunk())
+    assert len(freed_on) == 1 and freed_on != [threading.current_thread()]
+
+
+@pytest.mark.parametrize("owns_threads", [False, True])
+def test_only_a_service_waits_for_each_step_so_that_it_can_stop_before_the_next(emulated, owns_threads):
+    backend, problem = emulated.backend(owns_threads=owns_threads), problems.max_pool(1, TensorSpec.of(RAMP), 2)
+    with backend.activate():
+        backend.prepare(problem).run(
+            {"input": backend.upload(RAMP), "output": backend.empty(problem.outputs["output"])}
+        )
+        assert len(emulated.stream.queue) == (0 if owns_threads else 1)

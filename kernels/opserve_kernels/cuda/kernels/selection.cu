@@ -1,7 +1,8 @@
 // Pooling with a statistic that cannot be merged from parts. One thread for each output scans its window many times,
-// and so needs no array. Its file of statistics/ defines `select(args, out, count)`, for a window of `count` cells.
-
-using Arguments = Pooling;
+// and so needs no array. Its file of statistics/ comes before this one, and defines:
+//
+//   Arguments                  `Pooling`, with the statistic's own parameters if it has any
+//   select(args, out, count)   the result for a window of `count` cells
 
 DEVICE void work(const Arguments& args, const Cell& out) {
   int64 count = 0;

@@ -1,6 +1,8 @@
-// The commonest cell, and of equals the smallest. Each scan finds the next value up, and counts its copies.
+// The mode is the commonest cell, and of equals the smallest. Each scan finds the next value up, and counts its copies.
 
-DEVICE Wide select(const Pooling& args, const Cell& out, int64 count) {
+using Arguments = Pooling;
+
+DEVICE Wide select(const Arguments& args, const Cell& out, int64 count) {
   Wide mode = 0, previous = 0;
   for (int64 seen = 0, most_copies = 0; count - seen > most_copies;) {
     Wide next = HIGHEST;
