@@ -56,6 +56,10 @@ def cases(rank):
     with_gaps = fields | {"footprint": "disc", "padding_mode": "symmetric", "nodata": 0}
     return {
         f"medianpool{rank}d": ({"input": x, **with_gaps}, {"output": ranked(x, rank, statistics.median_low)}),
+        f"quantilepool{rank}d": (
+            {"input": x, "q": 0.75, **with_gaps},
+            {"output": ranked(x, rank, lambda cells: cells[3 * (len(cells) - 1) // 4])},
+        ),
         f"modepool{rank}d": ({"input": labels, **with_gaps}, {"output": ranked(labels, rank, statistics.mode)}),
         f"maxpool{rank}d": ({"input": x, **fields}, {"output": y, "indices": indices}),
         f"maxunpool{rank}d": (
