@@ -12,6 +12,7 @@ import pytest
 
 from harness.server import REPOSITORY, running_server
 from opserve_client import Client
+from opserve_core.version import VERSION
 
 pytestmark = pytest.mark.install
 
@@ -101,11 +102,16 @@ with Client(sys.argv[1]) as ops:
 """
 
 
-@pytest.mark.parametrize("origin", ["folder", "git"])
+@pytest.mark.parametrize("origin", ["folder", "git", "sdist"])
 def test_the_sdk_installs_alone(origin, source, tmp_path, server_url):
     scripts = tmp_path / "venv/bin"
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     requirement = source / "client" if origin == "folder" else f"git+{source.as_uri()}#subdirectory=client"
+    if origin == "sdist":
+        run(sys.executable, "-m", "venv", "builder", cwd=tmp_path)
+        run(tmp_path / "builder/bin/pip", "install", "--no-compile", "build", cwd=tmp_path)
+        run(tmp_path / "builder/bin/python", "-m", "build", "--outdir", tmp_path / "dist", cwd=source / "client")
+        [requirement] = tmp_path.glob("dist/*.tar.gz")
     run(scripts / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
 
     installed = {
@@ -118,6 +124,10 @@ def test_the_sdk_installs_alone(origin, source, tmp_path, server_url):
         "opserve_client",
         "opserve_core",
     }
+    for package in ("core/opserve_core", "client/opserve_client"):
+        assert files_in(site / Path(package).name) == files_in(source / package)
+    [metadata] = site.glob("opserve_client-*.dist-info/METADATA")
+    assert {f"Version: {VERSION}", "Provides-Extra: torch"} <= set(metadata.read_text().splitlines())
     assert run(scripts / "python", "-I", "-c", USE_THE_SDK, server_url, cwd=tmp_path) == "3.0\n"
     (tmp_path / "typed.py").write_text(TYPED_CALLS)
     run(sys.executable, "-m", "mypy", "--strict", "--python-executable", scripts / "python", "typed.py", cwd=tmp_path)
