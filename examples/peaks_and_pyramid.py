@@ -1,4 +1,4 @@
-"""Find the bright spots of a picture and build its pyramid, a chunk at a time, as for one that no memory holds.
+"""Find the bright spots of a picture and build its pyramid, a chunk at a time, as if it did not fit in memory.
 
     pip install ".[dask,zarr]" scikit-image
     python examples/peaks_and_pyramid.py

@@ -1,4 +1,4 @@
-"""The photograph that the examples work on."""
+"""This module loads the photograph that the examples work on."""
 
 from pathlib import Path
 
@@ -9,7 +9,10 @@ from skimage import data
 
 
 def load(path: Path | None) -> NDArray[np.uint8]:
-    """`(3, H, W)` RGB, from `path` or else NASA's public-domain portrait of Eileen Collins that scikit-image ships."""
+    """Return the picture at `path` as `(3, H, W)` RGB.
+
+    The default is NASA's public-domain portrait of Eileen Collins, which scikit-image ships.
+    """
     if path is None:
         return data.astronaut().transpose(2, 0, 1)
     try:

@@ -1,4 +1,4 @@
-"""ResNet-18 in plain PyTorch, with the names that its published weights have."""
+"""This module builds ResNet-18 in plain PyTorch, with the names that its published weights have."""
 
 import torch
 from torch import nn

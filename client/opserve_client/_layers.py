@@ -1,4 +1,4 @@
-"""What the layers of `nn` and of `torch` share: their arguments, their description and the call they make."""
+"""The layers of `nn` and of `torch` share these classes, which hold their arguments and make their calls."""
 
 import contextlib
 import math
@@ -13,16 +13,20 @@ from opserve_core.geometry.padding_modes import MODE_NAMES
 from opserve_core.operators import Call, Operator, averages, depthwise_conv, extremes, max_unpool
 from opserve_core.operators.fields import Ints, OutputSize, Padding
 
+from ._older_models import upgraded_state
 from ._providers import Provider
 from .errors import invalid
 
 
 def checked_arguments(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Less a convolution's `in_channels`. The operator would take any divisor of its number of filters for that."""
+    """Check the input against a convolution layer's `in_channels`, and return the other arguments.
+
+    The operator itself accepts any number of channels that divides its number of filters.
+    """
     others = dict(arguments)
     if in_channels := others.pop("in_channels", None):
         shape = getattr(arguments["input"], "shape", ())
-        with contextlib.suppress(ArgumentError):  # the operator refuses those itself
+        with contextlib.suppress(ArgumentError):  # the operator itself refuses a bad shape or format
             data_format = data_format_of(shape, "input", operator.rank, arguments.get("data_format"))
             if data_format.channels(shape) != in_channels:
                 rule = f"a shape with the layer's {in_channels} channels"
@@ -31,19 +35,24 @@ def checked_arguments(operator: Operator, arguments: Mapping[str, Any]) -> dict[
 
 
 class OperatorLayer:
-    """One operator's layer, for every rank. A framework's base class fills in `_run` and `_new_parameter`."""
+    """A subclass is one operator's layer at any rank. `nn` and `torch` each supply the methods declared below."""
 
     _definition: ClassVar[type[Call]]
     _rank: ClassVar[int]
-    _shown: ClassVar[tuple[str, ...]]  # attributes that the operator takes under the same names
+    _window_attributes: ClassVar[tuple[str, ...]]  # the operator takes these under the same names
     _run: Callable[[dict[str, Any]], Any]  # takes the operator's arguments, and a convolution's `in_channels`
     _new_parameter: Callable[[tuple[int, ...], float, Any, Any], Any]
+    _new_provider: Callable[[Any], Provider]
+    _default_count_include_pad: Callable[[object], bool | None]
 
     data_format: str | None = None
 
     def __init__(self, ops: Any, data_format: str | None) -> None:
         super().__init__()
-        self._provider, self.data_format = Provider(ops), data_format
+        self._ops, self.data_format = self._new_provider(ops), data_format
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_state(state))  # type: ignore[misc]
 
     @classmethod
     def _operator(cls) -> Operator:
@@ -53,7 +62,7 @@ class OperatorLayer:
         return ", ".join(f"{name}={value!r}" for name, value in self._window().items())
 
     def _window(self) -> dict[str, Any]:
-        window = {name: getattr(self, name) for name in self._shown}
+        window = {name: getattr(self, name) for name in self._window_attributes}
         return window if self.data_format is None else window | {"data_format": self.data_format}
 
     def _call(self, **arguments: Any) -> Any:
@@ -62,7 +71,7 @@ class OperatorLayer:
 
 class MaxPool(OperatorLayer):
     _definition = extremes.MaxPool
-    _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+    _window_attributes = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 
     def __init__(
         self,
@@ -82,7 +91,7 @@ class MaxPool(OperatorLayer):
         self.return_indices, self.ceil_mode = return_indices, ceil_mode
 
     def forward(self, input: Any) -> Any:
-        """The pooled tensor, or with `return_indices` a pair of it and the indices."""
+        """Return the pooled tensor, or with `return_indices` a pair of it and the indices."""
         return self._call(input=input, return_indices=self.return_indices)
 
 
@@ -92,7 +101,7 @@ class MinPool(MaxPool):
 
 class AdaptiveMaxPool(OperatorLayer):
     _definition = extremes.AdaptiveMaxPool
-    _shown = ("output_size",)
+    _window_attributes = ("output_size",)
 
     def __init__(
         self, output_size: OutputSize, return_indices: bool = False, *, ops: Any = None, data_format: str | None = None
@@ -101,13 +110,13 @@ class AdaptiveMaxPool(OperatorLayer):
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Any) -> Any:
-        """The pooled tensor, or with `return_indices` a pair of it and the indices."""
+        """Return the pooled tensor, or with `return_indices` a pair of it and the indices."""
         return self._call(input=input, return_indices=self.return_indices)
 
 
 class AvgPool(OperatorLayer):
     _definition = averages.AvgPool
-    _shown = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
+    _window_attributes = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
 
     divisor_override: int | None = None  # PyTorch's 1d layer has none
 
@@ -117,7 +126,7 @@ class AvgPool(OperatorLayer):
         stride: Ints | None = None,
         padding: Padding = 0,
         ceil_mode: bool = False,
-        count_include_pad: bool = True,
+        count_include_pad: bool | None = None,
         divisor_override: int | None = None,
         *,
         ops: Any = None,
@@ -126,6 +135,8 @@ class AvgPool(OperatorLayer):
         super().__init__(ops, data_format)
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding, self.ceil_mode = padding, ceil_mode
+        if count_include_pad is None:
+            count_include_pad = self._default_count_include_pad(padding)
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, input: Any) -> Any:
@@ -134,7 +145,7 @@ class AvgPool(OperatorLayer):
 
 class AdaptiveAvgPool(OperatorLayer):
     _definition = averages.AdaptiveAvgPool
-    _shown = ("output_size",)
+    _window_attributes = ("output_size",)
 
     def __init__(self, output_size: OutputSize, *, ops: Any = None, data_format: str | None = None) -> None:
         super().__init__(ops, data_format)
@@ -146,7 +157,7 @@ class AdaptiveAvgPool(OperatorLayer):
 
 class MaxUnpool(OperatorLayer):
     _definition = max_unpool.MaxUnpool
-    _shown = ("kernel_size", "stride", "padding")
+    _window_attributes = ("kernel_size", "stride", "padding")
 
     def __init__(
         self,
@@ -170,10 +181,10 @@ def _is_count(value: object) -> bool:
 
 
 class DepthwiseConv(OperatorLayer):
-    """Takes the arguments of PyTorch's convolution layers, where `groups` is always `in_channels`."""
+    """This takes the arguments of PyTorch's convolution layers, where `groups` is always `in_channels`."""
 
     _definition = depthwise_conv.DepthwiseConv
-    _shown = ("kernel_size", "stride", "padding", "dilation")
+    _window_attributes = ("kernel_size", "stride", "padding", "dilation")
 
     padding_mode = "zeros"  # for a layer that was pickled without one
 

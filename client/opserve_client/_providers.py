@@ -1,4 +1,9 @@
-"""What a layer or a Dask task calls: a client, a pipeline or the `opserve_kernels` module."""
+"""A provider holds a layer's `ops`, which is a client, a pipeline or the `opserve_kernels` module.
+
+PyTorch's graphs can hold only text, so each provider has a name. A name never says where a service is: whoever loads
+a model would send their own API key and tensors there. A client's name is its options and a random token. The token
+finds the client in the process that made it, and any other process makes a client for its own `OPSERVE_URL`.
+"""
 
 import functools
 import importlib
@@ -12,75 +17,89 @@ from typing import Any
 from opserve_core.operators import Operator
 
 from ._arguments import plain_fields
-from .client import Client, Settings
-from .errors import invalid
+from .client import AsyncClient, Client
+
+# `shared_memory` is not among these, as it says that the service is on this machine.
+_SAVED_OPTIONS = ("device", "encoding", "timeout", "retries")
+
+_live: "weakref.WeakValueDictionary[str, Client | AsyncClient | Provider]" = weakref.WeakValueDictionary()
+_kept_for_graphs: dict[str, object] = {}
+
+
+def _options_in(name: str) -> dict[str, Any]:
+    """Return a client's options from its name. Graphs from releases before 0.3 also hold a "url", which is left out."""
+    saved = json.loads(name or "{}")
+    return {option: saved.get(option) for option in _SAVED_OPTIONS} if "encoding" in saved else {}
 
 
 @functools.cache
-def _shared_client(settings: Settings | None, *environment: str | None) -> Client:
-    """One for each process, so that its users share connections. `environment` is there to be part of the key."""
-    return Client(**settings._asdict()) if settings else Client()
+def _default_client(saved_name: str, *environment: str | None) -> Client:
+    """Return a client for `OPSERVE_URL`, which layers share. `environment` only serves as part of the cache's key."""
+    return Client(**_options_in(saved_name))
 
 
-def _client_for(settings: Settings | None) -> Client:
-    return _shared_client(settings, os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
-
-
-def _of_module(name: str) -> "Provider":
-    return Provider(importlib.import_module(name))
-
-
-def _of_settings(settings: Settings) -> "Provider":
-    return Provider(_client_for(settings))
-
-
-def _has_settings(ops: Any) -> bool:
-    """Whether another process can make its like."""
-    return type(ops) is Client and not ops._has_own_transport
-
-
-_named: "weakref.WeakValueDictionary[str, Client | Provider]" = weakref.WeakValueDictionary()
-
-
-def provider_named(name: str) -> "Provider":
-    """The provider of that name while it lives in this process, and else its like."""
-    if found := _named.get(name):
-        return found if isinstance(found, Provider) else Provider(found)
-    if not name.startswith("{"):
-        return _of_module(name) if name else Provider(None)
-    if "url" not in (settings := json.loads(name)):
-        raise invalid("this graph was made with an ops that cannot be made again, and is gone", "ops")
-    return _of_settings(Settings(*map(settings.get, Settings._fields)))
+def _options_of(settings: Any) -> dict[str, Any]:
+    return plain_fields("Client", {name: getattr(settings, name) for name in _SAVED_OPTIONS})
 
 
 class Provider:
-    """Holds an `ops`. Copies share it, and a pickle holds what another process needs to make its own."""
+    """This holds an `ops`. Copies of a layer share it, and a pickle holds only its `saved_name`."""
 
-    name = ""  # text that stands for it in a graph. This one is the default client's
-    guest: Any = None  # the in-process kernels' way to run inside a framework
+    host_framework: Any = None  # how the in-process kernels run inside PyTorch; None for any other ops
+    guest: Any = None
 
-    def __init__(self, ops: Any) -> None:
+    def __init__(self, ops: Any, saved_name: str = "") -> None:
+        """With no `ops`, calls go to `OPSERVE_URL`, with the options that `saved_name` holds."""
         self._ops = ops
+        self.name = self.saved_name = saved_name
         if isinstance(ops, ModuleType):
-            self.name, self.guest = ops.__name__, getattr(ops, "_guest", None)
-        elif isinstance(ops, Client):
-            settings = plain_fields("Client", ops._settings._asdict()) if _has_settings(ops) else {}
-            self.name = json.dumps(settings | {"token": ops._token})
-            _named[self.name] = ops
+            self.name = self.saved_name = ops.__name__
+            self.guest = getattr(ops, "_guest", None)
+            self.host_framework = getattr(ops, "_host_framework", self.guest)
+        elif isinstance(ops, Client | AsyncClient):
+            options = _options_of(ops._settings) | {"async": isinstance(ops, AsyncClient)}
+            self.name, self.saved_name = json.dumps(options | {"token": ops._token}), json.dumps(options)
+            _live[self.name] = ops
         elif ops is not None:
             self.name = json.dumps({"token": uuid.uuid4().hex})
-            _named[self.name] = self
+            _live[self.name] = self
 
     def __deepcopy__(self, memo: object) -> "Provider":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if isinstance(self._ops, ModuleType):
-            return _of_module, (self._ops.__name__,)
-        if _has_settings(self._ops):
-            return _of_settings, (self._ops._settings,)
-        return Provider, (self._ops,)
+        return provider_named, (self.saved_name,)
 
     def function(self, operator: Operator) -> Any:
-        ops = _client_for(None) if self._ops is None else self._ops
+        """Return the function that runs `operator`."""
+        ops = self._ops
+        if ops is None:
+            ops = _default_client(self.saved_name, os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
         return getattr(ops, operator.function_name)
+
+
+def provider_named(name: str) -> Provider:
+    """Return the provider that a graph or a pickle names. Saved models refer to this function, so it must not move."""
+    if (found := _live.get(name)) is not None:
+        return found if isinstance(found, Provider) else Provider(found)
+    if not name:
+        return Provider(None)
+    if not name.startswith("{"):
+        return Provider(importlib.import_module(name))
+    if json.loads(name).get("async"):  # it is not shared, since its connections belong to one event loop
+        return Provider(AsyncClient(**_options_in(name)))
+    return Provider(None, json.dumps(_options_in(name)))
+
+
+def keep_for_graphs(name: str) -> None:
+    """Keep the named `ops` until the process ends. A graph holds only the name, and may outlive its model."""
+    if (found := _live.get(name)) is not None:
+        _kept_for_graphs[name] = found
+
+
+# Pickles from releases before 0.3 refer to the two names below. See `_older_models`.
+_of_module = provider_named
+
+
+def _of_settings(settings: Any) -> Provider:
+    return Provider(None, json.dumps(_options_of(settings)))

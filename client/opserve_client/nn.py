@@ -1,7 +1,7 @@
-"""Layer objects over arrays, with PyTorch's arguments and defaults.
+"""These layers work on arrays, take the arguments of PyTorch's layers, and record no gradients.
 
-`ops=` is what they call: a `Client` (by default one for `OPSERVE_URL`), or the `opserve_kernels` module.
-`data_format=` names their tensors' axes, as it does for the functions.
+A layer's `ops=` is what it calls: a client (by default one for `OPSERVE_URL`), a pipeline, or the `opserve_kernels`
+module. Its `data_format=` names its tensors' axes, as for the functions.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,27 +10,32 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from opserve_core.arrays.dtypes import FLOAT_DTYPES
 from opserve_core.arrays.plain_values import check_is_plain
 from opserve_core.devices import Device
 from opserve_core.operators import Operator
 
 from . import _layers
 from ._providers import Provider
+from .errors import invalid
 
 
 class Layer:
-    """The base of every layer here."""
+    """This is the base class of every layer in this module."""
 
     training = True
     device: Device = None  # where calls run; None leaves that to `ops`
 
-    _provider: Provider
+    _ops: Provider
     _operator: Callable[[], Operator]
     forward: Callable[..., Any]
     extra_repr: Callable[[], str]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         device = "" if self.device is None else f", device={self.device!r}"
@@ -57,6 +62,16 @@ class Layer:
         self.device = device
         return self
 
+    def _new_provider(self, ops: Any) -> Provider:
+        if not (ops is None or hasattr(ops, self._operator().function_name)):
+            rule = "a client, a pipeline or the opserve_kernels module"
+            raise invalid(f"{type(self).__name__}: ops is {rule}, not {type(ops).__name__}", "ops")
+        return Provider(ops)
+
+    def _default_count_include_pad(self, padding: object) -> bool | None:
+        """Return None, which leaves the choice to the function."""
+        return None
+
     def _run(self, arguments: dict[str, Any]) -> Any:
         operator = self._operator()
         arguments = _layers.checked_arguments(operator, arguments)
@@ -65,134 +80,137 @@ class Layer:
             for name, parameter in self.named_parameters():
                 check_is_plain(parameter, name)
                 arguments[name] = np.asarray(parameter, like=input)
-        return self._provider.function(operator)(**arguments, device=self.device)
+        return self._ops.function(operator)(**arguments, device=self.device)
 
     def _new_parameter(self, shape: tuple[int, ...], bound: float, device: Device, dtype: DTypeLike | None) -> Any:
         self.device = device
-        return np.random.uniform(-bound, bound, shape).astype("float32" if dtype is None else dtype)
+        dtype = np.dtype("float32" if dtype is None else dtype)
+        if dtype not in FLOAT_DTYPES:  # integer weights would all be drawn as 0
+            raise invalid(f"{type(self).__name__}: dtype {dtype} must be a float type", "dtype")
+        return np.random.uniform(-bound, bound, shape).astype(dtype)
 
 
 class MaxPool1d(_layers.MaxPool, Layer):
-    """Takes the arguments of `torch.nn.MaxPool1d`, and `ops`."""
+    """This layer does 1d max pooling, with the arguments of `torch.nn.MaxPool1d`."""
 
     _rank = 1
 
 
 class MaxPool2d(_layers.MaxPool, Layer):
-    """Takes the arguments of `torch.nn.MaxPool2d`, and `ops`."""
+    """This layer does 2d max pooling, with the arguments of `torch.nn.MaxPool2d`."""
 
     _rank = 2
 
 
 class MaxPool3d(_layers.MaxPool, Layer):
-    """Takes the arguments of `torch.nn.MaxPool3d`, and `ops`."""
+    """This layer does 3d max pooling, with the arguments of `torch.nn.MaxPool3d`."""
 
     _rank = 3
 
 
 class MinPool1d(_layers.MinPool, Layer):
-    """Takes the arguments of `torch.nn.MaxPool1d`, and `ops`."""
+    """This layer does 1d min pooling, with the arguments of `torch.nn.MaxPool1d`."""
 
     _rank = 1
 
 
 class MinPool2d(_layers.MinPool, Layer):
-    """Takes the arguments of `torch.nn.MaxPool2d`, and `ops`."""
+    """This layer does 2d min pooling, with the arguments of `torch.nn.MaxPool2d`."""
 
     _rank = 2
 
 
 class MinPool3d(_layers.MinPool, Layer):
-    """Takes the arguments of `torch.nn.MaxPool3d`, and `ops`."""
+    """This layer does 3d min pooling, with the arguments of `torch.nn.MaxPool3d`."""
 
     _rank = 3
 
 
 class AvgPool1d(_layers.AvgPool, Layer):
-    """Takes the arguments of `torch.nn.AvgPool1d`, and `ops`."""
+    """This layer does 1d average pooling, with the arguments of `torch.nn.AvgPool1d`."""
 
     _rank = 1
 
 
 class AvgPool2d(_layers.AvgPool, Layer):
-    """Takes the arguments of `torch.nn.AvgPool2d`, and `ops`."""
+    """This layer does 2d average pooling, with the arguments of `torch.nn.AvgPool2d`."""
 
     _rank = 2
 
 
 class AvgPool3d(_layers.AvgPool, Layer):
-    """Takes the arguments of `torch.nn.AvgPool3d`, and `ops`."""
+    """This layer does 3d average pooling, with the arguments of `torch.nn.AvgPool3d`."""
 
     _rank = 3
 
 
 class AdaptiveMaxPool1d(_layers.AdaptiveMaxPool, Layer):
-    """Takes the arguments of `torch.nn.AdaptiveMaxPool1d`, and `ops`."""
+    """This layer does 1d adaptive max pooling, with the arguments of `torch.nn.AdaptiveMaxPool1d`."""
 
     _rank = 1
 
 
 class AdaptiveMaxPool2d(_layers.AdaptiveMaxPool, Layer):
-    """Takes the arguments of `torch.nn.AdaptiveMaxPool2d`, and `ops`."""
+    """This layer does 2d adaptive max pooling, with the arguments of `torch.nn.AdaptiveMaxPool2d`."""
 
     _rank = 2
 
 
 class AdaptiveMaxPool3d(_layers.AdaptiveMaxPool, Layer):
-    """Takes the arguments of `torch.nn.AdaptiveMaxPool3d`, and `ops`."""
+    """This layer does 3d adaptive max pooling, with the arguments of `torch.nn.AdaptiveMaxPool3d`."""
 
     _rank = 3
 
 
 class AdaptiveAvgPool1d(_layers.AdaptiveAvgPool, Layer):
-    """Takes the arguments of `torch.nn.AdaptiveAvgPool1d`, and `ops`."""
+    """This layer does 1d adaptive average pooling, with the arguments of `torch.nn.AdaptiveAvgPool1d`."""
 
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_layers.AdaptiveAvgPool, Layer):
-    """Takes the arguments of `torch.nn.AdaptiveAvgPool2d`, and `ops`."""
+    """This layer does 2d adaptive average pooling, with the arguments of `torch.nn.AdaptiveAvgPool2d`."""
 
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_layers.AdaptiveAvgPool, Layer):
-    """Takes the arguments of `torch.nn.AdaptiveAvgPool3d`, and `ops`."""
+    """This layer does 3d adaptive average pooling, with the arguments of `torch.nn.AdaptiveAvgPool3d`."""
 
     _rank = 3
 
 
 class MaxUnpool1d(_layers.MaxUnpool, Layer):
-    """Takes the arguments of `torch.nn.MaxUnpool1d`, and `ops`."""
+    """This layer does 1d max unpooling, with the arguments of `torch.nn.MaxUnpool1d`."""
 
     _rank = 1
 
 
 class MaxUnpool2d(_layers.MaxUnpool, Layer):
-    """Takes the arguments of `torch.nn.MaxUnpool2d`, and `ops`."""
+    """This layer does 2d max unpooling, with the arguments of `torch.nn.MaxUnpool2d`."""
 
     _rank = 2
 
 
 class MaxUnpool3d(_layers.MaxUnpool, Layer):
-    """Takes the arguments of `torch.nn.MaxUnpool3d`, and `ops`."""
+    """This layer does 3d max unpooling, with the arguments of `torch.nn.MaxUnpool3d`."""
 
     _rank = 3
 
 
 class DepthwiseConv1d(_layers.DepthwiseConv, Layer):
-    """Takes the arguments of `torch.nn.Conv1d` with `groups=in_channels`, and `ops`."""
+    """This layer does 1d depthwise convolution, with the arguments of `torch.nn.Conv1d`."""
 
     _rank = 1
 
 
 class DepthwiseConv2d(_layers.DepthwiseConv, Layer):
-    """Takes the arguments of `torch.nn.Conv2d` with `groups=in_channels`, and `ops`."""
+    """This layer does 2d depthwise convolution, with the arguments of `torch.nn.Conv2d`."""
 
     _rank = 2
 
 
 class DepthwiseConv3d(_layers.DepthwiseConv, Layer):
-    """Takes the arguments of `torch.nn.Conv3d` with `groups=in_channels`, and `ops`."""
+    """This layer does 3d depthwise convolution, with the arguments of `torch.nn.Conv3d`."""
 
     _rank = 3

@@ -8,6 +8,7 @@ import opserve_kernels
 from harness import oracle
 from opserve_client import Client, InvalidArgumentError, adept, nn
 from tests.compare import assert_identical
+from tests.wrong_server import wrong_server  # noqa: F401
 
 ranks = pytest.mark.parametrize("rank", [1, 2, 3])
 
@@ -89,10 +90,12 @@ def test_repr_shows_the_geometry():
         {"kernel_size": 1.5},
         {"groups": 1},
         {"padding_mode": "mirror"},
+        {"dtype": "int32"},
+        {"ops": "a URL"},
     ],
     ids=str,
 )
-def test_a_convolution_that_is_not_depthwise_is_refused(mistake):
+def test_a_convolutions_bad_argument_is_refused(mistake):
     with pytest.raises(InvalidArgumentError, match="DepthwiseConv2d") as refusal:
         nn.DepthwiseConv2d(**{"in_channels": 4, "out_channels": 8, "kernel_size": 3} | mistake)
     assert [refusal.value.field] == list(mistake)
@@ -101,3 +104,18 @@ def test_a_convolution_that_is_not_depthwise_is_refused(mistake):
 def test_an_input_with_other_channels_is_refused():
     with pytest.raises(InvalidArgumentError, match="6 channels"):
         nn.DepthwiseConv2d(6, 6, 3, ops=opserve_kernels)(image(2))
+
+
+class ClientSubclass(Client):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Client, ClientSubclass])
+def test_a_pickled_layer_names_no_server_and_keeps_its_options(kind, wrong_server, server_url, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("OPSERVE_URL", server_url)
+    saved = pickle.dumps(nn.MaxPool2d(2, ops=kind(wrong_server.url)))
+    assert b"127.0.0.1" not in saved
+    assert pickle.loads(saved)(image(2)).shape == (2, 3, 3, 3)
+    with pytest.raises(InvalidArgumentError, match="cuda:63"):
+        pickle.loads(pickle.dumps(nn.MaxPool2d(2, ops=kind(wrong_server.url, device="cuda:63"))))(image(2))
+    assert not wrong_server.requests

@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 from opserve_client import Client
+from tests.wrong_server import wrong_server  # noqa: F401
 
 NEEDED = (
     "astropy",
@@ -49,8 +50,17 @@ def ops(request):
 
 
 @pytest.fixture
+def fresh_start(kernel_calls):
+    """Seed PyTorch, and drop what it compiled for earlier tests."""
+    import torch
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def kernel_calls(monkeypatch):
-    """Has converted layers run our kernels however small they are, and lists the operators that ran."""
+    """Make converted layers run our kernels however small they are, and list the operators that ran."""
     from opserve_client._torch import operators, sizes
 
     calls, run = [], operators.run

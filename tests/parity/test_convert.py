@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import opserve_client.torch as ours
 import opserve_kernels
 from harness.models import MODELS
 from opserve_client import AsyncClient, InvalidArgumentError
-from opserve_client.torch import convert
+from opserve_client.torch import convert, revert
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("kernel_calls")]
 
@@ -117,3 +118,22 @@ def test_a_wrong_argument_is_named(model, ops, field):
     with pytest.raises(InvalidArgumentError) as refusal:
         convert(model, ops)
     assert refusal.value.field == field
+
+
+def test_a_wrapper_of_forward_survives_revert_and_stops_calling_opserve(kernel_calls):
+    layer, x = convert(nn.MaxPool2d(2), opserve_kernels), torch.randn(1, 4, 8, 8)
+    layer.inner = layer.forward
+    layer.forward = lambda x: 2 * layer.inner(x)
+    assert torch.equal(layer(x), revert(layer)(x))
+    assert kernel_calls == ["max_pool2d"]
+
+
+@pytest.mark.parametrize(("others", "named"), [((3,), {}), ((), {"kernel_size": 3})])
+def test_an_argument_that_pytorchs_layer_lacks_is_refused(others, named):
+    with pytest.raises(TypeError, match="forward"):
+        convert(nn.MaxPool2d(2), opserve_kernels)(torch.randn(1, 4, 8, 8), *others, **named)
+
+
+def test_a_layer_made_by_hand_keeps_its_ops_unless_others_are_given(wrong_server, monkeypatch):
+    monkeypatch.setenv("OPSERVE_URL", wrong_server.url)
+    assert convert(ours.MaxPool1d(2, ops=opserve_kernels))(torch.tensor([[1.0, 2]])).item() == 2

@@ -1,1 +1,1 @@
-"""The operators as PyTorch's own: `torch.ops.opserve`, and putting them into a model."""
+"""This package registers the operators as `torch.ops.opserve`, and puts them into models."""

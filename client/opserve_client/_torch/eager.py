@@ -1,4 +1,4 @@
-"""Who takes a call: our kernels at once, our operators through PyTorch's dispatcher, or PyTorch's own operators."""
+"""These tests decide whether a call goes straight to our kernels, through PyTorch's dispatcher, or to PyTorch."""
 
 import functools
 import operator
@@ -19,12 +19,12 @@ _OTHER_KEYS = ~functools.reduce(
 
 
 def is_transformed() -> bool:
-    """Whether forward-mode autograd or `torch.func` is at work. Tangents need no `requires_grad`."""
+    """Return whether forward-mode autograd or `torch.func` is at work. Tangents need no `requires_grad`."""
     return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
 
 
 def is_plain(tensors: Sequence[Any]) -> bool:
-    """Whether the tensors are only values in memory, and no tracer, mode or transform watches them."""
+    """Return whether the tensors are only values in memory, and no tracer, mode or transform watches them."""
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _ORDINARY_TYPES or _C._dispatch_keys(tensor).raw_repr() & _OTHER_KEYS
@@ -36,7 +36,7 @@ def is_plain(tensors: Sequence[Any]) -> bool:
 
 
 def is_compiled_plainly(tensors: Sequence[Any]) -> bool:
-    """The like of `is_plain` for a compiler's stand-ins, in a graph that PyTorch itself will run."""
+    """Return what `is_plain` would, for a compiler's fake tensors in a graph that PyTorch itself will run."""
     for tensor in tensors:
         if tensor is not None and (hasattr(type(tensor), "__tensor_flatten__") or tensor.layout != torch.strided):
             return False
@@ -44,11 +44,15 @@ def is_compiled_plainly(tensors: Sequence[Any]) -> bool:
 
 
 def may_be_recomputed() -> bool:
-    """As a checkpoint is. Both passes must save like tensors, even if only one of them is plain."""
+    """Return whether the call may be run again, as under a checkpoint.
+
+    Both passes must then save the same tensors, even if our kernels could run only one of them.
+    """
     return _autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def needs_gradients(tensors: Sequence[Any]) -> bool:
+    """Return whether autograd must record a call on these tensors."""
     # The tracer repeats a call without gradients, and must see the same one.
     if not torch.is_grad_enabled() or torch.jit.is_tracing():
         return False

@@ -1,4 +1,4 @@
-"""Each operator in PyTorch's own operators, for the calls that our kernels do not serve."""
+"""This module computes each operator with PyTorch's own, for the calls that our kernels do not serve."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,8 @@ from opserve_core.arguments import per_axis
 from opserve_core.operators import Operator, averages, extremes, max_unpool
 from opserve_core.operators.depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from opserve_core.operators.functions import as_tuple
+
+from .._layers import checked_arguments
 
 
 def _convolve(rank: int, input: Any, weight: Any, bias: Any = None, **window: Any) -> Any:
@@ -28,8 +30,9 @@ def _convolve(rank: int, input: Any, weight: Any, bias: Any = None, **window: An
 def _pool(name: str, input: Any, **window: Any) -> tuple[Any, ...]:
     indices_dtype = getattr(torch, window.pop("indices_dtype", "int64"))
     if "min_" in name:
-        output, *indices = as_tuple(getattr(functional, name.replace("min_", "max_"))(-input, **window))
-        output = -output
+        reverse = torch.neg if input.is_floating_point() else torch.bitwise_not  # negating an integer may wrap
+        output, *indices = as_tuple(getattr(functional, name.replace("min_", "max_"))(reverse(input), **window))
+        output = reverse(output)
     else:
         output, *indices = as_tuple(getattr(functional, name)(input, **window))
     return output, *(each.to(indices_dtype) for each in indices)
@@ -58,8 +61,8 @@ def _gradients(operator: Operator, grad_output: Any, **arguments: Any) -> tuple[
 
 
 def run_natively(operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
-    """The results that the call asks for."""
-    given = {name: value for name, value in arguments.items() if value is not None}
+    """Return the results that the call asks for."""
+    given = {name: value for name, value in checked_arguments(operator, arguments).items() if value is not None}
     if "data_format" in given:
         raise NotImplementedError(f"{operator.function_name}: this use needs PyTorch's axes; drop data_format")
     if "grad_output" in given:

@@ -1,16 +1,16 @@
-"""Which layers are too small to gain in process. A call costs some Python, which more threads do not shorten."""
+"""A small layer gains nothing in process, because each call spends time in Python that threads cannot shorten."""
 
 from typing import Any
 
 import torch
 
-# Of the input, for each of PyTorch's threads.
+# These count the input's cells for each of PyTorch's threads.
 LEAST_CELLS = 75_000
 LEAST_CELLS_WHERE_PYTORCH_IS_FAST = 4_000_000
 
 
 def _pytorch_is_fast(layer: Any, input: Any) -> bool:
-    """As in averaging whole planes, and in channels-last convolution of float32 with no gradient to follow."""
+    """Return whether the call averages whole planes, or is a channels-last float32 convolution with no gradient."""
     if hasattr(layer, "groups"):
         is_channels_last = input.ndim > 3 and input.stride(1) == 1
         return is_channels_last and input.dtype == torch.float32 and not input.requires_grad
@@ -20,6 +20,7 @@ def _pytorch_is_fast(layer: Any, input: Any) -> bool:
 
 
 def is_too_small(layer: Any, input: Any) -> Any:
+    """Return whether PyTorch's own operator would be faster than our kernels on this input."""
     cells = input.numel()
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to load

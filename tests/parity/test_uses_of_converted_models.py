@@ -2,9 +2,7 @@
 
 import copy
 import io
-import os
 import pickle
-import threading
 from unittest import mock
 
 import httpx
@@ -202,15 +200,3 @@ def test_only_a_layer_that_gains_runs_our_kernels(kernel_calls, monkeypatch, mod
     model[0](sample().contiguous(memory_format=torch.channels_last))
     convert(nn.AdaptiveAvgPool2d(1), opserve_kernels)(sample())
     assert len(kernel_calls) == 2
-
-
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's list of threads")
-def test_no_threads_are_made_from_step_to_step(kernel_calls, request):
-    request.addfinalizer(lambda: (torch.set_num_threads(1), opserve_kernels.set_num_threads(threads)))
-    threads, layer, seen = opserve_kernels.get_num_threads(), convert(nn.MaxPool2d(2), opserve_kernels), []
-    torch.set_num_threads(4)
-    opserve_kernels.set_num_threads(2)
-    for _ in range(3):
-        layer(torch.ones(8, 16, 64, 64).relu()).relu()
-        seen.append(set(map(int, os.listdir("/proc/self/task"))) - {each.native_id for each in threading.enumerate()})
-    assert seen[2] <= seen[0]

@@ -8,14 +8,11 @@ import cv2
 import numpy as np
 import pytest
 import tensorstore
-import torch
 from scipy import ndimage
 from skimage import data, morphology
 from skimage.filters import rank
 
 import opserve_kernels as ok
-from opserve_client import InvalidArgumentError
-from opserve_client.torch import DepthwiseConv1d
 
 pytestmark = pytest.mark.parity
 
@@ -138,16 +135,3 @@ def test_convolution_of_integers_is_opencvs(dtype, mode, border):
     weight = np.array([[-3, 1, -2], [2, 7, -1], [0, -2, 2]], np.float32) / 4
     got = ok.depthwise_conv2d(x, np.tile(weight, (3, 1, 1, 1)), padding="same", padding_mode=mode, data_format="HWC")
     assert_same(got, cv2.filter2D(x, -1, weight, borderType=border))
-
-
-def test_pytorchs_operators_drop_no_field_and_convolve_integers():
-    layer, image = DepthwiseConv1d(1, 1, 1, bias=False, ops=ok), torch.tensor([[1, 200]], dtype=torch.uint8)
-    torch.nn.init.constant_(layer.weight, 1.5)
-    for autocasts in (False, True):
-        with torch.autocast("cpu", enabled=autocasts):
-            assert layer(image).tolist() == [[2, 255]]
-    assert not hasattr(torch.ops.opserve, "median_pool1d")
-    x = torch.ones(1, 4, requires_grad=True)
-    for field in ({"axes": 1}, {"footprint": [1, 0]}, {"nodata": 0}, {"padding_mode": "zeros"}):
-        with pytest.raises(InvalidArgumentError, match=f"takes no {next(iter(field))}"):
-            torch.ops.opserve.avg_pool1d(x, None, repr({"kernel_size": 2} | field), layer._provider.name)

@@ -1,15 +1,11 @@
-"""The SDK as a PyTorch user meets it: tensors in and out, and modules that train."""
+"""The layers of `opserve_client.torch` take the arguments of PyTorch's, and train as those do."""
 
-import asyncio
 import copy
 import inspect
 
-import astropy.units
 import numpy as np
 import pytest
 import torch
-from astropy.nddata import CCDData
-from torch.testing._internal.two_tensor import TwoTensor
 
 import opserve_client.nn
 import opserve_client.torch as remote
@@ -30,24 +26,6 @@ def assert_equal(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.uint8], ids=str)
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda x: x,
-        lambda x: x.contiguous(memory_format=torch.channels_last),
-        lambda x: x[:, 1:, ::2, 1:],
-        lambda x: x[:1].expand(3, -1, -1, -1),
-        lambda x: x[:0],
-    ],
-    ids=["contiguous", "channels_last", "sliced", "expanded", "empty"],
-)
-def test_tensors_come_back_as_tensors(client, dtype, view):
-    x = view((torch.rand(2, 3, 8, 9) * 100).to(dtype))
-    want = torch.nn.functional.max_pool2d(x.contiguous(), 2, return_indices=True)
-    assert_equal(client.max_pool2d(x, 2, return_indices=True), want)
-
-
 @ranks
 @pytest.mark.parametrize(
     ("name", "arguments"),
@@ -65,59 +43,6 @@ def test_the_familys_layers_train_as_pytorchs_do(ops, rank, name, arguments):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
     ours.data_format = "N" + "DHW"[-rank:] + "C"
     torch.testing.assert_close(ours(x.movedim(1, -1)), want[0].movedim(1, -1))
-
-
-def test_pytorchs_own_types_serve_as_arguments(client):
-    x = torch.rand(1, 2, 4, 4, requires_grad=True)
-    y, indices = client.max_pool2d(
-        x, torch.tensor(2), return_indices=True, indices_dtype=torch.int32, device=torch.device("cpu")
-    )
-    assert (indices.dtype, y.requires_grad) == (torch.int32, False)
-    assert client.max_unpool2d(y, indices, output_size=x.shape).shape == x.shape
-    assert client.shape.max_pool2d(torch.empty(1, 2, 4, 4, dtype=torch.bfloat16, device="meta"), 2) == (
-        (1, 2, 2, 2),
-        "bfloat16",
-    )
-
-
-def test_the_first_tensor_decides_the_kind(client):
-    x, weight = torch.rand(1, 2, 4, 4), torch.rand(2, 1, 3, 3)
-    assert isinstance(client.depthwise_conv2d(x, weight.numpy()), torch.Tensor)
-    assert isinstance(client.depthwise_conv2d(x.numpy(), weight), np.ndarray)
-
-
-def test_pipelines_and_the_async_client_return_tensors(server_url):
-    async def pool_twice(x):
-        async with AsyncClient(server_url) as ops:
-            steps = ops.pipeline()
-            return await steps.run(steps.max_pool2d(steps.max_pool2d(x, 2), 2))
-
-    x = torch.rand(1, 2, 8, 8).bfloat16()
-    assert_equal(asyncio.run(pool_twice(x)), torch.nn.functional.max_pool2d(x, 4))
-
-
-NOT_PLAIN_VALUES = {
-    "meta": lambda x: x.to("meta"),
-    "complex": lambda x: x.cfloat(),
-    "is sparse": lambda x: x.to_sparse(),
-    "is sparse; make it dense": lambda x: x.to_sparse_csr(),
-    "is quantised": lambda x: torch.quantize_per_tensor(x, 0.5, 0, torch.qint8),
-    "is nested": lambda x: torch.nested.nested_tensor([x, x]),
-    "is nested; give": lambda x: torch.nested.nested_tensor([x, x], layout=torch.jagged),
-    "is masked": lambda x: torch.masked.masked_tensor(x, x > 0),
-    "ZeroTensor": lambda x: torch._efficientzerotensor(x.shape),
-    "subclass": lambda x: TwoTensor(x, -x),
-    "has a unit": lambda x: x.numpy() * astropy.units.m,
-    "is masked, and": lambda x: CCDData(x.numpy(), unit="", mask=x.numpy() > 0),
-}
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch calls several of these prototypes
-@pytest.mark.parametrize("cause", NOT_PLAIN_VALUES)
-def test_a_tensor_that_is_not_plain_values_is_refused(ops, cause):
-    with pytest.raises((InvalidArgumentError, opserve_kernels.ArgumentError), match=cause) as refusal:
-        ops.max_pool2d(NOT_PLAIN_VALUES[cause](torch.eye(4)), 2)
-    assert refusal.value.field == "input"
 
 
 @ranks
@@ -225,3 +150,41 @@ def test_the_gradient_of_a_sum_is_a_broadcast():
     layer = remote.DepthwiseConv2d(4, 4, 3, padding=1, ops=opserve_kernels)
     layer(torch.randn(2, 4, 16, 16)).sum().backward()
     assert layer.bias.grad.tolist() == [512] * 4
+
+
+def test_a_layer_follows_its_arguments_from_call_to_call():
+    x, indices, unpool = torch.ones(1, 1, 2), torch.tensor([[[0, 3]]]), remote.MaxUnpool1d(2, ops=opserve_kernels)
+    assert [unpool(x, indices, np.array([size])).shape[-1] for size in (4, 5)] == [4, 5]
+    conv = remote.DepthwiseConv1d(1, 1, 1, bias=False, ops=opserve_kernels).requires_grad_(False)
+    for value, padding in ((2, 0), (3, 0), (3, 1)):
+        conv.padding = padding
+        conv.weight.fill_(value)
+        assert conv(x).tolist() == [[[0] * padding + [value] * 2 + [0] * padding]]
+
+
+def test_an_integer_image_is_convolved_with_float_weights():
+    layer = remote.DepthwiseConv1d(1, 1, 1, bias=False, ops=opserve_kernels)
+    torch.nn.init.constant_(layer.weight, 1.5)
+    for autocasts in (False, True):
+        with torch.autocast("cpu", enabled=autocasts):
+            assert layer(torch.tensor([[1, 200]], dtype=torch.uint8)).tolist() == [[2, 255]]
+
+
+def test_pytorchs_operators_stand_in_without_changing_an_answer_or_a_check():
+    x = torch.tensor([[[0, 1, 200, 100]]], dtype=torch.uint8)
+    assert torch.func.vmap(remote.MinPool2d((1, 2), ops=opserve_kernels))(x[None]).tolist() == [[[[0, 100]]]]
+    with pytest.raises(InvalidArgumentError, match="4 channels"):
+        torch.func.vmap(remote.DepthwiseConv1d(4, 4, 1, ops=opserve_kernels))(torch.ones(1, 1, 2, 3))
+
+
+def test_padding_counts_as_in_pytorch_but_same_padding_keeps_a_flat_input_flat(ops):
+    x = torch.full((1, 3), 6.0)
+    assert remote.AvgPool1d(3, 1, 1, ops=ops)(x).tolist() == [[4, 6, 4]]
+    assert remote.AvgPool1d(3, 1, "same", ops=ops)(x).tolist() == [[6, 6, 6]]
+    assert remote.AvgPool1d(3, 1, "same", count_include_pad=True, ops=ops)(x).tolist() == [[4, 6, 4]]
+
+
+def test_ops_that_give_no_tensors_are_refused(client):
+    for ops in (client.pipeline(), AsyncClient(client.url), client.url):
+        with pytest.raises(InvalidArgumentError, match="ops is a Client"):
+            remote.MaxPool2d(2, ops=ops)
