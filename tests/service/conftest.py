@@ -10,7 +10,7 @@ FAULTY = (sys.executable, "-m", "tests.service.faulty")
 
 
 class Faults:
-    """The switches of tests/service/faulty.py."""
+    """This holds the switches of tests/service/faulty.py."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -45,6 +45,17 @@ def faults(tmp_path_factory):
 
 @pytest.fixture
 def background():
-    """Starts a function on a thread, and gives its future."""
+    """Yield a function that starts another on a thread, and returns its future."""
     with ThreadPoolExecutor(32) as pool:
         yield pool.submit
+
+
+@pytest.fixture(scope="session")
+def keyed():
+    """Yield a server that has two API keys and logs every request."""
+    flags = "--api-key first-secret --api-key second-secret --log-level DEBUG"
+    with running_server(
+        *flags.split(),
+        env={"OPSERVE_CPU_BACKEND": "numpy", "OPSERVE_API_KEY": "overridden", "OPSERVE_API_KEY_FILE": "/run/secret"},
+    ) as server:
+        yield server

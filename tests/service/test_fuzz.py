@@ -25,6 +25,6 @@ def test_requests_drawn_from_the_openapi_document(url):
     assert run.returncode == 0, run.stdout
 
 
-def test_valid_requests_that_are_dear_to_run(default_server):
+def test_valid_requests_that_are_expensive_to_run(default_server):
     outcomes = {trial.outcome for trial in dear_requests.fuzz(default_server, requests=30, seed=1, most_bits=22)}
     assert "200" in outcomes and outcomes <= {"200", "413", "422", "hung up"}
