@@ -1,4 +1,4 @@
-"""The image's HEALTHCHECK: exits 0 if the service in this container is ready. Uses the standard library alone."""
+"""This is the image's HEALTHCHECK. It exits with 0 if the service is ready, and uses the standard library alone."""
 
 import http.client
 import os

@@ -1,1 +1,1 @@
-"""What the tests and the benchmarks both use: servers, a plain client, the oracle, models and fuzzers."""
+"""The tests and the benchmarks share this package: servers, a plain client, the oracle, models and fuzzers."""

@@ -1,4 +1,4 @@
-"""A client written from the docs alone. It shares no code with the product."""
+"""This client is written from the docs alone. It shares no code with the product."""
 
 import base64
 import contextlib
@@ -25,7 +25,7 @@ def dtype_of(name):
 
 
 def sample(shape, dtype="float32", seed=0):
-    """Small whole numbers: ties are common, and sums of products are exact."""
+    """Return an array of small whole numbers, in which ties are common and sums of products are exact."""
     return (
         np.random.default_rng(seed).integers(0 if dtype == "uint8" else -4, 5, shape, np.int8).astype(dtype_of(dtype))
     )
@@ -117,7 +117,7 @@ def assert_serves(url, **fields):
 
 
 def metric(url, name, **labels):
-    """The sum of a metric's samples that have these labels."""
+    """Return the sum of a metric's samples that have these labels."""
     families = text_string_to_metric_families(http_client.get(f"{url}/metrics").text)
     samples = [s for family in families for s in family.samples if s.name == name]
     return sum(s.value for s in samples if labels.items() <= s.labels.items())
@@ -139,7 +139,7 @@ def raw_request(path, request, extra=""):
 
 @contextlib.contextmanager
 def connection(url, first=b""):
-    """A bare socket that has sent `first`."""
+    """Yield a bare socket that has sent `first`."""
     address = urlsplit(url)
     with socket.create_connection((address.hostname, address.port), timeout=60) as peer:
         peer.sendall(first)
@@ -153,7 +153,7 @@ def read_response(peer):
 
 
 def discard_response(peer):
-    """The status of a reply that may be too large to keep."""
+    """Read and discard a reply that may be too large to keep, and return its status."""
     with http.client.HTTPResponse(peer) as response:
         response.begin()
         while response.read(1 << 20):

@@ -1,4 +1,4 @@
-"""A request for each operator, with the results that the oracle gives."""
+"""This module has a request for each operator, with the results that the oracle gives."""
 
 import operator as compare
 import statistics
@@ -28,7 +28,7 @@ DTYPES = [
 
 
 def ranked(x, rank, pick):
-    """Over windows of three cells a side with stride 2, symmetric padding, a disc, and 0 for a missing cell."""
+    """Apply `pick` to sorted discs three cells across, with stride 2, symmetric padding and 0 as a missing cell."""
     padded = np.pad(x, [(0, 0)] * 2 + [(1, 1)] * rank, "symmetric")
     disc = np.abs(np.indices([3] * rank) - 1).sum(0) <= 1
     windows = sliding_window_view(padded, disc.shape, range(2, 2 + rank))
@@ -37,7 +37,7 @@ def ranked(x, rank, pick):
 
 
 def cases(rank):
-    """For each operator of a rank: its request, and its results."""
+    """Return the request and the results of each operator of a rank."""
     x, weight, bias = sample((2, 3, *SIZES[rank])), sample((6, 1, *[3] * rank), seed=1), sample((6,), seed=2)
     window, fields = [(3, 2, 1, 1, 1)] * rank, {"kernel_size": 3, "stride": 2, "padding": 1}
     y, indices = oracle.max_pool(x, window)
@@ -49,7 +49,7 @@ def cases(rank):
         oracle.means(x, quarters).astype(np.float32),
         oracle.max_pool(x, window, beats=compare.lt),
     )
-    outs = [size - 1 for size in SIZES[rank]]  # every window is then two cells long, so that means are exact
+    outs = [size - 1 for size in SIZES[rank]]  # Every window is then two cells long, so that means are exact.
     adaptive = oracle.adaptive_windows(SIZES[rank], outs)
     pairs, (most, most_at) = {cell: (real, len(real)) for cell, real in adaptive.items()}, oracle.picks(x, adaptive)
     labels = sample(x.shape, "uint8") % 4

@@ -1,4 +1,4 @@
-"""Bad bodies: valid requests in each format, with their values or their bytes mutated.
+"""This fuzzer sends bad bodies: valid requests in each format, with their values or their bytes mutated.
 
 python -m harness.fuzz [--refusals 100000] [--seed 0]
 python -m harness.fuzz --schemathesis [--examples 100]      requests drawn from the OpenAPI document
@@ -29,7 +29,7 @@ from opserve.requests.schemas import request_model
 from opserve_core.geometry.padding_modes import MODE_NAMES
 from opserve_core.operators import OPERATORS
 
-# Small limits, so that the mutations which happen to be valid stay quick.
+# The limits are small, so that the mutations which happen to be valid stay quick.
 SERVER_FLAGS = (
     "--max-output-bytes",
     "8MiB",
@@ -85,12 +85,12 @@ SCHEMATHESIS_CHECKS = (
 
 
 def _seeds() -> list[tuple[str, dict[str, Any]]]:
-    """Routes with valid requests, which hold arrays."""
+    """Return routes with valid requests, which hold arrays."""
     seeds = [("/pipeline", calls.from_wire(pipelines.EXAMPLE))] * 6
     for name, operator in OPERATORS.items():
         request = calls.from_wire(operator.example)
         seeds += [(f"/{name}", request)] * 2 + [(f"/{name}/shape", request), (f"/v2/models/{name}/infer", request)]
-    # Past the size up to which a JSON body is parsed whole.
+    # This is past the size up to which a JSON body is parsed whole.
     return seeds + [("/maxpool2d", {"input": calls.sample((2, 64, 64)), "kernel_size": 2})] * 6
 
 
@@ -127,7 +127,7 @@ class Mutator(random.Random):
             return
 
     def window(self) -> dict[str, Any]:
-        """Extreme windows whose fields agree, since those are the ones that reach the limits and the kernels."""
+        """Draw extreme windows whose fields agree, since only those reach the limits and the kernels."""
         size, other = self.choices([1, 2, 3, 5, 100, 1000, 2**16, 2**30, 2**31 - 1], k=2)
         return self.choice(
             [
@@ -148,7 +148,7 @@ class Mutator(random.Random):
         return body[:at] + middle + body[at + self.choice([0, 1, 1, 4, len(body)]) :]
 
     def request(self, route: str, request: dict[str, Any]) -> tuple[str, bytes, dict[str, str]]:
-        """The format's name, a mutated body and its headers."""
+        """Return the format's name, a mutated body and its headers."""
         form, tail = self.choice(["msgpack", "msgpack", "base64", "lists"]), b""
         extreme = self.random() < 0.15
         request = request | self.window() if extreme else request
@@ -183,7 +183,7 @@ def _check(response: http.client.HTTPResponse, content: bytes) -> None:
 
 
 def fuzz(url: str, refusals: int, seed: int) -> collections.Counter[tuple[str, int]]:
-    """Send mutated bodies until `refusals` of them have been refused. Gives the count for each format and status."""
+    """Send mutated bodies until `refusals` have been refused. Return the count for each format and status."""
     mutator, seeds, counts = Mutator(seed), _seeds(), collections.Counter[tuple[str, int]]()
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
     while refusals:
@@ -207,7 +207,7 @@ def schemathesis(url: str, examples: int, seed: int, *options: str) -> subproces
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", "--seed", str(seed)]
     command += ["--max-examples", str(examples), "--checks", SCHEMATHESIS_CHECKS, "--request-timeout", "60"]
     command += ["--suppress-health-check", "all", "--warnings", "off", *options]
-    with tempfile.TemporaryDirectory() as folder:  # it leaves caches where it runs
+    with tempfile.TemporaryDirectory() as folder:  # The program leaves caches where it runs.
         return subprocess.run(command, cwd=folder, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 

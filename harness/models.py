@@ -1,4 +1,4 @@
-"""Whole networks, with random weights."""
+"""This module builds whole networks, with random weights."""
 
 import itertools
 
@@ -73,7 +73,7 @@ def convnext_tiny():
 
 
 class SegNet(nn.Module):
-    """SegNet-Basic's four levels of 64 channels, with k3."""
+    """This network has SegNet-Basic's four levels of 64 channels, with 3 x 3 filters."""
 
     def __init__(self):
         super().__init__()
@@ -116,7 +116,7 @@ class UNet3d(nn.Module):
         return self.head(x)
 
 
-# Each with the shape of one input.
+# Each network comes with the shape of one input.
 MODELS = {
     "ResNet-18": (resnet18, (3, 224, 224)),
     "MobileNetV2": (mobilenet_v2, (3, 224, 224)),

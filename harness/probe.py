@@ -1,4 +1,4 @@
-"""A bystander: what a server's other callers see while something is done to it."""
+"""This module measures what a server's other callers see while it is under load."""
 
 import re
 import time
@@ -15,7 +15,7 @@ from harness.calls import assert_serves, http_client
 from harness.server import Server
 
 PAUSE_SECONDS = 0.02
-IDLE_SHARE = 0.3  # of one core
+IDLE_SHARE = 0.3  # This is a share of one core.
 
 
 @dataclass
@@ -63,5 +63,5 @@ def seconds_until_idle(server: Server) -> float:
 
 
 def memory(server: Server, field: str) -> int:
-    """Resident bytes: VmRSS now, or VmHWM at their peak."""
+    """Return a process's resident bytes: VmRSS now, or VmHWM at their peak."""
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0])

@@ -1,4 +1,4 @@
-"""The app under a real `serve run`, on a Ray cluster of its own."""
+"""This module runs the app under a real `serve run`, on a Ray cluster of its own."""
 
 import contextlib
 import subprocess
@@ -21,12 +21,12 @@ OFFLINE = {
     "TPU_TOPOLOGY": "none",
     "TPU_WORKER_ID": "0",
 }
-URL = "http://127.0.0.1:8000"  # Ray Serve's default, which is free in a new namespace
+URL = "http://127.0.0.1:8000"  # This is Ray Serve's default, which is free in a new namespace.
 
 
 class Cluster(Server):
     def replicas(self):
-        """The replicas' processes, from among those that this cluster started."""
+        """Return the replicas' processes, from among those that this cluster started."""
         found = []
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
@@ -45,7 +45,7 @@ def _kill_tree(process):
 
 @contextlib.contextmanager
 def running_cluster(*arguments, env=None, cpus=2, gpus=0):
-    """Yields a `Cluster` whose replicas are all up. Ray is told that the machine has `cpus` and `gpus`."""
+    """Yield a `Cluster` whose replicas are all up. Ray is told that the machine has `cpus` and `gpus`."""
     require_loopback_only()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -1,4 +1,4 @@
-"""A real `opserve serve` on a free loopback port."""
+"""This module starts a real `opserve serve` on a free loopback port."""
 
 import contextlib
 import json
@@ -26,12 +26,12 @@ class Server:
         return self.log_path.read_text()
 
     def log_entries(self):
-        """The JSON lines that have been written whole."""
+        """Return the JSON lines that have been written whole."""
         return [json.loads(line) for line in self.log.split("\n")[:-1] if line.startswith("{")]
 
 
 def wait_until(condition, seconds=60):
-    """The condition's first true value."""
+    """Poll a condition, and return its first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -40,14 +40,14 @@ def wait_until(condition, seconds=60):
 
 
 def environment(env=None):
-    """This process's variables, without any that would change a setting. The folder of compiled kernels stays."""
+    """Return this process's variables, without any that would change a setting. The kernel cache's folder stays."""
     settings = {name for name in os.environ if name.startswith("OPSERVE_")} - {"OPSERVE_CACHE_DIR"}
     return {name: value for name, value in os.environ.items() if name not in settings} | (env or {})
 
 
 @contextlib.contextmanager
 def running_server(*flags, env=None, command=OPSERVE):
-    """Yields a `Server` that is ready. Its address comes from its log, so leave the level at info or debug."""
+    """Yield a `Server` that is ready. Its address comes from its log, so leave the level at info or debug."""
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder, "log")
         with log_path.open("wb") as log:

@@ -1,4 +1,4 @@
-"""Callers who try to hold up the rest, each against a new server with default settings.
+"""This module plays callers who try to hold up the rest, each against a new server with default settings.
 
 python -m harness.stalls [--only TEXT]
 
@@ -27,15 +27,15 @@ from opserve_client import Client
 
 MIB = 1 << 20
 MOST_PROBE_SECONDS, MOST_STOP_SECONDS = 0.1, 1.0
-MOST_RESIDENT_BYTES = 1.25 * 768 * MIB + 200e6  # the manual's rule
+MOST_RESIDENT_BYTES = 1.25 * 768 * MIB + 200e6  # This is the manual's rule for sizing.
 TROUBLE_SECONDS = 4
-ANOTHER_CALLER = "X-Forwarded-For: 192.0.2.1\r\n"  # only a label: every connection is on loopback
+ANOTHER_CALLER = "X-Forwarded-For: 192.0.2.1\r\n"  # The address is only a label: every connection is on loopback.
 TWO_MEGABYTES = calls.pack({"input": calls.sample((2, 512, 512)), "kernel_size": 2})
 FIRST_INDEX = np.zeros((1, 1, 1), np.int64)
 
 
 def repeated(shape: Iterable[int], value: float = 1, dtype: str = "float32") -> dict[str, Any]:
-    """A tensor of any size, with one element of data."""
+    """Return a tensor of any size, with one element of data."""
     shape = list(shape)
     return calls.header(shape, dtype, strides=[0] * len(shape), data=np.array(value, dtype).tobytes())
 
@@ -46,12 +46,13 @@ def pipeline(tensors: dict[str, Any], steps: list[dict[str, Any]], result: str) 
 
 
 class Troublemaker(contextlib.ExitStack):
-    """Its connections close when it leaves."""
+    """A troublemaker opens connections to a server, and closes them when its context ends."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
         self.url, self.statuses = url, set[int]()
-        self.may_start = threading.Event()  # once its requests are built, which would slow the probe's own thread
+        # This is set once the requests are built, which would slow the probe's own thread.
+        self.may_start = threading.Event()
 
     def keep_sending(self, route: str, requests: list[dict[str, Any]], connections: int = 2) -> None:
         """Each connection sends its share of the requests over and over."""
@@ -121,7 +122,7 @@ def gathers_from_a_broadcast(caller: Troublemaker) -> None:
 def new_pipelines_of_strided_gradients(caller: Troublemaker) -> None:
     step = {"op": "depthwise_conv2d_backward", "grad_output": "grad_output", "input": "input", "weight": "weight"}
     requests = []
-    for planes in range(1, 100):  # so that no plan is cached
+    for planes in range(1, 100):  # The shape changes, so that no plan is cached.
         for stride in (16, 4):
             *tensors, window = conv_backward(16, stride, stride, 1, planes).items()
             requests.append(pipeline(dict(tensors), [step | dict([window])] * 64, "grad_input"))

@@ -1,4 +1,4 @@
-"""Timing rivals side by side, and printing the result."""
+"""This module times rivals side by side, and prints the result."""
 
 import math
 import os
@@ -10,7 +10,7 @@ import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-LEAST_SECONDS = 1e-3  # a shorter call is timed several times in a row
+LEAST_SECONDS = 1e-3  # A shorter call is timed several times in a row.
 
 
 def wall_seconds(call: Callable[[], object]) -> float:
@@ -20,7 +20,7 @@ def wall_seconds(call: Callable[[], object]) -> float:
 
 
 def in_repeats(seconds_each: float) -> Callable[[Callable[[], object]], float]:
-    """Like `wall_seconds`, for calls of about this length."""
+    """Return a timer like `wall_seconds`, for calls of about this length."""
     repeats = math.ceil(LEAST_SECONDS / seconds_each)
     return lambda call: timeit.timeit(call, number=repeats) / repeats
 
@@ -30,7 +30,7 @@ def interleaved(
     rounds: int = 11,
     measure: Callable[[Callable[[], object]], float] = wall_seconds,
 ) -> dict[str, float]:
-    """Median seconds of each call. They take turns, so that a noisy moment falls on all alike."""
+    """Return the median seconds of each call. They take turns, so that a noisy moment falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds + 2):
         for name, call in calls.items():
@@ -51,7 +51,7 @@ def summary(ratios: Sequence[float]) -> str:
 
 
 def processor() -> str:
-    """Its name, and the instruction set that kernels use."""
+    """Return the processor's name, and the instruction set that kernels use."""
     path = Path("/proc/cpuinfo")
     info = path.read_text() if path.exists() else ""
     named = re.search(r"model name\s*: (.*)", info)

@@ -1,4 +1,4 @@
-"""Why the service refuses a request, or cannot start."""
+"""These errors say why the service refuses a request, or cannot start."""
 
 from typing import Literal, TypeAlias
 
@@ -22,9 +22,9 @@ Code: TypeAlias = Literal[
 
 
 class Refusal(Exception):
-    def __init__(self, code: Code, sentence: str, field: str | None = None) -> None:
-        super().__init__(sentence)
-        self.code, self.sentence, self.field = code, sentence, field
+    def __init__(self, code: Code, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.field = code, message, field
 
 
 class StartupError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Logs as one JSON object a line, on standard error."""
+"""This module writes logs to standard error, as one JSON object a line."""
 
 import datetime
 import json
@@ -19,7 +19,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure(level: str) -> None:
-    """`level` is for opserve's own lines. Libraries log only warnings."""
+    """Set up logging. The level applies to opserve's own lines; libraries log only warnings and errors."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=logging.ERROR if level == "error" else logging.WARNING, handlers=[handler], force=True)

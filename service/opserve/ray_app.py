@@ -1,4 +1,4 @@
-"""The app on Ray Serve: `serve run opserve.ray_app:build replicas=2`."""
+"""This module is the entry point for Ray Serve: `serve run opserve.ray_app:build replicas=2`."""
 
 from .hosts.ray import build
 

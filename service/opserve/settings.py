@@ -1,4 +1,4 @@
-"""Every setting, declared once. Each is a flag of `opserve serve` and an OPSERVE_* variable."""
+"""This module declares every setting. Each is a flag of `opserve serve` and an OPSERVE_* variable."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ def _lower(value: object) -> object:
 
 
 def _entries(value: object) -> list[str] | None:
-    """Of text with commas, or of a list of such texts. None for anything else."""
+    """Split a text, or each of a list of texts, at its commas. Return None for any other value."""
     given = [value] if isinstance(value, str) else value
     if not given or not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
         return None
@@ -35,7 +35,7 @@ def _entries(value: object) -> list[str] | None:
 
 
 def _origin(text: str) -> str:
-    """As a browser writes it, from any URL of the page."""
+    """Return the origin of a page's URL, written as a browser writes it."""
     if text == "*":
         return text
     url = urlsplit(text.lower())
@@ -153,7 +153,7 @@ class Settings(BaseSettings):
         return self
 
     def cite(self, setting: str) -> str:
-        """A limit as a refusal names it."""
+        """Return a limit's flag and value, as a refusal names them."""
         value = getattr(self, setting)
         return f"{flag(setting)} is {value:g}" if isinstance(value, float) else f"{flag(setting)} is {int(value)}"
 

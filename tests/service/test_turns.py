@@ -25,7 +25,7 @@ def tickets(**settings):
 
 async def outcomes(requests):
     found = await asyncio.gather(*requests, return_exceptions=True)
-    return [error.sentence if isinstance(error, Refusal) else error for error in found]
+    return [error.message if isinstance(error, Refusal) else error for error in found]
 
 
 @pytest.mark.parametrize("queue", ["workers", "room"])

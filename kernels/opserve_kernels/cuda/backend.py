@@ -1,4 +1,4 @@
-"""The GPU back end: CUDA C++ kernels, compiled by NVRTC and launched through CuPy."""
+"""This is the GPU back end. Its kernels are CUDA C++, compiled by NVRTC and launched through CuPy."""
 
 import contextlib
 import math
@@ -34,7 +34,7 @@ MOST_FAILED_CHECKS = 3
 
 
 class CudaBackend(DeviceMemory):
-    """One GPU.
+    """This back end runs problems on one GPU.
 
     With `owns_threads`, as in a service, each thread gets a stream of its own and stays on this GPU afterwards.
     Without it, work joins the caller's current stream, as CuPy's own does, and the caller's device is restored.
@@ -94,7 +94,7 @@ class CudaBackend(DeviceMemory):
         return Program(runner, nanoseconds(schedule), scratch_bytes, [launch.variant for launch in schedule.launches])
 
     def _prepare_on_host(self, problem: Problem) -> Program:
-        """For an operator that has no kernels here."""
+        """Return a program that runs the reference on the host, for an operator that has no CUDA kernels."""
         reference = prepare_reference(problem)
 
         def run(tensors: Mapping[str, Array]) -> None:
@@ -108,7 +108,7 @@ class CudaBackend(DeviceMemory):
         return Program(run, reference.cost, reference.scratch_bytes + copied_bytes)
 
     def memory_held(self) -> int:
-        """Bytes of live arrays on the device, and of the blocks that CuPy keeps for reuse."""
+        """Return the bytes of the live arrays on the device, and of the blocks that CuPy keeps for reuse."""
         with self._as_current_device():
             return int(self._cupy.get_default_memory_pool().total_bytes())
 
@@ -117,7 +117,7 @@ class CudaBackend(DeviceMemory):
             self._cupy.get_default_memory_pool().free_all_blocks()
 
     def host_buffer(self, nbytes: int) -> NDArray[np.uint8]:
-        """Host memory that `upload` sends without a staging copy, while the pool has room."""
+        """Return host memory that `upload` sends without a staging copy, while the pool has room."""
         with self._on_device():
             return self.pinned(nbytes)
 
@@ -129,13 +129,13 @@ class CudaBackend(DeviceMemory):
 
         def free() -> None:
             with self._on_device():
-                self._cupy.cuda.runtime.deviceSynchronize()  # a launch outlasts the call that made it
-                modules.clear()  # CuPy unloads a module with its last reference
+                self._cupy.cuda.runtime.deviceSynchronize()  # A launch outlasts the call that made it.
+                modules.clear()  # CuPy unloads a module with its last reference.
 
         return Kernel(function, free)
 
     def _stream(self, purpose: str) -> Any:
-        # Long-lived, because CuPy's pool keeps a free list for each stream.
+        # Streams are kept, because CuPy's pool has a free list for each one.
         streams = vars(self._streams)
         if purpose not in streams:
             streams[purpose] = self._cupy.cuda.Stream(non_blocking=True)
@@ -143,7 +143,7 @@ class CudaBackend(DeviceMemory):
 
     @contextlib.contextmanager
     def _as_current_device(self) -> Iterator[None]:
-        # Not CuPy's `with Device`: going back to a thread's default of GPU 0 opens a context there, or fails.
+        # CuPy's `with Device` would go back to a thread's default of GPU 0, which opens a context there or fails.
         runtime = self._cupy.cuda.runtime
         callers = self._index if self._owns_threads else runtime.getDevice()
         runtime.setDevice(self._index)
@@ -151,7 +151,7 @@ class CudaBackend(DeviceMemory):
             yield
         finally:
             if callers != self._index:
-                with contextlib.suppress(RuntimeError):  # that GPU's trouble is not this call's
+                with contextlib.suppress(RuntimeError):  # A fault of the caller's GPU must not fail this call.
                     runtime.setDevice(callers)
 
     @contextlib.contextmanager
@@ -180,7 +180,7 @@ class _Runner:
         self._names = (*problem.inputs, *problem.outputs)
         self._schedules: dict[tuple[int, ...], LaunchSchedule] = {}
         self.aligned_schedule = self._schedule_for((ACCESS_BYTES,) * len(self._names))
-        self._first_shortcut = 0  # the one that last worked; it changes the speed, never the result
+        self._first_shortcut = 0  # This is the shortcut that last worked. It changes the speed, never the result.
 
     def __call__(self, tensors: Mapping[str, Array]) -> None:
         schedule = self._schedule_for(tuple(math.gcd(tensors[name].data.ptr, ACCESS_BYTES) for name in self._names))

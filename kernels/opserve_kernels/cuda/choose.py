@@ -1,4 +1,4 @@
-"""Which algorithm runs a problem: the cheapest of those that apply."""
+"""This module chooses the algorithm for a problem: the cheapest of those that apply."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from .operators import SCHEDULERS
 from .operators.pooling import pools
 from .schedule import LaunchSchedule
 
-ALGORITHMS = (tile, general, pyramid)  # the first of equal costs wins
+ALGORITHMS = (tile, general, pyramid)  # Of equal costs, the first wins.
 
 
 def has_kernels(problem: Problem) -> bool:
@@ -21,7 +21,7 @@ def has_kernels(problem: Problem) -> bool:
 def choose(
     problem: Problem, alignments: Mapping[str, int], specialise: bool, forced: str | None = None
 ) -> LaunchSchedule:
-    """A tile is compiled for its window, so it is offered only if the problem may `specialise`, or if it is forced."""
+    """Return the cheapest schedule. A tile is compiled for its window, so it needs `specialise` unless it is forced."""
     offered = [algorithm for algorithm in ALGORITHMS if algorithm is not tile or specialise or forced == "tile"]
     schedules = {algorithm.__name__: found for algorithm in offered if (found := algorithm(problem, alignments))}
     return schedules[forced] if forced in schedules else min(schedules.values(), key=lambda schedule: schedule.cost)

@@ -1,4 +1,4 @@
-"""Which GPUs work, and why the others do not."""
+"""This module finds out which GPUs work, and why the others do not."""
 
 import contextlib
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ class DiscoveredGpu:
 @dataclass(frozen=True)
 class Discovery:
     gpus: tuple[DiscoveredGpu, ...] = ()
-    problems: tuple[str, ...] = ()  # why CuPy, the driver or a GPU is unusable
-    installed: bool = True  # whether CuPy is there at all
+    problems: tuple[str, ...] = ()  # These say why CuPy, the driver or a GPU is unusable.
+    installed: bool = True  # This says whether CuPy is there at all.
 
 
 def _prove(cupy: Any, index: int) -> DiscoveredGpu:
-    """Only a real launch shows that the compiler, the driver and the device work together."""
+    """Run a trial kernel. Only a real launch shows that the compiler, the driver and the device work together."""
     backend = CudaBackend(index, owns_threads=True)
     subnormals = np.array([[1, 2, 4, 3]], np.uint32).view(np.float32)
     problem = MaxPool(TensorSpec.of(subnormals), 2).problem(rank=1)
@@ -44,7 +44,7 @@ def _prove(cupy: Any, index: int) -> DiscoveredGpu:
 
 
 def _advice(cupy: Any, index: int) -> str:
-    with contextlib.suppress(Exception):  # a broken installation cannot be asked either
+    with contextlib.suppress(Exception):  # A broken installation may fail these calls too.
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         if cupy.cuda.nvrtc.getVersion() >= (13, 0) and (properties["major"], properties["minor"]) < (7, 5):
             return "; CUDA 13 needs compute capability 7.5, so install the cuda12 extra for this GPU"

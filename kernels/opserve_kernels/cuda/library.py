@@ -1,4 +1,4 @@
-"""Loading CuPy, and reading its errors."""
+"""This module loads CuPy, and reads its errors."""
 
 import os
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ STICKY_ERRORS = frozenset({214, 226, 700, 702, 709, 710, *range(714, 720), 721, 
 
 
 def status_of(error: BaseException) -> int | None:
-    """The CUDA error number in one of CuPy's exceptions."""
+    """Return the CUDA error number in one of CuPy's exceptions."""
     return getattr(error, "status", None)
 
 
@@ -52,7 +52,7 @@ def count_gpus(cupy: Any) -> int:
 
 
 def cupy_for(index: int) -> Any:
-    """CuPy, if it can see GPU `index`."""
+    """Return CuPy, or raise `NoSuchDeviceError` if it cannot see GPU `index`."""
     count, reason = 0, ""
     try:
         cupy = import_cupy()
@@ -66,12 +66,12 @@ def cupy_for(index: int) -> Any:
 
 
 def as_cupy_array(array: Any) -> Any:
-    """A view of any library's GPU array, on its own GPU. `asarray` alone would copy it to the current one."""
+    """Return a view of any library's GPU array, on its own GPU. `asarray` alone would copy it to the current one."""
     cupy = import_cupy()
     if isinstance(array, cupy.ndarray):
         return array
     address, _ = array.__cuda_array_interface__["data"]
-    if not address:  # an empty array lies nowhere
+    if not address:  # An empty array is on no particular GPU.
         return cupy.asarray(array)
     with cupy.cuda.Device(cupy.cuda.runtime.pointerGetAttributes(address).device):
         return cupy.asarray(array)

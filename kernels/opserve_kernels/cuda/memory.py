@@ -1,4 +1,4 @@
-"""One GPU's arrays, and copies to and from them. Everything runs on the current stream."""
+"""This module allocates one GPU's arrays, and copies to and from them, all on the current stream."""
 
 import weakref
 from collections.abc import Callable
@@ -19,7 +19,7 @@ Release: TypeAlias = Callable[[Callable[[], None]], None]
 
 
 def _span(spec: TensorSpec) -> tuple[int, int]:
-    """How many bytes lie below the first element, and how many from the lowest element to the end of the highest."""
+    """Return how many bytes lie below a tensor's first element, and how many the whole tensor spans."""
     low, high = reach(spec) if spec.size else (0, -1)
     return -low * spec.dtype.itemsize, (high - low + 1) * spec.dtype.itemsize
 
@@ -34,7 +34,7 @@ class DeviceMemory:
         self._cupy, self._buffers, self._release = cupy, buffers, release
 
     def pinned(self, nbytes: int) -> NDArray[np.uint8]:
-        """Page-locked memory, which moves at the full speed of the bus. CuPy's own pool of it has no bound."""
+        """Return page-locked memory, which moves at the full speed of the bus. CuPy's own pool has no bound."""
         return self._buffers.take(nbytes, self._pin)
 
     def empty(self, spec: TensorSpec) -> Array:
@@ -43,13 +43,13 @@ class DeviceMemory:
         return self._cupy.ndarray(spec.shape, spec.dtype, start + below if below else start, spec.byte_strides)
 
     def zeros(self, spec: TensorSpec) -> Array:
-        """For a spec with no gaps."""
+        """Return an array of zeros, for a spec with no gaps."""
         array = self.empty(spec)
         self._cupy.cuda.runtime.memsetAsync(array.data.ptr, 0, spec.nbytes, self._cupy.cuda.get_current_stream().ptr)
         return array
 
     def upload(self, array: NDArray[Any]) -> Array:
-        """Bytes are copied as they lie, gaps too, so strides are kept and unaligned data lands aligned."""
+        """Copy an array's bytes as they lie, gaps too. Its strides are kept, and unaligned data lands aligned."""
         spec = TensorSpec.of(array)
         below, nbytes = _span(spec)
         result = self.empty(spec)
@@ -83,7 +83,7 @@ class DeviceMemory:
                     stream.synchronize()
                 kind = runtime.memcpyHostToDevice
                 runtime.memcpyAsync(target + start, stage.ctypes.data, piece.size, kind, stream.ptr)
-        stream.synchronize()  # the host memory may be reused as soon as this returns
+        stream.synchronize()  # The host memory may be reused as soon as this returns.
 
     def _pin(self, nbytes: int) -> memoryview | None:
         cuda = self._cupy.cuda

@@ -1,4 +1,4 @@
-"""A problem's launches, and the steps that several operators' schedules share."""
+"""This module holds a problem's launches, and the steps that several operators' schedules share."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,11 +12,12 @@ from opserve_core.operators.problem import Problem
 from .launches import ABSENT, UNIT, Grid, Launch, Operand, type_macros
 from .tiles import ACCESS_BYTES, ThreadTile, TileKind, choose_tile, tiled
 
-FLAG = Operand("flag", TensorSpec(UNIT, "int32"))  # raised by a kernel that meets an index it cannot place
+# A kernel raises this flag when it meets an index that it cannot place.
+FLAG = Operand("flag", TensorSpec(UNIT, "int32"))
 
 
 class LaunchSchedule:
-    """The launches for one problem, given how many bytes each tensor's address is aligned to.
+    """A schedule holds the launches for one problem, given how many bytes each tensor's address is aligned to.
 
     A `shortcut` that leaves the flag down has solved the whole problem. Otherwise the `steps` run.
     """
@@ -29,7 +30,7 @@ class LaunchSchedule:
         self.steps: list[Launch] = []
         self.scratch: dict[str, TensorSpec] = {}
         self.zeroed: set[str] = set()
-        self.tables: dict[str, Footprint] = {}  # host arrays that each run uploads
+        self.tables: dict[str, Footprint] = {}  # Each run uploads these host arrays.
 
     @property
     def launches(self) -> list[Launch]:
@@ -42,7 +43,7 @@ class LaunchSchedule:
         if name.endswith("bias"):
             return Operand(name, TensorSpec((1, *spec.shape, 1, 1, 1), spec.dtype, (0, *spec.strides, 0, 0, 0)))
         spec = self.problem.volume(name)
-        if name.endswith("weight"):  # with its filters on the channel axis, like every other tensor
+        if name.endswith("weight"):  # Its filters go on the channel axis, as in every other tensor.
             spec = TensorSpec((1, spec.shape[0], *spec.shape[2:]), spec.dtype, (0, spec.strides[0], *spec.strides[2:]))
         return Operand(name, spec)
 

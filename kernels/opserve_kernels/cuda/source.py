@@ -1,4 +1,4 @@
-"""Turning a variant into machine code."""
+"""This module compiles a variant to machine code."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ OPTIONS = ("--std=c++17", "--ftz=false")
 
 
 def compile_variant(cupy: Any, variant: CudaVariant) -> bytes:
-    """Code for the current device, from the disk if it was ever compiled."""
+    """Return the code for the current device, from the disk if it was ever compiled."""
     source, compiler = source_of(variant), cupy.cuda.compiler
 
     def compile_source() -> bytes:

@@ -1,4 +1,4 @@
-"""Choosing a register tile: the block of windows that one thread computes."""
+"""This module chooses a register tile, which is the block of windows that one thread computes."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,8 @@ from opserve_core.geometry.windows import Axis, is_uneven
 
 from .launches import BLOCK_THREADS, Grid, Launch
 
-# A tile's (rows, columns, channels) for elements of (4 bytes or more, 2 bytes or fewer), by (channels-last, large).
+# A table maps (channels-last, large) to a tile's (rows, columns, channels).
+# The first shape is for elements of 4 bytes or more, and the second for narrower ones.
 # A tile reads each cell once for all its windows, and narrow elements need more of them to fill a 16-byte access.
 # Large windows overlap more, so they repay a taller tile.
 Shapes: TypeAlias = Mapping[tuple[bool, bool], tuple[tuple[int, int, int], tuple[int, int, int]]]
@@ -36,12 +37,12 @@ _ROUTING_SHAPES: Shapes = {
 
 
 class TileKind(NamedTuple):
-    """What decides how many registers a kernel's tile takes."""
+    """These properties of a kernel decide how many registers its tile takes."""
 
     shapes: Shapes
-    is_weighted: bool = False  # it holds weights and loops over depth; the others hold indices and unroll it
-    owns_cells: bool = False  # its results are the cells that its windows step over
-    keeps_taps: bool = False  # it loops, so no tap is ever done with
+    is_weighted: bool = False  # It holds weights and loops over depth. The others hold indices and unroll the depth.
+    owns_cells: bool = False  # Its results are the cells that its windows step over.
+    keeps_taps: bool = False  # It loops, so it needs every tap until the end.
 
 
 POOLING = TileKind(_POOLING_SHAPES)
@@ -50,7 +51,7 @@ CONVOLUTION = TileKind(_CONVOLUTION_SHAPES, is_weighted=True)
 INPUT_GRADIENT = CONVOLUTION._replace(owns_cells=True, keeps_taps=True)
 WEIGHT_GRADIENT = CONVOLUTION._replace(keeps_taps=True)
 
-LARGE_OVERLAP = 16  # a window is large when each cell lies in at least this many
+LARGE_OVERLAP = 16  # A window is large when each cell lies in at least this many.
 
 # A tile is unrolled, so these bound its compile time and keep it within a thread's 255 registers.
 MOST_STRIDE, MOST_EXTENT = 8, 64
@@ -62,8 +63,8 @@ class ThreadTile(NamedTuple):
     kind: TileKind
     rows: int
     columns: int
-    lanes: int  # channels
-    band: int  # kernel rows unrolled at a time
+    lanes: int  # A lane is a channel.
+    band: int  # This many rows of the kernel are unrolled at a time.
     channels_last: bool
 
 
@@ -94,7 +95,7 @@ def _ever_smaller(tile: ThreadTile) -> Iterator[ThreadTile]:
 
 
 def choose_tile(kind: TileKind, axes: Sequence[Axis], fine: TensorSpec, multiplier: int = 1) -> ThreadTile | None:
-    """The table's tile for windows that slide over `fine`, shrunk until it fits, if one does."""
+    """Return the table's tile for windows that slide over `fine`, shrunk until it fits, or None if none does."""
     itemsize, channels_last = fine.dtype.itemsize, is_channels_last(fine)
     too_wide = any(axis.stride > MOST_STRIDE or max(axis.extent, axis.before) > MOST_EXTENT for axis in axes)
     if too_wide or is_uneven(axes):
@@ -102,10 +103,10 @@ def choose_tile(kind: TileKind, axes: Sequence[Axis], fine: TensorSpec, multipli
     _, height, width = axes
     large = height.kernel * width.kernel >= LARGE_OVERLAP * height.stride * width.stride
     rows, columns, lanes = kind.shapes[channels_last, large][itemsize < 4]
-    if height.out == 1:  # a signal: lay the tile's rows end to end
+    if height.out == 1:  # For a signal, the tile's rows are laid end to end.
         rows, columns = 1, min(rows * columns, 8)
         while not channels_last and columns > 1 and columns * width.stride * itemsize > 2 * ACCESS_BYTES:
-            columns //= 2  # or the threads of a warp would read too far apart
+            columns //= 2  # Otherwise the threads of a warp would read too far apart.
     lanes = math.gcd(lanes, fine.shape[1] if multiplier == 1 else 1, ACCESS_BYTES // itemsize)
     candidates = list(_ever_smaller(ThreadTile(kind, rows, columns, lanes, height.kernel, channels_last)))
     if kind.is_weighted and not kind.owns_cells:
@@ -116,7 +117,7 @@ def choose_tile(kind: TileKind, axes: Sequence[Axis], fine: TensorSpec, multipli
 
 
 def _pack(spec: TensorSpec, tile: ThreadTile, step: int, alignment: int) -> int:
-    """Elements in one access, such that each access is aligned and wholly in or out. 0 if they are not adjacent."""
+    """Return how many elements one aligned access moves, wholly in or out of bounds; 0 if they are not adjacent."""
     axis = 1 if tile.channels_last else 4
     if spec.strides[axis] != 1:
         return 0
@@ -132,7 +133,10 @@ def tile_grid(tile: ThreadTile, planes: Sequence[int], windows: Sequence[int]) -
 
 
 def tiled(launch: Launch, tile: ThreadTile, alignments: Mapping[str, int]) -> Launch:
-    """Windows slide over the first, fine, operand. The next is coarse, with a cell per window, and so are indices."""
+    """Return a launch adapted to a tile.
+
+    Windows slide over its first, fine, operand. The next is coarse, with a cell for each window, and so are indices.
+    """
     axes, spatial = launch.axes, launch.operands[: 2 if tile.kind.is_weighted else 3]
     macros = {**launch.macros, "TILED": 1, "CHANNELS_LAST": int(tile.channels_last)}
     macros |= {"TH": tile.rows, "TW": tile.columns, "LANES": tile.lanes, "BAND": tile.band}

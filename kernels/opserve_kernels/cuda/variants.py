@@ -1,11 +1,11 @@
-"""A kernel's CUDA C++, put together from its files and macros."""
+"""This module puts a kernel's CUDA C++ together from its files and macros."""
 
 from importlib.resources import files
 from typing import NamedTuple
 
 
 class CudaVariant(NamedTuple):
-    """One kernel: its file in `kernels/`, the macros that specialise it, and the statistic that it pools."""
+    """A variant is one kernel: its file in `kernels/`, the macros that specialise it, and its statistic."""
 
     file: str
     macros: tuple[tuple[str, int | str], ...]

@@ -1,4 +1,4 @@
-"""`opserve devices`."""
+"""This module defines `opserve devices`."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""`opserve serve`, whose flags are made from the settings."""
+"""This module defines `opserve serve`, whose flags are made from the settings."""
 
 import inspect
 from typing import Annotated, Any, NoReturn
@@ -12,7 +12,7 @@ from .usage import parameter
 
 
 def _option(setting: str, field: FieldInfo) -> inspect.Parameter:
-    """Flags are taken as text, so that a flag and a variable are read by the same rules."""
+    """Return a setting's flag. It is taken as text, so that flags and variables are read by the same rules."""
     default = field.default
     if isinstance(default, bool):
         return parameter(setting, Annotated[bool | None, typer.Option(flag(setting), help=field.description)])
@@ -28,8 +28,8 @@ def _option(setting: str, field: FieldInfo) -> inspect.Parameter:
     return parameter(setting, Annotated[kind | None, option])
 
 
-def _fail(sentence: str, status: int) -> NoReturn:
-    typer.echo(f"opserve serve: {sentence}", err=True)
+def _fail(message: str, status: int) -> NoReturn:
+    typer.echo(f"opserve serve: {message}", err=True)
     raise typer.Exit(status)
 
 
@@ -52,7 +52,7 @@ def serve(**flags: Any) -> None:
         value = "" if setting == "api_key" else f" is {finding['input']!r}"
         _fail(f"{flag(setting) if setting in given else variable(setting)}{value}: {rule}", 2)
 
-    # Imported late, to keep --help quick.
+    # These are imported late, to keep --help quick.
     from ..errors import StartupError
     from ..hosts.uvicorn import server
 

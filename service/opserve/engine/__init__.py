@@ -1,1 +1,1 @@
-"""Admission, placement and workers: a job and tensors go in, and tensors come out. Nothing here knows of HTTP."""
+"""The engine admits a job, chooses its device and runs it on a worker. It knows nothing of HTTP."""

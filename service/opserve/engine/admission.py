@@ -1,4 +1,4 @@
-"""Which requests may hold memory, and how long any may wait.
+"""Admission decides which requests may hold memory, and how long any may wait.
 
 Small requests have a budget and a queue of their own, so large ones cannot crowd them out. Tiny ones need neither.
 """
@@ -20,7 +20,7 @@ from .callers import Caller
 # A connection's own buffers hold this much anyway, so turning it away would save nothing.
 TINY_INPUT_BYTES, TINY_TOTAL_BYTES = 32 << 10, 128 << 10
 SMALL_INPUT_BYTES, SMALL_TOTAL_BYTES = 1 << 20, 16 << 20
-MAX_LARGE_REQUESTS = 128  # bounds how many of few bytes and much work can wait for a worker
+MAX_LARGE_REQUESTS = 128  # This bounds how many requests with few bytes and much work can wait for a worker.
 
 # A peer lags once it has taken this long to move its quota: a share of what it holds, up to a limit.
 LAG_SECONDS = 2
@@ -35,26 +35,27 @@ class Admission:
 
 
 class Ticket:
-    """What one request holds, from before its inputs arrive until its results have left."""
+    """A ticket records what one request holds, from before its inputs arrive until its results have left."""
 
     waited_seconds = 0.0
-    before_waiting: Callable[[], None] | None = None  # is called whenever the request is about to leave the event loop
+    # This is called whenever the request is about to leave the event loop.
+    before_waiting: Callable[[], None] | None = None
     _nbytes = _result_bytes = _set_aside = _moved_bytes = 0
     _kept_pace_at = 0.0
     _task: asyncio.Future[Any] | None = None
     _eviction: asyncio.Timeout | None = None
-    _displaced: asyncio.Future[None] | None = None  # while it waits
+    _displaced: asyncio.Future[None] | None = None  # This is set only while the request waits.
 
     def __init__(self, admission: Admission, find_caller: Callable[[], Caller]) -> None:
         self._admission, self._settings, self._find_caller = admission, admission.settings, find_caller
 
     @functools.cached_property
     def caller(self) -> Caller:
-        """Most requests take no turn, and never ask."""
+        """Return who sent the request. It is found lazily, because most requests never queue."""
         return self._find_caller()
 
     def clock(self) -> float:
-        """In seconds. It stands still while the request waits."""
+        """Return a time in seconds, from a clock that stands still while the request waits."""
         return time.perf_counter() - self.waited_seconds
 
     def __enter__(self) -> Self:
@@ -67,7 +68,7 @@ class Ticket:
             self._release()
 
     def hold_until(self, task: asyncio.Future[Any]) -> None:
-        """A worker uses the memory until it has stopped, which may be after the request has gone."""
+        """Keep the memory until a worker's task has ended, which may be after the request has gone."""
         self._task = task
         if self.before_waiting:
             self.before_waiting()
@@ -79,7 +80,7 @@ class Ticket:
             self._admission.buffers.take_back(self._set_aside)
 
     async def add_input(self, nbytes: int, *, pooled: bool = True) -> None:
-        """Inputs may fill only half of a budget, which leaves room for their results."""
+        """Make room for input bytes. Inputs may fill only half of a budget, which leaves room for results."""
         total = self._nbytes + nbytes
         if total > TINY_INPUT_BYTES:
             budget = self._admission.small if total <= SMALL_INPUT_BYTES else self._admission.large
@@ -111,7 +112,7 @@ class Ticket:
 
     async def _wait_for_room(self, budget: Budget, nbytes: int, ceiling: int) -> None:
         claim = Claim(self, nbytes, ceiling, asyncio.get_running_loop().create_future())
-        eviction, self._eviction = self._eviction, None  # time in the queue is not the peer's lag
+        eviction, self._eviction = self._eviction, None  # Time in the queue does not count as the peer's lag.
         try:
             budget.join(claim)
             await self.wait_for(claim.answer, "room")
@@ -124,7 +125,7 @@ class Ticket:
             raise self._overloaded(f"has no room for this request's {nbytes} bytes", "max_inflight_bytes")
 
     async def wait_for(self, turn: asyncio.Future[Any], what: str) -> None:
-        """All of a request's waits share one `queue_timeout`."""
+        """Wait for a turn, or raise a 429. All of a request's waits share one `queue_timeout`."""
         if self.before_waiting:
             self.before_waiting()
         started, left = time.perf_counter(), max(0, self._settings.queue_timeout - self.waited_seconds)
@@ -150,7 +151,7 @@ class Ticket:
 
     @contextlib.asynccontextmanager
     async def transfer(self) -> AsyncIterator[None]:
-        """Wraps time spent on the peer, who reports to `moved`. One that lags while others need room is refused."""
+        """Wrap a transfer, which reports its progress to `moved`. Refuse it if it lags while others need room."""
         self._moved_bytes, self._kept_pace_at = 0, time.monotonic()
         eviction = self._eviction = asyncio.timeout(None)
         try:

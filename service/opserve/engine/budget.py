@@ -1,4 +1,4 @@
-"""A number of bytes that requests share, and those who wait for some."""
+"""A budget is a number of bytes that requests share, with a queue of those that wait for some."""
 
 import asyncio
 import sys
@@ -22,13 +22,13 @@ class Holder(Protocol):
 
 class Claim(NamedTuple):
     holder: Holder
-    nbytes: int  # in all, with what it already holds
-    ceiling: int  # of everybody's bytes, once it has them
+    nbytes: int  # This is the holder's total, including what it already holds.
+    ceiling: int  # All holders together may have this many bytes once the claim is granted.
     answer: asyncio.Future[Literal["granted", "queue is full", "would never end"]]
 
 
 class Budget:
-    """Runs on the event loop alone. Whoever is alone may have any amount.
+    """A budget is used on the event loop only. A request that is alone may have any amount.
 
     Holders that need more go first, and then callers take turns. With `in_order`, none passes a claim that must wait.
     """
@@ -69,13 +69,13 @@ class Budget:
             self._serve()
 
     def _shorten_queue(self) -> None:
-        """The caller with the most places loses its newest."""
+        """Refuse the newest claim of the caller that has the most places in the queue."""
         newcomers = [claim for claim in self.waiting if not self.holds(claim.holder)]
         share = shares(claim.holder.caller for claim in newcomers)
         loser = max(reversed(newcomers), key=lambda claim: share[claim.holder.caller])
         self.waiting.remove(loser)
         loser.answer.set_result("queue is full")
-        self._evict_laggards()  # so that a retry finds room
+        self._evict_laggards()  # A retry then finds room.
 
     def _evict_laggards(self) -> None:
         for holder in self._held:
@@ -119,15 +119,17 @@ class Budget:
         while self._grant_one():
             pass
         growing = [claim for claim in self.waiting if self.holds(claim.holder)]
-        if growing and len(growing) == len(self._held):  # each waits for the others, so the last to ask gives way
+        # Each holder waits for the others, so the last to ask gives way.
+        if growing and len(growing) == len(self._held):
             self.waiting.remove(growing[-1])
             growing[-1].answer.set_result("would never end")
         elif self.waiting:
             self._make_way_for(min((claim.holder.caller for claim in self.waiting), key=self._turns.place_of))
 
     def _make_way_for(self, caller: Caller) -> None:
-        """One request of a greedier caller leaves, if it holds room only to wait. Its leaving brings us here again."""
+        """Displace one waiting request of a caller that holds more. When it leaves, `_serve` runs again."""
         share = shares([*(holder.caller for holder in self._held), caller])
-        for holder in sorted(self._held, key=lambda holder: share[holder.caller])[::-1]:  # the newest first
+        # Of one caller's requests, the newest comes first.
+        for holder in sorted(self._held, key=lambda holder: share[holder.caller])[::-1]:
             if share[holder.caller] <= share[caller] or holder.give_way():
                 break

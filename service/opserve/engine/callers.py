@@ -1,19 +1,19 @@
-"""Who a request is from, and whose turn is next."""
+"""This module tells callers apart, and decides whose turn is next."""
 
 import collections
 import itertools
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
-# The groups that a caller is in, from the widest to itself alone. Turns are shared out among the widest first, so
-# whoever poses as many callers divides only its own share.
+# A caller is the groups that it is in, from the widest to itself alone. Turns are shared among the widest first,
+# so posing as many callers cannot take capacity from other groups.
 Caller: TypeAlias = tuple[Hashable, ...]
 
 MOST_REMEMBERED_GROUPS = 4096
 
 
 def caller_of(*marks: Hashable) -> Caller:
-    """`marks` tell callers apart, from the hardest to forge to the easiest."""
+    """Return the caller that these marks identify. Give them from the hardest to forge to the easiest."""
     return tuple(marks[: at + 1] for at in range(len(marks)))
 
 
@@ -37,7 +37,7 @@ class Turns:
         self._latest: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
 
     def place_of(self, caller: Caller) -> list[int]:
-        """The least goes first."""
+        """Return a key by which to sort callers. The caller with the smallest key goes first."""
         return [self._latest.get(group, 0) for group in caller]
 
     def give_to(self, caller: Caller) -> None:

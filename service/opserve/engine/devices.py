@@ -1,4 +1,4 @@
-"""One device: its back end, its workers, and the jobs that it has planned."""
+"""A device has a back end, its workers, and the jobs that it has planned."""
 
 import time
 from collections.abc import Sequence
@@ -29,18 +29,18 @@ from .workers import WorkerPool
 
 
 class PlannedJob(NamedTuple):
-    programs: Sequence[Program]  # one for each step
+    programs: Sequence[Program]  # There is one program for each step.
     cost: Cost
-    kernels: KernelGroup | None  # with a back end that compiles
+    kernels: KernelGroup | None  # This is None if the back end compiles nothing.
 
 
 class Device:
     def __init__(self, backend: Backend, workers: int, facts: dict[str, Any]) -> None:
         self.name, self.backend, self._facts = backend.device, backend, facts
-        # Two pools, so that a light task never waits for a worker behind heavy ones.
+        # There are two pools, so that a light task never waits for a worker behind heavy ones.
         self._light, self._heavy = (WorkerPool(workers, f"{self.name}-{weight}") for weight in ("light", "heavy"))
         self.planned: SizedCache[PlannedJob] = SizedCache(CACHED_JOBS_BYTES)
-        self.active_jobs = self.active_work = 0  # on its workers, or waiting for one
+        self.active_jobs = self.active_work = 0  # These count the jobs that are on its workers, or waiting for one.
         self.last_used = time.monotonic()
 
     def workers_for(self, work: int) -> WorkerPool:

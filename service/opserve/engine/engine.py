@@ -1,4 +1,4 @@
-"""The one path that every job takes: limits, a device, kernels, room for the results, a worker."""
+"""Every job takes one path: it is checked, and gets a device, kernels, room for its results and a worker."""
 
 import asyncio
 import contextlib
@@ -25,20 +25,20 @@ from .workers import WorkerPool
 Result = TypeVar("Result")
 
 HOUSEKEEPING_SECONDS = 1
-WORK_TO_COMPILE = 1 << 25  # as a place in the compiler's queue; it really takes longer
+WORK_TO_COMPILE = 1 << 25  # This only orders the compiler's queue. Compiling really takes longer.
 _NO_ROOM = contextlib.nullcontext()
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Cancelling any of its coroutines stops that work. Use it on the event loop alone."""
+    """The engine runs jobs. Use it on the event loop only. Cancelling any of its coroutines stops that work."""
 
-    devices: Devices  # once it has started
+    devices: Devices  # This is set by `start`.
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        # The only pool: inputs, results, scratch and pinned memory all come from it.
+        # Inputs, results, scratch and pinned memory all come from this one pool.
         self.buffers = BufferPool(settings.max_inflight_bytes)
         self.admission = Admission(settings, self.buffers)
         self.regions = Regions(settings)
@@ -81,10 +81,10 @@ class Engine:
             self.buffers.trim(idle_seconds=0)
 
     async def input_buffer(self, nbytes: int, ticket: Ticket) -> Bytes:
-        """Memory for inputs that are yet to arrive, once there is room."""
+        """Wait for room, and return memory for inputs that are yet to arrive."""
         await ticket.add_input(nbytes)
         if nbytes >= POOLED_BYTES and self.devices.pins_inputs:
-            # On a thread, since pinning a new buffer takes tens of milliseconds.
+            # Pinning a new buffer takes tens of milliseconds, so a thread does it.
             return await asyncio.to_thread(self.devices.gpus[0].cuda.host_buffer, nbytes)
         return self.buffers.take(nbytes)
 
@@ -93,7 +93,7 @@ class Engine:
         return task() if work <= MOST_INLINE_WORK else await self.devices.cpu.workers_for(work).run(task, work, ticket)
 
     async def perform_unmeasured(self, task: Callable[[Allowance], Result], ticket: Ticket) -> Result:
-        """Try a task as a cheap one, and again on dearer workers whenever it outgrows its allowance."""
+        """Try a task on the event loop, and again on a light or a heavy worker if it outgrows its allowance."""
         try:
             return task(INLINE)
         except TooExpensive as found:
@@ -106,7 +106,7 @@ class Engine:
                 work = found.work
 
     def check(self, job: Job) -> None:
-        """Refuse a job for a device that is not here, or past the limits. Neither ever changes."""
+        """Refuse a job that names a missing device or is past the limits. One check is enough: neither changes."""
         if not job.is_checked:
             self.devices.named_by(job)
             check_job(job, self.settings)
@@ -128,7 +128,7 @@ class Engine:
     async def run(
         self, job: Job, device: Device, given: Arrays, ticket: Ticket, further_bytes: int
     ) -> tuple[Arrays, float]:
-        """The results of a checked job, and the seconds spent on them.
+        """Run a checked job, and return its results and the seconds spent on them.
 
         `given` is as for `Job.run`. `further_bytes` is what is needed beside the results, to send them on.
         """
@@ -154,7 +154,10 @@ class Engine:
             device.last_used = time.monotonic()
 
     async def _kernels(self, device: Device, planned: PlannedJob, ticket: Ticket) -> list[Kernel]:
-        """A job queues for the compiler with one kernel at a time, behind jobs that need fewer, and holds no worker."""
+        """Return a job's kernels, after compiling those that are missing.
+
+        The job queues for the compiler with one kernel at a time, behind jobs that need fewer, and holds no worker.
+        """
         cache, group = device.backend.kernels, planned.kernels
         if cache is None or group is None:
             return []
@@ -167,13 +170,13 @@ class Engine:
         for variant in missing:
             compile = functools.partial(cache.get, variant)
             kernels.append(await self.compiler.run(compile, len(missing) * WORK_TO_COMPILE, ticket))
-            ticket.waited_seconds = waited_seconds  # it is making progress, so each kernel may wait afresh
+            ticket.waited_seconds = waited_seconds  # The job is making progress, so each kernel may wait afresh.
         return group.remember(kernels)
 
     def _compute(
         self, job: Job, device: Device, planned: PlannedJob, given: Arrays, _: list[Kernel]
     ) -> tuple[Arrays, float]:
-        """It takes the kernels only to hold them, so that none is freed and compiled again on a worker."""
+        """Run the job. Holding its kernels keeps them from being freed, and then compiled again on a worker."""
         began, scratch_bytes = time.perf_counter(), planned.cost.scratch_bytes
         # Not all scratch comes from the pool, whose idle buffers must make way for it all the same.
         with self.buffers.room_for(scratch_bytes) if scratch_bytes >= POOLED_BYTES else _NO_ROOM:

@@ -1,4 +1,4 @@
-"""The limits on a planned job. Those on a body are checked as it is read and decoded."""
+"""This module checks the limits on a planned job. Those on a body are checked as it is read and decoded."""
 
 from collections.abc import Sequence
 
@@ -28,10 +28,11 @@ def _too_much_work(job: Job, work: int, of_steps: Sequence[int], settings: Setti
 
 
 def check_job(job: Job, settings: Settings) -> None:
-    """What can be told before a device has planned it."""
+    """Check the limits that apply before any device has planned the job."""
     widest = "max_output_bytes" if settings.max_output_bytes > settings.max_body_bytes else "max_body_bytes"
     for name, spec in job.inputs.items():
-        if spec.nbytes > max(settings.max_output_bytes, settings.max_body_bytes):  # strides can outgrow the data
+        # With strides, a tensor can be larger than its data.
+        if spec.nbytes > max(settings.max_output_bytes, settings.max_body_bytes):
             claim = f"{shown(name)} of shape {list(spec.shape)} is too large: {spec.nbytes} bytes"
             raise past_limit(settings, widest, claim)
     if job.peak_bytes > settings.max_output_bytes:

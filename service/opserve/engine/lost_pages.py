@@ -1,4 +1,6 @@
-"""Surviving a shared file that its owner shrinks. Touching a lost page raises SIGBUS, which would end the process.
+"""This module lets the server survive a shared file that its owner shrinks.
+
+Touching a lost page raises SIGBUS, which would end the process.
 
 A compiled handler puts private memory in that mapping's place and marks it as lost, so the kernel that met it runs on:
 
@@ -20,8 +22,8 @@ from opserve_kernels.api import compile_native
 
 MOST_WATCHES = 4096
 
-_SA_SIGINFO, _MAP_FIXED, _MAP_NORESERVE = 4, 0x10, 0x4000  # on Linux
-_FAULT_ADDRESS_OFFSET = 16  # in siginfo_t
+_SA_SIGINFO, _MAP_FIXED, _MAP_NORESERVE = 4, 0x10, 0x4000  # These are Linux's values.
+_FAULT_ADDRESS_OFFSET = 16  # This is the offset of si_addr in siginfo_t.
 
 
 class WatchedMapping(ctypes.Structure):
@@ -64,7 +66,7 @@ def _write_handler(code: Any, _signal: Any, details: Any, _context: Any) -> None
 
 @functools.cache
 def install_handler() -> object:
-    """Gives what keeps it in memory."""
+    """Install the handler, and return the object that keeps its code in memory."""
     address, free = compile_native(_write_handler, argument_count=3)
     action = _SignalAction(handler=address, flags=_SA_SIGINFO)
     ctypes.CDLL(None).sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(_earlier_action))
@@ -72,7 +74,7 @@ def install_handler() -> object:
 
 
 def watch(start: int, length: int) -> WatchedMapping:
-    """For one thread at a time. End the watch before the mapping goes."""
+    """Start watching a mapping. Call this from one thread at a time, and end the watch before the mapping goes."""
     free: WatchedMapping = next(entry for entry in _table if not entry.length)
     free.start, free.is_lost = start, False
     free.length = length

@@ -1,4 +1,4 @@
-"""Finding the devices, and compiling their commonest kernels, before the first request."""
+"""This module finds the devices, and compiles their commonest kernels before the first request."""
 
 import asyncio
 import logging
@@ -31,7 +31,8 @@ def _common_problems(side: int) -> list[Problem]:
 
 def _warm(backend: Backend) -> None:
     if backend.kernels is not None:
-        for problem in (*_common_problems(side=4), *_common_problems(side=112)):  # general kernels, then tiles
+        # The small problems need general kernels, and the large ones tiles.
+        for problem in (*_common_problems(side=4), *_common_problems(side=112)):
             for variant in backend.prepare(problem).variants:
                 backend.kernels.get(variant)
 
@@ -59,7 +60,7 @@ def open_cpu(settings: Settings, buffers: BufferPool) -> Device:
 
 
 def open_gpus(settings: Settings, buffers: BufferPool) -> tuple[list[Gpu], list[str]]:
-    """The GPUs that work, and why any others do not."""
+    """Return the GPUs that work, and the reasons why any others do not."""
     found = discover()
     gpus, faults = [], list(found.problems)
     for gpu in found.gpus:

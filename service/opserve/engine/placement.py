@@ -1,4 +1,4 @@
-"""The devices that this server has, and which one runs a job."""
+"""This module holds the server's devices, and decides which one runs a job."""
 
 import logging
 import math
@@ -87,7 +87,10 @@ class Devices:
 
     @property
     def pins_inputs(self) -> bool:
-        """A request names its device only once it is read. The CPU is as fast on pinned memory, so assume a GPU."""
+        """Return whether bodies go into pinned memory.
+
+        A request names its device only once it is read. The CPU is as fast on pinned memory, so a GPU is assumed.
+        """
         return bool(self.gpus) and self.default != "cpu" and not self.lost.is_set()
 
     def mark_lost(self, error: DeviceLostError) -> None:
@@ -97,7 +100,7 @@ class Devices:
             self.lost.set()
 
     def tend_gpus(self) -> None:
-        """Notice one that has failed while no request was using it, and free the memory of idle ones."""
+        """Notice a GPU that has failed while no request was using it, and free the memory of idle ones."""
         for gpu in self.gpus:
             try:
                 gpu.cuda.check()

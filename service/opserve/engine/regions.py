@@ -1,4 +1,4 @@
-"""Regions of shared memory that clients on this machine have registered."""
+"""This module keeps the regions of shared memory that clients on this machine have registered."""
 
 import contextlib
 import mmap
@@ -34,7 +34,7 @@ class Registration(NamedTuple):
 
 @contextlib.contextmanager
 def _opened(key: str) -> Iterator[int]:
-    """The file stays open unless the block fails."""
+    """Open the file that a key names. It stays open unless the block fails."""
     if not (plain := _KEY.fullmatch(key)):
         raise ArgumentError(f"key {shown(key)} must be one plain name in {FOLDER}, not a path", "key")
     try:
@@ -50,7 +50,7 @@ def _opened(key: str) -> Iterator[int]:
 
 
 class Region:
-    """Its mapping lasts while any view of it does, also after it has been unregistered."""
+    """A region is a mapped part of a file. The mapping lasts while any view does, even once it is unregistered."""
 
     def __init__(self, registration: Registration) -> None:
         self.registration, self.last_used = registration, time.monotonic()
@@ -61,15 +61,15 @@ class Region:
             if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1:
                 raise ArgumentError(f"key {shown(key)} must be an ordinary file, and no link", "key")
             if offset + nbytes > found.st_size:
-                sentence = f"offset {offset} and byte_size {nbytes} pass the end of {shown(key)}, at {found.st_size}"
-                raise ArgumentError(sentence, "byte_size")
+                message = f"offset {offset} and byte_size {nbytes} pass the end of {shown(key)}, at {found.st_size}"
+                raise ArgumentError(message, "byte_size")
             skipped = offset % mmap.ALLOCATIONGRANULARITY
             try:
-                os.posix_fallocate(file, offset, nbytes)  # or a full folder would show only under a kernel
+                os.posix_fallocate(file, offset, nbytes)  # Otherwise a full folder would show only while a kernel ran.
                 self.mapping = mmap.mmap(file, skipped + nbytes, offset=offset - skipped)
             except (OSError, ValueError) as error:
-                sentence = f"{FOLDER} cannot hold the {nbytes} bytes of {shown(key)} ({error}); make it larger"
-                raise Refusal("out_of_memory", sentence) from None
+                message = f"{FOLDER} cannot hold the {nbytes} bytes of {shown(key)} ({error}); make it larger"
+                raise Refusal("out_of_memory", message) from None
         self._file, self.file_id = file, (found.st_dev, found.st_ino)
         weakref.finalize(self, os.close, file)
         whole = np.frombuffer(self.mapping, np.uint8)
@@ -84,12 +84,12 @@ class Region:
 
     @property
     def is_abandoned(self) -> bool:
-        """Its file has been removed, and no living owner holds its lock."""
+        """Return whether the file has been removed, and no living owner holds its lock."""
         return os.fstat(self._file).st_nlink == 0 and not is_locked(self._file)
 
 
 class Regions:
-    """For any thread. Those of its methods that map or free memory may take long."""
+    """This is the table of regions. Any thread may use it, and the methods that map or free memory may take long."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._lock = settings, threading.Lock()
@@ -112,7 +112,7 @@ class Regions:
             self._mappings.add(region.mapping)
 
     def _make_room(self, nbytes: int) -> None:
-        """The SDK registers anew when a region is gone, so its idle ones make way, the longest unused first."""
+        """Make room for a region by dropping the SDK's idle ones, the longest unused first. It registers them again."""
         settings, sizes = self._settings, [nbytes, *map(len, self._mappings)]
         idle = [region for name, region in self._by_name.items() if is_sdk_name(name) and not region.loans]
         idle.sort(key=lambda region: region.last_used, reverse=True)
@@ -128,7 +128,7 @@ class Regions:
             del self._by_name[region.registration.name]
 
     def unregister(self, name: str | None) -> None:
-        """With None, all of them."""
+        """Forget the named region, or all of them if the name is None."""
         with self._lock:
             self._by_name = {other: region for other, region in self._by_name.items() if name not in (None, other)}
 
@@ -151,11 +151,11 @@ class Regions:
 class _Claim(NamedTuple):
     field: str
     file_id: tuple[int, int]
-    cells: range  # of the file
+    cells: range  # These are offsets in the file.
 
 
 class Loan:
-    """The ranges that one request uses. Borrow its inputs first."""
+    """A loan holds the ranges that one request uses. Borrow its inputs before its outputs."""
 
     def __init__(self, regions: Regions) -> None:
         self._regions = regions

@@ -1,4 +1,4 @@
-"""Worker threads, and the order in which tasks get them."""
+"""This module holds the worker threads, and decides the order in which tasks get them."""
 
 import asyncio
 import bisect
@@ -15,7 +15,7 @@ from .callers import Caller, Turns
 
 Result = TypeVar("Result")
 
-# Among its caller's tasks, one queues as if it had come this much later. So cheap ones go first, but not for ever.
+# Among its caller's tasks, a task queues as if it had come this much later. Cheap ones go first, but not for ever.
 HANDICAP_SECONDS_PER_WORK, MOST_HANDICAP_SECONDS = 2e-8, 2.0
 
 
@@ -25,7 +25,7 @@ class _Waiter(NamedTuple):
 
 
 class WorkerPool:
-    """A few threads for tasks of like cost. But for the tasks themselves, it runs on the event loop alone."""
+    """A pool has a few threads for tasks of similar cost. Only the tasks run outside the event loop."""
 
     def __init__(self, workers: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(workers, f"opserve-{name}")
@@ -42,11 +42,11 @@ class WorkerPool:
         return sum(map(len, self._waiting.values()))
 
     async def run(self, task: Callable[[], Result], work: int, ticket: Ticket) -> Result:
-        """Cancelling this stops the task at its next check."""
+        """Run a task on a worker. Cancelling this coroutine stops the task at its next check."""
         await self._take_turn(work, ticket)
         stop_flag, loop = StopFlag(), asyncio.get_running_loop()
         running = loop.run_in_executor(self._threads, _run_watching, stop_flag, task)
-        ended = loop.create_future()  # unlike `running`, it holds no result for the ticket to keep alive
+        ended = loop.create_future()  # Unlike `running`, this future holds no result for the ticket to keep alive.
         running.add_done_callback(lambda running: self._end(running, ended))
         ticket.hold_until(ended)
         try:
@@ -81,7 +81,7 @@ class WorkerPool:
             del self._waiting[caller]
 
     def _end(self, running: asyncio.Future[Any], ended: asyncio.Future[None]) -> None:
-        running.exception()  # so that asyncio does not log the error of a task that nobody waits for
+        running.exception()  # Otherwise asyncio would log the error of a task that nobody waits for.
         ended.set_result(None)
         self._pass_turn_on()
 

@@ -1,1 +1,1 @@
-"""What runs the application."""
+"""A host is a server that runs the application: uvicorn or Ray Serve."""

@@ -1,4 +1,4 @@
-"""Replicas of the app on Ray Serve."""
+"""This module runs replicas of the app on Ray Serve."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from ..http.app import create_app
 from ..http.status import check_live
 from ..settings import Settings, log_unknown_variables
 
-# Far above Ray's default of 5, so that opserve's own admission, which counts bytes, decides what waits.
+# This is far above Ray's default of 5, so that opserve's own admission, which counts bytes, decides what waits.
 ONGOING_REQUESTS = 64
 HEALTH_CHECK_SECONDS = 2
 
@@ -26,32 +26,36 @@ class _Arguments(BaseModel):
 
 
 def _cluster_gpus() -> int:
-    if not ray.is_initialized():  # `serve run` connects only after it has built the app
+    if not ray.is_initialized():  # `serve run` connects only after it has built the app.
         ray.init(namespace="serve")
     return int(ray.cluster_resources().get("GPU", 0))
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
-    """`replicas`, and each one's `cpus` and `gpus`. By default each GPU has a replica; with none there is one."""
+    """Build the deployment from the arguments `replicas`, `cpus` and `gpus`. The last two are for each replica.
+
+    By default each GPU has a replica, and a cluster with no GPU has one.
+    """
     asked = _Arguments.model_validate(arguments)
-    # Read here, or a key that was set for `serve run` would never reach a running cluster's replicas.
+    # The settings are read here, or a key that was set for `serve run` would never reach a running cluster.
     settings = Settings()
     log_unknown_variables()
     present = _cluster_gpus() if asked.gpus is None else 0
     given: dict[str, Any] = settings.model_dump(exclude_unset=True) | {"threads": settings.threads or asked.cpus}
 
-    def make_app() -> FastAPI:  # Ray pickles this and not the app, which holds threads and devices
+    # Ray pickles this function. It could not pickle the app, which holds threads and devices.
+    def make_app() -> FastAPI:
         return create_app(Settings(**given))
 
     class Opserve:
-        app: FastAPI  # set by `serve.ingress`
+        app: FastAPI  # `serve.ingress` sets this.
 
         async def check_health(self) -> None:
             check_live(self.app.state.engine)
 
     gpus = min(present, 1) if asked.gpus is None else asked.gpus
     actor_options: dict[str, Any] = {"num_cpus": asked.cpus, "num_gpus": gpus}
-    if not gpus:  # Ray would leave all of the node's GPUs in sight, and the replica would open them
+    if not gpus:  # Ray would leave all of the node's GPUs in sight, and the replica would open them.
         actor_options["runtime_env"] = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
     deployment = serve.deployment(
         serve.ingress(make_app)(Opserve),

@@ -1,1 +1,1 @@
-"""The ASGI application: routes, bodies, replies and statuses."""
+"""This package is the ASGI application, with its routes, bodies, replies and statuses."""

@@ -1,4 +1,4 @@
-"""The ASGI application."""
+"""This module puts the ASGI application together."""
 
 import functools
 from typing import NoReturn
@@ -30,10 +30,10 @@ async def _refuse_route(request: Request, error: Exception) -> NoReturn:
     if error.status_code == 405:
         allowed = (error.headers or {}).get("Allow", "GET")
         allowed = "GET, HEAD" if "GET" in allowed else allowed
-        sentence = f"{shown(path)} takes {allowed}, not {request.scope[SCOPE_KEY].scope['method']}"
+        message = f"{shown(path)} takes {allowed}, not {request.scope[SCOPE_KEY].scope['method']}"
         if request.method == "OPTIONS" and "origin" in request.headers:
-            sentence += f"; a page on another origin needs the server's {flag('cors_origin')}"
-        raise RefusalWithHeader("method_not_allowed", sentence, b"allow", allowed.encode())
+            message += f"; a page on another origin needs the server's {flag('cors_origin')}"
+        raise RefusalWithHeader("method_not_allowed", message, b"allow", allowed.encode())
     hint = suggestion(path, request.app.openapi()["paths"])
     raise Refusal("not_found", f"there is no route {shown(path)}; {hint if '?' in hint else '/docs lists them'}")
 
@@ -52,7 +52,7 @@ class _App(FastAPI):
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
-    """With no settings, they are read from the environment. Devices are found and warmed in the app's lifespan."""
+    """Return the app. The default settings come from the environment, and its lifespan opens the devices."""
     log_unknown_variables()
     engine = Engine(settings or Settings())
     planner, metrics = Planner(engine.settings), Metrics(engine)
@@ -62,8 +62,9 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         summary="Pooling, unpooling and depthwise convolution on POSTed tensors.",
         docs_url=None,
         redoc_url=None,
-        redirect_slashes=False,  # its redirects would lose a proxy's prefix; the gateway drops the slash
-        telemetry={"tracing": False, "metrics": False, "logs": False},  # it would look for providers at each request
+        redirect_slashes=False,  # Its redirects would lose a proxy's prefix, so the gateway drops the slash instead.
+        # FastAPI would otherwise look for providers at each request.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         lifespan=lambda _: engine.running(),
         exception_handlers={HTTPException: _refuse_route, Exception: _leave_to_gateway},
     )
@@ -77,7 +78,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     for path, endpoint in endpoints.items():
         endpoint.add_to(app, path)
     app.front = Gateway(super(_App, app).__call__, engine, metrics, shortcuts=endpoints)
-    if origins := engine.settings.cors_origin:  # outside the gateway, so that refusals have its headers too
+    if origins := engine.settings.cors_origin:  # This goes outside the gateway, so that refusals have its headers too.
         app.front = CORSMiddleware(
             app.front,
             allow_origins=origins,

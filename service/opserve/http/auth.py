@@ -1,4 +1,4 @@
-"""Bearer keys."""
+"""This module checks the API keys that requests carry as bearer tokens."""
 
 import hashlib
 import hmac
@@ -16,11 +16,11 @@ OPEN_PREFIX = "/assets/"
 
 class ApiKeys:
     def __init__(self, keys: Iterable[SecretStr]) -> None:
-        # Digests are all of one length, so comparing them does not even tell a key's.
+        # Digests are all of one length, so comparing them does not even reveal a key's length.
         self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
 
     def check(self, path: str, authorization: bytes) -> bytes:
-        """The key's digest, which is empty where no key is needed."""
+        """Refuse a request without a valid key. Return the key's digest, which is empty where none is needed."""
         if not self._digests or path in OPEN_PATHS or path.startswith(OPEN_PREFIX):
             return b""
         scheme, _, token = authorization.partition(b" ")
@@ -28,6 +28,6 @@ class ApiKeys:
         matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
         bearer = scheme.lower() == b"bearer"
         if not (bearer and matches):
-            sentence = "the API key is wrong" if bearer else "send an API key, as 'Authorization: Bearer KEY'"
-            raise RefusalWithHeader("unauthorized", sentence, b"www-authenticate", b"Bearer")
+            message = "the API key is wrong" if bearer else "send an API key, as 'Authorization: Bearer KEY'"
+            raise RefusalWithHeader("unauthorized", message, b"www-authenticate", b"Bearer")
         return digest

@@ -1,4 +1,4 @@
-"""Receiving a body into one buffer, within the limits on its size and time."""
+"""This module receives a body into one buffer, within the limits on its size and time."""
 
 import asyncio
 import functools
@@ -35,7 +35,7 @@ def _chunk_of(message: Message) -> bytes:
 
 
 class _Upload:
-    """A body on its way in."""
+    """An upload is a body that is being received."""
 
     def __init__(self, exchange: Exchange, ticket: Ticket) -> None:
         self._exchange, self._ticket = exchange, ticket
@@ -49,13 +49,13 @@ class _Upload:
             whole, stall = self._started + settings.body_timeout, self._moved + settings.stall_timeout
             if (left := min(whole, stall) - time.monotonic()) <= 0:
                 cause, setting = ("is too slow", "body_timeout") if whole <= stall else ("stalled", "stall_timeout")
-                sentence = f"the body {cause} after {self._exchange.received_bytes} bytes"
-                raise Refusal("timeout", f"{sentence}; {settings.cite(setting)} seconds")
+                reason = f"the body {cause} after {self._exchange.received_bytes} bytes"
+                raise Refusal("timeout", f"{reason}; {settings.cite(setting)} seconds")
             try:
                 async with asyncio.timeout(left):
                     message = await self._exchange.receive()
             except TimeoutError:
-                continue  # bytes may have gone straight to the buffer meanwhile
+                continue  # Bytes may have gone straight to the buffer meanwhile.
             self._moved = time.monotonic()
             return _chunk_of(message)
 
@@ -83,7 +83,7 @@ class _Upload:
         return self._buffer[: self._filled]
 
     async def gather(self) -> memoryview:
-        """For a body of unknown length, which is admitted as it comes."""
+        """Receive a body of unknown length, which is admitted as it comes."""
         body = bytearray()
         while self._exchange.unread:
             chunk = await self._next_chunk()
@@ -91,17 +91,17 @@ class _Upload:
                 raise _too_large(f"over {len(body) + len(chunk) - 1} bytes", self._exchange.settings)
             self._ticket.moved(len(chunk))
             await self._ticket.add_input(len(chunk), pooled=False)
-            self._moved = time.monotonic()  # time in the queue is not the client's stall
+            self._moved = time.monotonic()  # Time in the queue does not count as the client's stall.
             body += chunk
         return memoryview(body)
 
 
 def _inflated(packed: memoryview) -> Iterator[bytes]:
-    """A piece may be empty."""
+    """Yield the inflated body in pieces, some of which may be empty."""
     at = 0
     try:
-        while not at or at < len(packed):  # gzip may have several members
-            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # a gzip or a zlib header
+        while not at or at < len(packed):  # A gzip stream may have several members.
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # This accepts a gzip or a zlib header.
             while not inflater.eof:
                 current_stop_flag().check()
                 given = packed[at : at + PACKED_PIECE_BYTES]
@@ -115,7 +115,7 @@ def _inflated(packed: memoryview) -> Iterator[bytes]:
 
 
 def _measure(packed: memoryview, settings: Settings, allowance: Allowance) -> tuple[int, int]:
-    """Its size once inflated, and the work of inflating it."""
+    """Return a body's size once inflated, and the work of inflating it."""
     allowance.require(len(packed) * WORK_PER_INFLATED_BYTE)
     size = work = 0
     for piece in _inflated(packed):
@@ -135,7 +135,7 @@ def _inflate_into(buffer: memoryview, packed: memoryview) -> memoryview:
 
 
 async def _inflate(packed: memoryview, ticket: Ticket, engine: Engine) -> memoryview:
-    # Twice, first only to measure it, so that a bomb is refused with nothing allocated.
+    # The body is inflated twice. The first pass only measures it, so that a bomb is refused with nothing allocated.
     size, work = await engine.perform_unmeasured(functools.partial(_measure, packed, engine.settings), ticket)
     buffer = await engine.input_buffer(size, ticket)
     work = max(work, len(packed) * WORK_PER_INFLATED_BYTE)
@@ -146,14 +146,14 @@ async def read_body(exchange: Exchange, ticket: Ticket, engine: Engine) -> memor
     settings, length = exchange.settings, exchange.length
     coding = exchange.headers.get(b"content-encoding", b"").lower()
     if coding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
-        sentence = f"Content-Encoding {shown(coding.decode('latin-1'))} is not supported; use gzip, deflate or none"
-        raise Refusal("unsupported_media_type", sentence)
+        reason = f"Content-Encoding {shown(coding.decode('latin-1'))} is not supported; use gzip, deflate or none"
+        raise Refusal("unsupported_media_type", reason)
     if length is None:
         async with ticket.transfer():
             body = await _Upload(exchange, ticket).gather()
     elif length > settings.max_body_bytes:
         raise _too_large(f"{length} bytes", settings)
-    elif length <= TINY_INPUT_BYTES:  # it takes no room, so it needs no buffer of the pool's and cannot be evicted
+    elif length <= TINY_INPUT_BYTES:  # A tiny body takes no room, so it needs no pooled buffer and cannot be evicted.
         await ticket.add_input(length)
         body = memoryview(exchange.take_whole_body() or await _Upload(exchange, ticket).fill(bytearray(length)))
     else:

@@ -1,4 +1,4 @@
-"""What every route with tensors does: receive the body, read it as a job, have the engine run that, and reply."""
+"""Every route with tensors receives the body, reads it as a job, has the engine run that, and replies."""
 
 import contextlib
 import functools
@@ -27,25 +27,26 @@ from .bodies import read_body
 from .exchange import SCOPE_KEY, Exchange, Reply
 from .hangups import CancelledOnHangUp
 
-BYTES_PER_LIST_ITEM = 64  # a Python number, and its text
+BYTES_PER_LIST_ITEM = 64  # This covers a Python number and its text.
 
 
 class ParsedRequest(NamedTuple):
     job: Job
-    tensors: Mapping[str, Any]  # holds the decoded map of each of the job's inputs
-    write_reply: Callable[[Arrays, str], Reply]  # from the results and the device's name
-    listed_values: int = 0  # how many of the results' values the reply has in lists
-    field: str | None = None  # the field that holds all the tensors, if one does
-    loan: Loan | None = None  # if it uses shared memory
-    targets: Mapping[str, memoryview] = MappingProxyType({})  # for the results that go there
+    tensors: Mapping[str, Any]  # This holds the decoded map of each of the job's inputs.
+    write_reply: Callable[[Arrays, str], Reply]  # This takes the results and the device's name.
+    listed_values: int = 0  # The reply has this many of the results' values in lists.
+    field: str | None = None  # This names the field that holds all the tensors, if one does.
+    loan: Loan | None = None  # This is set if the request uses shared memory.
+    # These are the ranges of shared memory that results are written to.
+    targets: Mapping[str, memoryview] = MappingProxyType({})
 
 
-# Decodes and plans a body. If it gives a reply, there is nothing to run.
+# A parser decodes and plans a body. If it returns a reply, there is nothing to run.
 Parser: TypeAlias = Callable[[memoryview, Allowance], ParsedRequest | Reply]
 
 
 class Endpoint(ABC):
-    """A bare ASGI app: FastAPI's own parsing would copy the body, and echo it in a refusal."""
+    """An endpoint is a bare ASGI app. FastAPI's own parsing would copy the body, and echo it in a refusal."""
 
     advice_on_lists = ADVICE_ON_LISTS
 
@@ -54,14 +55,14 @@ class Endpoint(ABC):
 
     @abstractmethod
     def parser(self, exchange: Exchange) -> Parser:
-        """How to read this request's body. It may refuse by the headers alone, before any of the body is read."""
+        """Return the parser for this request's body. This may refuse the request before any of the body is read."""
 
     def add_to(self, app: FastAPI, path: str) -> None:
         self._route = Route(path, self, methods=["POST"], include_in_schema=False)
         app.router.routes.append(self._route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["route"] = self._route  # as FastAPI's own routes do
+        scope["route"] = self._route  # FastAPI's own routes set this too.
         exchange: Exchange = scope[SCOPE_KEY]
         exchange.path_params = scope["path_params"]
         await self.serve(exchange)
@@ -96,7 +97,7 @@ class Endpoint(ABC):
             computed, writing = ticket.clock(), functools.partial(parsed.write_reply, results, str(exchange.device))
             reply = await engine.perform(writing, WORK_PER_LIST_ITEM * listed, ticket)
         encode = ticket.clock() - computed
-        queue = time.perf_counter() - decoded - compute - encode  # whatever no other stage claims
+        queue = time.perf_counter() - decoded - compute - encode  # This is the time that no other stage claims.
         receive, decode = received - began, decoded - received
         exchange.stage_milliseconds = 1e3 * receive, 1e3 * decode, 1e3 * queue, 1e3 * compute, 1e3 * encode
         return reply
@@ -118,7 +119,7 @@ class Endpoint(ABC):
         return await engine.run(job, device, given, ticket, further_bytes)
 
     async def _arrays(self, parsed: ParsedRequest, ticket: Ticket) -> Arrays:
-        """The inputs, and the results that are written in place."""
+        """Return the arrays of the inputs, and of the results that are written in place."""
         engine, job = self.engine, parsed.job
         if parsed.listed_values > engine.settings.max_list_items:
             claim = f"the reply would list {parsed.listed_values} values; {self.advice_on_lists}"

@@ -1,4 +1,4 @@
-"""One request and its reply, over ASGI."""
+"""An exchange is one request and its reply, over ASGI."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ from ..errors import Refusal
 from ..settings import Settings
 from .refusals import Headers
 
-CONNECTION_KEY = "opserve.connection"  # in the scope under `opserve serve`, but not under another host
-TURN_BYTES = 1 << 20  # what a large transfer moves before others get their turn
+CONNECTION_KEY = "opserve.connection"  # Only `opserve serve` puts this key in the scope.
+TURN_BYTES = 1 << 20  # A large transfer moves this much before others get their turn.
 ONE_WRITE_BYTES = 1 << 16
 SCOPE_KEY = "opserve.exchange"
 LINGER_SECONDS = 2
@@ -39,23 +39,23 @@ class Disconnected(Exception):
 
 
 class DirectWriter(Protocol):
-    """What a host may offer beyond ASGI."""
+    """A host may offer these methods, which are faster than ASGI."""
 
     def take_whole_body(self) -> bytearray | None:
-        """The current body, if all of it has arrived."""
+        """Return the current body, if all of it has arrived."""
 
     @property
     def is_closed(self) -> bool: ...
 
     @property
     def can_write(self) -> bool:
-        """Whether the peer has taken enough of earlier replies that a write will not wait."""
+        """Return whether the peer has taken enough of earlier replies that a write will not wait."""
 
     def can_skip(self, send: Send) -> bool:
-        """Whether `send` would only write. It may also add a middleware's headers, wait, drop a body or close."""
+        """Return whether `send` would only write. It may also add headers, wait, drop a body or close."""
 
     def write_whole_reply(self, status: int, headers: Headers, body: bytes) -> None:
-        """In one write, where ASGI takes two."""
+        """Send a reply in one write, where ASGI takes two."""
 
     def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
         """Hand the next turn's worth of the current body to `sink`. Going through ASGI would copy it twice more."""
@@ -73,7 +73,7 @@ class Reply(NamedTuple):
 
 
 class SharedByExchanges:
-    """One app's settings, its request ids, and the turns that its large transfers take."""
+    """This holds one app's settings, its request ids, and the turns that its large transfers take."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -81,7 +81,7 @@ class SharedByExchanges:
         self._turns = asyncio.Lock()
 
     async def take_turn(self) -> None:
-        """Large transfers move one at a time, so a pass of the event loop is short however many there are.
+        """Wait for a turn. Large transfers move one at a time, which keeps each pass of the event loop short.
 
         A small request needs several passes, and the loop accepts only one new connection in each.
         """
@@ -94,7 +94,8 @@ class SharedByExchanges:
 
 def declared_length(headers: dict[bytes, bytes], http_version: str) -> int | None:
     if b"content-length" in headers:
-        return int(headers[b"content-length"].lstrip(b"0") or b"0")  # `int` refuses thousands of digits, zeros too
+        # `int` refuses thousands of digits, even if they are zeros.
+        return int(headers[b"content-length"].lstrip(b"0") or b"0")
     return 0 if http_version.startswith("1") and b"transfer-encoding" not in headers else None
 
 
@@ -107,13 +108,13 @@ def _forwarded_for(headers: dict[bytes, bytes], name: str) -> bytes:
 
 
 class Exchange:
-    """Its `receive` and `send` stand in for the server's, for every route."""
+    """An exchange holds one request's state. Every route uses its `receive` and `send` in place of the server's."""
 
     key_digest = b""
-    path_params: Mapping[str, str] = MappingProxyType({})  # once the router has found them
-    subject: str | None = None  # the operator, once a route knows it
+    path_params: Mapping[str, str] = MappingProxyType({})  # These are set once the router has found them.
+    subject: str | None = None  # This is the operator's name, once a route knows it.
     device: str | None = None
-    stage_milliseconds: tuple[float, ...] = ()  # for each of `STAGES`, if a job ran
+    stage_milliseconds: tuple[float, ...] = ()  # If a job ran, there is one figure for each of `STAGES`.
     status = received_bytes = sent_bytes = 0
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, shared: SharedByExchanges) -> None:
@@ -192,7 +193,8 @@ class Exchange:
             async with ticket.transfer(), asyncio.timeout(self.settings.body_timeout):
                 await self._send_head(reply)
                 await self._send_pieces(reply.pieces, ticket)
-        except (TimeoutError, Refusal, Disconnected):  # too late to say so; the host may not know yet either
+        # It is too late to send a refusal, and the host may not know of the failure yet.
+        except (TimeoutError, Refusal, Disconnected):
             if self.connection:
                 self.connection.abort()
             raise Disconnected from None

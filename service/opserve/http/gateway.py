@@ -1,4 +1,4 @@
-"""The middleware that every request passes: its id, its key, its refusal, its metrics and its log line."""
+"""Every request passes the gateway, which handles its id, its key, its refusal, its metrics and its log line."""
 
 import asyncio
 import logging
@@ -18,13 +18,13 @@ from .exchange import SCOPE_KEY, Disconnected, Exchange, Reply, SharedByExchange
 from .metrics import Metrics
 from .refusals import STATUS, as_refusal, envelope, headers_of
 
-CLIENT_GONE = 499  # as nginx counts it; never sent
+CLIENT_GONE = 499  # This is nginx's number for it. It is counted, but never sent.
 
 log = logging.getLogger(__name__)
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """A traceback holds its frames' tensors, often in a cycle that only a later garbage collection would free."""
+    """Clear an error's frames. They hold tensors, often in a cycle that only a later collection would free."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error.__traceback__ = None
@@ -32,14 +32,14 @@ def _release_frames(error: BaseException | None) -> None:
 
 
 def _for_router(exchange: Exchange, path: str) -> Scope:
-    """With no slash at the end, and HEAD as GET. The server, which has the original, then leaves out the body."""
+    """Return the scope with no final slash, and with HEAD as GET. The server still leaves out a HEAD's body."""
     scope = exchange.scope
     method = "GET" if scope["method"] == "HEAD" else scope["method"]
     return {**scope, "path": scope.get("root_path", "").rstrip("/") + path, "method": method, SCOPE_KEY: exchange}
 
 
 class Gateway:
-    """`shortcuts` are POST routes that are called directly: the router would cost more than a small request does."""
+    """The gateway wraps the app. It calls `shortcuts` directly, since routing costs more than a small request."""
 
     def __init__(self, app: ASGIApp, engine: Engine, metrics: Metrics, shortcuts: Mapping[str, Endpoint]) -> None:
         self._app, self._engine, self._metrics, self._shortcuts = app, engine, metrics, shortcuts
@@ -82,7 +82,7 @@ class Gateway:
             route = getattr(routed.get("route"), "path", route)
         if refusal and not exchange.status:
             body = envelope(refusal, exchange.subject)
-            # Counted first: sending may wait for the rest of a body.
+            # The refusal is counted first, because sending it may wait for the rest of a body.
             exchange.status = STATUS[refusal.code]
             self._record(exchange, route, refusal, started)
             await exchange.respond(Reply([body], len(body), JSON, headers_of(refusal), exchange.status))
@@ -94,7 +94,7 @@ class Gateway:
         self._metrics.record(exchange, route, seconds)
         level = logging.DEBUG if exchange.status < 400 else logging.INFO if exchange.status < 500 else logging.WARNING
         if log.isEnabledFor(level):
-            # The route and the code, not the path and the sentence: those may hold what the caller sent.
+            # The line has the route and the code. The path and the message may hold what the caller sent.
             fields = {
                 "request_id": exchange.id.decode(),
                 "method": exchange.scope["method"],

@@ -1,4 +1,4 @@
-"""Noticing that a client has left while its request is being worked on."""
+"""This module notices that a client has left while its request is being worked on."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ from .exchange import Disconnected, Exchange
 
 
 class CancelledOnHangUp:
-    """Enter it once the body has been read. If the client leaves, what it wraps ends in `Disconnected`."""
+    """This context ends in `Disconnected` if the client leaves. Enter it once the body has been read."""
 
     _watcher: asyncio.Task[None] | None = None
     _hung_up = False
@@ -16,13 +16,14 @@ class CancelledOnHangUp:
         self._exchange, self._ticket = exchange, ticket
 
     def __enter__(self) -> None:
-        self._ticket.before_waiting = self._start_watching  # most requests never wait, and need no watcher
+        self._ticket.before_waiting = self._start_watching  # Most requests never wait, and need no watcher.
 
     def __exit__(self, *_: object) -> None:
         self._ticket.before_waiting = None
         if self._watcher:
             self._watcher.cancel()
-        if self._hung_up and not self._request.uncancel():  # else the server, too, has cancelled it
+        # If a cancellation remains, the server has cancelled the request too.
+        if self._hung_up and not self._request.uncancel():
             raise Disconnected from None
 
     def _start_watching(self) -> None:

@@ -1,4 +1,4 @@
-"""Which format a request is in, and which its reply is to have."""
+"""This module decides which format a request is in, and which its reply is to have."""
 
 import functools
 import re
@@ -9,9 +9,9 @@ from opserve_core.wire import JSON, MSGPACK
 from ..errors import Refusal
 
 _NAMED = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}
-# What `curl -d` and Python's urllib call a body whose type nobody set.
+# `curl -d` and Python's urllib send these types when nobody has set one.
 _UNSET = ("", "application/x-www-form-urlencoded")
-_READ_BYTES = 4096  # of each header, which bounds the time to read it and the cache's size
+_READ_BYTES = 4096  # Only this much of each header is read, which bounds the time and the cache's size.
 _QUALITY = re.compile(r";\s*q\s*=\s*([01](?:\.[0-9]*)?)")
 
 
@@ -20,7 +20,7 @@ def _bare(media_type: str) -> str:
 
 
 def negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
-    """The request's media type, and the reply's."""
+    """Return the request's media type, and the reply's."""
     return _negotiate(content_type[:_READ_BYTES], accept[:_READ_BYTES])
 
 
@@ -39,7 +39,7 @@ def _negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
     of_any = qualities.get("application/*", qualities.get("*/*", 0.0))
 
     def liking(media_type: str) -> tuple[float, bool, bool]:
-        """In a tie, a type that is named beats a wildcard, and then the request's own wins."""
+        """Rank a format. In a tie, a type that is named beats a wildcard, and then the request's own wins."""
         quality = qualities.get(media_type, of_any)
         return quality, quality > 0 and media_type in qualities, media_type == request
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label is from a fixed set: routes as declared, statuses, stages and devices.
+"""This module keeps the Prometheus metrics. Every label is from a fixed set of routes, statuses, stages or devices.
 
 A request only notes its numbers, on the event loop. They are sorted into buckets in batches, and turned into the
 library's types when somebody asks.
@@ -40,7 +40,7 @@ def _histograms(name: str, about: str, label: str, series: Mapping[str, _Histogr
 
 
 def _numbers(name: str, about: str, labels: list[str], rows: Iterable[tuple[object, ...]]) -> Metric:
-    """Each row is its labels' values, then its number."""
+    """Return a counter or a gauge. Each row has the values of its labels, and then its number."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"opserve_{name}", about, labels=labels)
     for *values, number in rows:
@@ -54,8 +54,9 @@ class Metrics(Collector):
         self._requests: collections.Counter[tuple[str, int]] = collections.Counter()
         self._durations: dict[str, _Histogram] = collections.defaultdict(_Histogram)
         self._stages: dict[str, _Histogram] = collections.defaultdict(_Histogram)
-        self._batch: dict[tuple[str, int], list[float]] = collections.defaultdict(list)  # seconds, by route and status
-        self._batch_stages: list[float] = []  # milliseconds, a request after another
+        # This holds each request's seconds, by route and status.
+        self._batch: dict[tuple[str, int], list[float]] = collections.defaultdict(list)
+        self._batch_stages: list[float] = []  # This holds each stage's milliseconds, for one request after another.
         self._batch_requests = self._received = self._sent = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)

@@ -1,4 +1,4 @@
-"""The native routes: `/<operator>`, `/<operator>/shape` and `/pipeline`."""
+"""This module defines the native routes: `/<operator>`, `/<operator>/shape` and `/pipeline`."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -25,20 +25,20 @@ from .shared_memory import loan_for
 def _reply(message: Message, media_type: str, lists: bool = False, strides: bool = False) -> Reply:
     try:
         body = wire.encode(message, media_type, lists=lists, strides=strides)
-    except wire.WireError:  # only where --max-output-bytes has been raised
+    except wire.WireError:  # This happens only where --max-output-bytes has been raised.
         raise Refusal("too_large", "a result is past the 4 GiB that a msgpack bin holds; ask for JSON") from None
     return Reply(body, body.nbytes, media_type)
 
 
 class _Call(NamedTuple):
-    """A planned request, before any shared memory is looked up."""
+    """This is a planned request, before any shared memory is looked up."""
 
     job: Job
     tensors: Mapping[str, Any]
     is_pipeline: bool
 
     def parsed(self, media_type: str, places: Message | None = None) -> ParsedRequest:
-        """`places` describes the results, if they go to shared memory."""
+        """Return the parsed request. `places` describes the results, if they go to shared memory."""
         job = self.job
         lists = not places and all(type(self.tensors[name].get("data")) is list for name in job.inputs)
 
@@ -108,12 +108,12 @@ class _OneOperator(_Native):
 class _Shapes(_OneOperator):
     def plan(self, message: Message, reply_type: str, allowance: Allowance) -> Reply:
         job = self.planner.call(self.operator, message, allowance)
-        self.engine.devices.named_by(job)  # to refuse a device that is not there
+        self.engine.devices.named_by(job)  # This refuses a device that is not there.
         return _reply({name: _header(spec, job.with_strides) for name, spec in job.outputs.items()}, reply_type)
 
 
 def endpoints(engine: Engine, planner: Planner) -> dict[str, Endpoint]:
-    """Each POST route by its path."""
+    """Return each POST route by its path."""
     table: dict[str, Endpoint] = {"/pipeline": _Pipeline(engine, planner)}
     for name, operator in OPERATORS.items():
         table[f"/{name}"] = _OneOperator(engine, planner, operator)

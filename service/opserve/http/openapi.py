@@ -1,4 +1,4 @@
-"""The OpenAPI document and the /operators listing, from the operator table."""
+"""This module builds the OpenAPI document and the /operators listing from the table of operators."""
 
 import functools
 import json
@@ -33,7 +33,7 @@ def _map(properties: Schema, optional: tuple[str, ...] = ()) -> Schema:
 
 
 def _for_msgpack(schema: Any) -> Any:
-    """The same schema with bins for base64."""
+    """Return the same schema with bins in place of base64."""
     return json.loads(json.dumps(schema).replace(_ref("Tensor")["$ref"] + '"', _ref("MsgpackTensor")["$ref"] + '"'))
 
 
@@ -127,7 +127,7 @@ def document(app: FastAPI) -> Schema:
         for operation in operations.values():
             operation["responses"] |= _refusals(503) if path in OPEN_PATHS else _refusals(401)
             if path not in OPEN_PATHS:
-                operation["security"] = [{"key": []}, {}]  # a key is needed only if the server has one
+                operation["security"] = [{"key": []}, {}]  # A key is needed only if the server has one.
     return found | {"paths": paths, "components": components}
 
 

@@ -1,4 +1,4 @@
-"""Refusals as HTTP has them: a status, headers and one JSON envelope."""
+"""This module turns a refusal into HTTP: a status, headers and one JSON envelope."""
 
 import json
 from collections.abc import Sequence
@@ -30,8 +30,8 @@ STATUS: dict[Code, int] = {
 
 
 class RefusalWithHeader(Refusal):
-    def __init__(self, code: Code, sentence: str, name: bytes, value: bytes) -> None:
-        super().__init__(code, sentence)
+    def __init__(self, code: Code, message: str, name: bytes, value: bytes) -> None:
+        super().__init__(code, message)
         self.header = name, value
 
 
@@ -42,12 +42,12 @@ def headers_of(refusal: Refusal) -> Headers:
 
 
 def envelope(refusal: Refusal, subject: str | None = None) -> bytes:
-    """The reply's body. The sentence starts with `subject`, the operator, whichever layer refused."""
-    named = subject is None or refusal.sentence.startswith(f"{subject}: ")
-    sentence = refusal.sentence if named else f"{subject}: {refusal.sentence}"
+    """Return the reply's body. Its message starts with `subject`, the operator, whichever layer refused."""
+    named = subject is None or refusal.message.startswith(f"{subject}: ")
+    message = refusal.message if named else f"{subject}: {refusal.message}"
     # A field's name is the caller's text: of any length, and not always valid Unicode.
     field = refusal.field and refusal.field[:80].encode(errors="replace").decode()
-    return json.dumps({"error": sentence, "code": refusal.code, "field": field}).encode()
+    return json.dumps({"error": message, "code": refusal.code, "field": field}).encode()
 
 
 def as_refusal(error: Exception, request_id: str) -> Refusal:

@@ -1,4 +1,4 @@
-"""Who may use shared memory, and the routes that register it. They are those of Triton's `system_shared_memory`."""
+"""This module decides who may use shared memory, and has the routes of Triton's `system_shared_memory`."""
 
 import asyncio
 import ipaddress
@@ -47,7 +47,7 @@ def _check_peer(exchange: Exchange) -> None:
 
 
 def loan_for(exchange: Exchange, engine: Engine, field: str) -> Loan:
-    """For a request whose `field` names a region."""
+    """Return a loan for a request whose `field` names a region, or refuse the request."""
     if not exchange.settings.allow_shared_memory:
         raise ArgumentError(_IS_OFF, field)
     _check_peer(exchange)
@@ -55,7 +55,7 @@ def loan_for(exchange: Exchange, engine: Engine, field: str) -> Loan:
 
 
 def _region_name(exchange: Exchange, path_params: Mapping[str, str]) -> str | None:
-    """The one in a route's path, if this peer may use these routes."""
+    """Refuse a request that may not use these routes. Return the region's name, if the path has one."""
     if not exchange.settings.allow_shared_memory:
         raise Refusal("not_found", _IS_OFF)
     _check_peer(exchange)
@@ -78,7 +78,8 @@ class _Register(Endpoint):
 
         def register(body: memoryview, allowance: Allowance) -> Reply:
             request = validate(_RegisterRequest, decode(body, wire.JSON, self.engine.settings, allowance))
-            allowance.require(MOST_INLINE_WORK + 1)  # it may wait for a lock, and for the system
+            # Registering may wait for a lock and for the system, so it needs a worker.
+            allowance.require(MOST_INLINE_WORK + 1)
             self.engine.regions.register(Registration(name, request.key, request.offset, request.byte_size))
             return Reply([b"{}"], 2, wire.JSON)
 

@@ -1,4 +1,4 @@
-"""The routes that say how the server is and what it has."""
+"""These routes say how the server is, and what it has."""
 
 from typing import Any
 
@@ -25,15 +25,15 @@ def check_ready(engine: Engine) -> None:
 
 
 def add_routes(app: FastAPI, engine: Engine, metrics: Metrics) -> None:
-    # All are coroutines, so that none waits for a thread.
+    # All the handlers are coroutines, so that none waits for a thread.
 
     async def ready() -> dict[str, str]:
-        """200 while it can serve on every device that it lists and is not shutting down, else 503."""
+        """Answer 200 while the server can serve on every device that it lists and is not shutting down, else 503."""
         check_ready(engine)
         return {"status": "ok"}
 
     async def live() -> dict[str, str]:
-        """200 while the process can do its job, else 503: restart it."""
+        """Answer 200 while the process can do its job. After a 503, restart it."""
         check_live(engine)
         return {"status": "ok"}
 
@@ -46,24 +46,24 @@ def add_routes(app: FastAPI, engine: Engine, metrics: Metrics) -> None:
 
     @app.get("/devices", operation_id="devices", tags=["Server"])
     async def devices() -> dict[str, Any]:
-        """The devices that it serves on, and why any GPU is unusable."""
+        """List the devices that the server uses, and say why any GPU is unusable."""
         found = engine.devices
         listed = [found.cpu] if found.lost.is_set() else found.all
         return {"devices": [d.describe() for d in listed], "default": found.default, "problems": found.faults}
 
     @app.get("/limits", operation_id="limits", tags=["Server"])
     async def limits() -> dict[str, int]:
-        """The limits on one request, so that a client can cut a larger call into pieces."""
+        """Give the limits on one request, so that a client can cut a larger call into pieces."""
         return engine.settings.model_dump(include=set(Limits._fields))
 
     @app.get("/operators", operation_id="operators", tags=["Server"])
     async def operators() -> Response:
-        """Each operator with its tensors, results, JSON Schema and an example request."""
+        """List each operator with its tensors, results, JSON Schema and an example request."""
         return Response(describe_operators(), media_type="application/json")
 
     @app.get("/metrics", name="metrics", operation_id="metrics", tags=["Server"], response_class=_Prometheus)
     async def scrape() -> Response:
-        """Prometheus metrics."""
+        """Give the metrics in Prometheus's text format."""
         return _Prometheus(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

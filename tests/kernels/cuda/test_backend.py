@@ -66,7 +66,7 @@ def test_discovery_with_a_cupy_that_does_not_load(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("part", "name", "fault", "sentence"),
+    ("part", "name", "fault", "message"),
     [
         ("runtime", "getDeviceCount", failing(CUDARuntimeError(35)), "no driver or no GPU: CUDARuntimeError"),
         ("compiler", "compile_using_nvrtc", failing(RuntimeError("no libnvrtc")), "cuda:0 cannot run a kernel.*nvrtc"),
@@ -78,12 +78,12 @@ def test_discovery_with_a_cupy_that_does_not_load(monkeypatch, tmp_path):
         ),
     ],
 )
-def test_discovery_names_what_is_broken(emulated, part, name, fault, sentence):
+def test_discovery_names_what_is_broken(emulated, part, name, fault, message):
     setattr(getattr(emulated.module.cuda, part), name, fault)
     with emulated.installed():
         found = discover()
     assert (found.gpus, found.installed) == ((), True)
-    assert re.search(sentence, *found.problems)
+    assert re.search(message, *found.problems)
 
 
 def test_a_missing_index_lists_the_devices():

@@ -1,1 +1,1 @@
-"""`opserve serve`. All that depends on uvicorn's internals is in this folder."""
+"""This package runs `opserve serve`. All that depends on uvicorn's internals is here."""

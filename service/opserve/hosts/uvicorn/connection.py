@@ -1,4 +1,7 @@
-"""uvicorn's HTTP protocol, with what it lacks: limits on headers, pipelining and stalled peers, and JSON refusals."""
+"""This module extends uvicorn's HTTP protocol.
+
+It adds limits on headers, on pipelining and on stalled peers, and gives its refusals as JSON.
+"""
 
 import asyncio
 import time
@@ -26,7 +29,7 @@ def _reply(status: int, headers: Headers, body: bytes) -> bytes:
 
 
 class _Flow(FlowControl):
-    """uvicorn reads on after every reply, however much is still unparsed."""
+    """This flow control waits for the backlog to shrink. uvicorn's own reads on after every reply."""
 
     def __init__(self, transport: asyncio.Transport, backlog: bytearray) -> None:
         super().__init__(transport)
@@ -41,14 +44,14 @@ class Connection(HttpToolsProtocol):
     _sink: Callable[[bytes], None] | None = None
     _sink_room = 0
     _header_bytes = 0
-    _body_due = 0  # of its declared length
+    _body_due = 0  # This many bytes of the body's declared length have yet to arrive.
     _headers_due_from: float | None = None
-    _unsent = (0, 0.0)  # bytes that the peer has yet to take, and since when it has been that many
-    _answering: RequestResponseCycle | None = None  # with pipelining, uvicorn's `cycle` is a later one
+    _unsent = (0, 0.0)  # This holds the bytes that the peer has yet to take, and since when it has been that many.
+    _answering: RequestResponseCycle | None = None  # With pipelining, uvicorn's own `cycle` belongs to a later request.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._backlog = bytearray()  # received, and not yet parsed
+        self._backlog = bytearray()  # These bytes have been received, but not yet parsed.
         self.flow = _Flow(transport, self._backlog)
         self._headers_due_from = time.monotonic()
 
@@ -93,10 +96,13 @@ class Connection(HttpToolsProtocol):
             self._parse_backlog()
 
     def _should_upgrade(self) -> bool:
-        return True  # so that uvicorn leaves a request that asks for one to `_decline_upgrade`
+        return True  # uvicorn then leaves a request that asks for an upgrade to `_decline_upgrade`.
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client and `curl --http2` offer HTTP/2 with a POST, and the parser would drop its body."""
+        """Parse a request again without its Upgrade header.
+
+        Java's client and `curl --http2` offer HTTP/2 with a POST, and the parser would drop its body.
+        """
         kept = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         if len(kept) == len(self.headers):
             self._refuse(Refusal("method_not_allowed", "this server is not a proxy"))
@@ -176,7 +182,10 @@ class Connection(HttpToolsProtocol):
         self.transport.abort()
 
     def drop_if_stalled(self, settings: Settings) -> None:
-        """Called now and then, which costs a request nothing. The app itself times a body on its way in."""
+        """Close the connection if its headers or its reply have stalled.
+
+        The server calls this periodically, which costs a request nothing. The app itself times an incoming body.
+        """
         now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
         if unsent != self._unsent[0]:
             self._unsent = unsent, now
@@ -184,9 +193,10 @@ class Connection(HttpToolsProtocol):
             self.abort()
         elif self._headers_due_from is not None and now - self._headers_due_from > settings.stall_timeout:
             if self._header_bytes:
-                sentence = f"the headers did not arrive in time; {settings.cite('stall_timeout')} seconds"
-                self._refuse(Refusal("timeout", sentence))
-            self.transport.close()  # with no reply if it never spoke: a pool would take that for its next request's
+                message = f"the headers did not arrive in time; {settings.cite('stall_timeout')} seconds"
+                self._refuse(Refusal("timeout", message))
+            # A silent peer gets no reply, which a connection pool would take for that of its next request.
+            self.transport.close()
 
     def _refuse(self, refusal: Refusal) -> None:
         cycle = self._answering

@@ -1,4 +1,4 @@
-"""Running the app under uvicorn: the process's start, signals and exit."""
+"""This module runs the app under uvicorn, and handles the process's start, signals and exit."""
 
 import asyncio
 import contextlib
@@ -23,9 +23,9 @@ from ...http.app import create_app
 from ...settings import Settings, flag
 from .connection import Connection
 
-# Longer than proxies keep an idle connection, so that they never reuse one that the server is closing.
+# This is longer than proxies keep an idle connection, so they never reuse one that the server is closing.
 KEEP_ALIVE_SECONDS = 75
-LOST_DEVICE_DELAY_SECONDS = 2  # for probes and callers to hear of it
+LOST_DEVICE_DELAY_SECONDS = 2  # Probes and callers get this long to hear of the loss.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 def _tune_process() -> None:
     # By default glibc returns each socket read's memory to the system, and faults it in again for the next.
-    with contextlib.suppress(OSError, AttributeError, TypeError):  # another C library
+    with contextlib.suppress(OSError, AttributeError, TypeError):  # Other C libraries have no mallopt.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
@@ -52,9 +52,9 @@ class _Server(uvicorn.Server):
         self._engine = engine
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._engine.start()  # before the lifespan would, which reports a failure as a traceback
+        await self._engine.start()  # The lifespan would start it too, but would report a failure as a traceback.
         await super().startup(sockets)
-        gc.freeze()  # a full collection over the compiler's objects would stall requests
+        gc.freeze()  # A full collection over the compiler's objects would stall requests.
         settings = self._engine.settings
         addresses = [listener.getsockname()[:2] for server in self.servers for listener in server.sockets]
         warn_if_open(settings, [host for host, _ in addresses])
@@ -78,7 +78,7 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._engine.draining = True
-        if sig == signal.SIGINT:  # a person, with no load balancer to wait for
+        if sig == signal.SIGINT:  # Ctrl+C comes from a person, who has no load balancer to wait for.
             self.config.timeout_lame_duck = 0
             self.force_exit = self.should_exit
         self.should_exit = True
@@ -87,14 +87,14 @@ class _Server(uvicorn.Server):
         self._engine.draining = True
         log.info("shutting down")
         await super().shutdown(sockets)
-        await asyncio.sleep(0.05)  # for the last refusals to be written
+        await asyncio.sleep(0.05)  # This lets the last refusals be written.
         logging.shutdown()
         # Python's own exit would wait for any kernel that is still running, or that hangs on a failed GPU.
         os._exit(1 if self._engine.devices.lost.is_set() else 0)
 
 
 def serve(settings: Settings) -> None:
-    """Serve until told to stop, then end the process. Raises `StartupError` if it cannot start."""
+    """Serve until told to stop, then end the process. Raise `StartupError` if the server cannot start."""
     logs.configure(settings.log_level)
     _tune_process()
     app = create_app(settings)
@@ -121,7 +121,7 @@ def serve(settings: Settings) -> None:
     except (ssl.SSLError, OSError) as error:
         files = f"{flag('tls_cert')} and {flag('tls_key')}"
         raise StartupError(f"{files} must be a readable PEM certificate and its key: {error}") from None
-    # Built now, so that no request holds up the event loop with them.
+    # These are built now, so that no request holds up the event loop with them.
     app.openapi()
     openapi.describe_operators()
     _Server(config, engine).run()

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol, as Triton's clients speak it: each operator is a model under `/v2`."""
+"""This package speaks the Open Inference Protocol, as Triton's clients do. Each operator is a model under `/v2`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""An inference request, read as a call of the operator, and its reply."""
+"""This module reads an inference request as a call of the operator, and writes its reply."""
 
 import functools
 import json
@@ -32,10 +32,10 @@ _RESERVED = ("priority", "timeout", "headers", "binary_data_output", "content_ty
 _RESERVED_PREFIXES = ("sequence_", "triton_")
 _PLACE_PARAMETERS = ("shared_memory_region", "shared_memory_offset")
 _LONGEST_LIST = 256
-_MOST_ENTRIES = 256  # far more than any operator has; each costs time with the GIL held
+_MOST_ENTRIES = 256  # This is far more than any operator has. Each entry costs time with the GIL held.
 _BRACKETS = str.maketrans("()", "[]")
 
-Parse: TypeAlias = Callable[[str], Message]  # raises ValueError for what is not JSON
+Parse: TypeAlias = Callable[[str], Message]  # It raises ValueError for text that is not JSON.
 
 
 class _TensorParameters(ProtocolMap):
@@ -104,7 +104,7 @@ def _is_binary_by_default(request: _Request) -> bool:
 
 
 def _field_value(value: object, parse: Parse = json.loads, longest: int = _LONGEST_LIST) -> object:
-    """A parameter cannot be a list, so lists come as text: "3,3", or "[1,2],[0,1]" for pairs."""
+    """Return a parameter's value. The protocol has no lists, so they come as text: "3,3", or "[1,2],[0,1]"."""
     if not isinstance(value, str) or len(value) > longest:
         return value
     try:
@@ -128,7 +128,7 @@ def _fields(request: _Request, parse_long_text: Parse) -> Message:
 
 
 def _borrowed(tensor: _Output, loan: Loan | None, *, to_write: bool = False) -> memoryview | None:
-    """Its range of shared memory, if it names one."""
+    """Return a tensor's range of shared memory, if it names one."""
     if not (loan and (region := tensor.parameter("shared_memory_region"))):
         return None
     if (nbytes := tensor.parameter("shared_memory_byte_size")) is None:
@@ -141,8 +141,8 @@ def _targets(request: _Request, job: Job, loan: Loan | None) -> dict[str, memory
     for output in request.outputs or ():
         if (room := _borrowed(output, loan, to_write=True)) is not None:
             if len(room) < (needed := job.outputs[output.name].nbytes):
-                sentence = f"{output.name} needs {needed} bytes, but its shared_memory_byte_size is {len(room)}"
-                raise ArgumentError(sentence, output.name)
+                message = f"{output.name} needs {needed} bytes, but its shared_memory_byte_size is {len(room)}"
+                raise ArgumentError(message, output.name)
             targets[output.name] = room
     return targets
 
@@ -166,8 +166,8 @@ def _tensors(operator: Operator, request: _Request, binary: memoryview, loan: Lo
             data = shared
         tensors[name] = {"dtype": _DTYPES[given.datatype], "shape": given.shape, "data": data}
     if at != len(binary):
-        sentence = f"{len(binary)} bytes follow the JSON header, but the inputs' binary_data_size add up to {at}"
-        raise Refusal("malformed_body", sentence)
+        message = f"{len(binary)} bytes follow the JSON header, but the inputs' binary_data_size add up to {at}"
+        raise Refusal("malformed_body", message)
     return tensors
 
 

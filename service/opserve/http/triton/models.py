@@ -1,4 +1,4 @@
-"""Operators described as models."""
+"""This module describes operators as the protocol's models."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def operator_at(path_params: Mapping[str, str]) -> Operator:
 
 
 def _tensor(name: str, operator: Operator) -> dict[str, Any]:
-    """The protocol gives a tensor one type and one rank, so these are the usual ones. The others work too."""
+    """Describe a tensor by its usual type and rank. The protocol allows only one of each, but the others work too."""
     axes = 1 if name.endswith("bias") else operator.rank + 2
     dtype = "int64" if name == "indices" else operator.example.get("input", {}).get("dtype", "float32")
     return {"name": name, "datatype": DATATYPES[dtype], "shape": [-1] * axes}
@@ -51,7 +51,7 @@ def config(operator: Operator) -> dict[str, Any]:
         "name": operator.name,
         "platform": PLATFORM,
         "backend": PLATFORM,
-        "max_batch_size": 0,  # the batch axis is part of each tensor's shape
+        "max_batch_size": 0,  # The batch axis is part of each tensor's shape.
         "input": [entry(name) | {"optional": not fields[name].is_required} for name in operator.tensors],
         "output": [entry(name) for name in operator.results],
     }
