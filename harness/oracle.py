@@ -3,12 +3,14 @@
 Tensors are batched. A window is a list with one `(kernel, stride, dilation, before, after)` per spatial axis.
 """
 
+import functools
 import itertools
 import math
 import operator
 from collections import Counter
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 
 
@@ -94,10 +96,37 @@ def mean_windows(sizes, window, ceil_mode=False, count_include_pad=True, divisor
     return found
 
 
-def _quotient(total, divisor, dtype):
+def rounded(number, dtype):
+    """Return the value of a type that is nearest to a float or a Fraction, with ties to even. Integers saturate."""
+    if dtype.kind in "iu":
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return 0 if number != number else round(min(max(number, lowest), highest))
+    if not number or (isinstance(number, float) and not math.isfinite(number)):
+        return float(number)
+    precision, exact = ml_dtypes.finfo(dtype), Fraction(number)
+    exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
+    exponent -= abs(exact) < Fraction(2) ** exponent
+    step = Fraction(2) ** (max(exponent, precision.minexp) - precision.nmant)
+    nearest = round(exact / step) * step
+    return math.copysign(math.inf if abs(nearest) > float(precision.max) else nearest, number)
+
+
+def mean_dtype(dtype, cells=None, divisor_override=None, nodata=None):
+    """Return the type of an average that is given no `output_dtype`, for windows of up to so many cells."""
     if dtype.kind not in "iu":
-        return total / divisor
-    return min(max(round(Fraction(total, divisor)), np.iinfo(dtype).min), np.iinfo(dtype).max)
+        return np.dtype("float32") if dtype.kind == "b" else dtype
+    if divisor_override is None:
+        return dtype if dtype.itemsize < 8 else np.dtype("float64")
+    ends = [round(Fraction(cells * end, divisor_override)) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max)]
+    for size, kind in itertools.product((1, 2, 4, 8), (dtype.kind, "i", "u")):
+        held = np.iinfo(f"{kind}{size}")
+        if size >= dtype.itemsize and all(held.min <= value <= held.max for value in [*ends, nodata or 0]):
+            return held.dtype
+    return np.dtype("float64")
+
+
+def _quotient(total, divisor, dtype):
+    return rounded(Fraction(total, divisor), dtype) if dtype.kind in "iu" else total / divisor
 
 
 def means(x, windows):
@@ -185,10 +214,10 @@ def _extreme(beats):
     return pick
 
 
-def _median(cells):
+def _quantile(cells, q=0.5):
     nans = [cell for cell in cells if math.isnan(cell[0])]
     in_order = sorted(cells, key=lambda cell: (cell[0], math.copysign(1, cell[0])))
-    return nans[0] if nans else in_order[(len(cells) - 1) // 2]
+    return nans[0] if nans else in_order[math.floor(q * (len(cells) - 1))]
 
 
 def _mode(cells):
@@ -196,7 +225,7 @@ def _mode(cells):
     return min(cells, key=lambda cell: (-counts[cell[0]], cell[0]))
 
 
-PICKS = {"max": _extreme(operator.gt), "min": _extreme(operator.lt), "median": _median, "mode": _mode}
+PICKS = {"max": _extreme(operator.gt), "min": _extreme(operator.lt), "median": _quantile, "mode": _mode}
 
 
 def _output_shape(x, windows):
@@ -204,10 +233,14 @@ def _output_shape(x, windows):
 
 
 def counted_picks(x, windows, statistic, nodata=None, min_count=1):
-    """The cell that one of `PICKS` takes from each of the `footprint_windows`, and its position."""
+    """Return the cell that each of the `footprint_windows` gives, and its position.
+
+    The statistic is one of `PICKS`, or a number, which is a quantile.
+    """
+    pick = PICKS[statistic] if isinstance(statistic, str) else functools.partial(_quantile, q=statistic)
     output, indices = np.empty(_output_shape(x, windows), x.dtype), np.empty(_output_shape(x, windows), np.int64)
     for place, cells, _ in counted_cells(x, windows, nodata):
-        output[place], indices[place] = PICKS[statistic](cells) if len(cells) >= min_count else (nodata, -1)
+        output[place], indices[place] = pick(cells) if len(cells) >= min_count else (nodata, -1)
     return output, indices
 
 
@@ -234,6 +267,33 @@ def counted_means(x, windows, nodata=None, min_count=1, count_include_pad=None, 
     return output
 
 
+def rounded_means(x, windows, dtype, nodata=None, min_count=1, count_include_pad=None, divisor_override=None):
+    """Return the exact means of the `footprint_windows`, each rounded once to `dtype`. Floats must be finite."""
+    output = np.empty(_output_shape(x, windows), dtype)
+    count_include_pad = nodata is None if count_include_pad is None else count_include_pad
+    for place, cells, empty_padding in counted_cells(x, windows, nodata):
+        if len(cells) < min_count:
+            output[place] = nodata
+            continue
+        divisor = divisor_override or len(cells) + (empty_padding if count_include_pad else 0)
+        mean = rounded(sum(Fraction(value) for value, _ in cells) / divisor, dtype)
+        output[place] = next_value(nodata, dtype) if mean == nodata else mean
+    return output
+
+
+def holes_of(x, nodata):
+    """Return which cells are holes."""
+    is_hole = [value == nodata or (nodata != nodata and value != value) for value in numbers(as_result(x))]
+    return np.reshape(is_hole, x.shape)
+
+
+def with_holes_kept(x, result, nodata, mark):
+    """Return a result on the input's grid, with `mark` wherever the input has a hole."""
+    kept = result.copy()
+    kept[holes_of(x, nodata).repeat(result.shape[1] // x.shape[1], 1)] = mark
+    return kept
+
+
 def _conv_terms(x, weight, window, mode):
     """(output position, weight position, input plane, flat input position or None) for every product."""
     multiplier = len(weight) // x.shape[1]
@@ -258,6 +318,20 @@ def depthwise_conv(x, weight, bias, window, mode="zeros"):
     with np.errstate(invalid="ignore"):
         for cell, tap, plane, at in _conv_terms(x, weight, window, mode):
             output[cell] += weight[tap] * (0.0 if at is None else planes[*plane, at])
+    return output
+
+
+def rounded_conv(x, weight, bias, window, mode, dtype, nodata=None):
+    """Return a convolution in `dtype`, with a hole for each window that reads one. Its float64 sums must be exact."""
+    sums = depthwise_conv(x, weight, bias, window, mode)
+    output = np.empty(sums.shape, dtype)
+    for place in np.ndindex(sums.shape):
+        value = rounded(float(sums[place]), dtype)
+        output[place] = next_value(nodata, dtype) if value == nodata else value
+    holes = holes_of(x, nodata).reshape(*x.shape[:2], -1)
+    for cell, _, plane, at in _conv_terms(x, weight, window, mode):
+        if at is not None and holes[*plane, at]:
+            output[cell] = nodata
     return output
 
 

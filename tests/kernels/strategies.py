@@ -12,6 +12,10 @@ from opserve_kernels import TensorSpec
 
 LAYOUTS = ["row_major", "channels_last", "gaps", "crop", "reversed", "fortran"]
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 35, 64, 67]
+# A mean of any other type gives floats by default, and `test_output_dtypes.py` checks those.
+DTYPES_THAT_MEANS_KEEP = [
+    dtype for dtype in ALL_DTYPES if dtype in FLOAT_DTYPES or (dtype.kind in "iu" and dtype.itemsize < 8)
+]
 
 dtypes = st.sampled_from([np.dtype("float32"), *ALL_DTYPES])
 float_dtypes = st.sampled_from([np.dtype("float32"), *FLOAT_DTYPES])

@@ -227,3 +227,9 @@ def test_hard_inputs_catch_the_usual_mistakes():
     assert list(caught(-3e38, first_wins)) == ["infinities", "all -inf"]
     assert {"NaN", "signed zeros"} <= set(caught(-np.inf, lambda a, b: np.where(a > b, a, b)))
     assert hard_inputs("adaptive_avgpool2d", (5, 7), "uint8", output_size=3)["limits"].max() == 255
+
+
+def test_a_quantile_is_explained_by_its_rank():
+    text = complaint("quantilepool1d", {"output": np.int8([9])}, input=np.int8([9, 1, 5, 3, 7]), kernel_size=5, q=0.9)
+    assert "it must be 7" in text
+    assert "it is number 4, which is 1 + floor(0.9 * 4)" in text

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import oracle
-from opserve_core.statistics.mean import Mean
 from opserve_kernels import ArgumentError, TensorSpec
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
@@ -14,7 +13,7 @@ from tests.kernels import strategies as some
 from tests.kernels.backends import run
 from tests.kernels.strategies import awkward_values, laid_out, ordinary_values
 
-averaged_dtypes = st.sampled_from([np.dtype("float32"), *Mean.dtypes])
+averaged_dtypes = st.sampled_from([np.dtype("float32"), *some.DTYPES_THAT_MEANS_KEEP])
 divisors = st.fixed_dictionaries(
     {
         "ceil_mode": st.booleans(),
@@ -52,7 +51,9 @@ def test_avg_pool(backend, case, dtype, layouts, into, divisor, rng):
     windows = oracle.mean_windows(case.shape[2:], case.window, **divisor)
     for values in (ordinary_values, awkward_values):
         x = laid_out(values(rng, case.shape, dtype), layouts["input"])
-        (got,) = run(backend, problems.avg_pool, case.rank, {"input": x}, into, **window_of(case), **divisor)
+        (got,) = run(
+            backend, problems.avg_pool, case.rank, {"input": x}, into, **window_of(case), **divisor, output_dtype=dtype
+        )
         assert_means(got, x, windows)
 
 
@@ -113,7 +114,9 @@ def test_what_ceil_mode_adds_is_never_counted(backend, counts_padding, means):
 def test_integers_round_to_even_and_saturate(backend):
     x = np.tile(np.int8([[1, 2, 2, 3, -1, -2, 127, 127, -128, -128]]), 40)
     assert averaged(backend, x, kernel_size=2).tolist() == [[2, 2, -2, 127, -128] * 40]
-    assert averaged(backend, x, kernel_size=2, divisor_override=-1).tolist() == [[-3, -5, 3, -128, 127] * 40]
+    assert averaged(backend, x, kernel_size=2, divisor_override=-1, output_dtype="int8").tolist() == [
+        [-3, -5, 3, -128, 127] * 40
+    ]
 
 
 def test_a_large_window_loses_no_accuracy(backend):
@@ -124,8 +127,8 @@ def test_a_large_window_loses_no_accuracy(backend):
 @pytest.mark.parametrize(
     ("dtype", "arguments", "field"),
     [
-        ("int64", {}, "input"),
-        ("bool", {}, "input"),
+        ("complex64", {}, "input"),
+        ("int64", {"kernel_size": (2**16, 2**15)}, "kernel_size"),
         ("float32", {"divisor_override": 0}, "divisor_override"),
         ("float32", {"count_include_pad": "no"}, "count_include_pad"),
         ("int32", {"kernel_size": 2**16}, "kernel_size"),

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from harness import oracle
 from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
-from opserve_core.statistics.mean import Mean
 from opserve_kernels import ArgumentError, TensorSpec
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
@@ -31,7 +30,7 @@ RULES = {
     "mode": problems.mode_pool,
 }
 DTYPES = dict.fromkeys(RULES, ALL_DTYPES) | {
-    "mean": Mean.dtypes,
+    "mean": some.DTYPES_THAT_MEANS_KEEP,
     "mode": [dtype for dtype in ALL_DTYPES if dtype not in FLOAT_DTYPES],
 }
 FOOTPRINTS = [None, "disc", "random", "sparse"]
@@ -141,7 +140,8 @@ def test_the_reference_follows_the_rules_in_every_combination(statistic):
                 reference(rule, np.zeros(case.shape, dtype), **arguments)
             continue
         for x in inputs(rng, case.shape, dtype, **options):
-            (got,) = reference(rule, x, **arguments, **options)
+            same_dtype = {"output_dtype": dtype} if statistic == "mean" else {}
+            (got,) = reference(rule, x, **arguments, **options, **same_dtype)
             if statistic != "mean":
                 wanted = oracle.counted_picks(x, windows, statistic, **options)
                 assert_identical(got, wanted[0])
@@ -175,7 +175,13 @@ GAPPY, LABELS = np.float32([1, NAN, 3, NAN, NAN, NAN]), np.uint8([7, 3, 7, 3, 0,
         ("mean", GAPPY, (3, 1, 0), {"nodata": NAN, "min_count": 2}, [2, NAN, NAN, NAN]),
         ("mean", np.int8([-1, 1]), (2, 2, 0), {"nodata": 0}, [1]),
         ("mean", np.float16([-1, 1]), (2, 2, 0), {"nodata": 0}, [2**-24]),
-        ("mean", np.uint8([200, 200]), (2, 2, 0), {"nodata": 255, "divisor_override": 1}, [254]),
+        (
+            "mean",
+            np.uint8([200, 200]),
+            (2, 2, 0),
+            {"nodata": 255, "divisor_override": 1, "output_dtype": "uint8"},
+            [254],
+        ),
     ],
 )
 @backends

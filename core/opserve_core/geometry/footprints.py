@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,9 +35,15 @@ def _disc(kernel: tuple[int, ...]) -> Footprint:
     return np.asarray(squares <= unit**2)
 
 
-def _given(value: object, kernel: tuple[int, ...]) -> Footprint:
+def footprint_on_host(value: Any) -> NDArray[Any]:
+    """Return any library's array as NumPy's. Windows are planned on the host, so a GPU's array is copied there."""
     with reading("footprint", "must be an array of booleans, whose rows have one length"):
-        cells = to_numpy(value, "footprint")
+        is_on_gpu = hasattr(value, "__cuda_array_interface__") and hasattr(value, "tolist")
+        return to_numpy(value.tolist() if is_on_gpu else value, "footprint")
+
+
+def _given(value: object, kernel: tuple[int, ...]) -> Footprint:
+    cells = footprint_on_host(value)
     if cells.dtype.kind not in "biuf" or not ((cells == 0) | (cells == 1)).all():
         raise _refusal(f'{shown(value)} must be "disc", or hold only booleans, or 0 and 1')
     if cells.shape != kernel:

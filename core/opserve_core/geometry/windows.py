@@ -84,6 +84,11 @@ def is_uneven(axes: Sequence[Axis]) -> bool:
     return any(axis.parts > 1 for axis in axes)
 
 
+def is_on_input_grid(axes: Sequence[Axis]) -> bool:
+    """Return whether each cell of the input has its own result: every stride is 1, and no length changes."""
+    return all(axis.stride == 1 and axis.out == axis.size for axis in axes)
+
+
 def taps_per_window(axes: Sequence[Axis]) -> int:
     return math.prod(axis.most_taps for axis in axes)
 
@@ -144,6 +149,11 @@ def _has_empty_window(axis: Axis) -> bool:
     start = -axis.before % axis.dilation
     shifted = start + axis.dilation - axis.size
     return _floor_sum(count, axis.stride, shifted, axis.dilation) > _floor_sum(count, axis.stride, start, axis.dilation)
+
+
+def may_hold_only_padding(axis: Axis) -> bool:
+    """Return whether the padding is as wide as a window, or a dilated window steps over the whole input."""
+    return max(axis.before, axis.after) >= axis.extent or _has_empty_window(axis)
 
 
 def _check_pool_padding(axis: Axis, name: str, plain: bool) -> None:

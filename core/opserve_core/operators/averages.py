@@ -2,17 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, SupportsIndex, TypeAlias
 
-import numpy as np
-
 from opserve_core.arguments import flag, integer
-from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype, limits
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError
 from opserve_core.geometry.footprints import taps_in
 from opserve_core.geometry.windows import Axis, adaptive_axes, is_uneven, output_sizes, pooling_axes, taps_per_window
+from opserve_core.statistics.base import Statistic
 from opserve_core.statistics.mean import Divisor, Mean
 
 from . import fields
@@ -20,7 +19,7 @@ from .call import CallWithAxes, Work
 from .checks import check_shape, checked_input_shape
 from .examples import counting
 from .fields import BOOLEAN, About
-from .pooling import Pooling, StridedPooling, Window
+from .pooling import AdaptivePooling, Pooling, StridedPooling, Window
 from .problem import Family
 
 MOST_DIVISOR = 2**53
@@ -53,7 +52,9 @@ def _divisor(counts_padding: bool, divisor_override: object) -> Divisor:
 def _checked_divisor(divisor: Divisor, window: Window, dtype: Dtype, field: str) -> Divisor:
     """Where every window counts the same number of cells it is fixed, and kernels need not count them."""
     cells = taps_in(window.axes, window.footprint)
-    if cells > (most := 2**63 // (1 if dtype in FLOAT_DTYPES else np.iinfo(dtype).max + 1) - 1):
+    # Sums are kept in 64 bits, and those of 64-bit integers in two halves.
+    most = 2**63 // (1 if dtype in FLOAT_DTYPES else min(int(limits(dtype)[1]) + 1, 2**32)) - 1
+    if cells > most:
         raise ArgumentError(f"{field} gives a window of {cells} cells; an average of {dtype} takes {most}", field)
     if window.padding_mode:
         divisor = divisor._replace(counts_padding=True)
@@ -132,6 +133,9 @@ class AdaptiveAvgPoolBackward(AverageBackward):
 class Average(Pooling):
     statistic_type = Mean
 
+    _: KW_ONLY
+    output_dtype: fields.OutputDtype = None
+
     def statistic(self, window: Window) -> Mean:
         given = vars(self)
         counts_padding = _counts_padding(
@@ -140,6 +144,14 @@ class Average(Pooling):
         divisor = _divisor(counts_padding, given.get("divisor_override"))
         field = "kernel_size" if "kernel_size" in given else "output_size"
         return Mean(_checked_divisor(divisor, window, self.input.dtype, field))
+
+    def result_dtype(self, statistic: Statistic, window: Window) -> Dtype:
+        dtype = self.input.dtype
+        if self.output_dtype is None and vars(self).get("divisor_override") is not None and dtype in INTEGER_DTYPES:
+            assert isinstance(statistic, Mean)
+            nodata = window.missing.nodata if window.missing else 0
+            return statistic.dtype_of_sums(dtype, taps_in(window.axes, window.footprint), nodata)
+        return super().result_dtype(statistic, window)
 
 
 @dataclass
@@ -156,18 +168,9 @@ class AvgPool(Average, StridedPooling):
 
 
 @dataclass
-class AdaptiveAvgPool(Average):
+class AdaptiveAvgPool(Average, AdaptivePooling):
     """Average pooling, with the windows that give `output_size`."""
 
     route, function_name = "adaptive_avgpool{}d", "adaptive_avg_pool{}d"
     summary = "{}d adaptive average pooling"
     gradient = AdaptiveAvgPoolBackward
-
-    output_size: fields.OutputSize
-
-    def window(self, sizes: Sequence[int]) -> Window:
-        return Window(adaptive_axes(sizes, self.output_size))
-
-    @staticmethod
-    def example(rank: int) -> dict[str, Any]:
-        return {"input": counting(rank, 4), "output_size": 3}

@@ -10,6 +10,10 @@ from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.geometry.data_formats import DataFormat
 
+from .fields import RESULT_DTYPES
+
+_SCALAR_TYPES = {int, float, np.longlong, np.ulonglong, *(dtype.type for dtype in RESULT_DTYPES)}
+
 
 def _best_replacement(dtype: Dtype, allowed: Sequence[Dtype]) -> Dtype:
     """The narrower of the usual floats if it holds every value, else the wider."""
@@ -26,6 +30,22 @@ def check_dtype(spec: TensorSpec, field: str, allowed: Sequence[Dtype]) -> None:
         advice = f"convert it to {best}{others and f' (or {others})'}"
         advice = COMPLEX_ADVICE if spec.dtype.kind == "c" else advice
         raise ArgumentError(f"{field} has dtype {spec.dtype}; {advice}", field)
+
+
+def checked_output_dtype(output_dtype: object) -> Dtype | None:
+    """Return the type that `output_dtype` names, if it is given. It is a name, or a type of NumPy's or PyTorch's."""
+    if output_dtype is None:
+        return None
+    name = (
+        np.dtype(output_dtype).name
+        if isinstance(output_dtype, type) and output_dtype in _SCALAR_TYPES
+        else str(output_dtype)
+    )
+    for dtype in RESULT_DTYPES:
+        if dtype.name == name.lower().removeprefix("torch."):
+            return dtype
+    names = ", ".join(dtype.name for dtype in RESULT_DTYPES)
+    raise ArgumentError(f"output_dtype {shown(output_dtype)} is no float or integer type; use {names}", "output_dtype")
 
 
 def check_shape(spec: TensorSpec, field: str, shape: tuple[int, ...], reason: str) -> None:

@@ -1,8 +1,8 @@
 """Depthwise convolution, and its gradients."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated, Any, SupportsFloat, TypeAlias
 
 from opserve_core.arguments import per_axis
 from opserve_core.arrays.dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Dtype, sum_dtype
@@ -14,14 +14,18 @@ from opserve_core.geometry.windows import Axis, output_sizes, taps_per_window, w
 
 from . import fields
 from .call import Call, Work
-from .checks import check_dtype, check_shape
+from .checks import check_dtype, check_shape, checked_output_dtype
 from .examples import counting
-from .fields import POSITIVE_PER_AXIS, About, Ints, Tensor, one_of
+from .fields import NUMBER_OR_NAME, POSITIVE_PER_AXIS, About, Ints, Tensor, one_of
+from .missing import checked_missing
 from .problem import Family
 
 Weight: TypeAlias = Annotated[Tensor, About("(C x multiplier, 1, kernel axes).")]
 WeightsKernelSize: TypeAlias = Annotated[Ints | None, About("If given, it must be the weight's.", POSITIVE_PER_AXIS)]
 PaddingModeName: TypeAlias = Annotated[str, About("What the padding holds.", [one_of(*MODE_NAMES)])]
+ConvolvedNodata: TypeAlias = Annotated[
+    SupportsFloat | str | None, About("A window that holds a cell with this value gives it.", NUMBER_OR_NAME)
+]
 
 CONVOLVED_DTYPES = (*FLOAT_DTYPES, *(dtype for dtype in INTEGER_DTYPES if dtype.itemsize <= 2))
 
@@ -100,7 +104,8 @@ class DepthwiseConvBackward(Call):
 class DepthwiseConv(Call):
     """Each channel correlated with its own filters. `weight` is `(C * multiplier, 1, kernel...)`.
 
-    An 8 or 16-bit integer input takes a float32 weight, and its sums are rounded and saturated to its own type.
+    An 8 or 16-bit integer input takes a float32 weight. Sums are rounded and saturated to `output_dtype`, which is by
+    default the input's type.
     """
 
     route = function_name = "depthwise_conv{}d"
@@ -116,6 +121,9 @@ class DepthwiseConv(Call):
     _: KW_ONLY
     kernel_size: WeightsKernelSize = None
     padding_mode: PaddingModeName = "zeros"
+    nodata: ConvolvedNodata = None
+    holes: fields.Holes = None
+    output_dtype: fields.OutputDtype = None
 
     def rule(self, rank: int) -> Work:
         data_format, axes, shape = _window(self, rank, CONVOLVED_DTYPES)
@@ -123,8 +131,12 @@ class DepthwiseConv(Call):
             check_dtype(self.bias, "bias", [self.weight.dtype])
             check_shape(self.bias, "bias", self.weight.shape[:1], "one value per output channel")
         output = self.result_like(self.input, shape, data_format)
+        if (dtype := checked_output_dtype(self.output_dtype)) is not None:
+            output = replace(output, dtype=dtype)
+        if missing := checked_missing(self.nodata, None, self.input.dtype, self.holes, axes):
+            missing = missing.for_result(missing.nodata, output.dtype)
         mode = _padding_mode(self.padding_mode, axes)
-        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, mode)
+        return Work(data_format, {"output": output}, output.size * taps_per_window(axes), axes, mode, missing=missing)
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from .call import CallWithAxes, Work
 from .checks import check_dtype, check_shape, checked_input_shape
 from .examples import counting, last_taps
 from .fields import BOOLEAN, About, one_of
-from .pooling import Pooling, StridedPooling, Window
+from .pooling import AdaptivePooling, Pooling, StridedPooling
 from .problem import Family
 
 WantsIndices = TypeVar("WantsIndices", bound=bool)  # lets a type checker tell one result from two
@@ -159,19 +159,11 @@ class MinPool(MaxPool[WantsIndices]):
 
 
 @dataclass
-class AdaptiveMaxPool(Extreme, Generic[WantsIndices]):
+class AdaptiveMaxPool(Extreme, AdaptivePooling, Generic[WantsIndices]):
     """Max pooling, with the windows that give `output_size`."""
 
     route, function_name = "adaptive_maxpool{}d", "adaptive_max_pool{}d"
     summary = "{}d adaptive max pooling"
     gradient = AdaptiveMaxPoolBackward
 
-    output_size: fields.OutputSize
     return_indices: Annotated[WantsIndices, _RETURN_INDICES] = False  # type: ignore[assignment]
-
-    def window(self, sizes: Sequence[int]) -> Window:
-        return Window(adaptive_axes(sizes, self.output_size))
-
-    @staticmethod
-    def example(rank: int) -> dict[str, Any]:
-        return {"input": counting(rank, 4), "output_size": 3}

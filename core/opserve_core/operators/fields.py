@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, SupportsIndex, TypeAlias
+from typing import Annotated, Any, SupportsFloat, SupportsIndex, TypeAlias
+
+from numpy.typing import DTypeLike
 
 from opserve_core.arguments import WINDOW_MAX
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, INTEGER_DTYPES
 
 Schema: TypeAlias = Mapping[str, Any]  # JSON Schema
 
@@ -31,6 +34,8 @@ POSITIVE: Schema = {"type": "integer", "minimum": 1, "maximum": WINDOW_MAX}
 CELLS: Schema = {**POSITIVE, "minimum": 0}
 PAIRS = list_of({**list_of(CELLS), "minItems": 2, "maxItems": 2})
 POSITIVE_PER_AXIS = (POSITIVE, list_of(POSITIVE))
+NUMBER_OR_NAME: Sequence[Schema] = ({"type": "number"}, one_of("NaN", "Infinity", "-Infinity"))
+RESULT_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)
 PER_AXIS = "An integer, a list of one, or a list with one entry per axis."
 
 Tensor: TypeAlias = Any  # an array; or its spec, in a rule and a plan; or an earlier result, in a pipeline
@@ -78,5 +83,27 @@ Axes: TypeAlias = Annotated[
         "The axes that the window moves along, in ascending order; negative ones count from the end. "
         "The others are carried through.",
         [{"type": "integer"}, list_of({"type": "integer"})],
+    ),
+]
+Nodata: TypeAlias = Annotated[
+    SupportsFloat | str | None,
+    About("Cells with this value are left out, and a window with too few others gives it.", NUMBER_OR_NAME),
+]
+MinCount: TypeAlias = Annotated[
+    SupportsIndex, About("With nodata: the fewest cells that give a result.", [{"type": "integer", "minimum": 1}])
+]
+Holes: TypeAlias = Annotated[
+    str | None,
+    About(
+        'With nodata: "keep" also gives a hole wherever the input has one, and needs a result on the input\'s grid. '
+        '"fill" does not, and is the default for an array.',
+        [one_of("fill", "keep")],
+    ),
+]
+OutputDtype: TypeAlias = Annotated[
+    DTypeLike | None,
+    About(
+        "The result's type. The result is rounded to it once, and an integer saturates.",
+        [one_of(*(dtype.name for dtype in RESULT_DTYPES))],
     ),
 ]

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from opserve_core.arrays.dtypes import Dtype
 from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.geometry.data_formats import DataFormat, channels_first
 from opserve_core.geometry.footprints import Footprint, taps_in
@@ -25,6 +26,11 @@ class Family(enum.Enum):
     UNPOOLING_GRADIENT = enum.auto()
     CONVOLUTION = enum.auto()
     CONVOLUTION_GRADIENT = enum.auto()
+    # No operator is of these two. They are steps into which a problem with holes is lowered, and work cell by cell.
+    HOLE_FINDING = enum.auto()  # The output is true where the input has a hole.
+    # The output, which already holds results, gets a hole where the input has one, and any indices get -1. Unless the
+    # problem keeps holes, the output's other cells that equal its nodata move to the next value.
+    HOLE_MARKING = enum.auto()
 
     @property
     def is_gradient(self) -> bool:
@@ -32,7 +38,7 @@ class Family(enum.Enum):
 
     @property
     def has_window(self) -> bool:
-        return self not in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT)
+        return self not in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT, Family.HOLE_FINDING, Family.HOLE_MARKING)
 
     @property
     def indices_point_into(self) -> str | None:
@@ -93,6 +99,12 @@ class Problem:
     def divisor(self) -> Divisor:
         """Return the divisor of a mean, or of its gradient."""
         return self.statistic.divisor if isinstance(self.statistic, Mean) else Divisor()
+
+    @property
+    def converts_to(self) -> Dtype | None:
+        """Return the type of `output` if it differs from that of `input`, and otherwise None."""
+        source, target = self.inputs.get("input"), self.outputs.get("output")
+        return target.dtype if source and target and target.dtype != source.dtype else None
 
     @property
     def taps_per_window(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from opserve_core.arrays.dtypes import ALL_DTYPES, Dtype
 
@@ -23,6 +23,10 @@ class Statistic:
     def result_dtype(self, dtype: Dtype, cells: int) -> Dtype:
         """Return the default type of the result, for windows of up to `cells` values of `dtype`."""
         return dtype
+
+    def result_nodata(self, nodata: Any, dtype: Dtype) -> Any:
+        """Return the value that marks the holes of a result of `dtype`, where `nodata` marks those of the input."""
+        return nodata
 
     def error_bound(self, dtype: Dtype, cells: int) -> ErrorBound:
         """Return how far a result of `dtype` may be from the exact one, for windows of up to `cells` values."""

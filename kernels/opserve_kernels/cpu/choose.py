@@ -9,6 +9,7 @@ from opserve_core.operators.problem import Family, Problem
 
 from .algorithms.gradients.average import through_pooling
 from .algorithms.gradients.convolution import conv_backward
+from .algorithms.holes import holes
 from .algorithms.indexed.schedule import indexed
 from .algorithms.padded import through_padded_copy
 from .algorithms.schedule import Schedule
@@ -40,6 +41,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     padded,
     indexed,
     conv_backward,
+    holes,
 ]
 
 # No memory holds a tensor past this, and below it every offset fits the kernels' 64-bit arithmetic.
@@ -49,7 +51,7 @@ _MAX_BYTES = 2**56
 def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
     """The schedule of each algorithm that applies, by its name."""
     specs = [*problem.inputs.values(), *problem.outputs.values()]
-    lacks_the_type = specs[0].dtype == np.float16 and not machine().converts_float16
+    lacks_the_type = any(spec.dtype == np.float16 for spec in specs) and not machine().converts_float16
     if lacks_the_type or max(spec.nbytes for spec in specs) > _MAX_BYTES:
         return {}
     return {algorithm.__name__: found for algorithm in ALGORITHMS if (found := algorithm(problem, specialise))}

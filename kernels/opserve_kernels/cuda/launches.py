@@ -59,11 +59,17 @@ def _grid_words(grid: Grid, bits: int) -> list[int]:
     return [math.prod(grid.shape), grid.channels_last, *(word for radix in radices for word in _divider(radix, bits))]
 
 
-def _missing_words(missing: Missing | None, dtype: Dtype) -> list[int]:
+def _bits(number: float, dtype: Dtype) -> int:
+    return int(np.array(number, dtype).view(f"u{dtype.itemsize}"))
+
+
+def _missing_words(missing: Missing | None, operands: Sequence[Operand]) -> list[int]:
+    """Return the words that describe the holes of a launch whose first operands are its input and its output."""
     if missing is None:
-        return [0, 0, 0]
-    cells = np.array([missing.nodata, missing.neighbour(dtype)], dtype)
-    return [*cells.view(f"u{dtype.itemsize}").tolist(), missing.min_count]
+        return [0, 0, 0, 0]
+    dtype, result = (operand.spec.dtype for operand in operands[:2])
+    hole, neighbour = missing.in_result.nodata, missing.in_result.neighbour(result)
+    return [_bits(missing.nodata, dtype), _bits(hole, result), _bits(neighbour, result), missing.min_count]
 
 
 def type_macros(dtype: Dtype, index: Dtype = ABSENT.spec.dtype, result: Dtype | None = None) -> dict[str, int | str]:
@@ -115,7 +121,7 @@ class Launch:
         words += [
             self.divisor.fixed,
             self.divisor.counts_padding,
-            *_missing_words(self.missing, self.operands[0].spec.dtype),
+            *_missing_words(self.missing, self.operands),
         ]
         for name, spec in self.operands:
             if name:

@@ -18,9 +18,10 @@ from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.errors import ArgumentError
 from opserve_core.geometry.data_formats import channels_first, format_names
 from opserve_core.operators.problem import Problem
-from opserve_kernels.runtime import backend as backends
 from opserve_kernels.runtime.backend import Backend, Program
 from opserve_kernels.runtime.stopping import current_stop_flag
+
+from .options import prepare_with_options
 
 COST_OF_A_CALL = 10_000  # nanoseconds, to take the views and enter a program
 
@@ -91,7 +92,7 @@ def prepare(problem: Problem, backend: Backend) -> Program:
     """The program for any problem, to be run inside `backend.activate()`."""
     is_empty = not next(iter(problem.inputs.values())).size
     if is_empty or problem.data_format.letters in format_names(problem.rank):
-        return backends.prepare(problem, backend)
+        return prepare_with_options(problem, backend)
     regrouping = _Regrouping(problem)
     calls = math.prod(regrouping.loops)
     inner = dataclasses.replace(
@@ -101,7 +102,7 @@ def prepare(problem: Problem, backend: Backend) -> Program:
         outputs=regrouping.inner_specs(problem.outputs),
         taps=problem.taps // calls,
     )
-    program = backends.prepare(inner, backend)
+    program = prepare_with_options(inner, backend)
 
     def run(tensors: Mapping[str, Array]) -> None:
         views, stop_flag = {name: regrouping.view(array) for name, array in tensors.items()}, current_stop_flag()

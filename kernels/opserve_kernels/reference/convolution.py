@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.arrays.dtypes import limits, sum_dtype
+from opserve_core.arrays.dtypes import sum_dtype
 from opserve_core.geometry.windows import Axis, unpadded
 from opserve_core.operators.problem import Problem
 from opserve_kernels.lowering.unpadding import add_padding_back
 
 from .patches import Box, Solver, Tensor, boxes, tap_blocks
+from .rounding import rounded
 
 
 def _gather(tensor: Tensor, batch: slice, channels: Tensor, at: Sequence[Tensor]) -> Tensor:
@@ -33,13 +34,12 @@ def _conv_patches(problem: Problem, input: Tensor, multiplier: int, box: Box) ->
 
 def conv(problem: Problem, input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None = None) -> None:
     for box in boxes(output.shape):
-        sums = np.zeros(output[box].shape, sum_dtype(output.dtype))
+        sums = np.zeros(output[box].shape, sum_dtype(input.dtype))
         if bias is not None:
             sums += bias[box[1], None, None, None].astype(sums.dtype)
         for taps, patches in _conv_patches(problem, input, len(weight) // input.shape[1], box):
             sums += (patches * weight[taps].astype(sums.dtype)).sum(2)
-        is_integer = output.dtype.kind in "iu"
-        output[box] = np.nan_to_num(np.rint(sums).clip(*limits(output.dtype))) if is_integer else sums
+        output[box] = rounded(sums, output.dtype)
 
 
 def _input_gradient(axes: Sequence[Axis], grad_output: Tensor, weight: Tensor, grad_input: Tensor) -> None:

@@ -83,7 +83,7 @@ def with_gaps(problem: Problem, results: Tensor, counts: Any) -> Tensor:
     """The results, with `nodata` where a window counted too few cells."""
     if not problem.missing:
         return results
-    return np.where(has_too_few(problem, counts), np.array(problem.missing.nodata, results.dtype), results)
+    return np.where(has_too_few(problem, counts), np.array(problem.missing.in_result.nodata, results.dtype), results)
 
 
 def most_visited(problem: Problem) -> int:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.arrays.dtypes import FLOAT_DTYPES, limits
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, sum_dtype
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import Operator
@@ -16,7 +16,10 @@ from opserve_core.operators.missing import Missing
 from opserve_core.operators.problem import Problem, is_parameter
 from opserve_core.statistics.error_bounds import bound_of_a_sum
 from opserve_kernels.lowering.axes import prepare
+from opserve_kernels.lowering.options import convolution_sum_dtype
 from opserve_kernels.reference.backend import NumpyBackend
+from opserve_kernels.reference.patches import normalised
+from opserve_kernels.reference.rounding import rounded
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
@@ -67,8 +70,8 @@ class Summed(NamedTuple):
 
     def errors(self, yours: NDArray[Any]) -> NDArray[np.float64]:
         """Infinite where only one side is a number, or only one is nodata."""
-        rounded = self.values.astype(yours.dtype)  # a sum may round to infinity
-        same = (np.isinf(rounded) & (yours == rounded)) | ((yours != yours) & np.isnan(self.values))
+        nearest = self.values.astype(yours.dtype)  # A sum may round to infinity.
+        same = (np.isinf(nearest) & (yours == nearest)) | ((yours != yours) & np.isnan(self.values))
         errors = np.nan_to_num(np.abs(yours.astype(np.float64) - self.values), nan=np.inf, posinf=np.inf)
         errors = np.where(same, 0, errors)
         if self.missing:
@@ -86,14 +89,18 @@ class Summed(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """Float sums, rounded to integers. One that is near a half may go either way."""
+    """These are float sums, rounded to integers. One that is near a half may go either way."""
 
     values: NDArray[Any]
     least: NDArray[Any]
     most: NDArray[Any]
+    missing: Missing | None = None  # It describes the result's holes.
 
     def wrong(self, yours: NDArray[Any]) -> NDArray[np.bool_]:
-        return np.asarray((yours < self.least) | (yours > self.most))
+        wrong = (yours < self.least) | (yours > self.most)
+        if self.missing:
+            wrong |= self.missing.matches(yours) != self.missing.matches(self.values)
+        return np.asarray(wrong)
 
 
 Answer: TypeAlias = Exact | Summed | Rounded
@@ -110,13 +117,19 @@ def _terms_in(name: str, problem: Problem) -> int:
 
 
 def _exact_sums_and_magnitudes(question: Question) -> tuple[Arrays, Arrays]:
-    wide = {name: array.astype(np.float64) for name, array in question.tensors.items() if name != "indices"}
+    """Return the results in float64, and the same sums over the magnitudes of their terms."""
+    problem = question.problem()
+    wide = {name: normalised(array).astype(np.float64) for name, array in question.tensors.items() if name != "indices"}
     absolute = {name: np.abs(array) for name, array in wide.items()}
+    if "output_dtype" in question.operator.definition.fields():
+        question = question.with_options(output_dtype="float64")
     exact = of_magnitudes = question
-    if missing := question.problem().missing:
-        marker = -abs(missing.nodata)  # no other cell's magnitude equals it
-        absolute["input"][missing.matches(wide["input"])] = marker
+    if missing := problem.missing:
+        marker = -abs(float(missing.nodata))  # No other cell's magnitude equals it.
+        absolute["input"][missing.matches(normalised(question.tensors["input"]))] = marker
         exact, of_magnitudes = question.with_options(nodata=missing.nodata), question.with_options(nodata=marker)
+    if problem.pooled_statistic and problem.inputs["input"].dtype not in FLOAT_DTYPES:
+        wide = {}  # Integers are pooled exactly as they are, and float64 does not hold them all.
     magnitudes = of_magnitudes.with_tensors(**absolute).results()
     return exact.with_tensors(**wide).results(), {name: np.abs(array) for name, array in magnitudes.items()}
 
@@ -141,30 +154,52 @@ def _sums(question: Question, dtype: np.dtype[Any], tolerance: float | None) -> 
         bound = problem.statistic.error_bound(dtype, terms) if problem.statistic else bound_of_a_sum(dtype, terms)
         slack = bound.allowed(values, magnitudes) if tolerance is None else tolerance * magnitudes
         summed = Summed(values, magnitudes, rounding, rounding + slack)
-        sums[name] = _with_gaps(summed, problem.missing, dtype) if problem.missing else summed
+        sums[name] = _with_gaps(summed, problem.missing.in_result, dtype) if problem.missing else summed
     return sums
 
 
-def _most_exact_magnitude(parameters: NDArray[np.float32]) -> float:
-    """Whole multiples of these all lie on one binary grid, on which float32 counts 2^24 steps without rounding."""
+def _most_exact_magnitude(parameters: NDArray[Any], dtype: np.dtype[Any]) -> float:
+    """Return how large a sum of whole multiples of the parameters can be, with no rounding in `dtype`.
+
+    Those multiples all lie on one binary grid, on which a float counts as many steps as its digits allow.
+    """
     ratios = (float(value).as_integer_ratio() for value in np.unique(parameters[np.isfinite(parameters)]))
-    return 2**24 / max((denominator for _, denominator in ratios), default=1)
+    return 2 / float(np.finfo(dtype).eps) / max((denominator for _, denominator in ratios), default=1)
+
+
+def _rounding_slack(question: Question, sums: NDArray[Any], magnitudes: NDArray[Any]) -> NDArray[Any]:
+    """Return how far each float sum may be from the exact one, before it is rounded to an integer."""
+    problem, input_dtype = question.problem(), question.tensors["input"].dtype
+    terms = problem.taps_per_window + 1  # One more is for a bias, or for the division.
+    if problem.statistic:
+        return np.asarray(problem.statistic.error_bound(sum_dtype(input_dtype), terms).allowed(sums, magnitudes))
+    dtype = convolution_sum_dtype(problem)
+    worst_case = terms * float(np.finfo(dtype).eps) / 2 * magnitudes
+    slack = np.minimum(worst_case, bound_of_a_sum(dtype, terms).allowed(sums, magnitudes))
+    if input_dtype not in FLOAT_DTYPES:
+        parameters = np.concatenate([array.ravel() for name, array in question.tensors.items() if is_parameter(name)])
+        slack[magnitudes <= _most_exact_magnitude(parameters, dtype)] = 0
+    return np.asarray(slack)
 
 
 def _rounded_sums(question: Question, tolerance: float | None) -> Rounded:
-    """Of a convolution of integers."""
+    """Return the answer for a result of integers that are rounded from float sums."""
     sums, magnitudes = (results["output"] for results in _exact_sums_and_magnitudes(question))
-    dtype, terms = question.tensors["input"].dtype, question.problem().taps_per_window + 1  # with a bias
-    if tolerance is None:
-        parameters = np.concatenate([array.ravel() for name, array in question.tensors.items() if is_parameter(name)])
-        worst_case = terms * 2.0**-24 * magnitudes
-        slack = np.minimum(worst_case, bound_of_a_sum(parameters.dtype, terms).allowed(sums, magnitudes))
-        slack[magnitudes <= _most_exact_magnitude(parameters)] = 0
-    else:
-        slack = tolerance * magnitudes
-    values = question.results()["output"]
-    least, most = (np.rint(sums + error).clip(*limits(dtype)) for error in (-slack, slack))
-    return Rounded(values, np.fmin(least, values).astype(dtype), np.fmax(most, values).astype(dtype))
+    slack = _rounding_slack(question, sums, magnitudes) if tolerance is None else tolerance * magnitudes
+    slack = np.where(np.isfinite(slack), slack, 0)
+    values, missing = question.results()["output"], question.problem().missing
+    least = np.minimum(rounded(sums - slack, values.dtype), values)
+    most = np.maximum(rounded(sums + slack, values.dtype), values)
+    if not missing:
+        return Rounded(values, least, most)
+    missing = missing.in_result
+    neighbour, is_hole = np.array(missing.neighbour(values.dtype), values.dtype), missing.matches(values)
+    may_move = (least <= missing.nodata) & (missing.nodata <= most)
+    least, most = (
+        np.where(may_move, np.minimum(least, neighbour), least),
+        np.where(may_move, np.maximum(most, neighbour), most),
+    )
+    return Rounded(values, np.where(is_hole, values, least), np.where(is_hole, values, most), missing)
 
 
 def answers_to(question: Question, tolerance: float | None) -> Mapping[str, Answer]:
@@ -175,7 +210,7 @@ def answers_to(question: Question, tolerance: float | None) -> Mapping[str, Answ
         raise ArgumentError(f"tolerance {shown(tolerance)}: {rule}", "tolerance")
     if not problem.is_exact and dtype in FLOAT_DTYPES:
         return _sums(question, dtype, tolerance)
-    if "weight" in problem.inputs:
+    if not problem.is_exact and ("weight" in problem.inputs or problem.inputs["input"].dtype in FLOAT_DTYPES):
         return {"output": _rounded_sums(question, tolerance)}
     if tolerance is not None:
         rule = "is exact, and is compared bit for bit; drop the tolerance"

@@ -13,7 +13,7 @@ from opserve_core.operators import OPERATORS
 from opserve_core.operators.problem import Problem
 from opserve_core.statistics.extremes import Minimum
 from opserve_core.statistics.ranks import Quantile
-from opserve_kernels.reference.windows import has_too_few, sorted_windows
+from opserve_kernels.reference.windows import sorted_windows
 
 from .answers import Answer, Exact, Question, Summed, answers_to
 
@@ -71,7 +71,8 @@ def _of_medians(question: Question, problem: Problem, right: Answers) -> Convent
     medians = problem.data_format.view(right["output"].values).copy()
     input = problem.data_format.view(question.tensors["input"])
     for box, cells, counts in sorted_windows(problem, input, medians.shape):
-        stays = has_too_few(problem, counts[:, :, 0]) | (medians[box] != medians[box])
+        stays = problem.missing.matches(medians[box]) if problem.missing else False
+        stays = stays | (medians[box] != medians[box])
         medians[box] = np.where(stays, medians[box], np.take_along_axis(cells, counts // 2, 2)[:, :, 0])
     upper = "the upper of two middles, as in SciPy; here it is the lower"
     yield upper, {"output": Exact(_in_own_order(medians, problem))}
@@ -95,6 +96,9 @@ def _other_options(problem: Problem) -> Iterator[tuple[str, dict[str, Any]]]:
     if "padding_mode" in fields and PaddingMode.ZEROS.if_padded(problem.axes):
         for mode, words in _PADDINGS.items():
             yield f'padding that {words}; here that is padding_mode="{mode}"', {"padding_mode": mode}
+    if problem.missing:
+        other = "fill" if problem.missing.keeps_holes else "keep"
+        yield f'holes="{other}"', {"holes": other}
     if problem.footprint is not None:
         mirrored = np.flip(problem.footprint).reshape(problem.footprint.shape[-problem.rank :])
         yield "a mirrored footprint, as in SciPy's grey_dilation; here it is not mirrored", {"footprint": mirrored}
@@ -109,5 +113,5 @@ def conventions(question: Question, right: Answers, tolerance: float | None) -> 
     elif "weight" in problem.inputs:
         yield from _of_convolutions(question, tolerance)
     for words, options in _other_options(problem):
-        with contextlib.suppress(ArgumentError):  # a mirrored footprint may leave a window empty
+        with contextlib.suppress(ArgumentError):  # Not every call can take each of the other options.
             yield words, answers_to(question.with_options(**options), tolerance)

@@ -1,6 +1,7 @@
 """Where one element of a result comes from, for someone whose kernel got it wrong."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import AXIS_NAMES, Axis
 from opserve_core.operators.problem import Family, Problem, is_parameter
+from opserve_core.statistics.ranks import Quantile
 from opserve_core.tables import table
 from opserve_kernels.reference.statistics.mean import divisors_at
 from opserve_kernels.reference.windows import has_too_few, window_patches
@@ -98,6 +100,7 @@ class _Explainer:
             held = self._tensors["input"][*plane, *cell] if real else self._tensors["input"].dtype.type(0)
             value = str(held) if holds_a_cell else "pad"
             if weights:
+                value = f"({value})" if real and missing and missing.matches(np.asarray(held)) else value
                 return f"{value} * {self._tensors['weight'][*weights, *taps]!s}"
             if footprint is not None and not footprint[*self._unit_axes, *taps]:
                 return ". "
@@ -115,22 +118,34 @@ class _Explainer:
         if footprint is not None:
             yield "A dot is outside the footprint."
         if missing:
-            yield "A cell in parentheses is nodata, and does not count."
+            yield f"A cell in parentheses is nodata, and {'gives its window a hole' if weights else 'does not count'}."
 
     def window(self, name: str, at: Place) -> Iterator[str]:
         return self._window(at[:2], at)
 
+    def _keeps_a_hole(self, at: Place) -> bool:
+        missing = self._problem.missing
+        return bool(missing and missing.keeps_holes and missing.matches(np.asarray(self._tensors["input"][at])))
+
+    def _move_off_nodata(self, name: str, at: Place, result: str) -> str:
+        """Return the sentence about a result that may have moved off nodata, or nothing for any other."""
+        missing, results = self._problem.missing, self._tensors[name]
+        may_have_moved = missing and results[at] == missing.in_result.neighbour(results.dtype)
+        return f"A {result} that equals nodata moves to the next value." if may_have_moved else ""
+
     def _pooled(self, at: Place, outcome: Callable[[_Contents], str], winner: Place = ()) -> Iterator[str]:
         yield from self._window(at[:2], at, winner=winner)
         contents, missing = self._contents(at), self._problem.missing
-        if missing and has_too_few(self._problem, count := len(contents.counted)):
-            index = ", with the index -1" if "indices" in self._tensors else ""
+        index = ", with the index -1" if "indices" in self._tensors else ""
+        if self._keeps_a_hole(at):
+            yield f'{self._value("input", at)} is a hole, so holes="keep" gives nodata{index}.'
+        elif missing and has_too_few(self._problem, count := len(contents.counted)):
             yield f"Counted cells: {count}. That is below min_count, {missing.min_count}, so it gives nodata{index}."
         else:
             yield outcome(contents)
 
     def average(self, name: str, at: Place) -> Iterator[str]:
-        problem, dtype = self._problem, self._tensors["input"].dtype
+        problem, dtype = self._problem, self._tensors[name].dtype
         rounding = ", and rounded to the nearest, with ties to even" if dtype.kind in "iu" else ""
 
         def outcome(contents: _Contents) -> str:
@@ -138,19 +153,23 @@ class _Explainer:
                 divisor = self._divisor(at[2:]) - contents.gaps
             else:
                 divisor = len(contents.counted) + contents.in_padding * problem.divisor.counts_padding
-            may_have_moved = problem.missing and self._tensors[name][at] == problem.missing.neighbour(dtype)
-            move = " A mean that equals nodata moves to the next value." if may_have_moved else ""
-            return f"The window's sum is divided by {problem.divisor.fixed or divisor}{rounding}.{move}"
+            move = self._move_off_nodata(name, at, "mean")
+            return f"The window's sum is divided by {problem.divisor.fixed or divisor}{rounding}. {move}".strip()
 
         return self._pooled(at, outcome)
 
-    def median(self, name: str, at: Place) -> Iterator[str]:
+    def quantile(self, name: str, at: Place) -> Iterator[str]:
+        assert isinstance(self._problem.statistic, Quantile)
+        q = self._problem.statistic.q
+
         def outcome(contents: _Contents) -> str:
             cells = contents.counted
             if (cells != cells).any():
                 return "A counted NaN gives NaN."
             middle = "middle" if len(cells) % 2 else "lower of the two middles"
-            return f"Counted cells: {len(cells)}. In order, it is number {(len(cells) + 1) // 2}, the {middle}."
+            last = len(cells) - 1
+            reason = f"the {middle}" if q == 0.5 else f"which is 1 + floor({q} * {last})"
+            return f"Counted cells: {len(cells)}. In order, it is number {math.floor(q * last) + 1}, {reason}."
 
         return self._pooled(at, outcome)
 
@@ -181,10 +200,15 @@ class _Explainer:
     def conv(self, name: str, at: Place) -> Iterator[str]:
         image, channel = at[:2]
         yield from self._window((image, channel // self._multiplier), at, weights=(channel, 0))
+        if self._keeps_a_hole(cell := (image, channel // self._multiplier, *at[2:])):
+            yield f'{self._value("input", cell)} is a hole, so holes="keep" gives nodata.'
+            return
         if "bias" in self._tensors:
             yield f"Plus {self._value('bias', (channel,))}."
-        if (dtype := self._tensors["input"].dtype).kind in "iu":
+        if (dtype := self._tensors[name].dtype).kind in "iu":
             yield f"The sum is rounded to the nearest, with ties to even, and saturated to {dtype}."
+        if move := self._move_off_nodata(name, at, "sum"):
+            yield move
 
     def _sent_here(self, source: str, name: str, at: Place, rule: str) -> Iterator[str]:
         plane = at[:2]
@@ -249,7 +273,7 @@ _EXPLANATIONS: dict[str | Family, Callable[[_Explainer, str, Place], Iterator[st
     "maximum": _Explainer.pool,
     "minimum": _Explainer.pool,
     "mean": _Explainer.average,
-    "quantile": _Explainer.median,
+    "quantile": _Explainer.quantile,
     "mode": _Explainer.mode,
     Family.EXTREME_GRADIENT: _Explainer.pool_backward,
     Family.AVERAGE_GRADIENT: _Explainer.average_backward,

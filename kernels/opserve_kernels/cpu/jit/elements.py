@@ -62,6 +62,23 @@ class Element:
             return (bits >> 16).resized(I16)
         return working.cast("fptrunc", F16).cast("bitcast", I16) if self.is_half else working
 
+    def rounded(self, real: Value) -> Value:
+        """Round a float32 or a float64 to this type, once, and return it as it is in memory.
+
+        Ties go to even. An integer saturates, and NaN gives it 0. One of 32 bits or more must come from a float64.
+        """
+        if self.is_real:
+            return self.narrow(
+                _as_odd_float32(real) if self.is_half and real.scalar == F64 else real.resized(self.working)
+            )
+        if self.size == 8:
+            whole, kind = self.code.call("rint", real.raw.type, [real.raw.type], real), ir.VectorType(I64, real.lanes)
+            return self.code.call(
+                "fptoui.sat" if self.is_unsigned else "fptosi.sat", kind, [kind, real.raw.type], whole
+            )
+        within = real.either_nan(real).select(0, real).max(self.lowest).min(self.highest)
+        return within.rounded().resized(self.stored)
+
     def greater(self, left: Value, right: Value) -> Value:
         return right.within(left) if self.is_unsigned else left > right
 
@@ -139,7 +156,7 @@ class Element:
 
 
 class ConvolvedInteger(Element):
-    """It is float32 in registers, and is rounded to the nearest even and saturated on its way back. NaN becomes 0."""
+    """An integer that a convolution reads is float32 in registers."""
 
     def __init__(self, code: Code, dtype: np.dtype[Any]) -> None:
         super().__init__(code, dtype)
@@ -148,13 +165,19 @@ class ConvolvedInteger(Element):
     def widen(self, stored: Value) -> Value:
         return self.extended(stored, I32).cast("sitofp", F32)
 
-    def narrow(self, working: Value, *, exact: bool = False) -> Value:
-        within = working.either_nan(working).select(0, working).max(self.lowest).min(self.highest)
-        return within.rounded().resized(self.stored)
-
 
 def convolved_element(code: Code, dtype: np.dtype[Any]) -> Element:
     return (Element if dtype in FLOAT_DTYPES else ConvolvedInteger)(code, dtype)
+
+
+def _as_odd_float32(wide: Value) -> Value:
+    """Round to the neighbour whose last bit is 1, which is no tie of a narrower type, so rounding again is right."""
+    nearest = wide.resized(F32)
+    bits, back = nearest.cast("bitcast", I32), nearest.resized(F64)
+    went_down, went_up = back < wide, back > wide
+    went_away_from_zero = (wide < 0).select(went_down, went_up)
+    truncated = went_away_from_zero.select(bits - 1, bits)
+    return (went_down | went_up).select(truncated | 1, bits).cast("bitcast", F32)
 
 
 def _spaced(vector: Value, spacing: int) -> Value:

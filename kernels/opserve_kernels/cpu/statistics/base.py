@@ -46,6 +46,7 @@ class Statistic(ABC):
 
     dtype: Dtype  # of the cells
     with_indices: bool
+    converts_to: Dtype | None = None  # This is the results' type, if it is not that of the cells.
     # These are the algorithm's to set:
     in_order: bool = False  # states are merged in the window's scan order
     long_chains: bool = False  # a cell can go through more than `MOST_SHORT_CHAIN` merges
@@ -57,7 +58,11 @@ class Statistic(ABC):
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
-        return cls(dtype=problem.inputs["input"].dtype, with_indices="indices" in problem.outputs)
+        return cls(
+            dtype=problem.inputs["input"].dtype,
+            with_indices="indices" in problem.outputs,
+            converts_to=problem.converts_to,
+        )
 
     @property
     @abstractmethod
@@ -122,6 +127,10 @@ class Statistic(ABC):
     def general(self) -> Self:
         """The one that serves every window."""
         return type(self)(**{field.name: getattr(self, field.name) for field in fields(Statistic)})
+
+    @property
+    def result_dtype(self) -> Dtype:
+        return self.dtype if self.converts_to is None else self.converts_to
 
     @property
     def position_dtype(self) -> Dtype:

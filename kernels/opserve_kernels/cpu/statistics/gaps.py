@@ -17,6 +17,10 @@ from ..windows import Windows
 from .base import State, Statistic, Watch
 
 
+def _number(text: str, dtype: Dtype) -> float:
+    return float(text) if dtype in FLOAT_DTYPES else int(text)
+
+
 class _WatchOfTheRest(Watch):
     def __init__(self, statistic: "Gaps", code: Code, lanes: int) -> None:
         self._gaps, self._watch = statistic, statistic.inner.start_watch(code, lanes)
@@ -37,6 +41,7 @@ class Gaps(Statistic):
 
     statistic: Statistic
     nodata: str  # as text, since NaN would equal no other variant's
+    result_nodata: str
     count_bytes: int  # 0 if it only notes whether there is any cell
 
     has_gaps, watch = True, _WatchOfTheRest
@@ -50,12 +55,13 @@ class Gaps(Statistic):
         )
         if statistic.may_repeat and problem.missing.min_count == 1:
             count_bytes = 0
-        nodata = repr(problem.missing.nodata * 1)
         return cls(
             dtype=statistic.dtype,
             with_indices=statistic.with_indices,
+            converts_to=statistic.converts_to,
             statistic=statistic,
-            nodata=nodata,
+            nodata=repr(problem.missing.nodata * 1),
+            result_nodata=repr(problem.missing.in_result.nodata * 1),
             count_bytes=count_bytes,
         )
 
@@ -76,7 +82,7 @@ class Gaps(Statistic):
 
     @property
     def padding(self) -> float:
-        return float(self.nodata) if self.dtype in FLOAT_DTYPES else int(self.nodata)
+        return _number(self.nodata, self.dtype)
 
     @property
     def may_repeat(self) -> bool:
@@ -107,13 +113,14 @@ class Gaps(Statistic):
         return [count, *self.inner.merge(first[1:], second[1:])]
 
     def finish(self, state: State, windows: Windows) -> list[Value]:
-        count, element = state[0], Element(state[0].code, self.dtype)
+        count, element = state[0], Element(state[0].code, self.result_dtype)
+        hole = _number(self.result_nodata, self.result_dtype)
         result, *indices = self.inner.finish(state[1:], replace(windows, counted=count))
-        if not self.picks_a_cell and self.nodata != "nan":  # data must not become a hole
-            neighbour = element.raw(Missing(self.padding, 1).neighbour(self.dtype), count.lanes)
-            result = self._is_nodata(element.widen(result)).select(neighbour, result)
+        if not self.picks_a_cell and self.result_nodata != "nan":  # Data must not become a hole.
+            neighbour = element.raw(Missing(hole, 1).neighbour(self.result_dtype), count.lanes)
+            result = element.widen(result).equals(hole).select(neighbour, result)
         has_enough = count > (windows.parameters.min_count - 1).min(2 ** (count.scalar.width - 1) - 1)
-        nodata = element.raw(self.padding, count.lanes)
+        nodata = element.raw(hole, count.lanes)
         return [has_enough.select(result, nodata), *(has_enough.select(each, -1) for each in indices)]
 
     def finish_instructions(self, lanes: int) -> float:

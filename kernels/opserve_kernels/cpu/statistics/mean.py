@@ -11,16 +11,18 @@ import numpy as np
 from opserve_core.arrays.dtypes import FLOAT_DTYPES, OVERFLOW_SCALE, Dtype
 from opserve_core.operators.problem import Problem
 
-from ..jit.code import F32, F64, I64, Value
+from ..jit.code import F32, F64, I32, I64, Value
 from ..jit.elements import Element
 from ..jit.machine import machine
 from ..windows import Windows
 from .base import State, Statistic, Watch
+from .quotients import exact_quotient, halves
 
 # For sums of up to this many bits, a quotient in that type lies on the same side of a half as the exact one does.
 _EXACT_BITS = {F32: 23, F64: 52}
 # And so does a float32 product with an odd divisor's reciprocal, since such a quotient is never a half.
 _MOST_BITS_FOR_A_RECIPROCAL = 22
+_MOST_FLOAT32_DIVISOR = 2**24
 
 
 def _is_finite(value: Value) -> Value:
@@ -58,6 +60,7 @@ class Mean(Statistic):
     has_fixed_divisor: bool = False
     counts_bare_padding: bool = True  # it may count padding that holds no cells
     constant_divisor: int = 0  # that of a plain mean of small unsigned integers is compiled in
+    is_sum: bool = False  # Integers are divided by 1, and give another type of integer.
 
     watch = _Overflow
 
@@ -71,6 +74,12 @@ class Mean(Statistic):
             return mean
         taps = problem.taps_per_window
         bits = (taps - 1).bit_length() + 8 * mean.dtype.itemsize
+        if mean._converts_integers:
+            if max(taps, abs(problem.divisor.fixed)) <= _MOST_FLOAT32_DIVISOR:
+                widths = (16, 23, 32, 52) if mean.dtype.kind in "ub" else (23, 32, 52)
+                mean = replace(mean, sum_bits=next((most for most in widths if bits <= most), 64))
+            gives_integers = mean.dtype.itemsize < 8 and mean.result_dtype not in FLOAT_DTYPES
+            return replace(mean, is_sum=gives_integers and problem.divisor.fixed == 1)
         is_whole_row = problem.axes[2].out == 1  # then each size of input would compile a kernel
         if problem.divisor.fixed == taps and mean.dtype.kind == "u" and bits <= 32 and not is_whole_row:
             sum_bits = next(most for most in (16, _MOST_BITS_FOR_A_RECIPROCAL, 32) if bits <= most)
@@ -78,12 +87,25 @@ class Mean(Statistic):
         return replace(mean, sum_bits=next((most for most in (23, 32, 52) if bits <= most), 64))
 
     @property
+    def _converts_integers(self) -> bool:
+        """Return whether the cells are integers or booleans, other than narrow ones that give their own type."""
+        return self.can_subtract and (self.converts_to is not None or self.dtype.itemsize == 8)
+
+    @property
+    def _needs_float64(self) -> bool:
+        """Return whether narrower floats give a result for which a float32 sum would not be exact enough."""
+        is_narrow_float = self.dtype in FLOAT_DTYPES and self.dtype.itemsize < 8
+        return is_narrow_float and (self.result_dtype == np.float64 or self.result_dtype not in FLOAT_DTYPES)
+
+    @property
     def parts(self) -> tuple[Dtype, ...]:
+        if self.can_subtract and self.dtype.itemsize == 8:  # Each half of the cells has its own sum.
+            return (np.dtype("int64"),) * 2
         if self.can_subtract:
             return (np.dtype("int16" if self.sum_bits == 16 else "int32" if self.sum_bits <= 32 else "int64"),)
         if self.dtype.itemsize == 8:  # no type is wider, so a second sum is kept of smaller cells
             return (self.dtype,) * (1 + self.is_careful)
-        return (np.dtype("float64" if self.long_chains or self.is_careful else "float32"),)
+        return (np.dtype("float64" if self.long_chains or self.is_careful or self._needs_float64 else "float32"),)
 
     @property
     def padding(self) -> float:
@@ -91,7 +113,7 @@ class Mean(Statistic):
 
     @property
     def takes_a_shortcut(self) -> bool:
-        return self.dtype in FLOAT_DTYPES and self.dtype != np.float16 and not self.is_careful
+        return self.dtype in FLOAT_DTYPES and self.dtype != np.float16 and not (self.is_careful or self._needs_float64)
 
     @property
     def can_subtract(self) -> bool:
@@ -102,9 +124,11 @@ class Mean(Statistic):
         return not self.has_fixed_divisor and self.counts_bare_padding
 
     def lift(self, cells: Value, positions: Value) -> State:
+        if self.can_subtract and self.dtype.itemsize == 8:
+            return halves(cells, is_unsigned=self.dtype.kind == "u")
         if self.can_subtract:
             return [Element(cells.code, self.dtype).extended(cells, Element(cells.code, self.parts[0]).working)]
-        if not self.is_careful:
+        if not (self.is_careful or self._needs_float64):
             return [cells]  # a few are summed as they are, and widened together when they meet a state
         return [cells, cells * OVERFLOW_SCALE] if cells.scalar == F64 else [cells.resized(F64)]
 
@@ -134,14 +158,40 @@ class Mean(Statistic):
 
     def finish(self, state: State, windows: Windows) -> list[Value]:
         total, element = state[0], Element(state[0].code, self.dtype)
+        result = Element(total.code, self.result_dtype)
+        if self._converts_integers:
+            return [self._converted_mean(state, result, windows)]
         if self.can_subtract:
             return [self._rounded_mean(total, element, windows).resized(element.stored)]
         divisor = self._divisor(windows, total.scalar)
         # A product is faster, and its extra rounding does not show in a narrower result.
-        mean = total * (1.0 / divisor) if total.scalar != element.working and not divisor.lanes else total / divisor
+        multiplies = total.scalar != element.working and not divisor.lanes and not self._needs_float64
+        mean = total * (1.0 / divisor) if multiplies else total / divisor
         if len(state) == 2:
             mean = _is_finite(total).select(mean, state[1] / divisor / OVERFLOW_SCALE)
-        return [element.narrow(mean.resized(element.working))]
+        return [element.narrow(mean.resized(element.working)) if self.converts_to is None else result.rounded(mean)]
+
+    def _converted_mean(self, state: State, result: Element, windows: Windows) -> Value:
+        """Round the exact mean of integers, once, to any type."""
+        total, is_unsigned = state[0], self.dtype.kind in "ub"
+        if self.sum_bits == 16:
+            total = total.cast("zext", I32)
+        elif self.sum_bits == 32:
+            total = total.cast("zext" if is_unsigned else "sext", I64)
+        if self.is_sum:
+            top = 2 ** (total.scalar.width - 1)
+            return total.max(max(result.lowest, -top)).min(min(result.highest, top - 1)).resized(result.stored)
+        if self.sum_bits == 64:
+            high, low = state if len(state) == 2 else halves(total, is_unsigned=False)
+            return exact_quotient(high, low, self._divisor(windows, I64), result)
+        scalar = F32 if self._divides_in_float32 else F64
+        real = total.as_float64() if self.sum_bits == 32 else total.cast("sitofp", scalar)
+        return result.rounded(real / self._divisor(windows, scalar))
+
+    @property
+    def _divides_in_float32(self) -> bool:
+        is_narrow_integer = self.result_dtype not in FLOAT_DTYPES and self.result_dtype.itemsize <= 2
+        return self.sum_bits <= _EXACT_BITS[F32] and (is_narrow_integer or self.result_dtype == np.float32)
 
     def _rounded_mean(self, total: Value, element: Element, windows: Windows) -> Value:
         if self.constant_divisor:
@@ -155,9 +205,11 @@ class Mean(Statistic):
 
     def finish_instructions(self, lanes: int) -> float:
         registers = self.registers(lanes)
-        if self.constant_divisor:
+        if self.constant_divisor or self.is_sum:
             return 6 * registers
         if self.can_subtract and self.sum_bits == 64:
             return 40 * lanes  # no vector instruction divides integers
+        if self._converts_integers:
+            registers = machine().registers_for(lanes * (4 if self._divides_in_float32 else 8))
         division = registers * machine().vector_bytes / 2.5
         return division + 10 * registers * (self.can_subtract + self.reads_lengths)

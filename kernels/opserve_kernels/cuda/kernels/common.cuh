@@ -71,6 +71,40 @@ template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 template <class E> constexpr bool IS_FLOAT16 = false;
 template <> constexpr bool IS_FLOAT16<float16> = true;
+template <class E> constexpr bool IS_HALF = IS_FLOAT16<E>;
+template <> constexpr bool IS_HALF<bfloat16> = true;
+template <class E> constexpr bool IS_REAL = IS_HALF<E>;
+template <> constexpr bool IS_REAL<float32> = true;
+template <> constexpr bool IS_REAL<float64> = true;
+
+// Returns an element as a number that C++ can compare.
+template <class E> DEVICE E number_of(E element) { return element; }
+DEVICE float number_of(float16 element) { return float(element); }
+DEVICE float number_of(bfloat16 element) { return float(element); }
+DEVICE int32 number_of(boolean element) { return int32(element); }
+
+// These are the limits of an integer type.
+template <class E> constexpr bool IS_SIGNED = E(-1) < E(0);
+template <class E> constexpr uint64 HIGHEST_OF = ~0ULL >> (64 - 8 * sizeof(E) + IS_SIGNED<E>);
+template <class E> constexpr int64 LOWEST_OF = IS_SIGNED<E> ? -int64(HIGHEST_OF<E>) - 1 : 0;
+
+// Rounds a number to any type, once, with ties to even. An integer saturates, and NaN gives it 0.
+template <class E> DEVICE E rounded_to(float64 number) {
+  if constexpr (IS_HALF<E>) {
+    // The float32 neighbour whose last bit is 1 is no tie of a half type, so rounding it again is right.
+    const float nearest = float(number);
+    const bool went_down = nearest < number, went_up = nearest > number;
+    const int32 truncated = __float_as_int(nearest) - (number < 0 ? went_down : went_up);
+    return E(went_down || went_up ? __int_as_float(truncated | 1) : nearest);
+  } else if constexpr (IS_REAL<E>) {
+    return E(number);
+  } else {
+    const float64 no_fraction = number < 0 ? -0x1p52 : 0x1p52;  // A float64 this large has no bits left for one.
+    const float64 whole = number > -0x1p52 && number < 0x1p52 ? number + no_fraction - no_fraction : number;
+    if (whole >= float64(HIGHEST_OF<E>)) return E(HIGHEST_OF<E>);
+    return whole > float64(LOWEST_OF<E>) ? E(whole) : whole == whole ? E(LOWEST_OF<E>) : E(0);
+  }
+}
 
 // Counts threads, and positions within one plane.
 #if BITS == 32
@@ -175,8 +209,15 @@ struct Launch {
   Window depth, height, width;  // a tile also has most of these as macros
   int64 fixed_divisor, counts_padding;
   alignas(8) T nodata;
-  alignas(8) T nodata_neighbour;
+  alignas(8) Result result_nodata;
+  alignas(8) Result nodata_neighbour;
   int64 min_count;
+
+  DEVICE bool is_nodata(Wide cell) const { return Wide(nodata) == Wide(nodata) ? cell == Wide(nodata) : cell != cell; }
+  // Moves a result that equals nodata to the next value, so that data does not become a hole.
+  DEVICE Result off_nodata(Result result) const {
+    return number_of(result) == number_of(result_nodata) ? nodata_neighbour : result;
+  }
 
   DEVICE int64 cells_in(const Cell& out, bool padding_too) const {
     return depth.counted(out.z, padding_too) * height.counted(out.y, padding_too) * width.counted(out.x, padding_too);

@@ -2,15 +2,20 @@
 //
 //   output[o] = bias + the sum over the taps k of input[o * stride - padding + k * dilation] * weight[k]
 
-// An integer's sum, saturated and rounded to the nearest with ties to even. NaN gives 0.
+// Rounds a sum to the result's type, with ties to even. An integer saturates, and NaN gives it 0.
+#if CONVERTS
+DEVICE Result storable(Wide sum) { return rounded_to<Result>(sum); }
+#else
 DEVICE Wide storable(Wide sum) {
   constexpr Wide NO_FRACTION = 0x1.8p23f;  // a float32 this large has no bits left for one
   if (!IS_INTEGER) return sum;
   return sum == sum ? least(most(sum, Wide(LOWEST)), Wide(HIGHEST)) + NO_FRACTION - NO_FRACTION : 0;
 }
+#endif
 
 struct Arguments : Launch {
-  Tensor<T> input, output;
+  Tensor<T> input;
+  Tensor<Result> output;
   Tensor<Either<IS_INTEGER, float32, T>> weight, bias;
 
   DEVICE Wide bias_of(Int channel) const { return bias.data ? Wide(bias[bias.plane(0, channel)]) : 0; }
@@ -34,8 +39,9 @@ DEVICE void work(const Arguments& args, const Cell& thread) {
           sums[i][j][lane] += cells[j * SW + kw * DW][lane] * weights[(row - i * SH) / DH][kw][lane];
     }
   }
-  EACH_OUTPUT sums[i][j][lane] = storable(sums[i][j][lane]);
-  store_tile<COARSE_PACK>(args.output, out, sums);
+  decltype(storable(0)) results[TH][TW][LANES];
+  EACH_OUTPUT results[i][j][lane] = storable(sums[i][j][lane]);
+  store_tile<COARSE_PACK>(args.output, out, results);
 }
 
 #else
@@ -46,7 +52,7 @@ DEVICE void work(const Arguments& args, const Cell& out) {
     for (tap.y = 0; tap.y < args.height.kernel; tap.y++)
       for (tap.x = 0; tap.x < args.width.kernel; tap.x++)
         sum += args.input.or_zero(args.cell_under(out, tap)) * Wide(args.weight[tap]);
-  args.output[out] = T(storable(sum));
+  args.output[out] = Result(storable(sum));
 }
 
 #endif

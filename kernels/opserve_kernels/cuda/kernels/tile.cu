@@ -23,7 +23,7 @@ DEVICE void work(const Arguments& args, const Cell& thread) {
     }
   }
 
-  Wide results[TH][TW][LANES];
+  decltype(finish(State(), 1)) results[TH][TW][LANES];
   Int positions[TH][TW][LANES];
   EACH_OUTPUT {
     results[i][j][lane] = finish(totals[i][j][lane].state, args.divisor_of({0, 0, out.z, out.y + i, out.x + j}));

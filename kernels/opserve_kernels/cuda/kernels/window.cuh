@@ -6,9 +6,7 @@ struct Pooling : Launch {
   Tensor<Index> indices;
   Tensor<uint8> footprint;
 
-  DEVICE bool is_missing(Wide cell) const {
-    return MISSING && (Wide(nodata) == Wide(nodata) ? cell == Wide(nodata) : cell != cell);
-  }
+  DEVICE bool is_missing(Wide cell) const { return MISSING && is_nodata(cell); }
 
   // Calls `visit(cell, its flat position)` for a place in the input or its padding mode, unless that cell is missing.
   template <class Visit> DEVICE void read(const Cell& place, Visit visit) const {
@@ -50,8 +48,8 @@ struct Pooling : Launch {
   // The result of a window that counted `count` cells.
   DEVICE void write(const Cell& out, Result result, Int position, int64 count) const {
 #if MISSING
-    if (Wide(result) == Wide(nodata)) result = nodata_neighbour;
-    if (count < min_count) result = nodata, position = -1;
+    result = off_nodata(result);
+    if (count < min_count) result = result_nodata, position = -1;
 #endif
     output[out] = result;
     if (indices.data) indices[out] = Index(position);

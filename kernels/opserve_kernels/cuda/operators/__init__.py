@@ -3,6 +3,7 @@
 from opserve_core.operators.problem import Family
 
 from .convolution import schedule_conv, schedule_conv_backward
+from .holes import schedule_holes
 from .indexed import schedule_pool_backward, schedule_unpool, schedule_unpool_backward
 
 SCHEDULERS = {
@@ -11,4 +12,6 @@ SCHEDULERS = {
     Family.UNPOOLING_GRADIENT: schedule_unpool_backward,
     Family.CONVOLUTION: schedule_conv,
     Family.CONVOLUTION_GRADIENT: schedule_conv_backward,
+    Family.HOLE_FINDING: schedule_holes,
+    Family.HOLE_MARKING: schedule_holes,
 }

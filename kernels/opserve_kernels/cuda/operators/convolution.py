@@ -19,7 +19,10 @@ FAN_IN = 64
 def _macros(schedule: LaunchSchedule) -> dict[str, int | str]:
     problem = schedule.problem
     dtype = problem.inputs["input"].dtype
-    return type_macros(dtype) | {"WIDE": sum_dtype(dtype).name, "PADDING_MODE": problem.padding_mode.name}
+    return type_macros(dtype, result=problem.converts_to) | {
+        "WIDE": sum_dtype(dtype).name,
+        "PADDING_MODE": problem.padding_mode.name,
+    }
 
 
 def _weight_for(schedule: LaunchSchedule, tile: ThreadTile | None) -> Operand:
@@ -40,7 +43,8 @@ def schedule_conv(schedule: LaunchSchedule) -> None:
     tile = schedule.tile(CONVOLUTION, axes, input, multiplier)
     threads = tile_grid(tile, shape[:2], shape[2:]) if tile else Grid(shape, input.is_channels_last)
     operands = [input, output, _weight_for(schedule, tile), bias]
-    schedule.add_step(Launch("convolution.cu", _macros(schedule), operands, threads, axes, multiplier=multiplier), tile)
+    macros = _macros(schedule) | {"CONVERTS": int(schedule.problem.converts_to is not None)}
+    schedule.add_step(Launch("convolution.cu", macros, operands, threads, axes, multiplier=multiplier), tile)
 
 
 def schedule_conv_backward(schedule: LaunchSchedule) -> None:

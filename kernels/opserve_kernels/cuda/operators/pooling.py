@@ -50,7 +50,7 @@ def start_pooling(schedule: LaunchSchedule) -> Launch:
     macros |= {"PICKS_A_CELL": int(pooling.statistic.has_indices), "FEW_CELLS": 0}
     footprint = ABSENT if problem.footprint is None else schedule.add_table(problem.footprint)
     macros |= {"PADDING_MODE": problem.padding_mode.name, "FOOTPRINT": int(footprint is not ABSENT)}
-    macros |= {"MISSING": int(problem.missing is not None)}
+    macros |= {"MISSING": int(problem.missing is not None), "CONVERTS": int(problem.converts_to is not None)}
     return Launch(
         "general.cu" if pooling.is_separable else "selection.cu",
         macros,

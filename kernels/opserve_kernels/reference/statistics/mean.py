@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.arrays.dtypes import OVERFLOW_SCALE, limits
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, OVERFLOW_SCALE, Dtype
 from opserve_core.operators.problem import Problem
 from opserve_core.statistics.mean import Mean
 
+from ..holes import off_nodata
 from ..patches import Box, Tensor, boxes
+from ..rounding import rounded, rounded_quotients
 from ..windows import real_patches, window_patches, with_gaps
 
 
@@ -27,13 +29,6 @@ def divisors_at(problem: Problem, outputs: Sequence[Tensor]) -> Tensor:
     return cells
 
 
-def _nearest_quotient(sums: Tensor, divisors: Tensor) -> Tensor:
-    """Of integers, with ties to even."""
-    quotient, rest = np.divmod(sums * np.sign(divisors), np.abs(divisors))
-    short = np.abs(divisors) - rest
-    return np.asarray(quotient + ((rest > short) | ((rest == short) & (quotient % 2 == 1))))
-
-
 def _divisors(problem: Problem, box: Box, counts: Any, in_padding: Any) -> Any:
     fixed, counts_padding = problem.divisor
     if fixed or not counts_padding or problem.padding_mode:
@@ -44,23 +39,35 @@ def _divisors(problem: Problem, box: Box, counts: Any, in_padding: Any) -> Any:
     return np.maximum(counts + in_padding, 1)
 
 
+def _terms(cells: Tensor) -> list[Tensor]:
+    """Return the arrays whose sums give a mean: the halves of integers, or floats and those floats scaled down."""
+    if cells.dtype in FLOAT_DTYPES:
+        wide = cells.astype(np.float64)
+        return [wide, wide * OVERFLOW_SCALE]
+    if cells.dtype.itemsize < 8:
+        return [cells.astype(np.int64)]
+    return [(cells & 0xFFFFFFFF).astype(np.int64), (cells >> 32).astype(np.int64)]
+
+
+def _means(sums: Sequence[Tensor], divisors: Tensor, dtype: Dtype) -> Tensor:
+    """Return the means in `dtype`, from the sums of the `_terms`."""
+    if sums[0].dtype == np.float64:
+        plain, scaled = sums
+        return rounded(np.where(np.isfinite(plain), plain / divisors, scaled / divisors / OVERFLOW_SCALE), dtype)
+    totals = sums[0] if len(sums) == 1 else sums[0].astype(object) + sums[1].astype(object) * 2**32
+    return rounded_quotients(totals, divisors, dtype)
+
+
 def solve(problem: Problem, input: Tensor, output: Tensor) -> None:
-    is_integer = input.dtype.kind in "iu"
     for box in boxes(output.shape):
-        sums = scaled_sums = np.zeros(output[box].shape, np.int64 if is_integer else np.float64)
-        counts = in_padding = 0
+        sums, counts, in_padding = _terms(np.zeros(output[box].shape, input.dtype)), 0, 0
         for patches in window_patches(problem, input, box):
-            cells = np.where(patches.counted, patches.cells.astype(sums.dtype), 0)
-            sums, scaled_sums = sums + cells.sum(2), scaled_sums + (cells * OVERFLOW_SCALE).sum(2)
+            terms = _terms(np.where(patches.counted, patches.cells, np.zeros((), input.dtype)))
+            sums = [total + term.sum(2) for total, term in zip(sums, terms, strict=True)]
             counts, in_padding = counts + patches.counted.sum(2), in_padding + patches.in_padding.sum(2)
-        divisors = _divisors(problem, box, counts, in_padding)
-        if is_integer:
-            means = _nearest_quotient(sums, divisors).clip(*limits(output.dtype))
-        else:
-            means = np.where(np.isfinite(sums), sums / divisors, scaled_sums / divisors / OVERFLOW_SCALE)
-        means = means.astype(output.dtype)
+        means = _means(sums, _divisors(problem, box, counts, in_padding), output.dtype)
         if problem.missing:
-            means[problem.missing.matches(means)] = problem.missing.neighbour(output.dtype)
+            means = off_nodata(means, problem.missing.in_result)
         output[box] = with_gaps(problem, means, counts)
 
 

@@ -105,7 +105,7 @@ def write_convolution_kernel(variant: ConvolutionVariant, code: Code, numbers: V
                 for row, sums in enumerate(block.sums):
                     for total, offset in zip(sums, offsets, strict=True):
                         stage.prefetch(z, y + row, offset, rows_ahead=stage.lengths[1])
-                        results.keep([z, y + row, offset], element.narrow(total.value))
+                        results.keep([z, y + row, offset], results.element.rounded(total.value))
         results.write_the_rest()
 
 

@@ -87,6 +87,7 @@ class Layout:
             channels,
             Spacings(spacings[0], spacings[1], spacings[-1]),
             problem.padding_mode,
+            converts_to=problem.converts_to,
         )
         self.sizes = StageSizes(
             planes,

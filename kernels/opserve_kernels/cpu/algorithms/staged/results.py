@@ -52,7 +52,8 @@ class Results:
     def __init__(self, stage: Stage, lanes: Lanes) -> None:
         code, variant, sizes = stage.code, stage.variant, stage.sizes
         self._stage, self._lanes, self._row_length = stage, lanes, stage.outputs[2] * variant.channels
-        outputs = [(stage.element, stage.target, sizes.target, variant.spacings.target)]
+        self.element = stage.element if variant.converts_to is None else Element(code, variant.converts_to)
+        outputs = [(self.element, stage.target, sizes.target, variant.spacings.target)]
         if variant.index_dtype:
             outputs.append(
                 (Element(code, variant.index_dtype), stage.indices_or_filters, sizes.indices, variant.spacings.indices)

@@ -20,6 +20,7 @@ class StageVariant(NamedTuple):
     spacings: Spacings
     padding_mode: PaddingMode
     rows_at_once: int = 1  # a last unit with fewer starts further up
+    converts_to: Dtype | None = None  # This is the results' type, if it is not that of the cells.
 
 
 class Table(NamedTuple):

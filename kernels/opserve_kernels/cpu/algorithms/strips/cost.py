@@ -71,10 +71,10 @@ def _general_row(variant: WindowVariant, sizes: WindowSizes) -> float:
 def _finishing(variant: WindowVariant, live_lanes: int) -> float:
     """For one row of a strip. The last strip of `live_lanes` may need a mask."""
     lanes = variant.lanes
-    written = [(variant.dtype, variant.spacings.target), (variant.index_dtype, variant.spacings.indices)]
+    written = [(variant.result_dtype, variant.spacings.target), (variant.index_dtype, variant.spacings.indices)]
     writing = sum(access(dtype, lanes, spacing) + ROW for dtype, spacing in written if dtype)
     if live_lanes % lanes:
-        writing += access(variant.dtype, lanes, 1, masked=True) / math.ceil(live_lanes / lanes)
+        writing += access(variant.result_dtype, lanes, 1, masked=True) / math.ceil(live_lanes / lanes)
     return writing + (variant.statistic.finish_instructions(lanes) if variant.statistic else 4 * _converting(variant))
 
 

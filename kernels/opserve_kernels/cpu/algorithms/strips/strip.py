@@ -67,7 +67,7 @@ class Walk:
         self.source_pitch = sizes.source[1] if variant.across_channels else sizes.source[4] * sizes.axes[2].stride
         self.cursor = Variable(self.source)  # of a tile with `contiguous_units`'s prefetches
         spacings, ahead = variant.spacings, sizes.prefetch_bytes
-        self.outputs = [StripOutput(self, target, variant.dtype, sizes.target, spacings.target, ahead[1])]
+        self.outputs = [StripOutput(self, target, variant.result_dtype, sizes.target, spacings.target, ahead[1])]
         if variant.index_dtype:
             self.outputs.append(
                 StripOutput(self, indices, variant.index_dtype, sizes.indices, spacings.indices, ahead[2])
@@ -211,6 +211,10 @@ class Strip:
         """They are as in memory, and any indices follow them."""
         for output, result in zip(self.walk.outputs, results, strict=False):
             output.write(self.cell(row), self.live, result.resized(output.element.stored))
+
+    def write_sums(self, row: Value, sums: Value) -> None:
+        """Round a convolution's sums to the result's type, and write them."""
+        self.write(row, self.walk.outputs[0].element.rounded(sums))
 
     def weight(self, tap: Operand) -> Value:
         """One tap of each lane's filter."""

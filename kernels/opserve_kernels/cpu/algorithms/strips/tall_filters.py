@@ -49,4 +49,4 @@ def convolve_tall(strip: Strip) -> None:
                     carried.values = cells[step:]
     for at, total in enumerate(sums):
         with code.when(first + at < end, likely=True):
-            strip.write(first + at, walk.element.narrow(total.value))
+            strip.write_sums(first + at, total.value)

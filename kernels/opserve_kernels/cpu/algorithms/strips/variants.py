@@ -64,6 +64,7 @@ class Tile(NamedTuple):
 class WindowVariant:
     statistic: Statistic | None  # a convolution has none
     dtype: Dtype
+    result_dtype: Dtype
     index_dtype: Dtype | None
     across_channels: bool  # else the lanes are columns
     lanes: int = 0

@@ -23,7 +23,7 @@ class WeightedSum(Reduction):
         return [state[0].plus_product(tap.value, counts.select(self.strip.weight(tap.number), 0))]
 
     def finish(self, state: State, row: Value) -> None:
-        self.strip.write(row, self.element.narrow(state[0]))
+        self.strip.write_sums(row, state[0])
 
     def tile_applies(self) -> Value:
         if self.variant.tiled.skips_padding:

@@ -94,6 +94,7 @@ class WindowPass:
         variant = WindowVariant(
             statistic=statistic,
             dtype=source.dtype,
+            result_dtype=target.dtype,
             index_dtype=indices[0].dtype if indices else None,
             across_channels=across_channels,
             spacings=_spacings(across_channels, width, tensors),

@@ -83,7 +83,7 @@ def cost_of(variant: SweepVariant, sizes: SweepSizes, tensors: Sequence[TensorSp
     step = width.stride / width.parts
     elements = min(width.size, (sizes.unit_columns - 1) * step + max(width.most_taps, width.extent // width.parts))
     elements *= variant.channels
-    written = [(statistic.dtype, variant.spacings.target), (variant.index_dtype, variant.spacings.indices)]
+    written = [(statistic.result_dtype, variant.spacings.target), (variant.index_dtype, variant.spacings.indices)]
     write, last_write = (
         sum(access(dtype, lanes, spacing, masked=masked) + 2 for dtype, spacing in written if dtype)
         for masked in (False, True)

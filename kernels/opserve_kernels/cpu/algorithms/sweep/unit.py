@@ -141,7 +141,7 @@ class Unit:
         results = self.statistic.finish(
             state, Windows(sizes.counted_axes, outputs, variant.is_uneven, sizes.parameters)
         )
-        store(self._arrays(self._target, self.statistic.dtype), sizes.target, variant.spacings.target, results)
+        store(self._arrays(self._target, self.statistic.result_dtype), sizes.target, variant.spacings.target, results)
         if variant.index_dtype:
             store(
                 self._arrays(self._indices, variant.index_dtype), sizes.indices, variant.spacings.indices, results[1:]
