@@ -22,8 +22,6 @@ _KINDS: dict[str, Any] = {
 def statistic_of(problem: Problem) -> Statistic | Ranked | None:
     if not (problem.pooled_statistic and (kind := _KINDS.get(problem.pooled_statistic.name))):
         return None
-    if getattr(problem.statistic, "q", 0.5) != 0.5:  # Only the median is compiled so far.
-        return None
     statistic: Statistic | Ranked = kind.of(problem)
     return Gaps.around(statistic, problem) if problem.missing and isinstance(statistic, Statistic) else statistic
 

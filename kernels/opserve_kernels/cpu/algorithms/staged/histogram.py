@@ -1,4 +1,4 @@
-"""Large boxes of bytes, for a statistic that is one rank. Its time does not grow with a plane's window.
+"""Histograms find one rank in large boxes of bytes, in a time that does not grow with a 2d window.
 
 Each column under the unit has a histogram of the cells that a window holds there (Perreault and Hebert's method):
 
@@ -23,14 +23,16 @@ from ...statistics.ranked import Ranked
 from ..schedule import Blueprint, Schedule
 from .keys import Keys
 from .layout import Layout, can_stage
+from .parameter import read_parameter, set_parameter
 from .results import ONE_LANE, Results
 from .stage import Stage, each_unit
 from .variants import StageVariant
 
 BINS = 16
 LANES = 32
-BUDGET = 96 << 10  # staged cells
-COARSE = BINS  # its place after the fine histograms
+BUDGET = 96 << 10  # A unit stages about so many cells.
+MOST_COLUMNS_BYTES = 128 << 20  # Each column takes up to a kilobyte, which is too much for a very wide window.
+COARSE = BINS  # The coarse histogram comes after the fine ones.
 
 
 class HistogramVariant(NamedTuple):
@@ -41,7 +43,7 @@ class HistogramVariant(NamedTuple):
 
 
 class _Histograms(NamedTuple):
-    """An array of them, each a vector."""
+    """This is an array of histograms, each of which is one vector."""
 
     address: Value
     count_bytes: int
@@ -58,19 +60,20 @@ class _Histograms(NamedTuple):
 
 
 class _Pooler:
-    def __init__(self, variant: HistogramVariant, stage: Stage) -> None:
-        self.code, self.variant, self.stage = stage.code, variant, stage
+    def __init__(self, variant: HistogramVariant, stage: Stage, parameter: Value | None) -> None:
+        self.code, self.variant, self.stage, self.parameter = stage.code, variant, stage, parameter
         self.keys, self.pitch = Keys(stage, variant.statistic, LANES, variant.has_gaps), stage.sizes.staged[2] + 1
         self.results = Results(stage, ONE_LANE)
         self.nbytes = (BINS + 1) * self.pitch * BINS * variant.count_bytes
         self.columns = _Histograms(stage.claim(self.nbytes), variant.count_bytes)
-        # Of one cell in each bin, and last of none.
+        # `singles` has the histogram of one cell for each bin, and then an empty histogram.
         self.singles, self.fine = (
             _Histograms(self.code.stack((BINS + 1) * BINS * variant.count_bytes), variant.count_bytes) for _ in range(2)
         )
         for at in range(BINS + 1):
             self.singles.put(at, self.code.vector(self.columns.scalar, [int(lane >= at) for lane in range(BINS)]))
-        self.fine_columns = self.code.stack(8 * BINS)  # where the window was when each of its fine histograms was made
+        # These say where the window was when each of its fine histograms was last updated.
+        self.fine_columns = self.code.stack(8 * BINS)
 
     def change_columns(self, z: Value, y: Value, by: int) -> None:
         """Add a staged row of each of the window's slices, or take it away."""
@@ -86,7 +89,7 @@ class _Pooler:
                 self.columns.put(place, old + single if by > 0 else old - single)
 
     def moved(self, bins: Value, group: Operand, old_left: Value, left: Value) -> Value:
-        """A window's histogram, from the one that it had further left."""
+        """Return a window's histogram, from the one that it had further left."""
         code, kernel, row, total = self.code, self.stage.sizes.axes[2].kernel, self.pitch * group, Variable(bins)
         with code.either(2 * (left - old_left) <= kernel, likely=True) as (near, far):
             with near, code.loop(row + old_left, row + left) as column:
@@ -117,7 +120,7 @@ class _Pooler:
                 return (~rank.resized(bins.scalar).within(bins)).bits().ones().as_count().min(BINS - 1)
 
             count = cells_before(BINS) if self.variant.has_gaps else stage.sizes.taps
-            rank = statistic.rank_among(count.max(1))
+            rank = statistic.rank_among(count.max(1), self.parameter)
             group = bin_of(rank, coarse.value)
             fine = self.moved(self.fine.at(group), group, code.load(self.fine_columns + 8 * group), left)
             self.fine.put(group, fine)
@@ -144,8 +147,9 @@ class _Pooler:
 
 
 def write_histogram_kernel(variant: HistogramVariant, code: Code, numbers: Value, *arguments: Value) -> None:
+    parameter = read_parameter(variant.statistic, numbers)
     with each_unit(variant.stage, code, numbers, arguments) as stage:
-        _Pooler(variant, stage).pool()
+        _Pooler(variant, stage, parameter).pool()
 
 
 def histogram(problem: Problem, specialise: bool) -> Schedule | None:
@@ -159,6 +163,9 @@ def histogram(problem: Problem, specialise: bool) -> Schedule | None:
     (depth, _, width), sizes = layout.axes, layout.sizes
     count_bytes, outputs = 2 if problem.taps_per_window < 2**16 else 4, problem.outputs["output"].size
     columns_bytes = (BINS + 1) * (sizes.staged[2] + 1) * BINS * count_bytes
+    if columns_bytes > MOST_COLUMNS_BYTES:
+        return None
+    set_parameter(layout, statistic.parameter_of(problem))
     changes = layout.units * sizes.unit[0] * depth.kernel * 2 * sizes.staged[1]
     instructions = count_bytes / 2 * (12 * changes + outputs * (40 + 8 * min(width.stride, width.kernel)))
     instructions += layout.units * sizes.unit[0] * (columns_bytes / 16 + sizes.unit[1] * 8 * width.kernel)

@@ -1,4 +1,4 @@
-"""Staging for a statistic that sorts: each cell's key, and whether it counts."""
+"""This module stages cells for a statistic that sorts: it stores each cell's key, and whether the cell counts."""
 
 from ...jit.code import Operand, Value
 from ...statistics.ranked import Ranked
@@ -6,7 +6,7 @@ from .stage import Cells, Stage
 
 
 class Keys:
-    """A cell that does not count has the highest key. Without `has_gaps` there is none under any window."""
+    """These are a unit's keys. A cell that does not count has the highest, and `has_gaps` says if there can be one."""
 
     def __init__(self, stage: Stage, statistic: Ranked, lanes: int, has_gaps: bool) -> None:
         code, sizes = stage.code, stage.sizes
@@ -23,9 +23,14 @@ class Keys:
 
         stage.fill(lanes, put)
 
+    @property
+    def buffers(self) -> tuple[Value, Value]:
+        """Return the addresses of the keys and of the counts, which have the same size, for a sort to reuse."""
+        return self._keys, self._counts
+
     def at(self, offset: Operand) -> Value:
         return self._stage.code.load(self._keys + offset * self.size, self._scalar)
 
     def count_at(self, offset: Operand) -> Value:
-        """1 or 0."""
+        """Return 1 if the cell counts, and 0 if not."""
         return self._stage.code.load(self._counts + offset * self.size, self._scalar)

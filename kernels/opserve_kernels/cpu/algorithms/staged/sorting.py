@@ -1,23 +1,27 @@
-"""Sorting networks over vectors: each lane is sorted on its own, with no branches."""
+"""This module emits sorting networks over vectors. Each lane is sorted on its own, with no branches."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from ...jit.code import Value
+import numpy as np
+from numpy.typing import NDArray
 
-Tap: TypeAlias = tuple[int, int, int]  # its slice, row and column
+from ...jit.code import I16, Value
+from .variants import Table
+
+Tap: TypeAlias = tuple[int, int, int]  # These are a tap's slice, row and column.
 
 
 class Sorter:
-    """Sorts windows that overlap. Each row's taps are sorted once, and what several windows hold is merged once."""
+    """A sorter sorts windows that overlap. It sorts each row once, and merges what several windows hold once."""
 
     def __init__(self, load: Callable[[Tap], Value], greater: Callable[[Value, Value], Value]) -> None:
         self._load, self._greater = load, greater
         self._sorted = functools.cache(self._sort)
 
     def _merged(self, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
-        """Two sorted lists as one, by Batcher's odd-even merge. LLVM drops what no result needs."""
+        """Merge two sorted lists by Batcher's odd-even merge. LLVM drops what no result needs."""
         if not first or not second:
             return [*first, *second]
         if len(first) == len(second) == 1:
@@ -37,7 +41,7 @@ class Sorter:
     def ranks(
         self, windows: Sequence[frozenset[Tap]], wanted: range, known: Sequence[Value] = ()
     ) -> Iterator[list[Value]]:
-        """For each window, the cells of the `wanted` ranks, among its taps and the sorted `known` cells."""
+        """Yield each window's cells of the `wanted` ranks, among its taps and the sorted `known` cells."""
         shared = frozenset.intersection(*windows)
         new = self._sorted(tuple(sorted(shared, key=lambda tap: (tap[1], tap[0], tap[2]))))
         # A cell that is too high already, or too low whatever is still to come, is dropped.
@@ -49,3 +53,30 @@ class Sorter:
         rest, half = [window - shared for window in windows], len(windows) // 2
         for part in (rest[:half], rest[half:]):
             yield from self.ranks(part, range(wanted.start - dropped, wanted.stop - dropped), known)
+
+
+@functools.cache
+def comparisons_for(count: int) -> NDArray[np.int64]:
+    """Return the pairs of places that Batcher's merge exchange compares, in 16 bits each, for `sorted_by_table`."""
+    pairs, bits = [], (count - 1).bit_length()
+    for bit in reversed(range(bits)):
+        step = 1 << bit
+        rounds = [(step, 0), *(((1 << higher) - step, step) for higher in range(bits - 1, bit, -1))]
+        pairs += [(at, at + gap) for gap, side in rounds for at in range(count - gap) if at & step == side]
+    pairs += [(0, 0)] * (len(pairs) % 2)  # A table has whole words of 64 bits.
+    return np.array(pairs, np.int16).reshape(-1).view(np.int64)
+
+
+def sorted_by_table(keys: Sequence[Value], comparisons: Table) -> list[Value]:
+    """Sort signed keys with a loop. That takes longer to run than a `Sorter`'s code, and far less time to compile."""
+    code, scalar, lanes = keys[0].code, keys[0].scalar, keys[0].lanes
+    vector_bytes = lanes * scalar.width // 8
+    slots = code.stack(len(keys) * vector_bytes)
+    for at, key in enumerate(keys):
+        code.store(slots + at * vector_bytes, key)
+    with code.loop(comparisons.address, comparisons.address + 8 * comparisons.length, 4) as pair:
+        low, high = (slots + code.load(pair + at, I16).as_count() * vector_bytes for at in (0, 2))
+        one, other = code.load(low, scalar, lanes), code.load(high, scalar, lanes)
+        code.store(low, one.min(other))
+        code.store(high, one.max(other))
+    return [code.load(slots + at * vector_bytes, scalar, lanes) for at in range(len(keys))]
