@@ -69,12 +69,13 @@ bench: $(KERNEL_TABLES)
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.starts
+	$(BIN)/python -m benchmarks.compiles
 	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.pyramids
 
 bench-load: $(VENV)/.group-test
 	$(BIN)/python -m harness.stalls
-	$(BIN)/python -m harness.dear_requests
+	$(BIN)/python -m harness.expensive_requests
 	$(BIN)/python -m benchmarks.flood
 
 bench-gpu: $(VENV)/.group-parity $(VENV)/.extra-$(GPU_EXTRA)

@@ -11,6 +11,7 @@ from opserve_core.errors import ArgumentError
 from opserve_core.operators import OPERATORS
 from opserve_core.operators.problem import Problem
 from opserve_kernels import TensorSpec
+from opserve_kernels.cpu.jit.compiler import CpuVariant, kernel_text
 
 DTYPES = ("uint8", "uint8", "int8", "uint16", "int16", "int32", "int64", "bool")
 DTYPES += ("float16", "bfloat16", "float32", "float32", "float64")
@@ -26,6 +27,11 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 class DrawnCall(NamedTuple):
     description: str
     problem: Problem
+
+
+def emitted_lines(variant: CpuVariant) -> int:
+    """Return the size of a kernel's IR, without compiling it."""
+    return kernel_text(variant).count("\n")
 
 
 def _spec(shape: list[int], dtype: str, channels_last: bool) -> TensorSpec:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import dear_requests, fuzz
+from harness import expensive_requests, fuzz
 from harness.server import running_server
 from tests.effort import is_quick
 
@@ -26,5 +26,5 @@ def test_requests_drawn_from_the_openapi_document(url):
 
 
 def test_valid_requests_that_are_expensive_to_run(default_server):
-    outcomes = {trial.outcome for trial in dear_requests.fuzz(default_server, requests=30, seed=1, most_bits=22)}
+    outcomes = {trial.outcome for trial in expensive_requests.fuzz(default_server, requests=30, seed=1, most_bits=22)}
     assert "200" in outcomes and outcomes <= {"200", "413", "422", "hung up"}

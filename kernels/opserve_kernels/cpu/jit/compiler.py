@@ -1,4 +1,4 @@
-"""From a function that emits a kernel to machine code that can be called, and freed."""
+"""This module turns a function that emits a kernel into machine code, which can be called and later freed."""
 
 import ctypes
 import functools
@@ -23,9 +23,9 @@ from .machine import machine
 # A kernel takes addresses and counts: its stop flag, its sizes and strides, four tensors, its first and its end unit.
 # Only integers cross into it, so alignment and flags never recompile it.
 KERNEL_ARGUMENTS = 8
-_Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * KERNEL_ARGUMENTS)  # a call releases the GIL
+_Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * KERNEL_ARGUMENTS)  # A call releases the GIL.
 
-# A kernel that has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
+# A bound kernel has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
 BoundKernel: TypeAlias = Callable[[int, int, int, int, int, int, int], int]
 
 _ON_WINDOWS = sys.platform == "win32"
@@ -34,7 +34,7 @@ _ON_WINDOWS = sys.platform == "win32"
 LINKS_PER_LINKER = 64
 _links = itertools.count()
 
-# Of all that can have a say in a kernel's code. It is read now, as an upgrade may change the files under a process.
+# The digest covers all source that can affect a kernel. It is read now, as an upgrade may change the files later.
 _PACKAGES = Path(__file__).parents[2], Path(opserve_core.__file__).parent
 _SOURCE_DIGEST = hashlib.sha256(
     b"".join(path.read_bytes() for package in _PACKAGES for path in sorted(package.rglob("*.py")))
@@ -42,11 +42,11 @@ _SOURCE_DIGEST = hashlib.sha256(
 
 
 class CpuVariant(Protocol):
-    """Its `repr` names its kernel on disk, so that must show all that `write` reads, and no address."""
+    """A variant's `repr` names its kernel on disk, so it must show all that `write` reads, and no address."""
 
     @property
     def is_tidy(self) -> bool:
-        """Whether it is long, straight code, in which LLVM's usual passes would take long to find nothing."""
+        """Return whether it is long, straight code, in which LLVM's usual passes would slowly find nothing."""
 
     def write(self, code: Code, sizes: Value, /, *tensors_start_and_stop: Value) -> Value | None:
         """Emit the kernel, which may return whether it met a bad value."""
@@ -110,28 +110,31 @@ def _linker(_generation: int) -> Any:
 
 
 def _link(object_code: bytes) -> tuple[int, Callable[[], None]]:
-    _target_machine()  # the linker needs LLVM's target too
+    _target_machine()  # The linker needs LLVM's target too.
     number = next(_links)
     linker = _linker(number // LINKS_PER_LINKER)
     library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     linked = library.export_symbol("run").link(linker, f"kernel{number}")
-    linked.linker = linker  # which must outlive it
+    linked.linker = linker  # The linker must outlive the library.
     return linked["run"], linked.close
 
 
 def compile_function(write: Callable[..., Value | None], argument_count: int) -> tuple[int, Callable[[], None]]:
-    """Compile `write(code, *integers)`. Gives its address, and what frees it. It is never stored."""
+    """Compile `write(code, *integers)`, without the disk cache. Return its address, and a function that frees it."""
     return _link(_object_code(_emit(write, argument_count)))
 
 
-def compile_kernel(variant: CpuVariant) -> Kernel:
-    """The variant's kernel, from the disk if it was ever compiled."""
+def kernel_text(variant: CpuVariant) -> str:
+    """Return the LLVM IR of the variant's kernel, before any optimisation."""
 
     def write(code: Code, _stop_flag: Value, *arguments: Value) -> Value | None:
         return variant.write(code, *arguments)
 
+    return _emit(write, KERNEL_ARGUMENTS)
+
+
+def compile_kernel(variant: CpuVariant) -> Kernel:
+    """Return the variant's kernel. It is loaded from the disk if it was ever compiled."""
     key = variant, _SOURCE_DIGEST, llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple(), machine()
-    address, free = _link(
-        stored_or_compiled(key, lambda: _object_code(_emit(write, KERNEL_ARGUMENTS), variant.is_tidy))
-    )
+    address, free = _link(stored_or_compiled(key, lambda: _object_code(kernel_text(variant), variant.is_tidy)))
     return Kernel(_Function(address), free)

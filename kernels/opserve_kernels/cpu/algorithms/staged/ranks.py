@@ -20,7 +20,6 @@ from opserve_kernels.runtime.buffers import CACHE_LINE
 from ...jit.code import I32, Code, Operand, Value, Variable, Variables
 from ...statistics import statistic_of
 from ...statistics.ranked import SPARE_NUMBERS, Index, Numbering, Ranked, Tally
-from ..costs import CACHE_BYTES
 from ..schedule import Blueprint, Schedule
 from .keys import Keys
 from .layout import SPARE, Layout, can_stage
@@ -33,13 +32,14 @@ from .variants import StageVariant, Table
 LANES = 16
 BUDGET = 4096  # A unit stages about so many cells. More would spread a window's numbers, and lengthen the search.
 MOST_CACHED_CELLS = 1 << 18  # A unit with more is large.
+TALLY_CACHE_BYTES = 8 << 20  # It is a thread's share of the last level of cache.
 DIGITS = 256
 # These count instructions.
 SORT = 20  # It is a cell's share of one pass of the sort.
 CHANGE = 5  # A cell enters or leaves the window.
 RUN = 6  # A run of such cells is started.
 RESULT = 140
-INDEXING = 4  # It is added to a change for each level of an index. The worst order needs that, so it is always counted.
+INDEXING = 3  # It is added to a change for each level of an index. The worst order needs that, so it is always counted.
 CACHE_MISS = 80
 FIRST_CREDIT = 4  # A unit starts with this allowance for each number, so that a few long searches build no index.
 SEARCH_FACTOR = 2  # Each result's allowance for searching is this many times its other work.
@@ -236,8 +236,8 @@ def _instructions(layout: Layout, variant: RanksVariant, changes: float, step: f
     sorting = layout.staged_elements * SORT * (1 + (key_bytes if variant.is_large else min(key_bytes, 4)))
     total: float = sorting + first_cells * CHANGE + layout.outputs * (step + INDEXING * changes * variant.index_levels)
     if variant.is_large:
-        # The tally is a fraction of the scratch memory, so fewer of its changes miss.
-        missing_share = min(1, layout.sizes.staged[0] * variant.statistic.tally.number_bytes / (16 * CACHE_BYTES))
+        # Numbering a cell misses the cache. So do changes to the part of the tally that does not fit in it.
+        missing_share = max(0, 1 - TALLY_CACHE_BYTES / (layout.sizes.staged[0] * variant.statistic.tally.number_bytes))
         total += CACHE_MISS * (layout.staged_elements + missing_share * (first_cells + layout.outputs * changes))
     return total
 

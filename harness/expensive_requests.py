@@ -1,6 +1,6 @@
-"""Valid requests that are cheap to send and dear to run: broadcast tensors, and extreme shapes and windows.
+"""This harness draws valid requests that are cheap to send and expensive to run, such as broadcast tensors.
 
-python -m harness.dear_requests [--requests 400] [--seed 0]
+python -m harness.expensive_requests [--requests 400] [--seed 0]
 
 It starts its own server with default settings. A client waits briefly for each reply, then hangs up. It fails on a
 500, on a probe or a small request that takes over 0.1 s, and on work that goes on for a second after the hang-up.
@@ -29,7 +29,7 @@ class Generator(random.Random):
         self._most_bits = most_bits
 
     def _lengths(self, count: int, bits: float) -> list[int]:
-        """Their product is about 2^bits, and is often all in one of them."""
+        """Return lengths whose product is about 2^bits, and is often all in one of them."""
         shares = [self.random() ** 6 for _ in range(count)]
         return [round(2 ** (bits * share / sum(shares))) for share in shares]
 
@@ -46,7 +46,7 @@ class Generator(random.Random):
         return tensor
 
     def _call(self) -> tuple[str, dict[str, list[int]], dict[str, Any]]:
-        """An operator, its tensors' shapes and its other fields."""
+        """Return an operator, its tensors' shapes and its other fields."""
         rank = self.randint(1, 3)
         shape = batch, channels, *sizes = self._lengths(rank + 2, self.uniform(8, self._most_bits))
         kernel = [self._up_to(size) for size in sizes]
@@ -75,6 +75,7 @@ class Generator(random.Random):
                 (f"avgpool{rank}d", {"input": shape}, window | counts),
                 (f"{self.choice(['max', 'min', 'avg'])}pool{rank}d", {"input": shape}, general),
                 (f"medianpool{rank}d", {"input": shape}, general),
+                (f"quantilepool{rank}d", {"input": shape}, general | {"q": 0.9}),
                 (f"modepool{rank}d", {"input": shape}, general),
                 (f"adaptive_maxpool{rank}d", {"input": shape}, adaptive | picks),
                 (f"adaptive_avgpool{rank}d", {"input": shape}, adaptive),
@@ -108,7 +109,7 @@ class Generator(random.Random):
 
 
 class Trial(NamedTuple):
-    outcome: str  # the status, or "hung up"
+    outcome: str  # It is the status, or "hung up".
     probe_seconds: float
     stop_seconds: float
     description: str
