@@ -152,3 +152,16 @@ def test_gradients_must_have_the_forward_output_shape():
     assert refusal(problems.max_pool_backward, X, INDICES, X.shape, 2).field == "grad_output"
     assert refusal(problems.max_pool_backward, X, INDICES, (5, 6), 1).field == "input_shape"
     assert refusal(problems.max_unpool_backward, X, TensorSpec((1, 3, 2, 2), "int64")).field == "indices"
+
+
+def test_a_footprint_on_a_gpu_is_copied_to_the_host():
+    class GpuArray:
+        __cuda_array_interface__ = None
+
+        def __array__(self, *_, **__):
+            raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+        def tolist(self):
+            return [True, False, True]
+
+    assert problems.max_pool(1, TensorSpec([8]), 3, footprint=GpuArray()).footprint.tolist() == [[[True, False, True]]]

@@ -3,6 +3,8 @@
 NumPy's back end, which the oracle checks, gives the answer.
 """
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,7 @@ from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.algorithms.staged import convolution
 from opserve_kernels.cpu.algorithms.sweep import sweep_pass
 from opserve_kernels.cpu.choose import offers
+from opserve_kernels.cpu.statistics import statistic_over_boxes
 from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.runtime import threads
 from tests import problems
@@ -52,13 +55,23 @@ def cases(draw, dilations=(1,)):
 
 @pytest.fixture(autouse=True)
 def small_units(monkeypatch):
-    """So that small tensors have several."""
+    """Shrink the units, so that small tensors have several."""
     monkeypatch.setattr(sweep_pass, "LIVE_BYTES", 4096)
+    monkeypatch.setattr(sweep_pass, "LONG_LIVE_BYTES", 4096)  # AMD's processors go by this one.
     monkeypatch.setattr(sweep_pass, "UNIT_BYTES", 1024)
     monkeypatch.setattr(sweep_pass, "LEAST_UNIT_WINDOWS", 1)
     monkeypatch.setattr(convolution, "BUDGET_BYTES", 4096)
     monkeypatch.setattr(threads, "LEAST_COST_A_THREAD", 1)
     monkeypatch.setattr(threads, "_threads", 3)
+
+
+@pytest.mark.parametrize("needs_long_runs", [False, True])
+def test_small_units_cut_a_short_row_on_any_processor(monkeypatch, needs_long_runs):
+    processor = dataclasses.replace(sweep_pass.machine(), needs_long_runs=needs_long_runs)
+    monkeypatch.setattr(sweep_pass, "machine", lambda: processor)
+    problem = problems.max_pool(1, TensorSpec([700]), 5, 1, 2)
+    tensors = [problem.volume("input"), problem.volume("output")]
+    assert sweep_pass.SweepPass(statistic_over_boxes(problem), problem, problem.axes, tensors).units > 1
 
 
 def sprinkled(rng, shape, dtype):
@@ -109,8 +122,8 @@ def test_means(backend, case, dtype, layouts, into, kind, rng):
         rule, arguments = problems.adaptive_avg_pool, {"output_size": arguments["stride"]}
     else:
         rule, arguments = problems.avg_pool, {name: arguments[name] for name in arguments.keys() - {"dilation"}} | kind
-    x = laid_out((awkward_values if dtype.kind in "iu" else sprinkled)(rng, shape, dtype), layouts["input"])
-    if dtype.kind in "iu":
+    x = laid_out((awkward_values if dtype.kind in "iub" else sprinkled)(rng, shape, dtype), layouts["input"])
+    if dtype.kind in "iub":
         assert_all_identical(backend, rule, x, into, **arguments)
         return
     (exact,), (magnitude,) = (reference(rule, wide, **arguments) for wide in (x.astype(float), abs(x.astype(float))))

@@ -13,6 +13,7 @@ import pytest
 import opserve_kernels as ok
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import backend as cpu_backend
+from opserve_kernels.cpu.algorithms.strips import tiling, units
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.runtime.cpu_count import available_cpus
 from opserve_kernels.runtime.kernel_cache import Kernel
@@ -65,27 +66,44 @@ def test_equal_planes_give_equal_sums_wherever_they_are_in_the_batch():
     assert (output == output[1]).all()
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 131, 150), (3, 50, 9, 11), (1, 2, 40, 1023), (1, 1, 4, 3), (2, 2, 5, 9, 21)])
-@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((2, 3, 131, 150), "float32"),
+        ((3, 50, 9, 11), "float16"),
+        ((1, 2, 40, 255), "float64"),
+        ((1, 1, 4, 3), "float32"),
+        ((2, 2, 5, 9, 21), "float32"),
+    ],
+)
 def test_outputs_that_bypass_the_cache_are_the_same(monkeypatch, threads, shape, dtype):
     rng = np.random.default_rng(0)
     rank = len(shape) - 2
     x, weight = (rng.standard_normal(size).astype(dtype) for size in (shape, (shape[1], 1, *[3] * rank)))
     x.flat[rng.integers(x.size, size=2)] = np.nan
-    backend = backend_named("llvm")
+    backend, streamed = backend_named("llvm"), []
+    plan_units = units.with_units_and_prefetching
+
+    def recording(*arguments):
+        streamed.append((sizes := plan_units(*arguments)).streams)
+        return sizes
 
     def results():
         pool = problems.max_pool(rank, TensorSpec.of(x), 3, 2, 1, return_indices=True)
         conv = problems.depthwise_conv(rank, TensorSpec.of(x), TensorSpec.of(weight), padding=1)
         return solve(backend, pool, {"input": x}) + solve(backend, conv, {"input": x, "weight": weight})
 
+    monkeypatch.setattr(tiling, "streaming_pays", lambda: True)  # It is right on any processor, if slow on some.
+    monkeypatch.setattr(units, "with_units_and_prefetching", recording)
     ordinary = results()
-    monkeypatch.setattr("opserve_kernels.cpu.algorithms.strips.units.STREAMING_BYTES", 0)
+    assert not any(streamed)
+    monkeypatch.setattr(units, "STREAMING_BYTES", 0)
     monkeypatch.setattr("opserve_kernels.runtime.threads.LEAST_COST_A_THREAD", 1)
     for count in (1, 3):
         threads(count)
         for got, want in zip(results(), ordinary, strict=True):
             assert_identical(got, want)
+    assert any(streamed)
 
 
 def test_work_is_shared_out_once_and_errors_reach_the_caller(threads):

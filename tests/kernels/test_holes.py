@@ -123,7 +123,15 @@ def test_no_step_falls_to_the_reference(backend):
         prepare(problems.depthwise_conv(2, x, weight, padding="same", **options), backend)
         for options in ({}, {"nodata": -9999, "holes": "keep"})
     )
-    assert len(holed.variants) == len(plain.variants) + 4  # They find, pool, mark and keep the holes.
+    assert len(holed.variants) == len(plain.variants) + 3  # They find, pool and mark the holes.
+
+
+@kinds_of_backend
+def test_a_convolution_keeps_a_hole_that_its_window_steps_over(backend):
+    tensors = {"input": np.int16([1, 2, -9, 4, 5, 6]), "weight": np.ones((1, 1, 2), np.float32)}
+    for holes, wanted in (("fill", [2, -9, 6, -9, 10, 5]), ("keep", [2, -9, -9, -9, 10, 5])):
+        (got,) = run(backend, problems.depthwise_conv, 1, tensors, (), padding=1, dilation=2, nodata=-9, holes=holes)
+        assert got.tolist() == wanted
 
 
 def test_holes_are_kept_along_any_axes():

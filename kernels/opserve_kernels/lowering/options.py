@@ -11,7 +11,7 @@ import numpy as np
 
 from opserve_core.arrays.dtypes import BOOL, FLOAT_DTYPES, Dtype, sum_dtype
 from opserve_core.geometry.padding_modes import PaddingMode
-from opserve_core.geometry.windows import kept_axis, may_hold_only_padding, taps_per_window
+from opserve_core.geometry.windows import Axis, kept_axis, may_hold_only_padding, taps_per_window
 from opserve_core.operators.missing import Missing
 from opserve_core.operators.problem import Family, Problem
 from opserve_core.statistics.extremes import Maximum
@@ -65,6 +65,11 @@ def _add_holes_of_convolution(steps: Steps, problem: Problem, missing: Missing) 
     steps.add(Family.HOLE_MARKING, {"input": windows}, {"output": "output"}, missing=marks)
 
 
+def _holds_its_own_cell(axis: Axis) -> bool:
+    """Return whether each window on the input's grid reads its own cell. A convolution then keeps holes anyway."""
+    return axis.before % axis.dilation == 0
+
+
 def prepare_with_options(problem: Problem, backend: Backend) -> Program:
     """Return the program for a problem whose tensors have at most one batch axis."""
     missing, is_convolution = problem.missing, problem.family is Family.CONVOLUTION
@@ -86,6 +91,6 @@ def prepare_with_options(problem: Problem, backend: Backend) -> Program:
     )
     if missing and is_convolution:
         _add_holes_of_convolution(steps, problem, missing)
-    if missing and missing.keeps_holes:
+    if missing and missing.keeps_holes and not (is_convolution and all(map(_holds_its_own_cell, problem.axes))):
         steps.add(Family.HOLE_MARKING, {"input": "input"}, outputs, missing=missing)
     return steps.prepare(backend)

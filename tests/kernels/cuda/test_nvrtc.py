@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -12,7 +13,7 @@ from harness.server import environment
 from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from opserve_core.arrays.specs import dense_strides
 from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
-from opserve_core.statistics.mean import Mean
+from opserve_core.operators.problem import Family
 from opserve_kernels import TensorSpec
 from opserve_kernels.cuda.choose import choose
 from opserve_kernels.cuda.source import OPTIONS, compile_variant
@@ -45,14 +46,12 @@ def pooling_family(x, kernel=3, stride=2, indices_dtype="int64"):
     pool = problems.max_pool(rank, x, *window, return_indices=True, indices_dtype=indices_dtype)
     output, indices = pool.outputs.values()
     yield pool
-    if x.dtype in Mean.dtypes:
-        yield problems.avg_pool(rank, x, *window)
+    yield problems.avg_pool(rank, x, *window)
     yield problems.max_unpool(rank, output, indices, output_size=x.shape)
     yield problems.max_unpool_backward(rank, x, indices)
     yield problems.min_pool(rank, x, *window)
     yield problems.adaptive_max_pool(rank, x, 1, True, indices_dtype=indices_dtype)
-    if x.dtype in Mean.dtypes:
-        yield problems.adaptive_avg_pool(rank, x, 1)
+    yield problems.adaptive_avg_pool(rank, x, 1)
     if x.dtype in FLOAT_DTYPES:
         yield problems.avg_pool_backward(rank, output, x.shape, *window, count_include_pad=False)
         yield problems.max_pool_backward(rank, output, indices, x.shape, *window)
@@ -72,10 +71,21 @@ def convolution_family(x, kernel=3, stride=1, padding_mode="zeros"):
 def filter_family(x):
     yield problems.median_pool(2, x, 5, 1, 2, footprint="disc", nodata=0)
     yield problems.max_pool(2, x, 31, 1, 15, return_indices=True, padding_mode="zeros", nodata=0)
-    if x.dtype in Mean.dtypes:
-        yield problems.avg_pool(2, x, 5, 1, 2, footprint="disc", padding_mode="symmetric", nodata=0)
+    yield problems.avg_pool(2, x, 5, 1, 2, footprint="disc", padding_mode="symmetric", nodata=0)
     if x.dtype not in FLOAT_DTYPES:
         yield problems.mode_pool(2, x, 2)
+
+
+def conversion_family(x):
+    """Yield results of another type, and the steps that find and mark holes."""
+    result = "int64" if x.dtype in FLOAT_DTYPES else "float16"
+    yield problems.avg_pool(2, x, 3, output_dtype=result)
+    if x.dtype in CONVOLVED_DTYPES:
+        weight = TensorSpec((x.shape[1], 1, 3, 3), x.dtype if x.dtype in FLOAT_DTYPES else "float32")
+        yield problems.depthwise_conv(2, x, weight, output_dtype="int8")
+    cells = problems.max_pool(2, x, 1, nodata=0)
+    yield replace(cells, family=Family.HOLE_MARKING, statistic=None)
+    yield replace(cells, family=Family.HOLE_FINDING, statistic=None, outputs={"output": TensorSpec(x.shape, bool)})
 
 
 def variants(family):
@@ -96,7 +106,8 @@ def tiles(family):
 def test_every_kernel_compiles_keeping_subnormals_and_with_no_float_atomics(cupy_targeting, dtype):
     cupy = cupy_targeting("compute_75")  # the oldest that CUDA 13 has
     x = activations(dtype, False)
-    family = [*pooling_family(x), *filter_family(x), *(convolution_family(x) if dtype in CONVOLVED_DTYPES else ())]
+    family = [*pooling_family(x), *filter_family(x), *conversion_family(x)]
+    family += convolution_family(x) if dtype in CONVOLVED_DTYPES else ()
     if dtype.name in ("uint8", "float16", "float32", "float64"):  # a layout's code depends only on a type's size
         family += pooling_family(activations(dtype, True), 2, 2, "int32")
         if dtype in FLOAT_DTYPES:

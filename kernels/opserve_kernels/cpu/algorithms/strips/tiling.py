@@ -111,6 +111,11 @@ def _can_have_contiguous_units(variant: WindowVariant, axes: Sequence[Axis], ten
     return dense and small and rows * width.out <= CONTIGUOUS_UNIT_CELLS
 
 
+def streaming_pays() -> bool:
+    """Return whether outputs should bypass the cache. A unit's first and last lines need masked stores of bytes."""
+    return machine().masks_are_free
+
+
 def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[TensorSpec]) -> WindowVariant | None:
     """The variant with this window compiled in, if there should be one. The source is the first of the tensors."""
     adjoining = tensors[0].strides[1 if untiled.across_channels else 4] == 1
@@ -136,7 +141,7 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
         contiguous_units=_can_have_contiguous_units(untiled, axes, tensors),
         fills_lanes=untiled.across_channels and tensors[0].shape[1] % untiled.lanes == 0,
     )
-    return replace(untiled, tile=tile, sums_at_once=1)
+    return replace(untiled, tile=tile, sums_at_once=1, can_stream=tile.contiguous_units and streaming_pays())
 
 
 def fallback_for(variant: WindowVariant) -> WindowVariant:

@@ -74,6 +74,7 @@ class WindowVariant:
     is_uneven: bool  # as some axis is
     padding_mode: PaddingMode
     tile: Tile | None = None
+    can_stream: bool = False  # Its outputs can bypass the cache, as `streaming.py` describes.
     # For convolution:
     for_weight_gradient: bool  # then it is that kernel, which walks the same way
     weights_in_place: bool = False  # they are read where they lie, and so is the bias; else they are packed
@@ -112,10 +113,6 @@ class WindowVariant:
     def checks_weights(self) -> bool:
         """Its fast code jumps over padding, so needs finite weights, and no packing has looked at them."""
         return self.weights_in_place and (bool(self.tile and self.tile.skips_padding) or self.sums_at_once > 1)
-
-    @property
-    def can_stream(self) -> bool:
-        return self.contiguous_units and machine().masks_are_free
 
     @property
     def cursors(self) -> int:
