@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import opserve_kernels
-from opserve_client.torch import _REPLACEMENTS, convert
+from opserve_client.torch import _OUR_CLASSES, convert
 from tests.parity.pytorch_samples import module_db
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::UserWarning")]
 
-LAYERS = {info.module_cls.__name__: info for info in module_db if info.module_cls in _REPLACEMENTS}
+LAYERS = {info.module_cls.__name__: info for info in module_db if info.module_cls in _OUR_CLASSES}
 
 
 def results_and_two_derivatives(layer, call):

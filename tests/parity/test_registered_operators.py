@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import opserve_client.torch as ours
 from opserve_client import Client, InvalidArgumentError
 from opserve_client.torch import convert
-from tests.parity.networks import assert_same_with_gradients, each_layer, each_rank, pair, sample
+from tests.parity.networks import LAYERS, assert_same_with_gradients, each_layer, each_rank, pair, sample
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("fresh_start")]
 
