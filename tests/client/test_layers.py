@@ -119,3 +119,17 @@ def test_a_pickled_layer_names_no_server_and_keeps_its_options(kind, wrong_serve
     with pytest.raises(InvalidArgumentError, match="cuda:63"):
         pickle.loads(pickle.dumps(nn.MaxPool2d(2, ops=kind(wrong_server.url, device="cuda:63"))))(image(2))
     assert not wrong_server.requests
+
+
+def test_an_average_has_the_functions_default_divisor(ops):
+    x = np.full((1, 3), 6, "float32")
+    assert nn.AvgPool1d(3, 1, "same", ops=ops)(x).tolist() == [[6, 6, 6]]
+    assert nn.AvgPool1d(3, 1, 1, ops=ops)(x).tolist() == [[4, 6, 4]]
+
+
+@pytest.mark.parametrize("kind", [nn.MaxPool2d, adept.MaxPool2d])
+def test_a_colour_picture_needs_a_data_format(ops, kind):
+    picture = np.zeros((16, 16, 3), "uint8")
+    with pytest.raises(ValueError, match="data_format"):
+        kind(2, 2, ops=ops)(picture)
+    assert kind(2, 2, ops=ops, data_format="HWC")(picture).shape == (8, 8, 3)

@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import opserve_kernels
-from opserve_client import AsyncClient, InvalidArgumentError
+from opserve_client import AsyncClient, InvalidArgumentError, adept
+from opserve_client import nn as array_layers
 
 pytestmark = pytest.mark.parity
 
@@ -102,3 +103,15 @@ def test_the_plain_functions_read_and_write_tensors_and_give_arrays(dtype):
 def test_a_lazily_negated_tensor_is_not_read_without_its_sign():
     with pytest.raises(ValueError, match="resolve_neg"):
         opserve_kernels.max_pool1d(torch.tensor([1j, 2j]).conj().imag, 2)
+
+
+def test_an_array_layer_refuses_a_tensor_that_needs_a_gradient(ops):
+    x, conv = torch.rand(1, 2, 4, 4, requires_grad=True), array_layers.DepthwiseConv2d(2, 2, 3, ops=ops)
+    for layer in (array_layers.MaxPool2d(2, ops=ops), adept.MaxPool2d(2, ops=ops), conv):
+        with pytest.raises(ValueError, match="detach"):
+            layer(x)
+        assert layer(x.detach()).shape[:2] == (1, 2)
+    conv.weight = torch.rand(2, 1, 3, 3, requires_grad=True)
+    with pytest.raises(ValueError, match="detach") as refusal:
+        conv(x.detach())
+    assert refusal.value.field == "weight"
