@@ -1,7 +1,9 @@
-"""The SDK for an opserve service. Layer objects are in `nn`, `adept` and `torch`.
+"""This package is the SDK for an opserve service. Layer objects are in `nn`, `adept` and `torch`.
 
 Only the names in `__all__` are public here.
 """
+
+from opserve_core.errors import ArgumentError
 
 from ._requests import TensorInfo
 from .client import AsyncClient, Client
@@ -16,6 +18,7 @@ from .errors import (
 from .pipeline import Pipeline, Ref
 
 __all__ = [
+    "ArgumentError",
     "AsyncClient",
     "Client",
     "InvalidArgumentError",

@@ -1,4 +1,4 @@
-"""Callers' arguments, turned into what the wire can carry. Whether they make sense is for the service to say."""
+"""This module turns callers' arguments into what the wire can carry. It does not check that they make sense."""
 
 import contextlib
 import functools
@@ -11,13 +11,11 @@ import numpy as np
 
 from opserve_core.arrays.plain_values import reading, to_numpy
 from opserve_core.errors import ArgumentError
+from opserve_core.graph import Graph, Step
 from opserve_core.operators import Call, Operator
 from opserve_core.operators.missing import as_number
-from opserve_core.operators.problem import Problem
-from opserve_core.pieces.storage import spec_of
 from opserve_core.wire.lists import to_list
 
-from ._arrays import refusing_for
 from .errors import invalid
 
 
@@ -26,7 +24,7 @@ def _from_torch(value: object) -> bool:
 
 
 def dtype_name(dtype: Any) -> str:
-    """The wire's name for a dtype of NumPy's or PyTorch's."""
+    """Return the wire's name for a dtype of NumPy's or PyTorch's."""
     if not isinstance(dtype, str) and not _from_torch(dtype):
         with contextlib.suppress(TypeError):
             return str(np.dtype(dtype).name)
@@ -34,7 +32,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    if value is None:  # an entry of output_size
+    if value is None:  # It is an entry of output_size.
         return None
     if isinstance(value, str):
         return str(value)
@@ -44,17 +42,17 @@ def _plain(value: Any, depth: int) -> Any:
         value = value.tolist()
     if isinstance(value, int) and -(2**63) <= value < 2**63:
         return value
-    if isinstance(value, float) and math.isfinite(value):  # JSON would write the others as null, which is the default
+    if isinstance(value, float) and math.isfinite(value):  # JSON would write the others as null, which is the default.
         return value
     if isinstance(value, Sequence) and depth:
         return [_plain(entry, depth - 1) for entry in value]
-    if _from_torch(value):  # a device or a dtype
+    if _from_torch(value):  # It is a device or a dtype.
         return str(value).removeprefix("torch.")
     raise TypeError
 
 
 def _plain_footprint(value: Any) -> Any:
-    """As 0 and 1, which are shorter than false and true."""
+    """Return its cells as 0 and 1, which are shorter than false and true."""
     with reading("footprint", "is not an array of booleans"):
         cells = to_numpy(value, "footprint")
     is_valid = cells.dtype.kind in "biuf" and ((cells == 0) | (cells == 1)).all()
@@ -79,34 +77,35 @@ def _plain_field(name: str, value: Any) -> Any:
         raise ArgumentError(f"{name} cannot be {reprlib.repr(value)}", name) from None
 
 
-def plain_fields(operator: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that are set, with NumPy's and PyTorch's scalars and arrays as Python's own."""
-    with refusing_for(operator):
+def plain_fields(subject: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields that are set, with NumPy's and PyTorch's scalars and arrays as Python's own."""
+    try:
         return {name: _plain_field(name, value) for name, value in fields.items() if value is not None}
+    except ArgumentError as error:
+        raise invalid(f"{subject}: {error}", error.field) from None
 
 
 @functools.cache
 def _shared_defaults(operator: Operator) -> dict[str, Any]:
-    """None where a request's default is not the function's, since Dask's tasks give the fields to a function."""
+    """Return each field's default, or None where that of a request is not that of the Python function."""
     return {
         name: field.default if field.default is getattr(operator.definition, name, None) else None
         for name, field in operator.definition.fields().items()
     }
 
 
-def plain_options(operator: Operator, call: Call) -> dict[str, Any]:
-    """All of a call but its arrays, as a request's fields. Defaults are left out, since both ends pay for a field."""
-    defaults = _shared_defaults(operator)
-    options = {name: value for name, value in call.options().items() if value is not defaults[name]}
-    return plain_fields(operator.name, options | {"output_layout": call.output_layout, "device": call.device})
+def _plain_step(step: Step) -> Step:
+    defaults = _shared_defaults(step.operator)
+    options = {name: value for name, value in step.options.items() if value is not defaults[name]}
+    return Step(step.name, step.operator, step.inputs, plain_fields(step.operator.name, options))
+
+
+def plain_graph(graph: Graph) -> Graph:
+    """Return a graph with options that a request can carry. Defaults are left out, as both ends pay for a field."""
+    placement = plain_fields(graph.name, {"device": graph.device, "output_layout": graph.output_layout})
+    return Graph(list(map(_plain_step, graph.steps)), graph.outputs, **placement)
 
 
 def refuse_targets(operator: Operator, call: Call, taker: str) -> None:
     if call.out is not None or call.indices_target() is not None:
         raise invalid(f"{operator.name}: {taker} takes no out= or indices=", "out")
-
-
-def problem_of(operator: Operator, options: Mapping[str, Any], tensors: Mapping[str, Any]) -> Problem:
-    """What the service would make of this request. A mistake is the core's `ArgumentError`."""
-    layout = {} if "data_format" in options else {"output_layout": "row_major"}
-    return operator.problem(**{name: spec_of(tensor) for name, tensor in tensors.items()}, **(layout | dict(options)))

@@ -1,42 +1,48 @@
-"""Calls as requests, built apart from any I/O."""
+"""This module turns graphs into requests, and replies into arrays. It does no I/O."""
 
 import json
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from opserve_core import wire
 from opserve_core.devices import Device
-from opserve_core.operators import Call, Operator
+from opserve_core.graph import Graph
+from opserve_core.operators.functions import one_or_tuple
+from opserve_core.pieces.pieces import Arrays
 
-from ._arguments import dtype_name, plain_fields, plain_options
+from ._arguments import dtype_name, plain_fields
 from ._http.service_address import Request
 from .errors import invalid
 
-if TYPE_CHECKING:
-    from ._shared_memory.calls import SharedMemory
-
 Encoding: TypeAlias = Literal["msgpack", "json"]
+Message: TypeAlias = dict[str, Any]
 _MEDIA_TYPES = {"msgpack": wire.MSGPACK, "json": wire.JSON}
 
 
 class TensorInfo(NamedTuple):
-    """A tensor without its data: what a shape query takes in place of an array, and what it answers."""
+    """This is a tensor without its data: what a shape query takes in place of an array, and what it answers."""
 
     shape: tuple[int, ...]
     dtype: DTypeLike = "float32"
 
 
-def one_or_tuple(values: Sequence[Any]) -> Any:
-    return values[0] if len(values) == 1 else tuple(values)
+def message_of(graph: Graph, tensors: Mapping[str, Any]) -> Message:
+    """Return the body of the request for a graph whose options are plain values. Its route is the graph's name."""
+    placement = {"device": graph.device, "output_layout": graph.output_layout}
+    message = {name: value for name, value in placement.items() if value is not None}
+    if graph.is_call:
+        return {**graph.steps[0].options, **message, **tensors}
+    steps = [{"name": step.name, "op": step.operator.name, **step.inputs, **step.options} for step in graph.steps]
+    return {**message, "steps": steps, "outputs": list(dict.fromkeys(graph.outputs)), "tensors": tensors}
 
 
-def _described(value: Any, operator: str, field: str) -> dict[str, Any]:
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
-        raise invalid(f"{operator}: {field} is a {type(value).__name__}; use an array or a TensorInfo", field)
-    return {"dtype": dtype_name(value.dtype), "shape": plain_fields(operator, {field: value.shape}).get(field)}
+def outputs_in(reply: Message) -> Message:
+    """Return the part of a reply that has the tensors, which in a pipeline's are one level down."""
+    outputs: Message = reply.get("outputs", reply)
+    return outputs
 
 
 def read_json(body: NDArray[np.uint8]) -> Any:
@@ -47,37 +53,50 @@ def get(path: str, *, retry: bool = True) -> Request:
     return Request(path, read_json, retry=retry)
 
 
-class Requests:
-    """One client's choices of encoding and device, applied to each call."""
+def _array_of(tensor: Message) -> NDArray[Any]:
+    """Return a reply's tensor, writable and aligned. Only a small one, or another server's, is copied to be so."""
+    array = wire.to_array(tensor)
+    return array if array.flags.behaved else array.copy(order="K")
 
-    shared_memory: "SharedMemory | None" = None
+
+def _header_of(value: Any, operator: str, field: str) -> Message:
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        raise invalid(f"{operator}: {field} is a {type(value).__name__}; use an array or a TensorInfo", field)
+    return {"dtype": dtype_name(value.dtype), "shape": plain_fields(operator, {field: value.shape}).get(field)}
+
+
+class Requests:
+    """This class makes the requests of one client, with its choices of encoding and device."""
 
     def __init__(self, encoding: Encoding, device: Device) -> None:
         if encoding not in _MEDIA_TYPES:
             raise invalid(f'encoding {encoding!r} is unknown; use "msgpack" or "json"', "encoding")
         self._media_type = _MEDIA_TYPES[encoding]
-        self.bytes_per_byte = 4 / 3 if encoding == "json" else 1
+        self.bytes_per_byte = 4 / 3 if encoding == "json" else 1  # A body has this many for each byte of a tensor.
         self._defaults = plain_fields("Client", {"device": device})
 
-    def close(self) -> None:
-        if self.shared_memory:
-            self.shared_memory.close()
-
-    def post(self, path: str, message: dict[str, Any], read: Callable[[dict[str, Any]], Any]) -> Request:
+    def post(self, path: str, message: Message, read: Callable[[Message], Any]) -> Request:
         try:
             body = wire.encode(self._defaults | message, self._media_type)
         except wire.WireError as error:
             raise invalid(str(error), None) from None
         return Request(path, lambda reply: read(wire.decode(reply.data, self._media_type)), body, self._media_type)
 
-    def shape(self, operator: Operator, call: Call) -> Request:
-        message = plain_options(operator, call)
-        for field, value in call.tensors().items():
-            message[field] = _described(value, operator.name, field)
+    def run(self, graph: Graph, arrays: Arrays) -> Request:
+        """Return the request that runs a graph. Its result is the outputs by name."""
 
-        def read(reply: dict[str, Any]) -> Any:
+        def read(reply: Message) -> Arrays:
+            return {name: _array_of(outputs_in(reply)[name]) for name in dict.fromkeys(graph.outputs)}
+
+        return self.post(f"/{graph.name}", message_of(graph, arrays), read)
+
+    def shapes(self, call: Graph, tensors: Mapping[str, Any]) -> Request:
+        """Return the request that checks a single call and sends no data. Its result is a `TensorInfo` or several."""
+
+        def read(reply: Message) -> Any:
             return one_or_tuple(
-                [TensorInfo(tuple(reply[name]["shape"]), reply[name]["dtype"]) for name in call.result_names()]
+                [TensorInfo(tuple(reply[name]["shape"]), reply[name]["dtype"]) for name in call.outputs]
             )
 
-        return self.post(f"/{operator.name}/shape", message, read)
+        headers = {field: _header_of(value, call.name, field) for field, value in tensors.items()}
+        return self.post(f"/{call.name}/shape", message_of(call, headers), read)

@@ -1,27 +1,28 @@
-"""The two clients. They differ only in how a request is sent, and so in what a call's type is."""
+"""This module has the two clients. They differ only in how a request is sent, and so in what a call's type is."""
 
-import functools
 import os
 import pickle
 import sys
 import uuid
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 from opserve_core.arrays.specs import Layout
+from opserve_core.arrays.targets import Target, targets_of_call
 from opserve_core.devices import Device
+from opserve_core.errors import error_context
+from opserve_core.graph import Graph
 from opserve_core.operators import Call, Operator, Operators
 from opserve_core.operators.functions import One, Three, Two
+from opserve_core.pieces.progress import Progress
 
-from ._arguments import refuse_targets
+from ._arguments import plain_graph, refuse_targets
 from ._arrays import Array
-from ._dispatch import Dispatcher
-from ._http.download import Progress
-from ._http.service_address import ServiceAddress
+from ._executor import Service
+from ._http.service_address import ServiceAddress, service_url
 from ._http.sessions import AsyncSession, AsyncTransport, Session, Transport
 from ._requests import Encoding, Requests, TensorInfo, get
-from ._sendable import OperatorCall, Sendable
-from .errors import invalid
+from .errors import as_sdk_errors, invalid
 from .pipeline import Pipeline
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -36,7 +37,7 @@ _ThreeInfos: TypeAlias = tuple[TensorInfo, TensorInfo, TensorInfo]
 
 
 class Settings(NamedTuple):
-    """What is pickled of a client."""
+    """These are the options of a client that are pickled with it."""
 
     url: str
     device: Device
@@ -44,6 +45,13 @@ class Settings(NamedTuple):
     timeout: float | None
     retries: int
     shared_memory: bool
+
+
+def _unpickled(kind: Callable[..., Any], settings: dict[str, Any]) -> Any:
+    """Make a client again. It takes the environment's key, unless `OPSERVE_URL` says that the key is another's."""
+    own_url = os.environ.get("OPSERVE_URL", "").strip()
+    is_foreign = own_url and service_url(own_url) != service_url(settings["url"])
+    return kind(**settings, api_key="" if is_foreign else None)
 
 
 class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several, _Map, _Transport]):
@@ -81,36 +89,43 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
             api_key = os.environ.get("OPSERVE_API_KEY", "").split(",")[0]
         address = ServiceAddress(url, api_key.strip(), timeout, retries, progress)
         self.url = address.url
-        self._requests = requests = Requests(encoding, device)
+        requests, regions = Requests(encoding, device), None
         if shared_memory:
             if sys.platform != "linux":
                 raise invalid("shared_memory needs Linux", "shared_memory")
             from ._shared_memory.calls import SharedMemory
 
-            requests.shared_memory = SharedMemory(requests)
+            regions = SharedMemory(requests)
         session: Any = self._session_type(address, cast(Any, transport))
         self._session = session
         self._settings = Settings(self.url, device, encoding, timeout, retries, shared_memory)
         self._has_own_transport = transport is not None
-        self._token = uuid.uuid4().hex  # tells it from other clients with the same settings
-        dispatcher = Dispatcher(requests, progress)
+        self._token = uuid.uuid4().hex  # It tells this client from others with the same settings.
+        self._service = service = Service(requests, regions, progress)
 
-        def run(sendable: Sendable) -> Any:
-            return session.converse(dispatcher.run(sendable))
+        def run_graph(graph: Graph, arrays: Mapping[str, Any], targets: Mapping[str, Target]) -> Any:
+            return session.converse(service.run(graph, arrays, targets))
+
+        def run_call(operator: Operator, call: Call) -> Any:
+            graph, targets = Graph.of_call(operator, call), {}
+            if call.out is not None or call.indices_target() is not None:
+                with as_sdk_errors(), error_context(operator.name):
+                    targets = targets_of_call(graph.outputs, call.out, call.indices_target())
+            return run_graph(graph, call.tensors(), targets)
 
         def ask_shapes(operator: Operator, call: Call) -> Any:
             refuse_targets(operator, call, "a question about shapes")
-            return session.send(requests.shape(operator, call))
+            return session.send(requests.shapes(plain_graph(Graph.of_call(operator, call)), call.tensors()))
 
-        self._run = run
-        super().__init__(lambda operator, call: run(OperatorCall(requests, operator, call)))
+        self._run_graph = run_graph
+        super().__init__(run_call)
         self.shape = Operators(ask_shapes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without its key, which whoever unpickles it takes from their environment, and without `progress`."""
+        """Pickle it without its key and without `progress`."""
         if self._has_own_transport:
             raise pickle.PicklingError(f"{self!r} has a transport of its own, which cannot be pickled")
-        return functools.partial(type(self), **self._settings._asdict()), ()
+        return _unpickled, (type(self), self._settings._asdict())
 
     def __copy__(self) -> Self:
         return self
@@ -125,16 +140,15 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         self, *, device: Device = None, output_layout: Layout | None = None, data_format: str | None = None
     ) -> Pipeline[One, _Several]:
         """Start a chain of operators that will run as one request."""
-        options = {"device": device, "output_layout": output_layout, "data_format": data_format}
-        return Pipeline(self._requests, self._run, options)
+        return Pipeline(self._run_graph, device, output_layout, data_format)
 
     def devices(self) -> _Map:
-        """The service's `/devices` document."""
+        """Return the service's `/devices` document."""
         devices: _Map = self._session.send(get("/devices"))
         return devices
 
     def health(self) -> _Map:
-        """The service's `/health` document. Raises at once, with no retry, if it is not ready."""
+        """Return the service's `/health` document. It raises at once, with no retry, if the service is not ready."""
         health: _Map = self._session.send(get("/health", retry=False))
         return health
 
@@ -142,7 +156,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
 class Client(
     _BaseClient[Array, tuple[Array, Array], tuple[Array, Array, Array], tuple[Array, ...], dict[str, Any], Transport]
 ):
-    """Runs operators on an opserve service. Threads may share one.
+    """A client runs operators on an opserve service. Threads may share one.
 
     `shape` has the same operators, which answer with their outputs' shapes and send no data.
     """
@@ -151,7 +165,7 @@ class Client(
     shape: Operators[TensorInfo, _TwoInfos, _ThreeInfos]
 
     def close(self) -> None:
-        self._requests.close()
+        self._service.close()
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -171,13 +185,13 @@ class AsyncClient(
         AsyncTransport,
     ]
 ):
-    """`Client` for asyncio: every call is awaited. Leave its arrays unchanged until it has finished."""
+    """This is `Client` for asyncio: every call is awaited. Leave its arrays unchanged until it has finished."""
 
     _session_type = AsyncSession
     shape: Operators[_Later[TensorInfo], _Later[_TwoInfos], _Later[_ThreeInfos]]
 
     async def aclose(self) -> None:
-        self._requests.close()
+        self._service.close()
         await self._session.close()
 
     async def __aenter__(self) -> Self:

@@ -1,11 +1,15 @@
-"""The forward operators on Dask arrays. Needs the extra "dask"."""
+"""This module has the forward operators on Dask arrays. Each chunk is one piece. It needs the extra "dask"."""
 
 import bisect
 import functools
+import importlib
 import itertools
 import math
+import os
+import pickle
 from collections.abc import Mapping, Sequence
 from operator import getitem
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import dask.array
@@ -16,32 +20,31 @@ from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
 from opserve_core.arrays.plain_values import check_is_plain, to_numpy
-from opserve_core.errors import ArgumentError
+from opserve_core.arrays.stored import spec_of
+from opserve_core.errors import error_context
 from opserve_core.geometry.boxes import Box, shape_of, slices_of
+from opserve_core.graph import Graph
 from opserve_core.operators import Call, Operator, Operators
-from opserve_core.operators.functions import as_tuple
-from opserve_core.pieces import splitter_for
-from opserve_core.pieces.pieces import Assembler, Piece
-from opserve_core.pieces.planes import PlaneSplitter
+from opserve_core.operators.functions import as_tuple, one_or_tuple
+from opserve_core.pieces.pieces import Arrays, Assembler, Piece
 from opserve_core.pieces.sizing import halvings
-from opserve_core.pieces.storage import spec_of
-from opserve_core.pieces.windows import WindowSplitter
+from opserve_core.pieces.splitters.base import Splitter
+from opserve_core.pieces.splitters.unpooling import UnpoolSplitter
 
-from ._arguments import plain_options, problem_of, refuse_targets
-from ._arrays import as_source, refusing_for
-from ._providers import Provider
-from ._requests import one_or_tuple
-from .client import AsyncClient
-from .errors import invalid
+from ._arguments import plain_graph, refuse_targets
+from ._arrays import as_source
+from ._executor import splitter_of
+from .client import AsyncClient, Client
+from .errors import as_sdk_errors, invalid
 
 __all__ = ["lazy"]
 
-Lazy: TypeAlias = Any  # a Dask array
-_Edges: TypeAlias = Sequence[Sequence[int]]  # for each axis: 0, where each further chunk starts, and the length
+Lazy: TypeAlias = Any  # This is a Dask array.
+_Edges: TypeAlias = Sequence[Sequence[int]]  # Each axis has 0, the start of each further chunk, and its length.
 
 
 class _Part(NamedTuple):
-    """The share of one of the input's chunks in a box."""
+    """A part is the share that one of the input's chunks has in a box."""
 
     chunk: tuple[int, ...]
     within_chunk: Box
@@ -74,14 +77,43 @@ def _joined(name: str, box: Box, dtype: Any, places: Sequence[Box], parts: Seque
     return joined
 
 
+@functools.cache
+def _unpickled_ops(pickled: bytes, *environment: str | None) -> "_Ops":
+    """Return one for each process, so that its tasks share connections. `environment` is only part of the key."""
+    ops = pickle.loads(pickled)
+    return _Ops(importlib.import_module(ops) if isinstance(ops, str) else ops)
+
+
+def _ops_from(pickled: bytes) -> "_Ops":
+    return _unpickled_ops(pickled, os.environ.get("OPSERVE_URL"), os.environ.get("OPSERVE_API_KEY"))
+
+
+class _Ops:
+    """This holds what the tasks call, and takes it to other workers: a client by its options, a module by its name."""
+
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._ops, ModuleType | Client):
+            return _ops_from, (pickle.dumps(getattr(self._ops, "__name__", self._ops)),)
+        return _Ops, (self._ops,)
+
+    def run(self, call: Graph, arrays: Arrays) -> Arrays:
+        [step] = call.steps
+        results = getattr(self._ops, step.operator.function_name)(**arrays, **step.options, device=call.device)
+        return dict(zip(call.outputs, as_tuple(results), strict=True))
+
+
 class _ChunkTask(NamedTuple):
-    provider: Provider
-    operator: Operator
+    """This task computes one chunk of each result."""
+
+    ops: _Ops
     pieces: Sequence[Piece]
-    reads: Sequence[tuple[str, Box, Any, Sequence[Box]]]  # an input's name, a box, its dtype, and its parts' places
+    reads: Sequence[tuple[str, Box, Any, Sequence[Box]]]  # Each has a name, a box, a dtype and its parts' places.
 
     def run(self, parts_of_reads: Sequence[Sequence[Any]]) -> dict[str, NDArray[Any]]:
-        with refusing_for(self.operator.name):
+        with as_sdk_errors(), error_context(self.pieces[0].graph.name):
             boxes = {
                 (name, box): _joined(name, box, dtype, places, parts)
                 for (name, box, dtype, places), parts in zip(self.reads, parts_of_reads, strict=True)
@@ -89,16 +121,15 @@ class _ChunkTask(NamedTuple):
         assembler = Assembler()
         for piece in self.pieces:
             arrays = piece.inputs(lambda name, box: boxes[name, box])
-            results = self.provider.function(self.operator)(**arrays, **piece.options)
-            chunk = assembler.add(piece, dict(zip(piece.writes, as_tuple(results), strict=True)))
+            chunk = assembler.add(piece, self.ops.run(piece.graph, arrays))
         return chunk
 
 
-def _output_edges(splitter: PlaneSplitter, input: Lazy) -> _Edges:
+def _output_edges(splitter: Splitter, input: Lazy) -> _Edges:
     cuts: list[Sequence[int]] = [edges[1:-1] for edges in _edges_of(input)]
-    if isinstance(splitter, WindowSplitter):
+    if not isinstance(splitter, UnpoolSplitter):
         cuts = [splitter.cuts_over(axis, along) for axis, along in enumerate(cuts)]
-    elif splitter.options.get("kernel_size") is None:  # an index may then point anywhere in its plane
+    elif splitter.options.get("kernel_size") is None:  # An index may then point anywhere in its plane.
         cuts = list(splitter.data_format.with_spatial(cuts, [[]] * splitter.problem.rank))
     else:
         # Unpooling's chunks are runs of the output, as many of them as the input has chunks.
@@ -112,14 +143,15 @@ def _output_edges(splitter: PlaneSplitter, input: Lazy) -> _Edges:
     ]
 
 
-def _lazy_results(provider: Provider, operator: Operator, splitter: PlaneSplitter, inputs: Mapping[str, Lazy]) -> Any:
-    prefix = f"{operator.function_name}-{tokenize(provider, operator.name, splitter.options, inputs)}"
+def _lazy_results(ops: _Ops, splitter: Splitter, inputs: Mapping[str, Lazy]) -> Any:
+    call, outputs = splitter.graph, splitter.checked.outputs
+    prefix = f"{call.steps[0].operator.function_name}-{tokenize(ops, repr(call), inputs)}"
     input_edges = {name: _edges_of(array) for name, array in inputs.items()}
     ranges = [list(itertools.starmap(range, itertools.pairwise(at))) for at in _output_edges(splitter, inputs["input"])]
     tasks: dict[Any, Any] = {}
 
     def key_of(name: str, part: _Part) -> tuple[Any, ...]:
-        """Cut where the chunk lies, so that only the part travels to another worker."""
+        """Return the key of a part. It is cut where its chunk lies, so that only the part travels to other workers."""
         chunk = inputs[name].name, *part.chunk
         if shape_of(part.within_chunk) == tuple(inputs[name].chunks[axis][at] for axis, at in enumerate(part.chunk)):
             return chunk
@@ -134,11 +166,11 @@ def _lazy_results(provider: Provider, operator: Operator, splitter: PlaneSplitte
                 parts = _parts_of(read, input_edges[name])
                 reads.append((name, read, spec_of(inputs[name]).dtype, [part.within_box for part in parts]))
                 keys.append([key_of(name, part) for part in parts])
-        tasks[prefix, *place] = functools.partial(_ChunkTask.run, _ChunkTask(provider, operator, pieces, reads)), keys
+        tasks[prefix, *place] = functools.partial(_ChunkTask.run, _ChunkTask(ops, pieces, reads)), keys
     graph = HighLevelGraph.from_collections(prefix, tasks, dependencies=list(inputs.values()))
 
     def result(name: str) -> Lazy:
-        spec, layer = splitter.outputs[name], f"{name}-{prefix}"
+        spec, layer = outputs[name], f"{name}-{prefix}"
         picks = {(layer, *place): (getitem, (prefix, *place), name) for place in places}
         layers = HighLevelGraph({**graph.layers, layer: picks}, {**graph.dependencies, layer: {prefix}})
         # A convolution may have several outputs for each channel.
@@ -148,42 +180,39 @@ def _lazy_results(provider: Provider, operator: Operator, splitter: PlaneSplitte
         ]
         return dask.array.Array(layers, layer, chunks, meta=np.empty((0,) * len(chunks), spec.dtype))
 
-    return one_or_tuple(list(map(result, splitter.outputs)))
+    return one_or_tuple(list(map(result, outputs)))
 
 
 def _as_lazy(value: Any, operator: str, field: str) -> Lazy:
-    """What has a dtype stays unread, and its chunks are checked as they are computed."""
+    """Return a Dask array. What has a dtype stays unread, and its chunks are checked as they are computed."""
     if isinstance(value, list | tuple) and any(isinstance(entry, dask.array.Array) for entry in value):
         return dask.array.stack([_as_lazy(entry, operator, field) for entry in value])
     if not isinstance(getattr(value, "dtype", None), np.dtype):
         value = as_source(value, operator, field)
-    with refusing_for(operator):
+    with as_sdk_errors(), error_context(operator):
         check_is_plain(value, field)
     return dask.array.asarray(value)
 
 
 def lazy(ops: Any) -> Operators[Lazy, tuple[Lazy, Lazy], tuple[Lazy, Lazy, Lazy]]:
-    """Operators that take arrays of any chunking, and give Dask arrays.
+    """Return operators that take arrays of any chunking, and give Dask arrays.
 
     Each chunk is computed by `ops`: the `opserve_kernels` module, on the worker itself, or a `Client`.
     """
     if isinstance(ops, AsyncClient):
         raise invalid("lazy takes a Client or the opserve_kernels module; Dask's tasks cannot await", "ops")
-    provider = Provider(ops)
 
     def submit(operator: Operator, call: Call) -> Any:
         if operator.family.is_gradient:
             raise invalid(f"{operator.name}: gradients are not lazy; call it on ops itself", None)
         refuse_targets(operator, call, "a lazy call")
-        options = plain_options(operator, call)
+        graph = plain_graph(Graph.of_call(operator, call))
         inputs = {name: _as_lazy(value, operator.name, name) for name, value in call.tensors().items()}
         for name, array in inputs.items():
             if math.isnan(array.size):
                 raise invalid(f"{operator.name}: {name} has chunks of unknown size; call compute_chunk_sizes()", name)
-        try:
-            problem = problem_of(operator, options, inputs)
-        except ArgumentError as error:
-            raise invalid(str(error), error.field) from None
-        return _lazy_results(provider, operator, splitter_for(problem, options), inputs)
+        with as_sdk_errors():
+            splitter = splitter_of(graph, inputs)
+        return _lazy_results(_Ops(ops), splitter, inputs)
 
     return Operators(submit)

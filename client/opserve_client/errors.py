@@ -1,11 +1,15 @@
-"""What the SDK raises."""
+"""This module has the errors that the SDK raises."""
 
+import contextlib
 import json
 import reprlib
+from collections.abc import Iterator
+
+from opserve_core.errors import ArgumentError
 
 
 class OpserveError(Exception):
-    """A call failed. `str(error)` is the service's sentence, or the SDK's where the service gave none.
+    """A call failed. `str(error)` is the service's message, or the SDK's where the service gave none.
 
     `status` and `request_id` are None when no reply came.
     """
@@ -19,11 +23,14 @@ class OpserveError(Exception):
         request_id: str | None = None,
     ) -> None:
         super().__init__(message)
-        self.message, self.code, self.field = message, code, field
-        self.status, self.request_id = status, request_id
+        self.code, self.field, self.status, self.request_id = code, field, status, request_id
+
+    @property
+    def message(self) -> str:
+        return str(self)
 
 
-class InvalidArgumentError(OpserveError, ValueError):
+class InvalidArgumentError(OpserveError, ArgumentError):
     """An argument, tensor, index or device is wrong. `field` names it."""
 
 
@@ -48,25 +55,36 @@ _BY_STATUS: dict[int, type[OpserveError]] = {
     413: TooLargeError,
     422: InvalidArgumentError,
     429: UnavailableError,
-    502: UnavailableError,  # a proxy lost its connection to a replica
+    502: UnavailableError,  # A proxy lost its connection to a replica.
     503: UnavailableError,
 }
 
 
 def invalid(message: str, field: str | None) -> InvalidArgumentError:
-    """A mistake that is caught before anything is sent."""
+    """Return the error for a mistake that is caught before anything is sent."""
     return InvalidArgumentError(message, "invalid_argument", field)
 
 
+@contextlib.contextmanager
+def as_sdk_errors() -> Iterator[None]:
+    """Turn any plain `ArgumentError` into the SDK's own kind of it."""
+    try:
+        yield
+    except ArgumentError as error:
+        if isinstance(error, OpserveError):
+            raise
+        raise invalid(str(error), error.field) from None
+
+
 def excerpt(body: bytes) -> str:
-    """The start of a body that was not understood, safe to print."""
+    """Return the start of a body that was not understood, safe to print."""
     short = reprlib.Repr()
     short.maxstring = 200
     return short.repr(" ".join(body[:2000].decode(errors="replace").split()))
 
 
 def refusal(url: str, status: int, body: bytes, request_id: str | None) -> OpserveError:
-    """The exception for a reply that is not a 200, from the service or from a proxy in front of it."""
+    """Return the exception for a reply that is not a 200, from the service or from a proxy in front of it."""
     kind = _BY_STATUS.get(status, OpserveError)
     try:
         envelope = json.loads(body)
@@ -75,6 +93,6 @@ def refusal(url: str, status: int, body: bytes, request_id: str | None) -> Opser
     match envelope:
         case {"error": str(message), "code": str(code)}:
             return kind(message, code, envelope.get("field"), status, request_id)
-    if status == 500:  # with no envelope it is a proxy's, and Ray Serve's sends it when a replica dies mid-request
+    if status == 500:  # With no envelope it is a proxy's. Ray Serve's sends it when a replica dies in mid-request.
         kind = UnavailableError
     return kind(f"{url} answered with status {status}: {excerpt(body)}", "unexpected_reply", None, status, request_id)

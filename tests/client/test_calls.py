@@ -19,7 +19,7 @@ from opserve_client import (
     TooLargeError,
     TransportError,
     UnauthorizedError,
-    _dispatch,
+    _executor,
 )
 from opserve_core.arrays.dtypes import ALL_DTYPES
 from tests.compare import assert_identical
@@ -179,7 +179,7 @@ def guarded_url():
 
 
 def test_a_refusal_sent_during_the_upload_is_read(connect, guarded_url, monkeypatch):
-    monkeypatch.setattr(_dispatch, "SMALL_BYTES", 2**40)  # so that it uploads without asking first
+    monkeypatch.setattr(_executor, "SMALL_BYTES", 2**40)  # so that it uploads without asking first
     large, ops = np.zeros((32, 512, 512), "float32"), connect(guarded_url, api_key="sesame", retries=0)
     with pytest.raises(UnauthorizedError):
         connect(guarded_url, retries=0).max_pool2d(large, 2)

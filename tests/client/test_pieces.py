@@ -158,7 +158,7 @@ def test_work_that_only_the_service_can_count_makes_smaller_pieces(tight_url):
     [
         (lambda ops: ops.adaptive_avg_pool2d(IMAGE, 1), "--max-body-bytes is 40000; a single window cannot be cut"),
         (lambda ops: ops.avg_pool2d_backward(np.ones((700, 900)), (1400, 1800), 2), "only between planes"),
-        (lambda ops: (steps := ops.pipeline()).run(steps.max_pool2d(IMAGE, 2)), "only along its batch"),
+        (lambda ops: (steps := ops.pipeline()).run(steps.adaptive_max_pool2d(IMAGE, 1)), "step_0.*a single window"),
     ],
 )
 def test_what_cannot_be_cut_is_refused_with_the_reason(tight_url, call, why):

@@ -8,26 +8,28 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from opserve_core.arrays.specs import TensorSpec
+from opserve_core.arrays.stored import spec_of
 from opserve_core.errors import ArgumentError
+from opserve_core.graph import Graph, Step, check
 from opserve_core.operators import OPERATORS
-from opserve_core.pieces import splitter_for
 from opserve_core.pieces.sizing import PIECE_BYTES, choose, halvings
-from opserve_core.pieces.storage import Storage, spec_of
-from tests.drawn_calls import FAMILIES, assert_same_results, calls, run_whole
+from opserve_core.pieces.splitters import splitter_for
+from opserve_core.pieces.storage import Storage
+from tests.drawn_calls import FAMILIES, Call, assert_same_results, calls, run_whole
 
 MOST_PIECES = 40
 
 
 def splitter_of(call):
-    specs = {name: spec_of(array) for name, array in call.tensors.items()}
-    return splitter_for(call.operator.problem(**specs, **call.options), call.options)
+    graph = Graph([Step("", call.operator, {role: role for role in call.tensors}, call.options)])
+    return splitter_for(graph, check(graph, {name: spec_of(array) for name, array in call.tensors.items()}))
 
 
 def run_in_pieces(call, splitter, lengths):
-    storage, size = Storage(call.tensors, splitter.outputs, {}), splitter.size(lengths)
+    storage, size = Storage(call.tensors, splitter.checked.outputs, {}), splitter.size(lengths)
     for piece in splitter.pieces(lengths, storage.read):
         arrays = piece.inputs(storage.read)
-        results = run_whole(call._replace(tensors=arrays, options=piece.options))
+        results = run_whole(call._replace(tensors=arrays, options=piece.graph.steps[0].options))
         assert sum(array.nbytes for array in arrays.values()) <= size.input_bytes
         assert sum(array.nbytes for array in results.values()) <= size.output_bytes
         storage.write(piece, results)
@@ -62,8 +64,8 @@ def test_every_halving_is_a_valid_cut(family, data):
 
 def chosen(name, shape, dtype="float32", **options):
     spec = TensorSpec(shape, dtype)
-    splitter = splitter_for(OPERATORS[name].problem(input=spec, **options), options)
     source = np.lib.stride_tricks.as_strided(np.zeros(1, dtype), spec.shape, spec.byte_strides)  # never read
+    splitter = splitter_of(Call(OPERATORS[name], {"input": source}, options))
     cuts = list(halvings(splitter, source))
     return splitter, cuts[choose(cuts)]
 
@@ -100,10 +102,8 @@ def test_a_bad_index_in_a_cut_plane_is_named_by_its_own_place():
     indices = np.arange(24).reshape(2, 3, 4)
     indices[1, 2, 1] = 48
     tensors = {"input": np.ones(indices.shape), "indices": indices}
-    problem = OPERATORS["maxunpool2d"].problem(
-        **{name: spec_of(array) for name, array in tensors.items()}, kernel_size=2
-    )
-    pieces = splitter_for(problem, {"kernel_size": 2}).pieces((1, 2, 8), Storage(tensors, {}, {}).read)
+    splitter = splitter_of(Call(OPERATORS["maxunpool2d"], tensors, {"kernel_size": 2}))
+    pieces = splitter.pieces((1, 2, 8), Storage(tensors, {}, {}).read)
     with pytest.raises(ArgumentError, match=r"48 at indices\[1, 2, 1\] is outside its plane; use 0 to 47"):
         list(pieces)
 

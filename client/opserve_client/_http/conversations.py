@@ -1,48 +1,37 @@
-"""A call that may take several requests, written once for both sessions.
+"""A conversation is a call that may take several requests, written once for `Client` and `AsyncClient`.
 
-It is a generator. It yields what is to be sent, and is resumed with the result or with the refusal.
+It is a generator. It yields what is to be done next, and is resumed with the result or with the refusal.
 """
 
 import asyncio
-import collections
-from collections.abc import Awaitable, Callable, Generator, Iterator
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, NamedTuple, TypeAlias
 
-from opserve_core.pieces.threads import PIECES_AT_ONCE, run_in_order
+from opserve_core.pieces.threads import start_thread
 
 from ..errors import OpserveError
 from .service_address import Request
 
 
-class Series(NamedTuple):
-    """Requests to send a few at a time. Its functions may be slow, so none runs on an event loop."""
-
-    items: Iterator[Any]
-    request_for: Callable[[Any], Request]
-    take: Callable[[Any, Any], None]  # is given each item and its result, or its refusal, in the items' order
-
-
 class Blocking(NamedTuple):
-    """Work that must not run on an event loop."""
+    """This is work that must not run on an event loop."""
 
     work: Callable[[], Any]
 
 
-Step: TypeAlias = Request | Series | Blocking
-Conversation: TypeAlias = Generator[Step, Any, Any]
+class Sending(NamedTuple):
+    """This is blocking work that sends requests itself, from any thread, through the function that it is given."""
+
+    work: Callable[["Send"], Any]
 
 
-def send_series(series: Series, send: Callable[[Request], Any]) -> None:
-    def send_one(item: Any) -> Any:
-        try:
-            return send(series.request_for(item))
-        except OpserveError as error:
-            return error
-
-    run_in_order(series.items, send_one, series.take)
+Action: TypeAlias = Request | Blocking | Sending
+Send: TypeAlias = Callable[[Action], Any]
+Conversation: TypeAlias = Generator[Action, Any, Any]
 
 
-def converse(conversation: Conversation, send: Callable[[Step], Any]) -> Any:
+def converse(conversation: Conversation, send: Send) -> Any:
     try:
         asked = next(conversation)
         while True:
@@ -58,33 +47,7 @@ def converse(conversation: Conversation, send: Callable[[Step], Any]) -> Any:
         conversation.close()
 
 
-async def send_series_async(series: Series, send: Callable[[Request], Awaitable[Any]]) -> None:
-    running: collections.deque[tuple[Any, asyncio.Task[Any]]] = collections.deque()
-
-    async def send_one(item: Any) -> Any:
-        try:
-            return await send(await asyncio.to_thread(series.request_for, item))
-        except OpserveError as error:
-            return error
-
-    async def take_oldest() -> None:
-        item, task = running.popleft()
-        await asyncio.to_thread(series.take, item, await task)
-
-    try:
-        while (item := await asyncio.to_thread(next, series.items, None)) is not None:
-            running.append((item, asyncio.create_task(send_one(item))))
-            if len(running) == PIECES_AT_ONCE:
-                await take_oldest()
-        while running:
-            await take_oldest()
-    finally:
-        for _, task in running:
-            task.cancel()
-        await asyncio.gather(*(task for _, task in running), return_exceptions=True)
-
-
-async def converse_async(conversation: Conversation, send: Callable[[Step], Awaitable[Any]]) -> Any:
+async def converse_async(conversation: Conversation, send: Callable[[Action], Awaitable[Any]]) -> Any:
     try:
         asked = next(conversation)
         while True:
@@ -98,3 +61,37 @@ async def converse_async(conversation: Conversation, send: Callable[[Step], Awai
         return end.value
     finally:
         conversation.close()
+
+
+class _Cancelled(Exception):
+    """The task that waits for a thread's work was cancelled."""
+
+
+async def send_from_thread(sending: Sending, send: Callable[[Action], Coroutine[Any, Any, Any]]) -> Any:
+    """Do the work on a thread, and its requests on this event loop. Cancelling this ends both before it returns."""
+    loop, tasks, is_cancelled = asyncio.get_running_loop(), set[asyncio.Task[Any]](), False
+
+    async def send_unless_cancelled(action: Action) -> Any:
+        if is_cancelled:
+            raise _Cancelled
+        tasks.add(task := asyncio.create_task(send(action)))
+        try:
+            return await task
+        except asyncio.CancelledError:
+            raise _Cancelled from None
+        finally:
+            tasks.remove(task)
+
+    def send_and_wait(action: Action) -> Any:
+        return asyncio.run_coroutine_threadsafe(send_unless_cancelled(action), loop).result()
+
+    work = asyncio.wrap_future(start_thread(lambda: sending.work(send_and_wait)))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        is_cancelled = True
+        for task in tasks:
+            task.cancel()
+        with contextlib.suppress(Exception):
+            await work  # The thread may be writing to the caller's arrays.
+        raise

@@ -1,21 +1,18 @@
-"""A reply's bytes, gathered in the one buffer that the result's arrays will view."""
+"""This module gathers a reply's bytes in the one buffer that the result's arrays will view."""
 
 import collections
 import weakref
-from collections.abc import Callable
-from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Direction: TypeAlias = Literal["sent", "received"]
-Progress: TypeAlias = Callable[[Direction, int, int | None], object]
+from opserve_core.pieces.progress import Progress
 
 _REUSED_BYTES = range(1 << 20, (256 << 20) + 1)
 
 
 class SpareBuffer:
-    """Keeps one large reply's memory once its arrays are gone: page faults cost as much as receiving does."""
+    """This keeps one large reply's memory for the next, because page faults cost as much as receiving does."""
 
     def __init__(self) -> None:
         self._idle: collections.deque[NDArray[np.uint8]] = collections.deque(maxlen=1)
@@ -29,7 +26,7 @@ class SpareBuffer:
             block = np.empty(0, np.uint8)
         if not nbytes <= block.nbytes <= 2 * nbytes:
             block = np.empty(nbytes, np.uint8)
-        # Through a memoryview, so that views refer to the lease and not to the block behind it.
+        # It goes through a memoryview, so that views refer to the lease and not to the block behind it.
         lease = np.frombuffer(block.data, np.uint8, nbytes)
         weakref.finalize(lease, self._idle.append, block).atexit = False
         return lease
@@ -43,7 +40,7 @@ class Download:
 
     def add(self, chunk: bytes) -> None:
         start, end = self._filled, self._filled + len(chunk)
-        if end > len(self._buffer):  # a proxy has dropped the length
+        if end > len(self._buffer):  # A proxy has dropped the length.
             self._buffer = np.concatenate([self._buffer[:start], np.empty(end, np.uint8)])
         self._buffer.data[start:end], self._filled = chunk, end
         if self._progress:

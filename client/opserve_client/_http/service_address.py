@@ -9,11 +9,12 @@ import httpx
 import numpy as np
 from numpy.typing import NDArray
 
+from opserve_core.pieces.progress import Progress
 from opserve_core.wire import Encoded
 from opserve_core.wire.formats import CHUNK_BYTES
 
 from ..errors import invalid
-from .download import Download, Progress, SpareBuffer
+from .download import Download, SpareBuffer
 
 _CONNECT_TIMEOUT = 5.0
 # Idle connections expire before the service (75 s) or a typical load balancer (60 s) closes them.
@@ -31,25 +32,32 @@ class Request(NamedTuple):
     conversation: Callable[["Request"], Any] | None = None  # makes the requests that take its place
 
 
+def service_url(url: str) -> str:
+    """Return a service's URL in its one spelling: with a scheme, and with no slash at the end."""
+    try:
+        base = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        raise invalid(f"the service's URL cannot be read: {error}", "url") from None
+    if base.scheme not in ("http", "https") or not base.host or base.userinfo or base.query or base.fragment:
+        raise invalid("the service's URL must look like http://host:port, with at most a path after it", "url")
+    return str(base).rstrip("/")
+
+
 class ServiceAddress:
     """Where the service is, and how patiently it is called."""
 
     def __init__(
         self, url: str, api_key: str | None, timeout: float | None, retries: int, progress: Progress | None
     ) -> None:
-        try:
-            base = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL as error:
-            raise invalid(f"the service's URL cannot be read: {error}", "url") from None
-        if base.scheme not in ("http", "https") or not base.host or base.userinfo or base.query or base.fragment:
-            raise invalid("the service's URL must look like http://host:port, with at most a path after it", "url")
+        self.url = service_url(url)
+        base = httpx.URL(self.url)
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise invalid("api_key must be printable ASCII", "api_key")
         if timeout is not None and not timeout > 0:
             raise invalid(f"timeout {timeout!r} must be a positive number of seconds, or None", "timeout")
         if retries < 0:
             raise invalid(f"retries {retries!r} must not be negative", "retries")
-        self.url, self.retries, self.progress = str(base).rstrip("/"), retries, progress
+        self.retries, self.progress = retries, progress
         self._base = base
         self._url_of = functools.lru_cache(256)(lambda path, root=self.url: httpx.URL(root + path))
         self._headers = [(b"Host", base.netloc)]

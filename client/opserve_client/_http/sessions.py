@@ -9,14 +9,13 @@ import httpx
 from ..errors import UnavailableError, invalid
 from .attempts import Attempts
 from .conversations import (
+    Action,
     Blocking,
     Conversation,
-    Series,
-    Step,
+    Sending,
     converse,
     converse_async,
-    send_series,
-    send_series_async,
+    send_from_thread,
 )
 from .download import SpareBuffer
 from .processes import PerProcess
@@ -28,7 +27,7 @@ AsyncTransport: TypeAlias = httpx.AsyncBaseTransport
 # An AsyncClient's calls in flight. httpcore's work for each grows with the square of its connections, and the
 # service admits only a few large ones at a time anyway.
 _MOST_CALLS, _MOST_LARGE_CALLS, _LARGE_BYTES = 8, 4, 1 << 20
-_MOST_SERIES = 2  # each holds a few pieces in memory, also while they wait
+_MOST_CALLS_IN_PIECES = 2  # Each holds a few pieces in memory, also while they wait.
 
 
 class Session:
@@ -48,9 +47,9 @@ class Session:
     def converse(self, conversation: Conversation) -> Any:
         return converse(conversation, self.send)
 
-    def send(self, request: Step) -> Any:
-        if isinstance(request, Series):
-            return send_series(request, self.send)
+    def send(self, request: Action) -> Any:
+        if isinstance(request, Sending):
+            return request.work(self.send)
         if isinstance(request, Blocking):
             return request.work()
         if request.conversation:
@@ -79,7 +78,7 @@ class _AsyncResources:
     def __init__(self, transport: AsyncTransport) -> None:
         self.transport, self.spare = transport, SpareBuffer()
         self.calls, self.large_calls = asyncio.Semaphore(_MOST_CALLS), asyncio.Semaphore(_MOST_LARGE_CALLS)
-        self.series = asyncio.Semaphore(_MOST_SERIES)
+        self.calls_in_pieces = asyncio.Semaphore(_MOST_CALLS_IN_PIECES)
         self.shared: dict[str, asyncio.Task[Any]] = {}
 
 
@@ -100,11 +99,11 @@ class AsyncSession:
     async def converse(self, conversation: Conversation) -> Any:
         return await converse_async(conversation, self.send)
 
-    async def send(self, request: Step) -> Any:
+    async def send(self, request: Action) -> Any:
         resources = self._resources.get()
-        if isinstance(request, Series):
-            async with resources.series:
-                return await send_series_async(request, self.send)
+        if isinstance(request, Sending):
+            async with resources.calls_in_pieces:
+                return await send_from_thread(request, self.send)
         if isinstance(request, Blocking):
             return await asyncio.to_thread(request.work)
         if request.conversation:

@@ -1,7 +1,7 @@
-"""A request whose tensors travel in shared memory."""
+"""This module makes the requests whose tensors travel in shared memory."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,21 @@ import numpy as np
 from opserve_core import wire
 from opserve_core.arrays.dtypes import DTYPES
 from opserve_core.arrays.specs import TensorSpec
+from opserve_core.graph import Graph
 from opserve_core.pieces.pieces import Arrays
+from opserve_core.pieces.progress import ignore_progress
 from opserve_core.wire.shared_files import offsets_of
 
 from .._http.conversations import Blocking, Conversation
 from .._http.processes import PerProcess
 from .._http.service_address import Request
-from .._progress import ignore_progress
-from .._requests import Requests, read_json
+from .._requests import Requests, message_of, outputs_in, read_json
 from ..errors import OpserveError, TooLargeError
 from .regions import OwnedRegion, RegionPool
 
 
 def _copy_in(arrays: Arrays, region: OwnedRegion, offsets: list[int]) -> dict[str, Any]:
-    """Gives the tensors' maps. An array with no gaps keeps its layout."""
+    """Copy the arrays into a region, and return their headers. An array with no gaps keeps its layout."""
     tensors = {}
     for (name, array), offset in zip(arrays.items(), offsets, strict=False):
         header, flat = wire.described(array, always_strides=False)
@@ -44,26 +45,20 @@ class SharedMemory:
     def close(self) -> None:
         self._pools.get().clear()
 
-    def request(
-        self,
-        path: str,
-        arrays: Arrays,
-        outputs: Mapping[str, TensorSpec],
-        message_with: Callable[[Mapping[str, Any]], dict[str, Any]],
-    ) -> Request:
-        """`message_with` puts the tensors into the request's map. The result is the `outputs`' arrays, by name."""
+    def request(self, graph: Graph, arrays: Arrays, outputs: Mapping[str, TensorSpec]) -> Request:
+        """Return the request that runs a graph. Its result is the `outputs` by name."""
 
         def converse(request: Request) -> Conversation:
             try:
-                return (yield from self._call(request, arrays, outputs, message_with))
+                return (yield from self._call(request, graph, arrays, outputs))
             except OpserveError as error:
                 lacks_room = isinstance(error, TooLargeError) and "--max-shared" in error.message
                 if not lacks_room and error.code not in ("no_such_region", "out_of_memory"):
                     raise
-            self._pools.get().clear()  # the service has restarted, or our idle regions are in the way
-            return (yield from self._call(request, arrays, outputs, message_with))
+            self._pools.get().clear()  # The service has restarted, or our idle regions are in the way.
+            return (yield from self._call(request, graph, arrays, outputs))
 
-        return Request(path, read=bytes, conversation=converse)
+        return Request(f"/{graph.name}", read=bytes, conversation=converse)
 
     def _region(self, nbytes: int) -> Conversation:
         if region := self._pools.get().take(nbytes):
@@ -75,20 +70,14 @@ class SharedMemory:
             yield Request(path, read_json, body, wire.JSON, progress=ignore_progress)
         return region
 
-    def _call(
-        self,
-        request: Request,
-        arrays: Arrays,
-        outputs: Mapping[str, TensorSpec],
-        message_with: Callable[[Mapping[str, Any]], dict[str, Any]],
-    ) -> Conversation:
+    def _call(self, request: Request, graph: Graph, arrays: Arrays, outputs: Mapping[str, TensorSpec]) -> Conversation:
         pool, offsets = self._pools.get(), offsets_of(array.nbytes for array in arrays.values())
         result_bytes = offsets_of(spec.nbytes for spec in outputs.values())[-1]
         for_inputs = yield from self._region(offsets[-1])
         for_results = yield from self._region(result_bytes)
         tensors = yield Blocking(functools.partial(_copy_in, arrays, for_inputs, offsets))
-        message = message_with(tensors) | {"results_in": {"region": for_results.name, "nbytes": result_bytes}}
-        call = self._requests.post(request.path, message, lambda reply: reply.get("outputs", reply))
+        message = message_of(graph, tensors) | {"results_in": {"region": for_results.name, "nbytes": result_bytes}}
+        call = self._requests.post(request.path, message, outputs_in)
         reply = yield call._replace(progress=request.progress)
         pool.put_back(for_inputs)
         memory = pool.lend(for_results, result_bytes)

@@ -42,7 +42,10 @@ def _run_on_gpu(guest: Any, function: Any, operator: Operator, arguments: Mappin
 
 def _as_arrays(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """With the layout that the results are to have."""
-    arrays = {name: as_source(tensor, operator.name, name) for name, tensor in _tensors_in(operator, arguments).items()}
+    arrays = {
+        name: as_source(tensor.detach(), operator.name, name)
+        for name, tensor in _tensors_in(operator, arguments).items()
+    }
     return {**arguments, **arrays, "output_layout": layout_for(operator, arguments)}
 
 

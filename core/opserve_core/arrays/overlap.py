@@ -95,6 +95,8 @@ def _holders_overlap(target: Any, other: Any) -> bool:
 
 def overlaps(target: Array, other: Array) -> bool:
     """Whether writing to `target` could change `other`."""
+    if type(target) is type(other) is np.ndarray and target.flags.owndata and other.flags.owndata:
+        return target is other and bool(target.size)  # This is the usual case, and the cheapest to settle.
     if hasattr(target, "strides") and hasattr(other, "strides"):
         return _strided_overlap(target, other)
     return target is other or any(_holders_overlap(*pair) for pair in product(_holders(target), _holders(other)))

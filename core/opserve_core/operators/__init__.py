@@ -1,35 +1,32 @@
-"""Every operator. Routes, commands, pipeline steps and the SDK's methods all follow from the table here."""
+"""This package defines every operator. Routes, commands, steps and functions all follow from the table here."""
 
-from typing import Generic, Literal, TypeAlias
+from typing import Generic
 
 from .averages import AdaptiveAvgPool, AdaptiveAvgPoolBackward, AvgPool, AvgPoolBackward
 from .call import Call, Operator
 from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from .extremes import AdaptiveMaxPool, AdaptiveMaxPoolBackward, MaxPool, MaxPoolBackward, MinPool, MinPoolBackward
-from .functions import FunctionMaker, One, Submit, Three, Two
+from .functions import FunctionMaker, No, One, Submit, Three, Two, Yes
 from .max_unpool import MaxUnpool, MaxUnpoolBackward
 from .ranks import MedianPool, ModePool, QuantilePool
 
-_No: TypeAlias = Literal[False]
-_Yes: TypeAlias = Literal[True]
-
 
 class Operators(Generic[One, Two, Three]):
-    """A function for each operator, which hands its calls to `submit`."""
+    """This class has a function for each operator, which hands its calls to `submit`."""
 
     def __init__(self, submit: Submit) -> None:
         make = FunctionMaker[One, Two, Three](submit)
         self.max_pool1d, self.max_pool2d, self.max_pool3d = make.optional_indices(
-            MaxPool[_No], MaxPool[_Yes], MaxPool[bool]
+            MaxPool[No], MaxPool[Yes], MaxPool[bool]
         )
         self.max_unpool1d, self.max_unpool2d, self.max_unpool3d = make.one_result(MaxUnpool)
         self.depthwise_conv1d, self.depthwise_conv2d, self.depthwise_conv3d = make.one_result(DepthwiseConv)
         self.avg_pool1d, self.avg_pool2d, self.avg_pool3d = make.one_result(AvgPool)
         self.min_pool1d, self.min_pool2d, self.min_pool3d = make.optional_indices(
-            MinPool[_No], MinPool[_Yes], MinPool[bool]
+            MinPool[No], MinPool[Yes], MinPool[bool]
         )
         self.adaptive_max_pool1d, self.adaptive_max_pool2d, self.adaptive_max_pool3d = make.optional_indices(
-            AdaptiveMaxPool[_No], AdaptiveMaxPool[_Yes], AdaptiveMaxPool[bool]
+            AdaptiveMaxPool[No], AdaptiveMaxPool[Yes], AdaptiveMaxPool[bool]
         )
         self.adaptive_avg_pool1d, self.adaptive_avg_pool2d, self.adaptive_avg_pool3d = make.one_result(AdaptiveAvgPool)
         self.median_pool1d, self.median_pool2d, self.median_pool3d = make.one_result(MedianPool)
@@ -57,6 +54,6 @@ def _listed() -> dict[str, Operator]:
     return {function._operator.name: function._operator for function in functions}
 
 
-OPERATORS = _listed()  # by route
+OPERATORS = _listed()  # The keys are the routes.
 
 __all__ = ["OPERATORS", "Call", "Operator", "Operators"]

@@ -1,4 +1,4 @@
-"""Operators as Python functions, whose signatures are their definitions' own.
+"""This module turns operators into Python functions, whose signatures are those of their definitions.
 
 A function only describes its call. What becomes of that (run, sent, awaited, asked for its shapes, added to a pipeline)
 is up to the `submit` that it was given, and the type parameters say what comes back.
@@ -6,8 +6,9 @@ is up to the `submit` that it was given, and the type parameters say what comes 
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast, get_origin, overload
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeAlias, TypeVar, cast, get_origin, overload
 
 from .call import Call, Operator
 
@@ -17,22 +18,31 @@ Arguments = ParamSpec("Arguments")
 WithoutIndices = ParamSpec("WithoutIndices")
 WithIndices = ParamSpec("WithIndices")
 Result = TypeVar("Result")
-One = TypeVar("One", covariant=True)  # the result of a call with one output
+One = TypeVar("One", covariant=True)  # This is what a call with one output returns.
 Two = TypeVar("Two", covariant=True)
 Three = TypeVar("Three", covariant=True)
 _Function = TypeVar("_Function")
+
+# These are the values of `return_indices` by which a type checker tells one result from two.
+No: TypeAlias = Literal[False]
+Yes: TypeAlias = Literal[True]
 
 Submit: TypeAlias = Callable[[Operator, Call], Any]
 AtEachRank: TypeAlias = tuple[_Function, _Function, _Function]
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
-    """What a function gave, which is a tuple only if it has several results."""
+    """Return what a function gave as a tuple, which it already is only if the function has several results."""
     return results if isinstance(results, tuple) else (results,)
 
 
+def one_or_tuple(results: Sequence[Any]) -> Any:
+    """Return results as a function gives them: alone, or in a tuple if there are several."""
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 def definition_of(constructor: Callable[..., Call]) -> type[Call]:
-    """The class behind a name like `MaxPool[bool]`."""
+    """Return the class behind a name like `MaxPool[bool]`."""
     return cast(type[Call], get_origin(constructor) or constructor)
 
 
@@ -42,9 +52,11 @@ def _signature(definition: type[Call]) -> inspect.Signature:
 
 
 class Function(Generic[Arguments, Result]):
+    """A function is one operator at one rank. It describes each of its calls, and gives that to `submit`."""
+
     def __init__(self, operator: Operator, submit: Submit) -> None:
         self._operator, self._submit = operator, submit
-        self._describe: Callable[..., Call] = operator.definition
+        self._definition: Callable[..., Call] = operator.definition
         self.__doc__ = operator.definition.__doc__
 
     @property
@@ -58,13 +70,19 @@ class Function(Generic[Arguments, Result]):
     def __repr__(self) -> str:
         return f"<operator {self.__name__}>"
 
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        try:
+            return self._definition(*args, **kwargs)
+        except TypeError as error:  # Python's message names the definition's constructor, which no caller knows.
+            raise TypeError(re.sub(r"^\S+\.__init__", self.__name__, str(error))) from None
+
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        result: Result = self._submit(self._operator, self._describe(*args, **kwargs))
+        result: Result = self._submit(self._operator, self._describe(args, kwargs))
         return result
 
 
 class FunctionWithIndices(Protocol[WithoutIndices, WithIndices, Arguments, One, Two]):
-    """How a type checker sees a `Function` that takes `return_indices`."""
+    """This is how a type checker sees a `Function` that takes `return_indices`."""
 
     @overload
     def __call__(self, *args: WithoutIndices.args, **kwargs: WithoutIndices.kwargs) -> One: ...

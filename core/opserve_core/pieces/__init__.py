@@ -1,24 +1,5 @@
-"""Cutting a call into smaller calls of the same operator, whose results together are the whole call's.
+"""This package runs a graph that is too large to send or to hold, by cutting it into smaller graphs, called pieces.
 
-A `Splitter` knows the geometry, `sizing` chooses how large the pieces are, and `storage` reads and writes them.
+`driver` is the entry point. It asks `splitters` for the geometry of the pieces and `sizing` for their size, reads and
+writes them through `storage`, and has an executor run each: the kernels in this process, or a service.
 """
-
-from collections.abc import Mapping
-from typing import Any
-
-from opserve_core.operators.problem import Problem
-
-from .adaptive import AdaptiveSplitter
-from .planes import PlaneSplitter
-from .unpooling import UnpoolSplitter
-from .windows import WindowSplitter
-
-
-def splitter_for(problem: Problem, options: Mapping[str, Any]) -> PlaneSplitter:
-    """`options` are the call's fields that are not tensors."""
-    if problem.family.is_gradient:
-        return PlaneSplitter(problem, options)
-    if not problem.family.has_window:
-        return UnpoolSplitter(problem, options)
-    is_uneven = any(axis.parts > 1 for axis in problem.axes)
-    return AdaptiveSplitter(problem, options) if is_uneven else WindowSplitter(problem, options)

@@ -1,67 +1,59 @@
-"""What a piece is, and what any work that can be cut must say of itself."""
+"""This module says what a piece is."""
 
-import functools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve_core.arrays.specs import TensorSpec
-from opserve_core.geometry.boxes import Box, grid, shape_of
+from opserve_core.geometry.boxes import Box, shape_of
+from opserve_core.graph import Graph
 
-Read: TypeAlias = Callable[[str, Box], NDArray[Any]]  # gives a box of the input with that name
+Read: TypeAlias = Callable[[str, Box], NDArray[Any]]  # It returns a box of the input with the given name.
 Arrays: TypeAlias = dict[str, NDArray[Any]]
-
-
-class Size(NamedTuple):
-    input_bytes: int
-    output_bytes: int
-    work: int  # as much as a service is likely to count
-    least_work: int  # what it is sure to count
-
-    @property
-    def nbytes(self) -> int:
-        return self.input_bytes + self.output_bytes
 
 
 @dataclass(frozen=True)
 class Piece:
-    box: Box  # within its splitter's shape
-    options: Mapping[str, Any]  # its request, but for the tensors
-    reads: Mapping[str, Sequence[Box]]  # of each input
-    writes: Mapping[str, Box]  # of each result. Pieces with the same box of a weight's gradient are added
+    """A piece is a small graph, with the parts of the whole graph's tensors that it reads and writes."""
+
+    box: Box  # This is its place within its splitter's shape.
+    graph: Graph
+    reads: Mapping[str, Sequence[Box]]  # These are the boxes that it needs of each input.
+    writes: Mapping[str, Box]  # Where several pieces write one box of a weight's gradient, their results are added.
 
     def inputs(self, read: Read) -> Arrays:
+        """Return the arrays to run its graph on."""
         return {name: read(name, box) for name, [box] in self.reads.items()}
 
     def rebased(self, results: Arrays) -> Arrays:
-        """Its request's results, which it may overwrite, as parts of the whole's."""
+        """Turn its graph's results, which may be overwritten, into the boxes that it writes."""
         return results
 
     def places(self) -> Sequence[NDArray[np.intp]] | None:
-        """If it shares the box that it writes with other pieces: where its results go, along each axis."""
+        """Return where its results go along each axis of its box, if other pieces fill the rest of that box."""
         return None
 
-    def locate(self, refusal: str, field: str | None) -> str:
-        """A refusal of its request names a bad index by its place in the piece."""
-        if field != "indices" or not (boxes := self.reads.get("indices")):
-            return refusal
-        corner = [along.start for along in boxes[0]]
-        return f"{refusal} (counted from {corner}, where its piece starts)" if any(corner) else refusal
+    def locate(self, message: str, field: str | None) -> str:
+        """Add to a message about a bad index, whose place is counted within the piece, where the piece starts."""
+        if field != "indices":
+            return message
+        names = [step.inputs["indices"] for step in self.graph.steps if "indices" in step.inputs]
+        boxes = [box for name in names for box in self.reads.get(name, ())]
+        corner = [along.start for along in boxes[0]] if boxes else []
+        return f"{message} (counted from {corner}, where its piece starts)" if any(corner) else message
 
 
 class Assembler:
-    """Joins the results of pieces that share a box, in whatever order they come."""
+    """An assembler joins the results of pieces that share a box, in whatever order they come."""
 
     def __init__(self) -> None:
-        self._unfinished: dict[Box, tuple[Arrays, int]] = {}  # the results so far, and how many cells they lack
+        self._unfinished: dict[Box, tuple[Arrays, int]] = {}  # Each has its results, and the cells that they lack.
 
     def add(self, piece: Piece, results: Arrays) -> Arrays:
-        """The results for all of the piece's box, or none while it has gaps."""
+        """Return the results for all of the piece's box, or nothing while other pieces have yet to fill it."""
         results = piece.rebased(results)
         if (places := piece.places()) is None:
             return results
@@ -76,40 +68,3 @@ class Assembler:
             self._unfinished[box] = joined, lacking
             return {}
         return joined
-
-
-class Splitter(ABC):
-    shape: tuple[int, ...]  # pieces are boxes of this
-    outputs: Mapping[str, TensorSpec]
-    why_no_smaller: str  # for a refusal
-
-    @abstractmethod
-    def piece(self, box: Box) -> Piece: ...
-
-    def pieces_of(self, box: Box) -> Sequence[Piece]:
-        """The pieces that together give a box. They all read the same."""
-        return [self.piece(box)]
-
-    @functools.cached_property
-    def whole_size(self) -> Size:
-        return self.size(self.shape)
-
-    @abstractmethod
-    def size(self, lengths: Sequence[int]) -> Size:
-        """Of the largest piece with these lengths."""
-
-    @abstractmethod
-    def cuttable_axes(self, lengths: Sequence[int]) -> list[int]:
-        """Along which pieces of these lengths may be shortened next."""
-
-    def pieces(self, lengths: Sequence[int], read: Read) -> Iterator[Piece]:
-        """`read` is for an operator whose data says which inputs a result needs."""
-        return (piece for box in grid(self.shape, lengths) for piece in self.pieces_of(box))
-
-    def cut_step(self, axis: int) -> int:
-        """Along an axis, a piece is cheapest if it starts and ends at multiples of this."""
-        return 1
-
-    def cells_read(self, axis: int, length: int) -> int:
-        """What a piece of this length reads along an axis."""
-        return length

@@ -1,4 +1,4 @@
-"""How long a piece is along each axis.
+"""This module chooses how long a piece is along each axis.
 
 Pieces are halved again and again, each time along the axis where a cut wastes least. That is the batch and the
 channels first, unless they lie innermost, and then the outer spatial axes for as long as the overlap is small.
@@ -9,29 +9,28 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .pieces import Size, Splitter
+from opserve_core.arrays.stored import chunk_shape
 
-PIECE_BYTES = 48 << 20  # of inputs and results together: large enough to repay a request, and small enough to stream
-BYTES_PER_CALL = 256 << 10  # a call's own cost is that of moving about this many
-BYTES_PER_RUN = 2 << 10  # and so is that of starting a run of neighbours, in a file
-OFF_STEP_WASTE = 0.5  # pieces that are cut off their splitter's step are copied once more
-MOST_CHOSEN_WASTE = 0.5  # only a limit forces a cut that wastes more
+from .splitters.base import Size, Splitter
+
+# A piece's inputs and results together take about this much: enough to repay a request, and little enough to stream.
+PIECE_BYTES = 48 << 20
+BYTES_PER_CALL = 256 << 10  # A call's own cost is that of moving about this many bytes.
+BYTES_PER_RUN = 2 << 10  # Starting to read a run of neighbours in a file costs as much as this many.
+OFF_STEP_WASTE = 0.5  # Pieces that are cut off their splitter's step are copied once more.
+MOST_CHOSEN_WASTE = 0.5  # Only an executor's limit forces a cut that wastes more.
 
 
 class Cut(NamedTuple):
+    """A cut is one way to divide the work: into boxes of these lengths."""
+
     lengths: tuple[int, ...]
-    size: Size  # of its largest piece
-    waste: float  # the share by which the last halving lengthened the work
-
-
-def chunk_shape(array: Any) -> tuple[int, ...] | None:
-    """Of an array that is read and written in equal chunks, as Zarr's and HDF5's are."""
-    chunks = getattr(array, "shards", None) or getattr(array, "chunks", None)
-    return chunks if isinstance(chunks, tuple) and all(isinstance(length, int) for length in chunks) else None
+    size: Size  # This is the size of its largest piece.
+    waste: float  # The last halving lengthened the work by this share.
 
 
 def _cells_lost_at_a_cut(source: Any) -> Sequence[float]:
-    """Along each axis: what is read in vain, or in effect, because storage comes in chunks or pages."""
+    """Return the cells that a cut wastes along each axis, because storage is read in whole chunks or pages."""
     if chunks := chunk_shape(source):
         return chunks
     strides = getattr(source, "strides", None) or [math.inf] * len(source.shape)
@@ -45,7 +44,7 @@ def _halved(length: int, cut_step: int, chunk_length: int) -> int:
 
 
 def halvings(splitter: Splitter, source: Any, target: Any = None) -> Iterator[Cut]:
-    """The whole call, and then ever smaller pieces. `source` is its main input, and `target` its first result."""
+    """Yield the whole, and then ever smaller cuts. `source` is the main input, and `target` the main output's array."""
     lost, wanted_steps = _cells_lost_at_a_cut(source), chunk_shape(target) or [1] * len(splitter.shape)
 
     def halved_along(axis: int, cut: Cut) -> tuple[float, Cut]:
@@ -67,7 +66,7 @@ def halvings(splitter: Splitter, source: Any, target: Any = None) -> Iterator[Cu
 
 
 def choose(cuts: Sequence[Cut], fits: Callable[[Size], bool] = lambda size: True) -> int:
-    """The place of the largest cut that fits and is worth no further halving, else of the last."""
+    """Return the place of the largest cut that fits and is worth no further halving, or else of the last."""
     for at, (cut, smaller) in enumerate(itertools.pairwise(cuts)):
         if fits(cut.size) and (cut.size.nbytes <= PIECE_BYTES or smaller.waste > MOST_CHOSEN_WASTE):
             return at

@@ -1,7 +1,4 @@
-"""Reading pieces from arrays that may be larger than memory, and writing results into them.
-
-Such an array has a shape and a dtype, and can be sliced: a memory map, or an array of Zarr's or HDF5's.
-"""
+"""This module reads pieces from a graph's inputs, and writes their results into its outputs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,24 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.arrays.specs import TensorSpec
+from opserve_core.arrays.stored import read_box, spec_of, write_box
 from opserve_core.geometry.boxes import Box, slices_of
 from opserve_core.operators.problem import is_parameter
 
-from .maps import read_box, write_box
+from . import sizing
 from .pieces import Arrays, Assembler, Piece
-from .sizing import PIECE_BYTES
-
-
-def spec_of(array: Any) -> TensorSpec:
-    """As its pieces will be, whatever its own layout and byte order."""
-    return TensorSpec(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
 
 
 class Storage:
-    """The arrays of one call. Any thread may read, but only one may write."""
+    """A storage holds the arrays of one run. Any thread may read from it, but only one may write."""
 
     def __init__(self, sources: Mapping[str, Any], specs: Mapping[str, TensorSpec], targets: Mapping[str, Any]) -> None:
-        """Results that `specs` has and `targets` lacks get new arrays."""
+        """Make a new array for each of the outputs in `specs` that has none among the `targets`."""
         self._sources = sources
         self._results = {
             name: targets[name] if name in targets else np.ndarray(spec.shape, spec.dtype, strides=spec.byte_strides)
@@ -39,7 +31,7 @@ class Storage:
     def read(self, name: str, box: Box) -> NDArray[Any]:
         source = self._sources[name]
         # What could not be cut small may not fit in memory either, so it is read where it lies.
-        return read_box(source, name, slices_of(box), spec_of(source).dtype, most_copied_bytes=2 * PIECE_BYTES)
+        return read_box(source, name, slices_of(box), spec_of(source).dtype, most_copied_bytes=2 * sizing.PIECE_BYTES)
 
     def write(self, piece: Piece, results: Arrays) -> None:
         if not (results := self._assembler.add(piece, results)):
@@ -52,6 +44,7 @@ class Storage:
                 write_box(self._results[name], slices_of(box), results[name])
 
     def finish(self) -> dict[str, Any]:
+        """Return the outputs, once every piece has been written."""
         for name, total in self._sums.items():
             with np.errstate(over="ignore"):
                 self._results[name][...] = total.astype(self._results[name].dtype)

@@ -13,4 +13,4 @@ from opserve_kernels.runtime.kernel_cache import Kernel, KernelGroup, Variant
 from opserve_kernels.runtime.stopping import StopFlag, current_stop_flag
 
 from .devices import compile_native, cpu_backend
-from .one_off import compute, quickest_backend
+from .programs import GraphProgram

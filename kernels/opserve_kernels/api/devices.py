@@ -1,4 +1,4 @@
-"""Where an array lives, and the back end behind each device for calls made in process."""
+"""This module says where an array lives, and keeps a back end for each device that in-process calls use."""
 
 import functools
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from opserve_kernels.runtime.forks import compiling
 
 
 def home_of(array: Array) -> str:
-    """The device on which an array lives."""
+    """Return the device on which an array lives."""
     return f"cuda:{array.device.id}" if hasattr(array, "__cuda_array_interface__") else "cpu"
 
 
 def resolve(device: Device, home: str) -> str:
-    """The device that runs a call whose arrays live on `home`."""
+    """Return the device that runs a call whose arrays live on `home`."""
     name = "auto" if device is None else device_name(device)
     if name == "auto" or (name == "cuda" and home != "cpu"):
         return home
@@ -25,7 +25,7 @@ def resolve(device: Device, home: str) -> str:
 
 
 def cpu_backend(**options: Any) -> Backend:
-    # Imported on demand, as LLVM is slow to load. A fork in mid-import would hang the child.
+    # It is imported on demand, because LLVM is slow to load. A fork in mid-import would hang the child.
     with compiling:
         from opserve_kernels.cpu.backend import CpuBackend
 
@@ -33,7 +33,7 @@ def cpu_backend(**options: Any) -> Backend:
 
 
 def compile_native(write: Callable[..., None], argument_count: int) -> tuple[int, Callable[[], None]]:
-    """Compile `write(code, *integers)`, in the kernels' language. Gives its address, and what frees it."""
+    """Compile `write(code, *integers)`, in the kernels' language. Return its address, and what frees it."""
     with compiling:
         from opserve_kernels.cpu.jit.compiler import compile_function
 

@@ -1,4 +1,4 @@
-"""Other libraries' arrays, viewed where they lie through DLPack."""
+"""This module views other libraries' arrays where they lie, through DLPack."""
 
 import ctypes
 from typing import Any
@@ -9,9 +9,9 @@ from opserve_core.arrays.dtypes import BFLOAT16
 from opserve_core.arrays.specs import Array
 from opserve_kernels.cuda.library import import_cupy
 
-_CUDA_DEVICE_TYPES = (2, 13)  # device memory, and managed memory
+_CUDA_DEVICE_TYPES = (2, 13)  # These are device memory and managed memory.
 _UNSIGNED, _BFLOAT = 1, 4
-# Where the dtype's code lies in the structure behind each kind of capsule.
+# This is where the dtype's code lies in the structure behind each kind of capsule.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -21,7 +21,7 @@ _address_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char
 
 
 class _BfloatAsBits:
-    """Exports an array with bfloat16 relabelled as uint16, since NumPy imports no bfloat16."""
+    """This wrapper exports an array with bfloat16 relabelled as uint16, since NumPy imports no bfloat16."""
 
     def __init__(self, array: Any) -> None:
         self._array, self.was_bfloat = array, False
@@ -41,7 +41,7 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def view_of(array: Any) -> Array:
-    """A NumPy array, or a CuPy one that is ready for work on CuPy's current stream."""
+    """Return a NumPy array, or a CuPy one that is ready for work on CuPy's current stream."""
     if hasattr(array, "is_neg") and array.is_neg():  # PyTorch would export the values without their sign
         raise BufferError("it is lazily negated; call resolve_neg()")
     if hasattr(array, "untyped_storage") and array.numel() and not array.untyped_storage().data_ptr():

@@ -1,35 +1,47 @@
-"""The operators as in-process calls."""
+"""This module has the operators as functions that run in this process."""
 
-import dataclasses
-import pickle
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from opserve_core.arrays.plain_values import reading, to_numpy
-from opserve_core.arrays.specs import Array, TensorSpec
-from opserve_core.errors import ArgumentError
+from opserve_core.arrays.specs import TensorSpec
+from opserve_core.arrays.targets import targets_of_call
+from opserve_core.errors import ArgumentError, error_context
+from opserve_core.graph import Graph
 from opserve_core.operators import Call, Operator
-from opserve_core.operators.functions import RANKS, Arguments, AtEachRank, Function, definition_of
+from opserve_core.operators.functions import (
+    RANKS,
+    Arguments,
+    AtEachRank,
+    Function,
+    FunctionWithIndices,
+    Result,
+    WithIndices,
+    WithoutIndices,
+    definition_of,
+    one_or_tuple,
+)
 
-from .arrays import as_array, is_foreign
-from .devices import backend_for, home_of, resolve
-from .plans import Plan, cached_plans, remember
+from .arrays import as_array, as_footprint, is_foreign
+from .devices import home_of
+from .executor import cache_key, new_plan, run_graph, with_plain_footprints
+from .plans import Plan, cached_plans
 
-_SELF_CONTAINED = (type(None), str, list, tuple, np.ndarray)
+_One: TypeAlias = NDArray[Any]
 
 
-class InProcessFunction(Function[Arguments, Any]):
+class InProcessFunction(Function[Arguments, Result]):
     def __init__(self, operator: Operator) -> None:
         super().__init__(operator, self._check_and_run)
         self._tensor_names = operator.definition.tensor_names()
         self._options_of = attrgetter(*operator.definition.option_names(), "output_layout", "device")
 
-    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
-        """A call like an earlier one, on NumPy's own arrays, has been checked. It takes a few microseconds."""
-        call = self._describe(*args, **kwargs)
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        # A call like an earlier one, on NumPy's own arrays, finds that one's plan and is not checked again.
+        call = self._describe(args, kwargs)
         given, arrays, key = vars(call), {}, self._key(call)
         for name in self._tensor_names:
             if type(array := given[name]) is np.ndarray:
@@ -40,53 +52,67 @@ class InProcessFunction(Function[Arguments, Any]):
         plan = cached_plans.get(key)
         if plan is None or not plan._is_on_host or call.out is not None or call.indices_target() is not None:
             return self._check_and_run(self._operator, call)
-        return plan._run_on_host(arrays)
+        result: Result = plan._run_on_host(arrays)
+        return result
 
     def _key(self, call: Call) -> tuple[Any, ...]:
-        """Its start, to which each tensor's layout is added.
+        """Return the part of the plan cache's key that comes from the operator and its options."""
+        if getattr(call, "footprint", None) is not None:
+            vars(call)["footprint"] = as_footprint(vars(call)["footprint"])
+        return *cache_key(self._options_of(call)), self
 
-        The options are pickled, because lists cannot be hashed, True equals 1, and an array's repr leaves out values.
-        """
-        if not isinstance(footprint := getattr(call, "footprint", None), _SELF_CONTAINED):
-            with reading("footprint", "is not an array of booleans"):
-                vars(call)["footprint"] = to_numpy(footprint, "footprint")  # a stored array is pickled as its path
-        try:
-            return pickle.dumps(self._options_of(call)), self
-        except (pickle.PicklingError, TypeError, AttributeError):
-            return object(), self  # like no other call
-
-    def _check_and_run(self, operator: Operator, call: Call) -> Any:
-        arrays: dict[str, Array] = {name: as_array(value, name) for name, value in call.tensors().items()}
-        key = self._key(call)
-        for name, array in arrays.items():
-            key += name, array.shape, array.dtype, array.strides, home_of(array)
-        if (plan := cached_plans.get(key)) is None:
-            specs = {name: TensorSpec.of(array) for name, array in arrays.items()}
-            plan = self._plan(call, specs, home_of(next(iter(arrays.values()))))
-            remember(key, plan)
-        return plan(*arrays.values(), out=call.out, indices=call.indices_target())
-
-    def _plan(self, call: Call, specs: dict[str, Any], home: str) -> Plan:
-        device = resolve(call.device, home)
-        return Plan(dataclasses.replace(call, **specs).problem(self._operator.rank), backend_for(device))
+    def _check_and_run(self, operator: Operator, call: Call) -> Result:
+        graph = Graph.of_call(operator, call)
+        with error_context(operator.name):
+            targets = targets_of_call(graph.outputs, call.out, call.indices_target())
+        results = run_graph(graph, call.tensors(), targets, self._key(call))
+        result: Result = one_or_tuple([results[name] for name in graph.outputs])
+        return result
 
     def plan(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
         """Check a call once, to run it many times.
 
-        Takes the operator's own arguments, less `out` and `indices=`, with a `TensorSpec` or an example array for each
-        tensor. With no `device`, the plan runs where the example arrays live, else on the CPU.
+        It takes the operator's own arguments, less `out` and `indices=`, with a `TensorSpec` or an example array for
+        each tensor. With no `device`, the plan runs where the example arrays live, or else on the CPU.
         """
-        call = self._describe(*args, **kwargs)
+        call = self._describe(args, kwargs)
         if call.out is not None or call.indices_target() is not None:
             raise ArgumentError(f"{self._operator.name}: give out= and indices= when you call the plan", "out")
-        specs, home = {}, "cpu"
-        for name, example in call.tensors().items():
+        specs, home = call.tensors(), "cpu"
+        for name, example in specs.items():
             example = as_array(example, name) if is_foreign(example) else example
             if hasattr(example, "strides") and not isinstance(example, TensorSpec):
                 specs[name], home = TensorSpec.of(example), home_of(example)
-        return self._plan(call, specs, home)
+        return new_plan(with_plain_footprints(Graph.of_call(self._operator, call)), specs, home)
 
 
-def at_each_rank(definition: Callable[Arguments, Call]) -> AtEachRank[InProcessFunction[Arguments]]:
-    first, second, third = (InProcessFunction[Arguments](Operator(definition_of(definition), rank)) for rank in RANKS)
-    return first, second, third
+class _FunctionWithIndices(
+    FunctionWithIndices[WithoutIndices, WithIndices, Arguments, _One, tuple[_One, _One]],
+    Protocol[WithoutIndices, WithIndices, Arguments],
+):
+    """This is how a type checker sees an `InProcessFunction` that takes `return_indices`."""
+
+    def plan(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan: ...
+
+
+def _at_each_rank(definition: Callable[..., Call]) -> Any:
+    return tuple(InProcessFunction[..., Any](Operator(definition_of(definition), rank)) for rank in RANKS)
+
+
+# These three make an operator's functions for ranks 1 to 3. They differ only in what they tell a type checker.
+
+
+def one_result(definition: Callable[Arguments, Call]) -> AtEachRank[InProcessFunction[Arguments, _One]]:
+    return _at_each_rank(definition)  # type: ignore[no-any-return]
+
+
+def three_results(
+    definition: Callable[Arguments, Call],
+) -> AtEachRank[InProcessFunction[Arguments, tuple[_One, _One, _One]]]:
+    return _at_each_rank(definition)  # type: ignore[no-any-return]
+
+
+def optional_indices(
+    without: Callable[WithoutIndices, Call], with_them: Callable[WithIndices, Call], either: Callable[Arguments, Call]
+) -> AtEachRank[_FunctionWithIndices[WithoutIndices, WithIndices, Arguments]]:
+    return _at_each_rank(either)  # type: ignore[no-any-return]

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.arrays.specs import TensorSpec
+from opserve_core.arrays.stored import spec_of
 from opserve_core.geometry.data_formats import MOST_COLOURS, VOLUME_LETTERS, DataFormat
 from opserve_core.operators.problem import is_parameter
-from opserve_core.pieces.storage import spec_of
 
 from .description import Description
 from .stored_arrays import Transposed

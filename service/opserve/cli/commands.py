@@ -64,9 +64,8 @@ class _Operators(TyperGroup):
         return list(OPERATORS)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        from opserve_core.errors import suggestion
         from opserve_core.operators import OPERATORS
-
-        from ..requests.validation import suggestion
 
         spellings = OPERATORS | {operator.function_name: operator for operator in OPERATORS.values()}
         name = cmd_name.lower().replace("-", "_")
@@ -85,7 +84,7 @@ class _Commands(TyperGroup):
         if cmd_name in _FOR_EACH_OPERATOR:
             return super().get_command(ctx, cmd_name)
         if cmd_name not in _PLAIN:
-            from ..requests.validation import suggestion
+            from opserve_core.errors import suggestion
 
             raise Mistake(f"there is no command {cmd_name!r}; {suggestion(cmd_name, self.list_commands(ctx))}")
         single = typer.Typer(add_completion=False, rich_markup_mode=None)

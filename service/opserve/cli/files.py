@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from opserve_core.arrays.dtypes import BFLOAT16
+from opserve_core.arrays.stored import spec_of
 from opserve_core.errors import ArgumentError
 from opserve_core.limits import flag
 from opserve_core.operators.missing import checked_missing
-from opserve_core.pieces.storage import spec_of
 
 from . import images, zarr_arrays
 from .description import Image

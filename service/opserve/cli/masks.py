@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from opserve_core.arrays.stored import chunk_shape, spec_of
 from opserve_core.operators.missing import checked_missing
 from opserve_core.pieces import sizing
-from opserve_core.pieces.storage import spec_of
 
 from .description import Image
 
@@ -19,7 +19,7 @@ class _Masked:
     def __init__(self, image: Image) -> None:
         self._cells, self._mask, self._axes = image.array, image.description.mask, image.description.axes or ""
         self.shape, self.dtype, self.size = image.array.shape, spec_of(image.array).dtype, image.array.size
-        self.chunks = sizing.chunk_shape(image.array)
+        self.chunks = chunk_shape(image.array)
         self.nodata: Any = None
 
     def _shown(self, box: tuple[slice, ...]) -> Any:

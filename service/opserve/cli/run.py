@@ -1,13 +1,12 @@
 """`opserve run OPERATOR`."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
 
-from opserve_client import Client, OpserveError
 from opserve_core.arrays.specs import TensorSpec
+from opserve_core.arrays.stored import chunk_shape, spec_of
 from opserve_core.arrays.targets import target_arguments
 from opserve_core.operators import OPERATORS, Operator
 from opserve_core.operators.functions import as_tuple
@@ -17,37 +16,43 @@ from opserve_core.tables import table
 from . import images
 from .arrangement import Arrangement, Tensors
 from .description import Description, Image
+from .executors import operators_for
 from .files import FILES_HELP
 from .flags import build_command, example_flags, operator_options, option, plan, window_fields
-from .local import compute_in_pieces, specs_of
 from .outputs import Output
 from .progress import progress_bars
 from .results import result_description
 from .stored_arrays import Transposed
 from .tensors import load_tensors
-from .usage import ApiKey, Mistake, Url, parameter
+from .usage import ApiKey, Url, parameter
 from .values import names_a_file
 
 
-def _ask_service(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
-    operator = OPERATORS[problem.name]
+class _Counted:
+    """This array passes on what is written to it, and reports how many bytes that was."""
+
+    def __init__(self, target: Any, report: Callable[[int], None]) -> None:
+        self._target, self._report = target, report
+        self.shape, self.dtype, self.chunks = target.shape, target.dtype, chunk_shape(target)
+
+    def __setitem__(self, box: tuple[slice, ...], values: Any) -> None:
+        self._target[box] = values
+        self._report(values.nbytes)
+
+
+def _compute(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
+    operator, written = OPERATORS[problem.name], 0
     arguments = {**sources, **window_fields(operator, flags), "device": flags["device"]}
-    try:
-        with (
-            progress_bars("sent", "received") as report,
-            Client(flags["url"], api_key=flags["api_key"], progress=report) as client,
-        ):
-            results = getattr(client, operator.function_name)(**arguments, **target_arguments(targets))
-    except OpserveError as error:
-        raise Mistake(str(error)) from None
+    with progress_bars("sent", "received", "written") as report, operators_for(flags, report) as ops:
+
+        def count(nbytes: int) -> None:
+            nonlocal written
+            written += nbytes
+            report("written", written, problem.output_bytes)
+
+        counted = {name: _Counted(target, count) for name, target in targets.items()}
+        results = getattr(ops, operator.function_name)(**arguments, **target_arguments(counted))
     return dict(zip(problem.outputs, as_tuple(results), strict=True))
-
-
-def _compute_here(problem: Problem, sources: Tensors, targets: Tensors, flags: Mapping[str, Any]) -> Tensors:
-    options = window_fields(OPERATORS[problem.name], flags)
-    with progress_bars("written") as report:
-        written = functools.partial(report, "written")
-        return compute_in_pieces(problem, options, sources, targets, flags["device"], written)
 
 
 def _describe_result(
@@ -83,7 +88,7 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         flags = flags | arrangement.fields
         if not output.holds_several:
             flags["return_indices"] = False
-        problem = plan(operator, specs_of(sources), flags)  # for a service too: a mistake should not cost an upload
+        problem = plan(operator, {name: spec_of(source) for name, source in sources.items()}, flags)
         if problem.output_bytes >= 2**63:
             raise MemoryError(f"the results would take {problem.output_bytes} bytes")
         with output.blamed():
@@ -93,8 +98,7 @@ def _run(operator: Operator, flags: dict[str, Any]) -> None:
         targets = output.open_arrays(
             in_files, Image(input.in_file if isinstance(input, Transposed) else input, description)
         )
-        compute = _ask_service if flags["url"] else _compute_here
-        results = compute(problem, sources, arrangement.for_operator(targets), flags)
+        results = _compute(problem, sources, arrangement.for_operator(targets), flags)
         del sources, input  # the output may replace an input, which Windows refuses while that is mapped
         output.finish({} if targets else arrangement.for_files(results), description)
     output.say_what_is_dropped(description)

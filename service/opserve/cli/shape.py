@@ -6,16 +6,16 @@ from typing import Any
 import typer
 
 from opserve_core.arrays.dtypes import DTYPES, FLOAT_DTYPES
+from opserve_core.arrays.stored import spec_of
+from opserve_core.errors import suggestion
 from opserve_core.geometry.windows import AXIS_NAMES, Axis
 from opserve_core.operators import Operator
 from opserve_core.operators.problem import Problem, is_parameter
 from opserve_core.tables import table
 from opserve_kernels import TensorSpec
 
-from ..requests.validation import suggestion
 from ..settings import flag
 from .flags import build_command, example_flags, operator_options, option, plan
-from .local import specs_of
 from .tensors import load_tensors, say_if_misread
 from .usage import Mistake, size_text
 from .values import names_a_file, parse_value
@@ -74,7 +74,7 @@ def _shape(operator: Operator, flags: dict[str, Any]) -> None:
     specs = {field: _spec(field, flags[field], dtype) for field in given if field not in files}
     if files:
         arrays, arrangement = load_tensors(operator, files, flags)
-        specs, flags = specs | specs_of(arrays), flags | arrangement.fields
+        specs, flags = specs | {name: spec_of(array) for name, array in arrays.items()}, flags | arrangement.fields
     elif flags["data_format"] is None and flags.get("axes") is None:
         say_if_misread(given[0], specs[given[0]].shape, operator.rank)
     problem = plan(operator, specs, flags)

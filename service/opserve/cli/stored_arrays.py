@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opserve_core.arrays.specs import TensorSpec
-from opserve_core.pieces.maps import write_box
-from opserve_core.pieces.sizing import chunk_shape
+from opserve_core.arrays.stored import chunk_shape, write_box
 
 from .extras import library
 from .interrupts import uninterrupted

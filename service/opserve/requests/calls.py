@@ -1,19 +1,20 @@
-"""One operator's request as a job, before anything is allocated."""
+"""This module turns one operator's request into a job, before anything is allocated."""
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import BaseModel
 
 from opserve_core.arrays.dtypes import DTYPES
-from opserve_core.arrays.specs import Layout, TensorSpec, live_strides
+from opserve_core.arrays.specs import TensorSpec, live_strides
 from opserve_core.devices import device_name
 from opserve_core.errors import ArgumentError, shown
+from opserve_core.graph import Graph, Step, check
 from opserve_core.operators import Operator
-from opserve_core.operators.problem import Problem
 
 from ..engine.cost import WORK_PER_FOOTPRINT_CELL, WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
-from ..engine.jobs import Job, Step
+from ..engine.jobs import Job
 from ..errors import Refusal
 from ..settings import Settings
 from .decoding import Message
@@ -22,28 +23,25 @@ from .schemas import Placement, TensorHeader, header_model
 from .validation import validate
 
 
-def problem_of(operator: Operator, request: BaseModel, specs: Mapping[str, TensorSpec], **overrides: object) -> Problem:
+def options_of(operator: Operator, request: BaseModel) -> dict[str, Any]:
+    """Return a request's, or a step's, fields that belong to the operator and are not tensors."""
     options = {name: value for name, value in request if name in operator.definition.option_names()}
     check_footprint_form(options.get("footprint"))
-    return operator.problem(**specs, **(options | overrides))
+    return options
 
 
-def reply_layout(request: Placement, data_format: object) -> Layout | None:
-    """A `data_format` takes the place of the default layout. With one that was asked for, it is refused."""
-    is_default = "output_layout" not in request.model_fields_set
-    return None if is_default and data_format is not None else request.output_layout
-
-
-def job_of(inputs: Mapping[str, TensorSpec], steps: list[Step], outputs: list[str], request: Placement) -> Job:
-    job = Job(inputs, steps, outputs, device_name(request.device), str(request.output_layout))
-    for name, spec in job.tensors.items():
-        # Even with an empty batch: no array, and no msgpack integer, can describe such a tensor.
+def job_of(steps: list[Step], inputs: Mapping[str, TensorSpec], outputs: list[str], request: Placement) -> Job:
+    """Check the graph of these steps. Results are row-major unless the request says otherwise."""
+    layout = request.output_layout if "output_layout" in request.model_fields_set else None
+    graph = check(Graph(steps, outputs, request.device, layout), inputs, default_layout="row_major")
+    for name, spec in graph.tensors.items():
+        # This holds even for an empty batch: no array, and no msgpack integer, can describe such a tensor.
         if math.prod(filter(None, spec.shape)) * spec.dtype.itemsize >= 2**63:
             raise Refusal("too_large", f"{shown(name)} of shape {shown(list(spec.shape))} is past 2^63 bytes")
-    return job
+    return Job(graph, device_name(request.device), with_strides=request.output_layout != "row_major")
 
 
-def spec_of(header: TensorHeader, name: str, field: str, settings: Settings) -> TensorSpec:
+def spec_of_header(header: TensorHeader, name: str, field: str, settings: Settings) -> TensorSpec:
     if len(header.shape) > settings.max_rank:
         raise ArgumentError(f"{name} has {len(header.shape)} axes; {settings.cite('max_rank')}", field)
     try:
@@ -59,8 +57,6 @@ def plan_call(operator: Operator, message: Message, allowance: Allowance, settin
     assert isinstance(request, Placement)
     allowance.require(WORK_PER_FOOTPRINT_CELL * footprint_cells(request, operator.rank))
     headers = {name: getattr(request, name) for name in operator.tensors}
-    inputs = {name: spec_of(header, name, name, settings) for name, header in headers.items() if header}
-    layout = reply_layout(request, message.get("data_format"))
-    problem = problem_of(operator, request, inputs, output_layout=layout)
-    step = Step(problem, {role: role for role in (*problem.inputs, *problem.outputs)})
-    return job_of(inputs, [step], list(problem.outputs), request)
+    inputs = {name: spec_of_header(header, name, name, settings) for name, header in headers.items() if header}
+    step = Step("", operator, {role: role for role in inputs}, options_of(operator, request))
+    return job_of([step], inputs, [], request)

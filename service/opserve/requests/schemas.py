@@ -86,8 +86,12 @@ class StepHead(Fields):
 
 
 class PipelineRequest(Placement, Generic[T]):
-    data_format: SkipValidation[str | None] = Field(None, description="The axes of every step's tensors.")
-    axes: SkipValidation[int | list[int] | None] = Field(None, description="For the steps that have none of their own.")
+    data_format: SkipValidation[str | None] = Field(
+        None, description="For the steps that do not say which axes are spatial."
+    )
+    axes: SkipValidation[int | list[int] | None] = Field(
+        None, description="For the steps that do not say which axes are spatial."
+    )
     tensors: dict[Name, T] = Field(description="The inputs, by name.")
     steps: list[dict[str, Any]] = Field(min_length=1, fail_fast=True, description="Run in order.")
     outputs: list[Name] = Field(min_length=1, fail_fast=True, description="The steps' results to send back.")
@@ -104,8 +108,6 @@ def _model(definition: type[Call], tensor_type: Any, base: type[BaseModel], suff
         else:
             annotation = tensor_type if field.is_required else tensor_type | None
         fields[name] = annotation, Field(... if field.is_required else field.default, description=field.about)
-    if base is StepHead:
-        del fields["data_format"]  # it is the whole pipeline's
     return create_model(definition.__name__ + suffix, __base__=base, **fields)
 
 

@@ -1,14 +1,14 @@
-"""Pydantic's findings as one sentence, which never echoes tensor data."""
+"""This module turns Pydantic's findings into one message, which never echoes tensor data."""
 
-import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from opserve_core.arrays.dtypes import COMPLEX_ADVICE
 from opserve_core.errors import shown
+from opserve_core.errors import suggestion as suggestion
 from opserve_core.wire import kind_of
 from opserve_kernels import ArgumentError
 
@@ -17,21 +17,11 @@ from .schemas import TensorHeader
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def suggestion(name: str, known: Collection[str]) -> str:
-    """The nearest known name, or else the first few."""
-    nearest = [other for other in known if other.startswith((f"{name}_", f"{name}."))]
-    if nearest := nearest or difflib.get_close_matches(name[:80].lower(), list(known)[:500], 1):
-        return f"did you mean {shown(nearest[0])}?"
-    if not known:
-        return "there are none"
-    return f"use {', '.join(shown(other)[1:-1] for other in list(known)[:20])}{', ...' if len(known) > 20 else ''}"
-
-
 def _place(path: tuple[int | str, ...]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{shown(part)[1:-1]}" for part in path)[1:]
 
 
-def _sentence(model: type[BaseModel], finding: Mapping[str, Any]) -> str:
+def _message(model: type[BaseModel], finding: Mapping[str, Any]) -> str:
     path, value = finding["loc"], finding["input"]
     if finding["type"] == "extra_forbidden":
         known = (TensorHeader if len(path) > 1 else model).model_fields
@@ -58,4 +48,4 @@ def validate(model: type[Model], message: Mapping[str, Any]) -> Model:
     finding = min(findings, key=lambda finding: finding["type"] != "extra_forbidden")
     if not finding["loc"]:
         raise ArgumentError("a field's name is not valid Unicode")
-    raise ArgumentError(_sentence(model, finding), str(finding["loc"][0]))
+    raise ArgumentError(_message(model, finding), str(finding["loc"][0]))

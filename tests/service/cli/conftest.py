@@ -6,7 +6,6 @@ from typing import NamedTuple
 import pytest
 
 from opserve.cli import main
-from opserve_client import _dispatch
 from opserve_core.pieces import sizing
 
 
@@ -35,8 +34,7 @@ def opserve(monkeypatch, capsys, tmp_path):
 @pytest.fixture(params=["here", "service"])
 def where(request, monkeypatch, server_url):
     """The flags for a run that goes in small pieces."""
-    for module in (sizing, _dispatch):
-        monkeypatch.setattr(module, "PIECE_BYTES", 60_000)
+    monkeypatch.setattr(sizing, "PIECE_BYTES", 60_000)
     monkeypatch.setattr(sizing, "BYTES_PER_CALL", 1)
     return f"--url {server_url}" if request.param == "service" else ""
 

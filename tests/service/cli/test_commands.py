@@ -19,7 +19,6 @@ from opserve.cli.flags import parse_value
 from opserve.cli.usage import Mistake
 from opserve_client import Client
 from opserve_core.operators import OPERATORS
-from opserve_kernels.api import one_off
 from tests.compare import assert_identical
 
 X = np.array([[[1, 9, 2, 3], [4, 5, 8, 7], [6, 0, 3, 2], [1, 2, 4, 11]]], np.float32)
@@ -94,14 +93,6 @@ def test_any_byte_order_and_memory_order(opserve, server_url, dtype, remote):
         assert got["output"].flags.c_contiguous
         assert got["indices"].tolist() == INDICES
     assert opserve("verify maxpool2d --input x.npy -k 2 --output out.npz --indices out.npz").status == 0
-
-
-def test_large_work_goes_to_the_compiled_kernels(opserve, monkeypatch):
-    monkeypatch.setattr(one_off, "WORTH_COMPILING", 1)
-    monkeypatch.delattr(one_off, "NumpyBackend")
-    np.save("x", X)
-    assert opserve(POOL).status == 0
-    assert np.load("out.npz")["output"].tolist() == POOLED
 
 
 def test_one_commands_results_feed_the_next(opserve):

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import typer
 
+from opserve_core.arrays.stored import chunk_shape, read_box, spec_of
 from opserve_core.geometry.boxes import Box, slices_of
-from opserve_core.pieces.maps import read_box
-from opserve_core.pieces.sizing import chunk_shape
-from opserve_core.pieces.storage import spec_of
 from opserve_core.tables import table
 from opserve_kernels import ArgumentError, DeviceLostError, TensorSpec
 

@@ -1,15 +1,13 @@
 """Making a box of one level from a box of the level before, in this process or in a service."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.operators import OPERATORS, Operator
-from opserve_kernels import Plan
-from opserve_kernels.api import quickest_backend
 
+from ..executors import operators_for
 from ..usage import Mistake
 from .cascade import Cells, Pool
 
@@ -32,27 +30,11 @@ def pooling(input: TensorSpec, spatial_axes: list[int], nodata: Any, flags: Mapp
     if flags["method"] == "mean" and input.dtype.name in ("bool", "int64", "uint64"):
         raise Mistake(f"there is no mean of {input.dtype}; for masks and labels give --method mode, or save as floats")
     operator, fields = _call_for(spatial_axes, flags["method"], nodata)
-    whole_problem = operator.problem(input=input, **fields)
+    operator.problem(input=input, **fields)
+    with operators_for(flags) as ops:
 
-    if not flags["url"]:
-        backend = quickest_backend(whole_problem, flags["device"])
+        def pool(cells: Cells, axes: list[int]) -> Any:
+            operator, fields = _call_for(axes, flags["method"], nodata)
+            return getattr(ops, operator.function_name)(cells, **fields, device=flags["device"])
 
-        @functools.cache
-        def plan_for(box: TensorSpec, *axes: int) -> Plan:
-            operator, fields = _call_for(list(axes), flags["method"], nodata)
-            return Plan(operator.problem(input=box, **fields), backend)
-
-        yield lambda cells, axes: plan_for(TensorSpec.of(cells), *axes)(cells)
-        return
-
-    from opserve_client import Client, OpserveError  # late, as it is slow to import
-
-    def ask_service(cells: Cells, axes: list[int]) -> Any:
-        operator, fields = _call_for(axes, flags["method"], nodata)
-        return getattr(client, operator.function_name)(cells, **fields)
-
-    try:
-        with Client(flags["url"], api_key=flags["api_key"], device=flags["device"]) as client:
-            yield ask_service
-    except OpserveError as error:
-        raise Mistake(str(error)) from None
+        yield pool

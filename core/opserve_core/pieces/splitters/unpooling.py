@@ -1,11 +1,11 @@
-"""Cuts through a plane that is unpooled.
+"""This module cuts through the planes of a single call of unpooling.
 
 An index may point anywhere in its plane, so only the indices can say which values a piece needs. A piece is a run of
 the output in row-major order. Its call is given the values that land there, in their order, as one row.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,18 +17,19 @@ from opserve_core.errors import ArgumentError
 from opserve_core.geometry.boxes import Box, grid, runs, shape_of, whole_box
 from opserve_core.geometry.data_formats import DataFormat
 from opserve_core.geometry.windows import Axis, stride_or_kernel
-from opserve_core.operators.problem import Problem
+from opserve_core.graph import CheckedGraph, Graph
 
-from .pieces import Arrays, Piece, Read
+from ..pieces import Arrays, Piece, Read
 from .planes import PlaneSplitter
+from .tracks import windows_over
 
-SURVEYED_CELLS = 1 << 16  # indices are summed up in blocks of this many
-_WINDOW_FIELDS = ("kernel_size", "stride", "padding")
+SURVEYED_CELLS = 1 << 16  # The lowest and the highest index are noted for each block of this many.
+WINDOW_FIELDS = ("kernel_size", "stride", "padding")
 
 
 class _Block(NamedTuple):
     box: Box
-    lowest: int  # of its indices
+    lowest: int  # These two bound its indices.
     highest: int
 
 
@@ -46,11 +47,11 @@ def _last_of_each(values: NDArray[Any], indices: NDArray[Any]) -> tuple[NDArray[
 
 @dataclass(frozen=True)
 class _Run(Piece):
-    cells: range  # of the plane
+    cells: range  # These are the cells of the plane that it writes.
     operator_name: str
     value_dtype: Any
     data_format: DataFormat
-    windows: Sequence[Axis]  # if its reads rest on every index being in its own window
+    windows: Sequence[Axis]  # They are given if its reads rely on every index being in its own window.
 
     def inputs(self, read: Read) -> Arrays:
         # A zero comes first, since a row cannot be empty. Any value that lands on its cell replaces it.
@@ -88,29 +89,29 @@ class _Run(Piece):
 class UnpoolSplitter(PlaneSplitter):
     why_no_smaller = "a single cell cannot be cut"
 
-    def __init__(self, problem: Problem, options: Mapping[str, Any]) -> None:
-        super().__init__(problem, options)
+    def __init__(self, graph: Graph, checked: CheckedGraph) -> None:
+        super().__init__(graph, checked)
         self._sizes = self.data_format.spatial_part(self.shape)
-        self._pooled_sizes = self.data_format.spatial_part(problem.inputs["input"].shape)
-        self._surveyed: tuple[Box, list[_Block]] = ((), [])  # the latest plane
+        self._pooled_sizes = self.data_format.spatial_part(self.problem.inputs["input"].shape)
+        self._surveyed: tuple[Box, list[_Block]] = ((), [])  # It holds the latest plane's blocks.
 
     def piece(self, box: Box, read: Read | None = None) -> Piece:
-        """Without `read`, a plane may be cut only if the call has a `kernel_size`."""
+        """Return the piece for a box. Without `read`, a plane may be cut only if the call has a `kernel_size`."""
         spatial = self.data_format.spatial_part(box)
         if shape_of(spatial) == self._sizes:
             return super().piece(box)
-        options = {name: value for name, value in self.options.items() if name not in _WINDOW_FIELDS}
+        options = {name: value for name, value in self.options.items() if name not in WINDOW_FIELDS}
         first = int(np.ravel_multi_index([along.start for along in spatial], self._sizes))
         cells = range(first, first + math.prod(shape_of(spatial)))
         if read is None:
             windows = self._windows()
-            boxes = [self.box_of("indices", box, tuple(map(_windows_over, windows, spatial)))]
+            boxes = [self.box_of("indices", box, tuple(map(windows_over, windows, spatial)))]
         else:
             blocks, windows = self._survey(self.box_of("indices", box), read), []
             boxes = [block.box for block in blocks if block.lowest < cells.stop and block.highest >= cells.start]
         return _Run(
             box,
-            options | {"output_size": [1] * (self.problem.rank - 1) + [len(cells)]},
+            self.graph.with_options([options | {"output_size": [1] * (self.problem.rank - 1) + [len(cells)]}]),
             reads={"input": boxes, "indices": boxes},
             writes={"output": box},
             cells=cells,
@@ -121,7 +122,7 @@ class UnpoolSplitter(PlaneSplitter):
         )
 
     def pieces(self, lengths: Sequence[int], read: Read) -> Iterator[Piece]:
-        """Plane by plane, so that each is surveyed once."""
+        """Yield the pieces plane by plane, so that each plane's indices are surveyed once."""
         order = self.data_format.order
         for box in grid([self.shape[axis] for axis in order], [lengths[axis] for axis in order]):
             yield self.piece(tuple(box[order.index(axis)] for axis in range(len(order))), read)
@@ -150,7 +151,7 @@ class UnpoolSplitter(PlaneSplitter):
         return self._surveyed[1]
 
     def cuttable_axes(self, lengths: Sequence[int]) -> list[int]:
-        """One at a time, so that a piece is whole planes or a run within one."""
+        """Return one axis at a time, so that a piece is either whole planes or a run within one."""
         return [axis for axis in self.data_format.order if lengths[axis] > 1][:1]
 
     def _largest_box(self, name: str, lengths: Sequence[int]) -> Box:
@@ -160,11 +161,3 @@ class UnpoolSplitter(PlaneSplitter):
         # A run has at most one value for each cell. Its indices are int64, whatever the call's are.
         widening = 8 // self.problem.inputs["indices"].dtype.itemsize if name == "indices" else 1
         return whole_box([*sizes, widening])
-
-
-def _windows_over(axis: Axis, cells: range) -> range:
-    """The windows that hold any of these cells. Those off either end go with that end, so that each is checked."""
-    first = (cells.start + axis.before - axis.kernel) // axis.stride + 1 if cells.start else 0
-    stop = (cells.stop - 1 + axis.before) // axis.stride + 1 if cells.stop < axis.size else axis.out
-    first = min(max(first, 0), axis.out - 1)
-    return range(first, min(max(stop, first + 1), axis.out))

@@ -1,4 +1,7 @@
-"""Running inside a framework's model: on its threads, or on its CUDA stream. The SDK's layers use this."""
+"""This module runs plans inside a host framework's model: on its threads, or on its CUDA stream.
+
+The SDK's PyTorch layers reach it as `opserve_kernels._host_framework`, because the SDK does not import the kernels.
+"""
 
 import contextlib
 import os
@@ -13,7 +16,7 @@ from opserve_kernels.runtime.threads import Team, borrowed_team
 from .plans import Plan, cached_plans
 from .plans import remember as remember
 
-_is_forked = False  # OpenMP would then wait for ever for the parent's threads
+_is_forked = False  # In a forked child, OpenMP would wait for ever for the parent's threads.
 
 
 def _note_fork() -> None:
@@ -26,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def openmp_team(library_path: str, count_threads: Callable[[], int]) -> Team | None:
-    """None if the library has no OpenMP."""
+    """Return the OpenMP threads of a loaded library, or None if it has no OpenMP."""
     with compiling, contextlib.suppress(AttributeError):
         from opserve_kernels.cpu.openmp import OpenMpTeam  # on demand, as LLVM is slow to load
 
@@ -38,7 +41,7 @@ remembered = cached_plans.get
 
 
 def run_on_team(team: Team | None, plan: Plan, arrays: dict[str, Array]) -> None:
-    """For NumPy arrays, the results' among them, that are known to fit the plan."""
+    """Run a plan on the team's threads. `arrays` has its inputs and outputs, which are known to fit it."""
     token = borrowed_team.set(None if _is_forked else team)
     try:
         plan._program.run(arrays)

@@ -1,4 +1,4 @@
-"""Cuts through adaptive windows of uneven lengths.
+"""This module cuts a single call whose adaptive windows have uneven lengths.
 
 The windows repeat after so many outputs, and whole repeats are again an adaptive pooling. Any other range of outputs
 is not. But it has windows of at most two lengths, and those of one length, laid end to end, are an even pooling:
@@ -20,23 +20,23 @@ from numpy.typing import NDArray
 from opserve_core.geometry.boxes import Box, shape_of
 from opserve_core.geometry.windows import Axis
 
-from .pieces import Arrays, Piece, Read
+from ..pieces import Arrays, Piece, Read
 from .windows import WindowSplitter
 
 
 class _EqualWindows(NamedTuple):
-    """Along one axis, those of a range of outputs whose windows hold `taps` cells."""
+    """These are the windows that hold `taps` cells, among a range of outputs along one axis."""
 
     axis: Axis
     outputs: range
     taps: int
 
     def places(self) -> NDArray[np.intp]:
-        """Counted from the range's first output."""
+        """Return their outputs, counted from the range's first."""
         return np.flatnonzero(_taps_of(self.axis, self.outputs) == self.taps)
 
     def starts(self) -> NDArray[np.intp]:
-        """Counted from the range's first cell."""
+        """Return their first cells, counted from the range's first."""
         first_cell, _ = self.axis.bounds(self.outputs.start)
         starts, _ = self.axis.bounds(self.outputs.start + self.places())
         return np.asarray(starts - first_cell)
@@ -53,8 +53,8 @@ def _pools_as_it_lies(axis: Axis, outputs: range) -> bool:
 
 @dataclass(frozen=True)
 class _GatheredPiece(Piece):
-    span: Piece  # reads every cell from the first window to the last
-    windows: Mapping[int, _EqualWindows]  # by the input's axis
+    span: Piece  # It reads every cell from the first window to the last.
+    windows: Mapping[int, _EqualWindows]  # The keys are the input's axes.
     spatial_axes: Sequence[int]
 
     def inputs(self, read: Read) -> Arrays:
@@ -102,8 +102,8 @@ class AdaptiveSplitter(WindowSplitter):
 
     def _gathered(self, span: Piece, windows: Mapping[int, _EqualWindows]) -> Piece:
         box = tuple(along[: len(windows[at].places())] if at in windows else along for at, along in enumerate(span.box))
-        options = {**span.options, "output_size": list(shape_of(self.data_format.spatial_part(box)))}
-        return _GatheredPiece(box, options, span.reads, span.writes, span, windows, list(self._axes))
+        graph = self.call_with(output_size=list(shape_of(self.data_format.spatial_part(box))))
+        return _GatheredPiece(box, graph, span.reads, span.writes, span, windows, list(self._axes))
 
     def cut_step(self, axis: int) -> int:
         return self._axes[axis].parts if axis in self._axes else 1

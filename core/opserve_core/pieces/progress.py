@@ -1,8 +1,11 @@
-"""One progress count over all of a call's pieces."""
+"""This module counts the progress of all of a graph's pieces as one."""
 
 import threading
+from collections.abc import Callable
+from typing import Literal, TypeAlias
 
-from ._http.download import Direction, Progress
+Direction: TypeAlias = Literal["sent", "received"]
+Progress: TypeAlias = Callable[[Direction, int, int | None], object]  # It is given the bytes so far, and their total.
 
 
 def ignore_progress(direction: Direction, done: int, total: int | None) -> None:
@@ -10,7 +13,7 @@ def ignore_progress(direction: Direction, done: int, total: int | None) -> None:
 
 
 class SharedProgress:
-    """It counts the whole call's tensors, of which each piece has its share. A retry does not set it back."""
+    """It counts the whole graph's tensors, of which each piece has its share. A piece's retry does not set it back."""
 
     def __init__(self, report: Progress, totals: dict[Direction, int], cells: int) -> None:
         self._report, self._totals, self._cells = report, totals, cells
@@ -18,6 +21,7 @@ class SharedProgress:
         self._lock = threading.Lock()
 
     def of_piece(self, cells: int) -> Progress:
+        """Return the callback for a piece that computes so many of the cells."""
         counted = dict.fromkeys(self._totals, 0)
 
         def advance(direction: Direction, done: int, total: int | None) -> None:
