@@ -82,6 +82,7 @@ def _window(draw, fields, sizes):
         "ceil_mode": [False, True],
         "count_include_pad": [True, False],
         "divisor_override": [None, None, 3],
+        "q": [0.3, 0, 0.9, 1],
     }
     return options | {field: draw(st.sampled_from(values)) for field, values in choices.items() if field in fields}
 
@@ -126,6 +127,8 @@ def _forward_calls(draw, family, has_gradient=False):
     input = np.array(values(rng, shape, draw(st.sampled_from(operator.definition.statistic_type.dtypes))))
     if "nodata" in fields and draw(st.booleans()):
         options |= _missing(draw, rng, input)
+        if "stride" in fields and draw(st.booleans()):
+            options |= {"holes": "keep", "stride": 1, "padding": "same"}
     if "return_indices" in fields:
         options |= {"return_indices": draw(st.sampled_from([True, True, False]))}
         options |= {"indices_dtype": draw(kernel_strategies.index_dtypes)}

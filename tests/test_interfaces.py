@@ -22,6 +22,8 @@ CALLS = {
     "mean": ("avgpool2d", X, {"kernel_size": 3, "stride": 1}),
     "wide mean": ("avgpool2d", X, {"kernel_size": 15, "stride": 2, "padding": "same"}),
     "adaptive mean": ("adaptive_avgpool2d", X, {"output_size": 100}),
+    "sum": ("avgpool2d", (X * 50).astype("int8"), {"kernel_size": 4, "divisor_override": 1}),
+    "share": ("avgpool2d", X > 0, {"kernel_size": 4, "output_dtype": "float64"}),
     "quantile": ("quantilepool2d", X, {"kernel_size": 5, "stride": 1, "q": 0.2}),
 }
 

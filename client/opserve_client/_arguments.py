@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve_core.arrays.plain_values import reading, to_numpy
 from opserve_core.errors import ArgumentError
+from opserve_core.geometry.footprints import footprint_on_host
 from opserve_core.graph import Graph, Step
 from opserve_core.operators import Call, Operator
 from opserve_core.operators.missing import as_number
@@ -53,8 +53,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 def _plain_footprint(value: Any) -> Any:
     """Return its cells as 0 and 1, which are shorter than false and true."""
-    with reading("footprint", "is not an array of booleans"):
-        cells = to_numpy(value, "footprint")
+    cells = footprint_on_host(value)
     is_valid = cells.dtype.kind in "biuf" and ((cells == 0) | (cells == 1)).all()
     return cells.astype(np.uint8).tolist() if is_valid else _plain(cells, depth=3)
 

@@ -145,7 +145,8 @@ class Service:
     ) -> dict[str, Any]:
         driver = Driver(_RemoteExecutor(self, splitter, send), self._progress)
         try:
-            return driver.run(splitter, sources, targets, refusal)
+            with as_sdk_errors():
+                return driver.run(splitter, sources, targets, refusal)
         except TooLarge as error:
             last = error.__cause__
             if isinstance(last, TooLargeError):

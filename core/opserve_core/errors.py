@@ -18,11 +18,11 @@ class ArgumentError(ValueError):
 
 
 @contextlib.contextmanager
-def error_context(subject: str) -> Iterator[None]:
-    """Start the message of any `ArgumentError` with what it is about, such as an operator's name or a step's."""
+def error_context(subject: str, kinds: tuple[type[Exception], ...] = (ArgumentError,)) -> Iterator[None]:
+    """Start the message of an error of these kinds with what it is about, such as an operator's name or a step's."""
     try:
         yield
-    except ArgumentError as error:
+    except kinds as error:
         if subject:
             error.args = (f"{subject}: {error}",)
         raise

@@ -43,6 +43,7 @@ def arguments_for(name):
         "max_pool": (x, 2, 2, 1, 2, True, True),
         "max_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
         "median_pool": (x, 2, 2, 1, 2, True),
+        "quantile_pool": (x, 2, 2, 1, 2, True),
         "mode_pool": (x.astype("int8"), 2, 2, 1, 2, True),
         "min_pool": (x, 2, 2, 1, 2, True, True),
         "min_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
@@ -71,15 +72,19 @@ def test_signatures_are_those_of_the_in_process_functions(name):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_calls_shape_queries_and_steps_answer_as_in_process(connect, server_url, name):
-    arguments = arguments_for(name)
-    want = as_tuple(getattr(opserve_kernels, name)(*arguments))
+    keywords = {"q": 0.7} if name.startswith("quantile") else {}
+
+    def called_on(ops):
+        return as_tuple(getattr(ops, name)(*arguments_for(name), **keywords))
+
+    want = called_on(opserve_kernels)
     for encoding in ("msgpack", "json"):
         ops = connect(server_url, encoding=encoding)
         steps = ops.pipeline()
-        for results in (getattr(ops, name)(*arguments), steps.run(*as_tuple(getattr(steps, name)(*arguments)))):
+        for results in (called_on(ops), steps.run(*called_on(steps))):
             for got, array in zip(as_tuple(results), want, strict=True):
                 np.testing.assert_array_equal(got, array, strict=True)
-        assert as_tuple(getattr(ops.shape, name)(*arguments)) == tuple((a.shape, a.dtype.name) for a in want)
+        assert called_on(ops.shape) == tuple((a.shape, a.dtype.name) for a in want)
 
 
 @pytest.mark.parametrize("encoding", ["msgpack", "json"])

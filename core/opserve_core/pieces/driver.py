@@ -124,8 +124,8 @@ class Driver:
             lone_step = Step("", step.operator, {role: role for role in step_sources}, explicit_options(step, problem))
             call = Graph([lone_step], list(problem.outputs), graph.device)
             specs = {role: spec_of(source) for role, source in step_sources.items()}
-            with error_context(checked_step.label):
-                splitter = splitter_for(call, check(call, specs).with_layouts(problem.outputs))
+            splitter = splitter_for(call, check(call, specs).with_layouts(problem.outputs))
+            with error_context(checked_step.label, (ArgumentError, TooLarge)):
                 results = self.run(splitter, step_sources, step_targets)
             tensors |= {names[role]: result for role, result in results.items()}
             for name in freed:

@@ -11,6 +11,7 @@ from opserve_core.arrays.specs import Array
 from opserve_core.arrays.stored import is_stored
 from opserve_core.arrays.targets import steps_by_elements
 from opserve_core.errors import ArgumentError
+from opserve_core.geometry.footprints import footprint_on_host
 from opserve_kernels.cuda.library import as_cupy_array
 
 from . import dlpack
@@ -87,10 +88,7 @@ def as_array(value: Any, field: str) -> Array:
 
 def as_footprint(value: Any) -> Any:
     """Return a footprint in a form whose pickle holds its cells. That of a stored array would hold only its path."""
-    if isinstance(value, str | list | tuple | np.ndarray | None):
-        return value
-    array = as_array(value, "footprint")
-    return array if isinstance(array, np.ndarray) else array.get()
+    return value if isinstance(value, str | list | tuple | np.ndarray | None) else footprint_on_host(value)
 
 
 def home_of_all(tensors: Mapping[str, Array]) -> str:
