@@ -1,6 +1,5 @@
 """The layers of `nn` and of `torch` share these classes, which hold their arguments and make their calls."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -26,11 +25,13 @@ def checked_arguments(operator: Operator, arguments: Mapping[str, Any]) -> dict[
     others = dict(arguments)
     if in_channels := others.pop("in_channels", None):
         shape = getattr(arguments["input"], "shape", ())
-        with contextlib.suppress(ArgumentError):  # the operator itself refuses a bad shape or format
+        try:
             data_format = data_format_of(shape, "input", operator.rank, arguments.get("data_format"))
-            if data_format.channels(shape) != in_channels:
-                rule = f"a shape with the layer's {in_channels} channels"
-                raise invalid(f"DepthwiseConv{operator.rank}d: input {list(shape)} must be {rule}", "input")
+        except ArgumentError:
+            return others  # The operator itself refuses a bad shape or format.
+        if data_format.channels(shape) != in_channels:
+            rule = f"a shape with the layer's {in_channels} channels"
+            raise invalid(f"DepthwiseConv{operator.rank}d: input {list(shape)} must be {rule}", "input")
     return others
 
 

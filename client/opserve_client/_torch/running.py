@@ -17,8 +17,8 @@ from .shapes import empty_results, layout_for
 
 
 @functools.cache
-def _pytorchs_threads(guest: Any) -> Any:
-    return guest.openmp_team(torch._C.__file__, torch.get_num_threads)
+def _pytorchs_threads(kernels: Any) -> Any:
+    return kernels.openmp_team(torch._C.__file__, torch.get_num_threads)
 
 
 @functools.cache
@@ -30,12 +30,12 @@ def _tensors_in(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, A
     return {name: arguments[name] for name in operator.tensors if arguments.get(name) is not None}
 
 
-def _run_on_gpu(guest: Any, function: Any, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
+def _run_on_gpu(kernels: Any, function: Any, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """The results come from PyTorch's allocator, so that no second pool competes for the GPU's memory."""
     results = empty_results(operator, arguments)
     tensors = {name: tensor.detach().resolve_neg() for name, tensor in _tensors_in(operator, arguments).items()}
     device = arguments[operator.tensors[0]].device
-    with guest.on_cuda_stream(device.index, torch.cuda.current_stream(device).cuda_stream):
+    with kernels.on_cuda_stream(device.index, torch.cuda.current_stream(device).cuda_stream):
         function(**{**arguments, **tensors, **target_arguments(results)})
     return list(results.values())
 
@@ -49,7 +49,7 @@ def _as_arrays(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, An
     return {**arguments, **arrays, "output_layout": layout_for(operator, arguments)}
 
 
-def _run_on_cpu(guest: Any, provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
+def _run_on_cpu(kernels: Any, provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """Between a network's other layers the caches are cold, and each line here costs microseconds."""
     arrays, options = {}, dict(arguments)
     key: list[Any] = [operator]
@@ -57,22 +57,22 @@ def _run_on_cpu(guest: Any, provider: Provider, operator: Operator, arguments: M
         if (tensor := options.pop(name, None)) is not None:
             arrays[name] = array = memory_of(tensor)
             key += name, array.shape, array.strides, array.dtype
-    if (plan := guest.remembered(whole_key := (repr(options), *key))) is None:
+    if (plan := kernels.remembered(whole_key := (repr(options), *key))) is None:
         plan = provider.function(operator).plan(**_as_arrays(operator, checked_arguments(operator, arguments)))
-        guest.remember(whole_key, plan)
+        kernels.remember(whole_key, plan)
     results = []
     for name, spec in plan.outputs.items():  # from PyTorch's allocator, so that they can be resized as any others can
         results.append(torch.empty_strided(spec.shape, spec.strides, dtype=_torch_dtype(spec.dtype), device="cpu"))
         arrays[name] = memory_of(results[-1])
-    guest.run_on_team(_pytorchs_threads(guest), plan, arrays)
+    kernels.run_on_team(_pytorchs_threads(kernels), plan, arrays)
     return results
 
 
 def run(provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
     """The results that the call asks for."""
-    if (guest := provider.guest) is None:
+    if (kernels := provider.host_framework) is None:
         results = provider.function(operator)(**_as_arrays(operator, checked_arguments(operator, arguments)))
         return [to_torch(result).clone() for result in as_tuple(results)]  # a reply's memory cannot be resized
     if arguments["input" if "input" in arguments else "grad_output"].is_cuda:
-        return _run_on_gpu(guest, provider.function(operator), operator, checked_arguments(operator, arguments))
-    return _run_on_cpu(guest, provider, operator, arguments)
+        return _run_on_gpu(kernels, provider.function(operator), operator, checked_arguments(operator, arguments))
+    return _run_on_cpu(kernels, provider, operator, arguments)

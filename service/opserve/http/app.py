@@ -8,14 +8,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from opserve_core.errors import shown
+from opserve_core.errors import shown, suggestion
 from opserve_core.version import VERSION
 
 from .. import explorer
 from ..engine.engine import Engine
 from ..errors import Refusal
 from ..requests.planning import Planner
-from ..requests.validation import suggestion
 from ..settings import Settings, flag, log_unknown_variables
 from . import native, openapi, shared_memory, status, triton
 from .exchange import SCOPE_KEY

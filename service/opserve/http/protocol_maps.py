@@ -2,10 +2,9 @@
 
 from pydantic import BaseModel, model_validator
 
-from opserve_core.errors import shown
+from opserve_core.errors import shown, suggestion
 
 from ..errors import Refusal
-from ..requests.validation import suggestion
 
 
 class ProtocolMap(BaseModel):

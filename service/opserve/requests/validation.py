@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from opserve_core.arrays.dtypes import COMPLEX_ADVICE
-from opserve_core.errors import shown
-from opserve_core.errors import suggestion as suggestion
+from opserve_core.errors import shown, suggestion
 from opserve_core.wire import kind_of
 from opserve_kernels import ArgumentError
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field, Strict
 
 from opserve_core import wire
-from opserve_core.errors import shown
+from opserve_core.errors import shown, suggestion
 from opserve_core.operators import Operator
 from opserve_kernels import ArgumentError
 
@@ -19,7 +19,7 @@ from ...engine.regions import Loan
 from ...errors import Refusal
 from ...requests.decoding import Message, decode
 from ...requests.schemas import Length, Name
-from ...requests.validation import suggestion, validate
+from ...requests.validation import validate
 from ..endpoint import Endpoint, ParsedRequest, Parser
 from ..exchange import Exchange, Reply
 from ..protocol_maps import ProtocolMap

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from opserve_core.arrays.dtypes import DTYPES
-from opserve_core.errors import shown
+from opserve_core.errors import shown, suggestion
 from opserve_core.operators import OPERATORS, Operator
 
 from ...errors import Refusal
-from ...requests.validation import suggestion
 
 VERSION = "1"
 PLATFORM = "opserve"
