@@ -1,1 +1,1 @@
-"""What every back end runs on: buffers, threads, forks, stopping, and the cache of compiled kernels."""
+"""This package holds what every back end runs on: buffers, threads, locks, stop flags and the caches of kernels."""

@@ -1,4 +1,4 @@
-"""Large host buffers, reused: getting fresh memory from the system, or pinning it, costs more than a kernel does.
+"""This module reuses large host buffers, since getting fresh memory, or pinning it, costs more than a kernel does.
 
 A buffer comes with an earlier call's bytes in it. That is safe because a body is read only as far as it was written,
 and kernels write every cell of their outputs.
@@ -18,13 +18,13 @@ from opserve_core.arrays.specs import Array, TensorSpec
 
 from .forks import bookkeeping
 
-POOLED_BYTES = 1 << 20  # malloc reuses anything smaller well enough
-PINNED_BYTES = 64 << 10  # below this, the cost of a copy to a GPU is that of the call
+POOLED_BYTES = 1 << 20  # malloc reuses anything smaller well enough.
+PINNED_BYTES = 64 << 10  # A smaller copy to a GPU costs no more than the call that starts it.
 IDLE_SECONDS = 10
 CACHE_LINE = 64
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Pin: TypeAlias = Callable[[int], Any]  # gives a page-locked buffer of that many bytes, or None if it has none
+Pin: TypeAlias = Callable[[int], Any]  # It returns a page-locked buffer of that many bytes, or None if it has none.
 
 
 class _Block(NamedTuple):
@@ -33,7 +33,7 @@ class _Block(NamedTuple):
 
 
 def _size_class(nbytes: int) -> int:
-    """Eight sizes to each power of two, so that similar tensors share blocks and little is wasted."""
+    """Round up to one of eight sizes for each power of two, so that similar tensors share blocks with little waste."""
     step = 1 << (nbytes.bit_length() - 4)
     return -(-nbytes // step) * step
 
@@ -44,24 +44,24 @@ def aligned_bytes(nbytes: int) -> Bytes:
 
 
 class BufferPool:
-    """Keeps idle blocks only while they, the lent ones and what is set aside total at most `limit` bytes."""
+    """A pool keeps idle blocks only while they, the lent ones and what is set aside total at most `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
-        self.total_bytes = 0  # of its blocks, lent or idle
+        self.total_bytes = 0  # It counts all blocks, lent or idle.
         self._limit, self._set_aside = limit, 0
-        self._pinned: dict[int, int] = {}  # each pinned block's size, by address
-        self._idle: list[tuple[float, _Block]] = []  # with since when, oldest first
+        self._pinned: dict[int, int] = {}  # It maps each pinned block's address to its size.
+        self._idle: list[tuple[float, _Block]] = []  # Each has the time of its return, and the oldest is first.
         # The garbage collector gives memory back in the middle of anything, so that only joins a queue.
         self._returned: collections.deque[_Block] = collections.deque()
         self._taken_back: collections.deque[int] = collections.deque()
 
     def take(self, nbytes: int, pin: Pin | None = None) -> Bytes:
-        """Bytes that go back to the pool when the last view of them dies. With `pin`, pinned if there is room."""
+        """Lend bytes until the last view of them is deleted. With `pin`, they are pinned if there is room."""
         if nbytes < (PINNED_BYTES if pin else POOLED_BYTES):
             return np.empty(nbytes, np.uint8)
         size = _size_class(nbytes)
         if block := self._reused(size, pinned=pin is not None) or self._new(size, pin):
-            # Through a memoryview, so that NumPy makes views refer to the lease and not to the block behind it.
+            # The memoryview makes NumPy's views refer to the lease and not to the block behind it.
             lease = np.frombuffer(block.memory.data, np.uint8, nbytes)
             weakref.finalize(lease, self._returned.append, block).atexit = False
             return lease
@@ -71,7 +71,7 @@ class BufferPool:
         return unpooled
 
     def empty(self, spec: TensorSpec) -> Array:
-        """For a spec with no gaps."""
+        """Return an uninitialised array, for a spec with no gaps."""
         storage = self.take(spec.nbytes) if spec.nbytes >= POOLED_BYTES else None
         return np.ndarray(spec.shape, spec.dtype, storage, 0, spec.byte_strides)
 
@@ -98,7 +98,7 @@ class BufferPool:
     def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
         """Free idle blocks that are too old, or for which there is no room."""
         oldest = time.monotonic() - idle_seconds if idle_seconds else float("inf")
-        while self._drop_one(oldest):  # its memory is freed here, outside the lock
+        while self._drop_one(oldest):  # The block's memory is freed here, outside the lock.
             pass
 
     def _drop_one(self, oldest: float) -> _Block | None:
@@ -140,5 +140,5 @@ class BufferPool:
             return _Block(memory, pinned=pin is not None)
 
 
-# For calls made in process: their results, temporary tensors, and copies to and from GPUs.
+# Calls made in process use this pool for their results, temporary tensors, and copies to and from GPUs.
 host_buffers = BufferPool(256 << 20)

@@ -1,4 +1,4 @@
-"""A cache that is bounded in bytes, for any number of threads."""
+"""This module has a cache that is bounded in bytes, and that any number of threads may use."""
 
 import operator
 from collections.abc import Hashable
@@ -12,7 +12,7 @@ Entry = TypeVar("Entry")
 
 
 class SizedCache(Generic[Entry]):
-    """The oldest entries make way, so that reading one changes nothing and takes no lock."""
+    """This cache evicts its oldest entries first, so that reading one changes nothing and takes no lock."""
 
     def __init__(self, most_bytes: int) -> None:
         self._entries: FIFOCache[Hashable, tuple[Entry, int]] = FIFOCache(most_bytes, operator.itemgetter(1))
@@ -24,7 +24,7 @@ class SizedCache(Generic[Entry]):
             return None
 
     def put(self, key: Hashable, entry: Entry, nbytes: int) -> None:
-        """`nbytes` is what the key and the entry hold. One that would push out many others is not kept."""
+        """Store an entry that takes `nbytes` with its key, unless it is so large that it would evict many others."""
         if nbytes <= self._entries.maxsize // 8:
             with bookkeeping:
                 self._entries[key] = entry, nbytes

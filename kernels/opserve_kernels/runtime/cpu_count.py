@@ -1,4 +1,4 @@
-"""How many CPUs this process may really use.
+"""This module counts the CPUs that this process may really use.
 
 Libraries that count them read only the root control group, and so miss the quota of a systemd unit.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def _quotas(cgroups: Path, membership: Path) -> list[float]:
-    """CPU quotas from this process's control group and those above it, in either cgroup version."""
+    """Return the CPU quotas of this process's control group and those above it, in either cgroup version."""
     groups = {cgroups, cgroups / "cpu"}
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
@@ -21,7 +21,7 @@ def _quotas(cgroups: Path, membership: Path) -> list[float]:
     quotas = []
     for group in groups:
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            with contextlib.suppress(OSError, ValueError):  # The file may be missing, or say "max".
                 quota, period = " ".join((group / name).read_text() for name in files).split()
                 quotas.append(int(quota) / int(period))
     return [quota for quota in quotas if quota > 0]

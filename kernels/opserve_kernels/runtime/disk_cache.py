@@ -1,6 +1,6 @@
-"""Machine code that outlasts the process, in OPSERVE_CACHE_DIR. Whatever goes wrong here only costs a compile.
+"""This module keeps machine code in OPSERVE_CACHE_DIR for later processes. A failure here only costs a compile.
 
-An entry is a file, named for its key: a checksum of that name and the code, then the code.
+An entry is a file that is named after its key. It holds a checksum of that name and the code, and then the code.
 """
 
 import contextlib
@@ -14,12 +14,12 @@ from pathlib import Path
 import platformdirs
 
 MOST_BYTES = 128 << 20
-SUFFIX = ".opserve-kernel"  # no other file in the folder is ever touched
+SUFFIX = ".opserve-kernel"  # No other file in the folder is ever touched.
 _CHECKSUM_BYTES = sha256().digest_size
 
 
 def stored_or_compiled(key: object, compile_code: Callable[[], bytes]) -> bytes:
-    """The key's `repr` must hold all that the code depends on."""
+    """Return the stored code, or compile and store it. The key's `repr` must hold all that the code depends on."""
     if not (folder := _trusted_folder()):
         return compile_code()
     entry = folder / (sha256(repr(key).encode()).hexdigest() + SUFFIX)
@@ -31,12 +31,15 @@ def stored_or_compiled(key: object, compile_code: Callable[[], bytes]) -> bytes:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """Whoever can write an entry can run code in this process. Windows has no such bits, but a private user folder."""
+    """Return whether only this user can write here, since whoever writes an entry can run code in this process.
+
+    Windows has no such permission bits, but its folder is private to the user.
+    """
     return sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
 def _trusted_folder() -> Path | None:
-    with contextlib.suppress(OSError, RuntimeError):  # the latter if there is no home folder
+    with contextlib.suppress(OSError, RuntimeError):  # A missing home folder raises `RuntimeError`.
         name = os.environ.get("OPSERVE_CACHE_DIR") or platformdirs.user_cache_dir("opserve", appauthor=False)
         if name != "off":
             folder = Path(name).expanduser()
@@ -53,7 +56,7 @@ def _read(entry: Path) -> bytes | None:
     with contextlib.suppress(OSError), entry.open("rb") as file:
         checksum, code = file.read(_CHECKSUM_BYTES), file.read(MOST_BYTES)
         if _is_trusted(os.fstat(file.fileno())) and checksum == _checksum(entry, code):
-            with contextlib.suppress(OSError):  # a read-only folder still serves
+            with contextlib.suppress(OSError):  # A read-only folder can still be used.
                 os.utime(entry)
             return code
     return None
@@ -68,8 +71,8 @@ def _write(entry: Path, code: bytes) -> None:
     for status, path in sorted(share, key=lambda found: -found[0].st_mtime):
         if (room := room - status.st_size) < 0:
             path.unlink(missing_ok=True)
-    # Renamed once it is whole. What a killed writer leaves is named like an entry, and goes like one.
-    descriptor, draft = tempfile.mkstemp(SUFFIX, entry.stem, entry.parent)
+    # The file is renamed once it is complete. One that a killed writer leaves is named like an entry, and evicted too.
+    descriptor, temporary = tempfile.mkstemp(SUFFIX, entry.stem, entry.parent)
     with open(descriptor, "wb") as file:
         file.write(_checksum(entry, code) + code)
-    os.replace(draft, entry)
+    os.replace(temporary, entry)

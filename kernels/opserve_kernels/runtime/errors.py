@@ -1,4 +1,4 @@
-"""What the kernels raise about devices."""
+"""This module defines the errors that the kernels raise about devices."""
 
 from opserve_core.errors import ArgumentError
 
@@ -8,4 +8,4 @@ class NoSuchDeviceError(ArgumentError):
 
 
 class DeviceLostError(RuntimeError):
-    """A CUDA error has poisoned this process: no later GPU call can succeed."""
+    """A CUDA error has left this process in a state in which no later GPU call can succeed."""

@@ -1,11 +1,11 @@
-"""Locks that survive `fork`."""
+"""This module makes locks that survive `fork`."""
 
 import os
 import threading
 
 
 def lock_held_across_fork() -> "threading.RLock":
-    """A fork waits for whoever holds it, so a child never starts with it taken, or with what it guards half changed.
+    """Return a lock that a fork waits for, so a child never starts with it held, or with its data half changed.
 
     It lives as long as the process, so make one for a module and not for an object.
     """
@@ -15,7 +15,7 @@ def lock_held_across_fork() -> "threading.RLock":
     return lock
 
 
-# For bookkeeping that takes microseconds. Nothing that holds it waits for another lock.
+# This lock guards bookkeeping that takes microseconds. Nothing that holds it waits for another lock.
 bookkeeping = lock_held_across_fork()
-# For compiling, freeing kernels and loading a compiler. A fork takes this one first: hooks run in reverse order.
+# This one guards compiling, freeing kernels and loading a compiler. A fork takes it first, as hooks run in reverse.
 compiling = lock_held_across_fork()

@@ -1,4 +1,4 @@
-"""Compiled kernels: which are kept, and when the others are freed."""
+"""This module decides which compiled kernels stay in memory, and when the others are freed."""
 
 import collections
 import itertools
@@ -17,29 +17,29 @@ _uses = itertools.count()
 
 
 class Variant(Protocol):
-    """All that is compiled into one kernel. It can be hashed."""
+    """A variant is all that is compiled into one kernel. It can be hashed."""
 
     @property
     def is_general(self) -> bool:
-        """Whether it is one of the fixed few that take any window."""
+        """Return whether it is one of the few general kernels, which take any window."""
 
 
 @dataclass(eq=False)
 class Kernel:
-    """Its code stays in memory for as long as anybody holds this object, so hold it during a call."""
+    """A kernel's code stays in memory for as long as anybody holds this object, so hold it during a call."""
 
     function: Callable[..., Any]
     free: Callable[[], None]
-    last_used: int = 0  # a number, so that using a kernel takes no lock
+    last_used: int = 0  # It is a counter's value, so that using a kernel takes no lock.
 
 
 class KernelCache:
-    """Keeps every general kernel, and the `max_kernels` others that were used last."""
+    """This cache keeps every general kernel, and the `max_kernels` others that were used last."""
 
     def __init__(
         self, build: Callable[[Any], Kernel], max_kernels: int, least_taps: int = LEAST_TAPS_TO_SPECIALISE
     ) -> None:
-        self.compiled = 0  # ever, freed ones too
+        self.compiled = 0  # It counts freed kernels too.
         self._build, self._max_kernels, self._least_taps = build, max_kernels, least_taps
         self._general: dict[Variant, Kernel] = {}
         self._recent: dict[Variant, Kernel] = {}
@@ -50,7 +50,7 @@ class KernelCache:
         return len(self._in_memory)
 
     def specialises(self, taps: int) -> bool:
-        """Whether a problem gets kernels of its own. What is compiled has no say, so a result's bits never vary."""
+        """Return whether a problem gets its own kernels. It ignores what is cached, so a result's bits never vary."""
         return self._max_kernels > 0 and taps >= self._least_taps
 
     def find(self, variant: Variant) -> Kernel | None:
@@ -61,7 +61,7 @@ class KernelCache:
         return kernel
 
     def get(self, variant: Variant) -> Kernel:
-        """The kernel, compiled now if need be."""
+        """Return the kernel, and compile it first if it is not in memory."""
         return self.find(variant) or self._compile(variant)
 
     def _compile(self, variant: Variant) -> Kernel:
@@ -83,14 +83,14 @@ class KernelCache:
 
 
 class KernelGroup:
-    """A program's kernels. It remembers them without keeping them, since looking a variant up takes microseconds."""
+    """A group holds weak references to a program's kernels, since looking a variant up takes microseconds."""
 
     def __init__(self, cache: KernelCache, variants: Sequence[Variant]) -> None:
         self._cache, self._variants = cache, variants
         self._remembered: list[Callable[[], Kernel | None]] = [lambda: None]
 
     def find(self) -> list[Kernel] | None:
-        """Those that it last had, if all are still in memory."""
+        """Return the kernels that it last had, if all are still in memory."""
         kernels = []
         for remembered in self._remembered:
             if (kernel := remembered()) is None:

@@ -1,4 +1,4 @@
-"""Ending a call early, from another thread, when nobody wants its result any more."""
+"""This module lets another thread end a call early, when nobody wants its result any more."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ class Stopped(Exception):
 
 
 class StopFlag:
-    """One byte, which compiled kernels read as they go."""
+    """A stop flag is one byte, which compiled kernels poll as they run."""
 
     def __init__(self) -> None:
         self._raised = ctypes.c_bool()
@@ -26,7 +26,7 @@ class StopFlag:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        """Calls that this thread makes meanwhile obey this flag."""
+        """Return a context in which this thread's calls obey this flag."""
         token = _watched.set(self)
         try:
             yield

@@ -1,4 +1,4 @@
-"""One pool of threads for all CPU kernels, sized to the CPUs that this process may really use."""
+"""All CPU kernels share one pool of threads, which is sized to the CPUs that this process may really use."""
 
 import contextlib
 import os
@@ -17,15 +17,16 @@ from .forks import bookkeeping
 MAX_THREADS = 1024
 # Waking a thread and then waiting for it is repaid from about this many nanoseconds of work.
 LEAST_COST_A_THREAD = 150_000
-# Several pieces a thread, so that one which starts late or is preempted holds nobody up.
+# Each thread gets several pieces, so that one which starts late or is preempted does not delay the call.
 PIECES_PER_THREAD = 4
 
-# Does the units from `start` to `stop`. A `partial` is a compiled kernel with its other arguments, and cannot fail.
+# A task does the units from `start` to `stop`.
+# A `partial` is a compiled kernel with its other arguments, and cannot fail.
 Task: TypeAlias = Callable[[int, int], object]
 
 
 class Team(Protocol):
-    """Somebody else's threads."""
+    """A team runs tasks on another library's threads."""
 
     def run(self, task: Task, units: int, cost: float, most_threads: int) -> None: ...
 
@@ -34,7 +35,7 @@ borrowed_team: ContextVar[Team | None] = ContextVar("borrowed_team", default=Non
 
 
 class _Helpers:
-    """Threads that help a call. The standard executor would refuse work once the main thread has ended."""
+    """These threads help with calls. The standard executor would refuse work once the main thread has ended."""
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
@@ -42,7 +43,7 @@ class _Helpers:
 
     def ask(self, task: Callable[[], None], count: int) -> list[Future[None]]:
         """Have up to `count` threads run the task. Cancelling a future withdraws one that has not begun."""
-        with bookkeeping, contextlib.suppress(RuntimeError):  # with no more threads to be had, the caller does it all
+        with bookkeeping, contextlib.suppress(RuntimeError):  # If no thread can start, the caller does all the work.
             while self._started < count:
                 threading.Thread(target=self._serve, name="opserve-cpu", daemon=True).start()
                 self._started += 1
@@ -53,7 +54,7 @@ class _Helpers:
 
     def _serve(self) -> None:
         while True:
-            self._run(*self._tasks.get())  # in a frame of its own, so that an idle thread holds no tensors
+            self._run(*self._tasks.get())  # It has a frame of its own, so that an idle thread holds no tensors.
 
     @staticmethod
     def _run(future: Future[None], task: Callable[[], None]) -> None:
@@ -73,11 +74,11 @@ def _forget_helpers() -> None:
 _helpers = _Helpers()
 _threads = available_cpus()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_helpers)  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=_forget_helpers)  # A child has none of its parent's threads.
 
 
 def get_num_threads() -> int:
-    """How many threads one CPU call may use."""
+    """Return how many threads one CPU call may use."""
     return _threads
 
 
@@ -90,7 +91,7 @@ def set_num_threads(count: int) -> None:
 
 
 def taking_pieces(task: Task, units: int, threads: int) -> Callable[[], None]:
-    """What each of the threads runs."""
+    """Return the function that each thread runs. It takes pieces of the units until none are left."""
     length = -(-units // (threads * PIECES_PER_THREAD))
     starts = iter(range(0, units, length))
 
