@@ -37,6 +37,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(network, "MOST_UNPOLLED_ELEMENTS", 0)
     monkeypatch.setattr(network, "MOST_UNROLLED_VECTORS", 0)
     monkeypatch.setattr(quantile, "_MOST_SEARCH_FACTOR", 0.001)
+    monkeypatch.setattr(network, "MOST_UNROLLED_TAPS", 3)
     monkeypatch.setattr(network, "MOST_UNROLLED_KEYS", 10)
     monkeypatch.setattr(ranks, "FIRST_CREDIT", 0)
     monkeypatch.setattr(ranks, "SEARCH_FACTOR", 0)

@@ -1,4 +1,4 @@
-"""Pooling that needs a whole window in order: medians and modes."""
+"""This module defines the poolings that need a whole window in order: medians, quantiles and modes."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, SupportsFloat
@@ -20,7 +20,7 @@ _Q = About(
 
 @dataclass
 class MedianPool(StridedPooling):
-    """The middle cell of each window, and of two middles the lower. A NaN gives NaN."""
+    """Return the middle cell of each window, or the lower of two middles. A NaN gives NaN."""
 
     route, function_name = "medianpool{}d", "median_pool{}d"
     summary = "{}d median pooling"
@@ -48,7 +48,7 @@ class QuantilePool(MedianPool):
 
 
 class ModePool(MedianPool):
-    """The commonest value of each window, and of equals the smallest."""
+    """Return the commonest value of each window. Of equally common values, the smallest wins."""
 
     route, function_name = "modepool{}d", "mode_pool{}d"
     summary, statistic_type = "{}d mode pooling", Mode

@@ -1,4 +1,4 @@
-"""A file for each statistic, under the name that its definition gives. None of them knows an algorithm.
+"""Each statistic has a file here, under the name that its definition gives. None of them knows an algorithm.
 
 One that merges is a `base.Statistic`, and one that needs its whole window in order a `ranked.Ranked`.
 """
@@ -27,7 +27,7 @@ def statistic_of(problem: Problem) -> Statistic | Ranked | None:
 
 
 def statistic_over_boxes(problem: Problem) -> Statistic | None:
-    """If it merges, and its windows have no footprint and no padding mode."""
+    """Return the statistic if it merges, and its windows have no footprint and no padding mode."""
     statistic = statistic_of(problem)
     is_plain = problem.footprint is None and not problem.padding_mode
     return statistic if is_plain and isinstance(statistic, Statistic) else None

@@ -1,11 +1,11 @@
 """The mode is the commonest of a window's counted cells, and of equally common ones the smallest."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from ..jit.code import I32, I64, Value, Variable
 from .ranked import Count, Index, Ranked, Tally
+from .stored import Vectors, fold_after_first
 
 _LANES = 8
 _LAST_NUMBER = 2**32 - 1
@@ -132,11 +132,13 @@ def _node(index: Index, level: int, number: Value) -> Value:
 class Mode(Ranked):
     tally = _Histogram
 
-    def pick(self, ranked: Sequence[Value], counted: Value | None, parameter: Value | None) -> Value:
-        mode = ranked[0]
-        run = longest = mode.code.constant(mode.scalar, 0, mode.lanes)
-        for rank, key in enumerate(ranked[1:], start=1):
+    def pick(self, ranked: Vectors, counted: Value | None, parameter: Value | None) -> Value:
+        def step(state: list[Value], rank: Any) -> list[Value]:
+            (mode, run, longest), key = state, ranked[rank]
             repeats = key.equals(ranked[rank - 1])
             run = (repeats if counted is None else repeats & (counted > rank)).select(run + 1, 0)
-            mode, longest = (run > longest).select(key, mode), run.max(longest)
-        return mode
+            return [(run > longest).select(key, mode), run, run.max(longest)]
+
+        lowest = ranked[0]
+        zero = lowest.code.constant(lowest.scalar, 0, lowest.lanes)
+        return fold_after_first(ranked, [lowest, zero, zero], step)[0]

@@ -14,6 +14,7 @@ from opserve_core.statistics import ranks
 
 from ..jit.code import BIT, F64, I8, I32, I64, Value, Variable
 from .ranked import Count, Index, Ranked, Tally
+from .stored import Vectors, fold_after_first
 
 _BLOCK_BITS = 6
 _BLOCK = 1 << _BLOCK_BITS  # So many marks are read at once, as the bits of one integer.
@@ -150,20 +151,23 @@ class Quantile(Ranked):
         product = (count - 1).resized(whole).cast("sitofp", F64) * q
         return product.cast("fptosi", whole).resized(count.scalar)
 
-    def pick(self, ranked: Sequence[Value], counted: Value | None, q: Value | None) -> Value:
-        quantile = lowest = ranked[0]
+    def pick(self, ranked: Vectors, counted: Value | None, q: Value | None) -> Value:
+        lowest = ranked[0]
         if counted is None:
             return lowest if q is None else _one_of(ranked, self.rank_among(q.code.integer(len(ranked)), q))
         wanted = None if q is None else self.rank_among(counted, q)
-        for rank in range(1, len(ranked)):
-            quantile = (counted > 2 * rank if wanted is None else wanted >= rank).select(ranked[rank], quantile)
+
+        def step(state: list[Value], rank: Any) -> list[Value]:
+            return [(counted > 2 * rank if wanted is None else wanted >= rank).select(ranked[rank], state[0])]
+
+        (quantile,) = fold_after_first(ranked, [lowest], step)
         return lowest.equals(self.lowest_key).select(lowest, quantile) if self.is_real else quantile
 
 
-def _one_of(vectors: Sequence[Value], place: Value) -> Value:
+def _one_of(vectors: Vectors, place: Value) -> Value:
     """Return the vector at a place that is known only at run time."""
     code, first = place.code, vectors[0]
     slots = code.allocate(first.raw.type, len(vectors))
-    for at, vector in enumerate(vectors):
-        code.emit("store", vector, code.builder.gep(slots, [I64(at)]))
+    for at in range(len(vectors)):
+        code.emit("store", vectors[at], code.builder.gep(slots, [I64(at)]))
     return code.emit("load", code.builder.gep(slots, [place.raw]))

@@ -14,6 +14,7 @@ from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
 from opserve_core.operators.problem import Problem
 
 from ..jit.code import BIT, Value, Variable
+from .stored import Vectors
 
 Count = TypeVar("Count", int, Value)  # It is an integer when a call is planned, and a value in its kernel.
 SPARE_NUMBERS = 128  # A tally has room for so many past the counted cells' numbers, since it reads whole vectors.
@@ -119,7 +120,7 @@ class Ranked(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def pick(self, ranked: Sequence[Value], counted: Value | None, parameter: Value | None, /) -> Value:
+    def pick(self, ranked: Vectors, counted: Value | None, parameter: Value | None, /) -> Value:
         """Return the result from the wanted ranks.
 
         They are keys, of which the first `counted` count. If `counted` is None, they are cells, and all count.

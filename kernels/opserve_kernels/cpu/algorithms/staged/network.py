@@ -7,8 +7,8 @@ for each vector of windows, a few rows at a time:
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,18 +16,19 @@ from numpy.typing import NDArray
 from opserve_core.arrays.dtypes import bits_dtype
 from opserve_core.operators.problem import Problem
 
-from ...jit.code import BIT, I16, Code, Flags, Value, Variable
+from ...jit.code import BIT, I16, Code, Flags, Operand, Value, Variable
 from ...jit.elements import Element
 from ...jit.machine import machine
 from ...statistics import statistic_of
 from ...statistics.ranked import Ranked
+from ...statistics.stored import StoredVectors, Vectors
 from ..schedule import Blueprint, Schedule
 from .layout import Layout, can_stage
 from .parameter import read_parameter, set_parameter
 from .results import Lanes, Results
 from .shapes import runs_of
-from .sorting import Sorter, Tap, comparisons_for, sorted_by_table
-from .stage import Cells, Stage, each_entry, each_unit
+from .sorting import Sorter, Tap, comparisons_for, sort_by_table
+from .stage import Cells, Stage, each_unit
 from .variants import StageVariant
 
 MOST_TAPS = 127  # A count must fit in a byte.
@@ -35,11 +36,14 @@ MOST_FOOTPRINT_TAPS = 81  # Each footprint has a kernel of its own, so those mus
 MOST_TAPS_AT_ONCE = 250  # The windows that are sorted together have at most so many.
 MOST_TAPS_TO_OPTIMISE = 16
 # LLVM's time to compile strided reads grows far faster than their number. Past so many vectors, a loop does them.
-MOST_UNROLLED_VECTORS = 160
-# A kernel has a second network, for keys. With more taps that is a loop, or the two would take too long to compile.
-MOST_UNROLLED_MEDIAN_KEYS, MOST_UNROLLED_KEYS = 81, 64
+MOST_UNROLLED_VECTORS, MOST_UNROLLED_MASKS = 150, 40
+# A window with more taps is large: loops make its keys and pick its result, so that it compiles in about a second.
+MOST_UNROLLED_TAPS = 64
+# A kernel has a second network, for keys. If that must sort all of more taps than this, it is a loop too.
+MOST_UNROLLED_KEYS = 81
 MOST_UNPOLLED_ELEMENTS = 1 << 16  # A longer row polls the stop flag at each vector.
 BUDGET_BYTES = 24 << 10
+ALL_OFFSETS, TAPS, COMPARISONS = range(3)  # These are the places of the kernel's tables.
 
 
 class NetworkVariant(NamedTuple):
@@ -52,23 +56,35 @@ class NetworkVariant(NamedTuple):
     has_bare_padding: bool
     has_long_rows: bool = False
 
-    def windows(self, rows: int) -> list[frozenset[Tap]]:
-        """Return the taps of so many windows, each a row below the last, counted from the first one's corner."""
-        return [frozenset((z, y + row * self.row_stride, x) for z, y, x in self.taps) for row in range(rows)]
+    @property
+    def windows(self) -> list[frozenset[Tap]]:
+        """Return the taps of the windows that are sorted together, counted from the first one's corner."""
+        return [frozenset((z, y + row * self.row_stride, x) for z, y, x in self.taps) for row in range(self.rows)]
 
-    def taps_of(self, rows: int) -> list[Tap]:
+    @property
+    def all_taps(self) -> list[Tap]:
         """Return the taps of those windows in order, with each tap once."""
-        return sorted(frozenset[Tap]().union(*self.windows(rows)))
+        return sorted(frozenset[Tap]().union(*self.windows))
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.taps) > MOST_UNROLLED_TAPS
 
     @property
     def gathers(self) -> bool:
         """Return whether a loop first copies each tap's lanes side by side, so that the network has no strided read."""
-        return self.lanes.stride > 2 and len(self.taps_of(self.rows)) * self.lanes.stride > MOST_UNROLLED_VECTORS
+        return self.lanes.stride > 1 and len(self.all_taps) * (self.lanes.stride - 0.5) > MOST_UNROLLED_VECTORS
+
+    @property
+    def gathers_keys(self) -> bool:
+        """Return whether a loop makes the keys. Unrolled, each column would have a strided mask of its own."""
+        masks = len({x for _, _, x in self.taps}) if self.has_bare_padding and self.lanes.stride > 1 else 0
+        return self.gathers or self.is_large or masks * self.lanes.stride > MOST_UNROLLED_MASKS
 
     @property
     def sorts_keys_by_table(self) -> bool:
         sorts_half = self.statistic.is_one_rank and not self.statistic.reads_parameter
-        return len(self.taps) > (MOST_UNROLLED_MEDIAN_KEYS if sorts_half else MOST_UNROLLED_KEYS)
+        return self.may_need_keys and not sorts_half and len(self.taps) > MOST_UNROLLED_KEYS
 
     @property
     def may_need_keys(self) -> bool:
@@ -93,25 +109,23 @@ class _Pooler:
         """Return the staged element at which the window of a row's result starts."""
         return offset * (self.lanes.stride or self.stage.sizes.axes[2].stride)
 
-    def _bits_at(self, place: list[Value], tap: Tap) -> Value:
+    def _bits_at(self, place: list[Value], tap: Sequence[Any]) -> Value:
         (z, y, offset), (_, slice_step, row_step), element = place, self.stage.sizes.staged, self.stage.element
         at = self.stage.windows_row(z, y) + self._column(offset) + (slice_step * tap[0] + row_step * tap[1]) + tap[2]
         return self.lanes.picked(self.code.load(self._cells + at * element.size, element.stored, self.lanes.spanned))
 
-    def _reader(self, place: list[Value], rows: int) -> Callable[[Tap], Value]:
-        """Return a function that reads a tap of the windows at this place, and in so many rows from there."""
+    def _reader(self, place: list[Value]) -> Callable[[Tap], Value]:
+        """Return a function that reads a tap of the windows that are sorted together at this place."""
         if not self.variant.gathers:
             return functools.partial(self._bits_at, place)
         code, stage, lanes, element = self.code, self.stage, self.lanes, self.stage.element
-        taps, vector_bytes = self.variant.taps_of(rows), lanes.width * element.size
         corner = self._cells + (stage.windows_row(place[0], place[1]) + self._column(place[2])) * element.size
-        gathered = code.stack(len(taps) * vector_bytes)
-        end = Variable(gathered)
-        with each_entry(stage.sizes.tables[rows > 1]) as (offset,):
-            spanned = code.load(corner + offset * element.size, element.stored, lanes.spanned)
-            code.store(end.value, lanes.picked(spanned))
-            end.value += vector_bytes
-        return lambda tap: code.load(gathered + taps.index(tap) * vector_bytes, element.stored, lanes.width)
+        taps = self.variant.all_taps
+        gathered = StoredVectors.empty(element, lanes.width, len(taps))
+        with code.loop(0, len(taps)) as at:
+            offset = code.load(stage.sizes.tables[ALL_OFFSETS].address + 8 * at)
+            gathered[at] = lanes.picked(code.load(corner + offset * element.size, element.stored, lanes.spanned))
+        return lambda tap: gathered[taps.index(tap)]
 
     def is_on_cells(self, place: list[Value]) -> Value:
         """Return whether the windows that are sorted together touch no padding that holds no cells."""
@@ -125,51 +139,78 @@ class _Pooler:
         return is_on_cells
 
     def sort_together(self, place: list[Value]) -> None:
-        (z, y, offset), variant, element = place, self.variant, Element(self.code, self.statistic.dtype)
-        read, windows = self._reader(place, variant.rows), variant.windows(variant.rows)
-        sorter = Sorter(lambda tap: element.widen(read(tap).cast("bitcast", element.stored)), element.greater)
-        for row, ranked in enumerate(
-            sorter.ranks(windows, self.statistic.wanted_ranks(len(variant.taps), all_count=True))
-        ):
-            self.stage.prefetch(
-                z, y + row, offset, rows_ahead=self.stage.lengths[1]
-            )  # These cells are the next unit's.
-            result = element.narrow(self.statistic.pick(ranked, None, self.parameter), exact=True)
+        (z, y, offset), variant, statistic = place, self.variant, self.statistic
+        element, read = Element(self.code, statistic.dtype), self._reader(place)
+        # Half types take twice the registers as numbers that they do as keys, and so twice the code.
+        as_keys = element.is_half and variant.is_large
+        if as_keys:
+            sorter = Sorter(lambda tap: statistic.key_of(read(tap)), Value.__gt__)
+        else:
+            sorter = Sorter(lambda tap: element.widen(read(tap).cast("bitcast", element.stored)), element.greater)
+        wanted = statistic.wanted_ranks(len(variant.taps), all_count=True)
+        for row, ranked in enumerate(sorter.ranks(variant.windows, wanted)):
+            self.stage.prefetch(z, y + row, offset, rows_ahead=self.stage.lengths[1])  # These are the next unit's.
+            picks_in_a_loop = variant.sorts_keys_by_table and not statistic.is_one_rank
+            vectors = StoredVectors.of(self.stage.element, ranked) if picks_in_a_loop else ranked
+            picked = statistic.pick(vectors, None, self.parameter)
+            result = (
+                statistic.finish(picked, self.code.constant(BIT, 1)) if as_keys else element.narrow(picked, exact=True)
+            )
             self.results.keep([z, y + row, offset], result.cast("bitcast", self.stage.element.stored))
 
-    def sort_alone(self, place: list[Value]) -> None:
-        code, stage, statistic, lanes = self.code, self.stage, self.statistic, self.lanes
+    def _is_cell(self, place: list[Value], at: int, distance: Operand) -> Value:
+        """Return whether the windows have a cell, and not bare padding, at this distance along axis `at`."""
+        code, stage, lanes = self.code, self.stage, self.lanes
+        low, high = stage.cells_between(stage.sizes.axes[at])
+        if at < 2:
+            start: Value = stage.corner[at] + place[at] * stage.sizes.axes[at].stride
+            return (start + distance - low).within(high - low)
+        first = stage.corner[2] * lanes.channels + self._column(place[2]) + distance
+        if self.variant.gathers_keys:
+            starts = lanes.picked(code.vector(I16, range(lanes.spanned)))
+            start, end = ((edge * lanes.channels - first).max(0).min(lanes.spanned) for edge in (low, high))
+            return (starts >= start) & (starts < end)
+        before_end, before_start = (
+            code.first_lanes(end * lanes.channels - first, lanes.spanned) for end in (high, low)
+        )
+        return lanes.picked(before_end & ~before_start)
 
-        @functools.cache
-        def is_cell(at: int, distance: int) -> Value:
-            low, high = stage.cells_between(stage.sizes.axes[at])
-            if at < 2:
-                start: Value = stage.corner[at] + place[at] * stage.sizes.axes[at].stride
-                return (start + distance - low).within(high - low)
-            first = stage.corner[2] * lanes.channels + self._column(place[2]) + distance
-            if self.variant.gathers:
-                starts = lanes.picked(code.vector(I16, range(lanes.spanned)))
-                start, end = ((edge * lanes.channels - first).max(0).min(lanes.spanned) for edge in (low, high))
-                return (starts >= start) & (starts < end)
-            before_end, before_start = (
-                code.first_lanes(end * lanes.channels - first, lanes.spanned) for end in (high, low)
-            )
-            return lanes.picked(before_end & ~before_start)
+    def _keys(self, place: list[Value]) -> tuple[Vectors, Value]:
+        """Return a key for each tap of the windows at this place, and how many of them count."""
+        code, statistic, taps = self.code, self.statistic, self.variant.taps
+        is_cell = functools.cache(functools.partial(self._is_cell, place))
 
-        keys, counted = {}, code.constant(stage.element.stored, 0, lanes.width)
-        read = self._reader(place, rows=1)
-        for tap in self.variant.taps:
-            bits = read(tap)
+        def key_at(tap: Sequence[Any], counted: Value) -> tuple[Value, Value]:
+            bits = self._bits_at(place, tap)
             counts = ~statistic.is_missing(bits)
             if self.variant.has_bare_padding:
                 counts &= is_cell(2, tap[2]) & (is_cell(0, tap[0]) & is_cell(1, tap[1]))
-            keys[tap] = counts.select(statistic.key_of(bits), statistic.highest_key)
-            counted += counts.cast("zext", counted.scalar)
-        wanted = statistic.wanted_ranks(len(keys), all_count=False)
+            key = counts.select(statistic.key_of(bits), statistic.highest_key)
+            return key, counted + counts.cast("zext", counted.scalar)
+
+        counted = code.constant(self.stage.element.stored, 0, self.lanes.width)
+        if not self.variant.gathers_keys:
+            keys = []
+            for tap in taps:
+                key, counted = key_at(tap, counted)
+                keys.append(key)
+            return keys, counted
+        stored, total = StoredVectors.empty(self.stage.element, self.lanes.width, len(taps)), Variable(counted)
+        with code.loop(0, len(taps)) as at:
+            listed = [code.load(self.stage.sizes.tables[TAPS].address + 8 * (3 * at + axis)) for axis in range(3)]
+            stored[at], total.value = key_at(listed, total.value)
+        return stored, total.value
+
+    def sort_alone(self, place: list[Value]) -> None:
+        stage, statistic, taps = self.stage, self.statistic, self.variant.taps
+        (keys, counted), wanted = self._keys(place), statistic.wanted_ranks(len(taps), all_count=False)
         if self.variant.sorts_keys_by_table:
-            ranked = sorted_by_table(list(keys.values()), stage.sizes.tables[2])[wanted.start : wanted.stop]
+            assert isinstance(keys, StoredVectors)
+            sort_by_table(keys, stage.sizes.tables[COMPARISONS])
+            ranked: Vectors = keys
         else:
-            (ranked,) = Sorter(keys.__getitem__, Value.__gt__).ranks([frozenset(keys)], wanted)
+            (in_order,) = Sorter(lambda tap: keys[taps.index(tap)], Value.__gt__).ranks([frozenset(taps)], wanted)
+            ranked = StoredVectors.of(stage.element, in_order) if self.variant.is_large else in_order
         has_enough = counted > (stage.sizes.parameters.min_count - 1).min(MOST_TAPS)
         self.results.keep(place, statistic.finish(statistic.pick(ranked, counted, self.parameter), has_enough))
 
@@ -231,10 +272,15 @@ def network(problem: Problem, specialise: bool) -> Schedule | None:
     variant = variant._replace(has_long_rows=layout.sizes.results[2] > MOST_UNPOLLED_ELEMENTS)
 
     def make_tables() -> list[NDArray[np.int64]]:
-        """List the offsets to gather for one window, those for windows that are sorted together, and comparisons."""
-        steps, unused = [*layout.sizes.staged[1:], 1], np.empty(0, np.int64)
-        offsets = [np.array(variant.taps_of(windows)) @ steps if variant.gathers else unused for windows in (1, rows)]
-        return [*offsets, comparisons_for(count) if variant.sorts_keys_by_table and variant.may_need_keys else unused]
+        """Return the tables of the kernel's loops. Those that it does not read are empty."""
+        tables = [np.empty(0, np.int64)] * 3
+        if variant.gathers:
+            tables[ALL_OFFSETS] = np.array(variant.all_taps) @ [*layout.sizes.staged[1:], 1]
+        if variant.may_need_keys and variant.gathers_keys:
+            tables[TAPS] = np.array(taps)
+        if variant.sorts_keys_by_table:
+            tables[COMPARISONS] = comparisons_for(count)
+        return tables
 
     blueprint = Blueprint(write_network_kernel, variant, is_tidy=count > MOST_TAPS_TO_OPTIMISE)
     instructions = _instructions(layout, variant)

@@ -7,6 +7,7 @@ walk one window over the unit, to and fro:
 The footprint is only a few tables, so one kernel serves every shape.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from ...statistics import statistic_of
 from ...statistics.ranked import SPARE_NUMBERS, Index, Numbering, Ranked, Tally
 from ..schedule import Blueprint, Schedule
 from .keys import Keys
-from .layout import SPARE, Layout, can_stage
+from .layout import MOST_STAGED, MOST_WINDOW_ROWS, SPARE, Layout, can_stage
 from .parameter import read_allowance, read_parameter, set_parameter
 from .results import ONE_LANE, Results
 from .shapes import Runs, faces_of, lengths_of, runs_of
@@ -242,9 +243,16 @@ def _instructions(layout: Layout, variant: RanksVariant, changes: float, step: f
     return total
 
 
+def _is_one_window(problem: Problem) -> bool:
+    """Return whether a plane has one window, inside it. Its unit cannot grow, so it may fill all that can be staged."""
+    rows = problem.axes[0].kernel * problem.axes[1].kernel
+    fits = rows <= MOST_WINDOW_ROWS and math.prod(axis.extent for axis in problem.axes) <= MOST_STAGED
+    return fits and all(axis.out == 1 and axis.extent <= axis.size for axis in problem.axes)
+
+
 def ranks(problem: Problem, specialise: bool) -> Schedule | None:
     statistic = statistic_of(problem)
-    if not (specialise and isinstance(statistic, Ranked) and can_stage(problem)):
+    if not (specialise and isinstance(statistic, Ranked) and (can_stage(problem) or _is_one_window(problem))):
         return None
     layout, key_bytes = Layout(problem, bits_dtype(statistic.dtype), joins_channels=False), statistic.dtype.itemsize
     layout.cut(BUDGET, LANES, row_overhead=4)

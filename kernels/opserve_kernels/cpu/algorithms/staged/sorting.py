@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...jit.code import I16, Value
+from ...statistics.stored import StoredVectors
 from .variants import Table
 
 Tap: TypeAlias = tuple[int, int, int]  # These are a tap's slice, row and column.
@@ -57,7 +58,7 @@ class Sorter:
 
 @functools.cache
 def comparisons_for(count: int) -> NDArray[np.int64]:
-    """Return the pairs of places that Batcher's merge exchange compares, in 16 bits each, for `sorted_by_table`."""
+    """Return the pairs of places that Batcher's merge exchange compares, in 16 bits each, for `sort_by_table`."""
     pairs, bits = [], (count - 1).bit_length()
     for bit in reversed(range(bits)):
         step = 1 << bit
@@ -67,16 +68,10 @@ def comparisons_for(count: int) -> NDArray[np.int64]:
     return np.array(pairs, np.int16).reshape(-1).view(np.int64)
 
 
-def sorted_by_table(keys: Sequence[Value], comparisons: Table) -> list[Value]:
+def sort_by_table(keys: StoredVectors, comparisons: Table) -> None:
     """Sort signed keys with a loop. That takes longer to run than a `Sorter`'s code, and far less time to compile."""
-    code, scalar, lanes = keys[0].code, keys[0].scalar, keys[0].lanes
-    vector_bytes = lanes * scalar.width // 8
-    slots = code.stack(len(keys) * vector_bytes)
-    for at, key in enumerate(keys):
-        code.store(slots + at * vector_bytes, key)
+    code = keys.address.code
     with code.loop(comparisons.address, comparisons.address + 8 * comparisons.length, 4) as pair:
-        low, high = (slots + code.load(pair + at, I16).as_count() * vector_bytes for at in (0, 2))
-        one, other = code.load(low, scalar, lanes), code.load(high, scalar, lanes)
-        code.store(low, one.min(other))
-        code.store(high, one.max(other))
-    return [code.load(slots + at * vector_bytes, scalar, lanes) for at in range(len(keys))]
+        low, high = (code.load(pair + at, I16).as_count() for at in (0, 2))
+        one, other = keys[low], keys[high]
+        keys[low], keys[high] = one.min(other), one.max(other)
