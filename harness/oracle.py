@@ -1,4 +1,4 @@
-"""Every operator as plain loops over Python numbers. It shares no code with the product.
+"""This module computes every operator as plain loops over Python numbers. It shares no code with the product.
 
 Tensors are batched. A window is a list with one `(kernel, stride, dilation, before, after)` per spatial axis.
 """
@@ -21,7 +21,8 @@ class Refused(Exception):
 def out_length(size, kernel, stride, dilation, before, after, ceil_mode=False):
     room = size + before + after - (dilation * (kernel - 1) + 1)
     out = room // stride + 1
-    if ceil_mode and room % stride and out * stride < size + before:  # one more, unless it starts past the input
+    # There is one more, unless it starts past the input.
+    if ceil_mode and room % stride and out * stride < size + before:
         out += 1
     if out < 1:
         raise Refused("no window fits")
@@ -33,7 +34,7 @@ def out_shape(sizes, window, ceil_mode=False):
 
 
 def taps_of(cell, sizes, window):
-    """Each tap of one window in scan order, with its flat position in the plane, or None over padding."""
+    """Yield each tap of one window in scan order, with its flat position in the plane, or None over padding."""
     for tap in itertools.product(*(range(axis[0]) for axis in window)):
         flat = 0
         for size, out, step, (_, stride, dilation, before, _) in zip(sizes, cell, tap, window, strict=True):
@@ -47,12 +48,12 @@ def numbers(plane):
 
 
 def as_result(x):
-    """True is 1 in a result, whatever byte it was in the input."""
+    """Return the array with 1 for true, whatever byte that was in the input."""
     return x.view(np.uint8) != 0 if x.dtype == bool else x
 
 
 def adaptive_windows(sizes, outs):
-    """For each output, the flat positions of its cells."""
+    """Return the flat positions of each output's cells."""
     found = {}
     for cell in np.ndindex(tuple(outs)):
         spans = [
@@ -72,7 +73,7 @@ def max_pool(x, window, ceil_mode=False, beats=operator.gt):
 
 
 def picks(x, real, beats=operator.gt):
-    """The best of each output's `real` positions, and which that is."""
+    """Return the best of each output's `real` positions, and which that is."""
     windows = {cell: (positions, 0) for cell, positions in real.items()}
     return counted_picks(x, windows, "max" if beats is operator.gt else "min")
 
@@ -85,7 +86,7 @@ def max_pool_backward(grad_output, indices, input_shape):
 
 
 def mean_windows(sizes, window, ceil_mode=False, count_include_pad=True, divisor_override=None):
-    """For each output: the flat positions of its real cells, and its divisor."""
+    """Return the flat positions of each output's real cells, and its divisor."""
     padded = [size + axis[3] + axis[4] for size, axis in zip(sizes, window, strict=True)]
     unpadded = [(*axis[:3], 0, 0) for axis in window]
     found = {}
@@ -130,7 +131,7 @@ def _quotient(total, divisor, dtype):
 
 
 def means(x, windows):
-    """Floats in float64, not rounded. Integers in their own type."""
+    """Return the means: those of floats in float64, not rounded, and those of integers in their own type."""
     output = np.empty(_output_shape(x, windows), x.dtype if x.dtype.kind in "iu" else np.float64)
     for plane in np.ndindex(x.shape[:2]):
         values = numbers(x[plane])
@@ -163,7 +164,7 @@ def max_unpool_backward(grad_output, indices):
 
 
 def _padded_positions(sizes, window, mode):
-    """The flat position that each cell of the padded plane copies, or None for a zero."""
+    """Return the flat position that each cell of the padded plane copies, or None for a zero."""
     positions = np.arange(math.prod(sizes)).reshape(sizes)
     pads = [axis[3:] for axis in window]
     if mode == "zeros":
@@ -179,7 +180,9 @@ def disc(kernel):
 
 
 def footprint_windows(sizes, window, ceil_mode=False, footprint=None, padding_mode=None):
-    """For each output: the flat positions of its cells, with -1 for a padded zero, and its padding that holds none."""
+    """Return the flat positions of each output's cells, with -1 for a padded zero, and how many taps lie over padding
+    that holds no cells.
+    """
     padded = _padded_positions(sizes, window, padding_mode or "zeros")
     unpadded, sources = [(*axis[:3], 0, 0) for axis in window], padded.ravel().tolist()
     footprint = disc([axis[0] for axis in window]) if isinstance(footprint, str) else footprint
@@ -195,9 +198,11 @@ def footprint_windows(sizes, window, ceil_mode=False, footprint=None, padding_mo
 
 
 def counted_cells(x, windows, nodata):
-    """For each place in the output: its counted cells as (value, position), and its padding that holds none."""
+    """Yield each place in the output, its counted cells as (value, position), and its taps over padding that holds
+    none.
+    """
     for plane in np.ndindex(x.shape[:2]):
-        values = [*numbers(as_result(x[plane])), 0]  # position -1 is the padded zero
+        values = [*numbers(as_result(x[plane])), 0]  # Position -1 is the padded zero.
         is_missing = [value == nodata or (nodata != nodata and value != value) for value in values]
         for cell, (positions, empty_padding) in windows.items():
             yield plane + cell, [(values[at], at) for at in positions if not is_missing[at]], empty_padding
@@ -245,7 +250,7 @@ def counted_picks(x, windows, statistic, nodata=None, min_count=1):
 
 
 def next_value(value, dtype):
-    """The type's next value up or, where no finite one is, down."""
+    """Return the type's next value up or, where no finite one is, down."""
     if dtype.kind in "iu":
         return value + 1 if value < np.iinfo(dtype).max else value - 1
     with np.errstate(all="ignore"):
@@ -254,7 +259,9 @@ def next_value(value, dtype):
 
 
 def counted_means(x, windows, nodata=None, min_count=1, count_include_pad=None, divisor_override=None):
-    """Of the `footprint_windows`. Floats in float64, not rounded. Integers in their own type."""
+    """Return the means of the `footprint_windows`: of floats in float64, not rounded, and of integers in their own
+    type.
+    """
     output = np.empty(_output_shape(x, windows), x.dtype if x.dtype.kind in "iu" else np.float64)
     count_include_pad = nodata is None if count_include_pad is None else count_include_pad
     for place, cells, empty_padding in counted_cells(x, windows, nodata):
@@ -295,7 +302,7 @@ def with_holes_kept(x, result, nodata, mark):
 
 
 def _conv_terms(x, weight, window, mode):
-    """(output position, weight position, input plane, flat input position or None) for every product."""
+    """Yield (output position, weight position, input plane, flat input position or None) for every product."""
     multiplier = len(weight) // x.shape[1]
     padded = _padded_positions(x.shape[2:], window, mode)
     for cell in np.ndindex(out_shape(x.shape[2:], window)):
@@ -310,7 +317,7 @@ def _flat_planes(x):
 
 
 def depthwise_conv(x, weight, bias, window, mode="zeros"):
-    """In float64, not rounded."""
+    """Return the convolution in float64, not rounded."""
     planes, weight = _flat_planes(x), weight.astype(np.float64)
     output = np.zeros((len(x), len(weight), *out_shape(x.shape[2:], window)))
     if bias is not None:
@@ -336,7 +343,7 @@ def rounded_conv(x, weight, bias, window, mode, dtype, nodata=None):
 
 
 def depthwise_conv_backward(grad_output, x, weight, window, mode="zeros"):
-    """In float64, not rounded."""
+    """Return the three gradients in float64, not rounded."""
     planes, weight, grad_output = _flat_planes(x), weight.astype(np.float64), grad_output.astype(np.float64)
     grad_input, grad_weight = np.zeros(planes.shape), np.zeros(weight.shape)
     with np.errstate(invalid="ignore"):

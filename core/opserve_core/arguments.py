@@ -1,4 +1,4 @@
-"""Callers' numbers, lists and flags, checked and in one form."""
+"""This module checks callers' numbers, lists and flags, and puts each kind in one form."""
 
 import numbers
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def real(value: object, field: str, least: float, most: float) -> float:
 
 
 def lengths(value: object, field: str, counts: Sequence[int]) -> tuple[int, ...]:
-    """A shape-like argument, which must have one of `counts` entries."""
+    """Check a shape-like argument, which must have one of `counts` entries, and return its lengths."""
     entries = as_list(value)
     if entries is None or len(entries) not in counts:
         allowed = " or ".join(map(str, counts))
@@ -51,7 +51,7 @@ def lengths(value: object, field: str, counts: Sequence[int]) -> tuple[int, ...]
 
 
 def per_axis(value: object, field: str, rank: int, least: int = 1) -> tuple[int, ...]:
-    """A window field, given as an integer, a list of one, or a list with one entry per axis."""
+    """Check a window's field, and return an entry for each axis. It is an integer, or a list of one or of `rank`."""
     entries = as_list(value)
     if entries is None:
         entries = [value]

@@ -19,7 +19,7 @@ def slices_of(box: Box) -> tuple[slice, ...]:
 
 
 def grid(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[Box]:
-    """Boxes of these lengths, or less at the ends, that cover `shape` in row-major order."""
+    """Yield boxes of these lengths, or less at the ends, that cover `shape` in row-major order."""
     # `itertools.product` would first list every range, and a broadcast axis can be endless.
     if not shape:
         yield ()
@@ -30,7 +30,7 @@ def grid(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[Box]:
 
 
 def runs(shape: Sequence[int], cells: int) -> Iterator[Box]:
-    """A grid whose boxes are each up to `cells` neighbours in row-major order, and at least one."""
+    """Yield boxes that cover `shape`, each of up to `cells` neighbours in row-major order, and of at least one."""
     lengths: list[int] = []
     for length in reversed(shape):
         step = max(1, min(length, cells))

@@ -1,4 +1,4 @@
-"""Which of a tensor's axes are the batch, the channels and the spatial ones."""
+"""This module says which of a tensor's axes are the batch, the channels and the spatial ones."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ _Entry = TypeVar("_Entry")
 
 
 class DataFormat(NamedTuple):
-    letters: str  # one for each axis, such as "NHWC". Each axis that `axes` carries through is an N, as in "NHNWN"
+    # There is one letter for each axis, as in "NHWC". Each axis that `axes` carries through is an N, as in "NHNWN".
+    letters: str
 
     @property
     def spatial(self) -> tuple[int, ...]:
@@ -30,7 +31,7 @@ class DataFormat(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """Its axes: the batch, the channels, and then the spatial ones."""
+        """Return its axes in this order: the batch, the channels, and then the spatial ones."""
         return sorted(range(len(self.letters)), key=lambda at: VOLUME_LETTERS.index(self.letters[at]))
 
     def spatial_part(self, per_axis: Sequence[_Entry]) -> tuple[_Entry, ...]:
@@ -44,19 +45,19 @@ class DataFormat(NamedTuple):
         return self.volume_order(shape, 1)[1]
 
     def resized(self, shape: Sequence[int], sizes: Sequence[int], channels: int | None = None) -> tuple[int, ...]:
-        """The shape with other spatial sizes, and perhaps another number of channels."""
+        """Return the shape with other spatial sizes, and perhaps another number of channels."""
         lengths = list(self.with_spatial(shape, sizes))
         if channels is not None and "C" in self.letters:
             lengths[self.letters.index("C")] = channels
         return tuple(lengths)
 
     def volume_order(self, per_axis: Sequence[int], absent: int) -> tuple[int, ...]:
-        """A shape, strides or coordinates, over `(N, C, D, H, W)`. Of several batch axes it keeps the last."""
+        """Reorder a shape, strides or coordinates to `(N, C, D, H, W)`. Of several batch axes it keeps the last."""
         named = dict(zip(self.letters, per_axis, strict=True))
         return tuple(named.get(letter, absent) for letter in VOLUME_LETTERS)
 
     def own_order(self, per_volume_axis: Sequence[_Entry]) -> tuple[_Entry, ...]:
-        """The reverse of `volume_order`."""
+        """Reorder entries from `(N, C, D, H, W)` to this format, which reverses `volume_order`."""
         return tuple(per_volume_axis[VOLUME_LETTERS.index(letter)] for letter in self.letters)
 
     def volume(self, spec: TensorSpec) -> TensorSpec:
@@ -64,19 +65,19 @@ class DataFormat(NamedTuple):
         return as_volume(self.volume_order(spec.shape, 1), spec.dtype, self.volume_order(spec.strides, 0))
 
     def view(self, array: Array) -> Array:
-        """The same memory, over `(N, C, D, H, W)`. Several batch axes are joined, which may take a copy."""
+        """Return the same memory, over `(N, C, D, H, W)`. Several batch axes are joined, which may take a copy."""
         images = math.prod(array.shape[at] for at in self.batch)
         return array.transpose(self.order).reshape((images, *self.volume_order(array.shape, 1)[1:]))
 
     def place_in_view(self, place: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
-        """Where `view` has a cell of an array of this shape."""
+        """Return where `view` has a cell of an array of this shape."""
         image = 0
         for at in self.batch:
             image = image * shape[at] + place[at]
         return image, *self.volume_order(place, 0)[1:]
 
     def own_place(self, place_in_view: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
-        """The reverse of `place_in_view`."""
+        """Return where an array of this shape has a cell of its `view`, which reverses `place_in_view`."""
         place, image = list(self.own_order(place_in_view)), place_in_view[0]
         for at in reversed(self.batch):
             image, place[at] = divmod(image, shape[at])
@@ -92,13 +93,13 @@ def channels_first(rank: int) -> DataFormat:
 
 
 def format_names(rank: int) -> list[str]:
-    """Where several have the same number of axes, the first is the default."""
+    """Return the names of the formats of a rank. Of those with the same number of axes, the first is the default."""
     spatial = VOLUME_LETTERS[-rank:]
     return [batch + name for batch in ("", "N") for name in (f"C{spatial}", f"{spatial}C", spatial)]
 
 
 def data_format_of(shape: Sequence[int], field: str, rank: int, name: object) -> DataFormat:
-    """The format called `name`, or with None the default one, checked against a tensor's shape."""
+    """Return the format called `name`, or the default one for None, after checking it against a tensor's shape."""
     known = format_names(rank)
     fitting = [letters for letters in known if len(letters) == len(shape)]
     subject = f"{field} has shape {shown(list(shape))}"
@@ -117,7 +118,7 @@ def data_format_of(shape: Sequence[int], field: str, rank: int, name: object) ->
 
 
 def format_along(shape: Sequence[int], field: str, rank: int, axes: object) -> DataFormat:
-    """The format in which windows move along `axes`, checked against a tensor's shape."""
+    """Return the format in which windows move along `axes`, checked against a tensor's shape."""
     count, entries = len(shape), [axes] if (listed := as_list(axes)) is None else listed
     if not rank <= count <= MOST_AXES:
         raise ArgumentError(f"{field} has {count} axes; with axes, this operator takes {rank} to {MOST_AXES}", field)
@@ -134,7 +135,7 @@ def format_along(shape: Sequence[int], field: str, rank: int, axes: object) -> D
 
 
 def likelier_format(shape: Sequence[int], rank: int) -> str | None:
-    """For a shape that looks like a colour image's, which the default would misread: the format to give."""
+    """Return the format to advise for a shape that seems to have its channels last, and None for any other."""
     if len(shape) in (rank + 1, rank + 2) and shape[-1] <= MOST_COLOURS < shape[-rank - 1]:
         return f"N{VOLUME_LETTERS[-rank:]}C"[-len(shape) :]
     return None

@@ -1,4 +1,4 @@
-"""Which cells of a window's box count."""
+"""This module says which cells of a window's box count."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def _disc(kernel: tuple[int, ...]) -> Footprint:
     if any(length % 2 == 0 for length in kernel):
         raise _refusal(f'"disc" needs a middle cell, but kernel_size is {list(kernel)}; use 2 * radius + 1')
     radii = [length // 2 for length in kernel]
-    unit = math.prod(filter(None, radii))  # every radius divides it, so the test is exact
+    unit = math.prod(filter(None, radii))  # Every radius divides it, so the test is exact.
     offsets = np.ogrid[tuple(slice(-radius, radius + 1) for radius in radii)]
     squares = sum((offset * (unit // max(radius, 1))) ** 2 for offset, radius in zip(offsets, radii, strict=True))
     return np.asarray(squares <= unit**2)
@@ -54,7 +54,7 @@ def _given(value: object, kernel: tuple[int, ...]) -> Footprint:
 
 
 def _tap_ranges(axis: Axis, counts_padding: bool) -> NDArray[np.int64]:
-    """Each distinct range of taps that some window has on cells that count, as its first and its end."""
+    """Return each distinct range of taps that some window has on cells that count, as its first and its end."""
     low, high = (-axis.before, axis.size + axis.after) if counts_padding else (0, axis.size)
     # A range changes only at an output where a tap crosses an end.
     crossings = np.add.outer([low, high], axis.before - np.arange(axis.kernel) * axis.dilation)
@@ -75,7 +75,7 @@ def _leaves_a_window_empty(footprint: Footprint, axes: Sequence[Axis], counts_pa
 
 
 def checked_footprint(value: object, axes: Sequence[Axis], counts_padding: bool) -> Footprint | None:
-    """Over depth, height and width. None stands for the whole box."""
+    """Check a `footprint`, and return it over depth, height and width. None stands for the whole box."""
     if value is None:
         return None
     kernel = tuple(axis.kernel for axis in axes)

@@ -1,4 +1,4 @@
-"""What padding holds."""
+"""This module says what padding holds."""
 
 import enum
 from collections.abc import Sequence
@@ -12,9 +12,12 @@ from .windows import Axis
 
 
 class PaddingMode(enum.IntEnum):
-    """The examples pad `a b c` by two on the left. Wider padding goes on as `numpy.pad`'s does."""
+    """A padding mode says what padding holds.
 
-    NONE = 0  # no cells: pooling leaves it out, and a convolution multiplies by zeros
+    The examples pad `a b c` by two on the left, and wider padding goes on as that of `numpy.pad` does.
+    """
+
+    NONE = 0  # It holds no cells: pooling leaves it out, and a convolution multiplies by zeros.
     ZEROS = 1  # 0 0 | a b c, as cells that count. A convolution has NONE instead
     REFLECT = 2  # c b | a b c
     REPLICATE = 3  # a a | a b c
@@ -22,7 +25,7 @@ class PaddingMode(enum.IntEnum):
     SYMMETRIC = 5  # b a | a b c
 
     def copied_cell(self, position: Any, size: int) -> Any:
-        """The cell that each position along an axis holds. Where it holds none, a position stays in the padding."""
+        """Return the cell that each position along an axis holds. One that holds none stays in the padding."""
         if self in (PaddingMode.REFLECT, PaddingMode.SYMMETRIC):
             repeats_edge = self is PaddingMode.SYMMETRIC
             period = max(1, 2 * (size - 1 + repeats_edge))
@@ -32,7 +35,7 @@ class PaddingMode(enum.IntEnum):
         return position % size if self is PaddingMode.CIRCULAR else position
 
     def copies_once(self, axes: Sequence[Axis]) -> bool:
-        """Whether no side's padding goes round the input, or turns, a second time."""
+        """Return whether no side's padding goes round the input, or turns, a second time."""
         if self in (PaddingMode.NONE, PaddingMode.ZEROS, PaddingMode.REPLICATE):
             return True
         return all(max(axis.before, axis.after) <= axis.size - (self is PaddingMode.REFLECT) for axis in axes)

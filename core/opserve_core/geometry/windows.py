@@ -1,4 +1,4 @@
-"""Window geometry for any rank, in Python integers."""
+"""This module works out window geometry for any rank, in Python integers."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,14 @@ from opserve_core.arguments import WINDOW_MAX, as_list, flag, integer, per_axis
 from opserve_core.errors import ArgumentError, shown
 
 AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-MOST_PARTS = 2**50  # along one axis, so that float64 counts them exactly
+MOST_PARTS = 2**50  # An axis has no more parts than this, so that float64 counts them exactly.
 
 
 @dataclass(frozen=True)
 class Axis:
-    """A window's way along one axis: `size` input cells give `out` outputs. The defaults are a unit axis.
+    """An axis describes how a window moves along it: `size` input cells give `out` outputs.
+
+    The defaults are a unit axis.
 
     An uneven axis, as adaptive pooling has, cuts each cell into several `parts`. Its kernel, stride and `before` count
     parts, a window holds every cell that it touches, and nothing outside the input counts as padding.
@@ -35,7 +37,7 @@ class Axis:
 
     @property
     def overhang(self) -> int:
-        """How far the last window reaches past the input. With ceil_mode this can exceed `after`."""
+        """Return how far the last window reaches past the input. With ceil_mode this can exceed `after`."""
         return max(0, (self.out - 1) * self.stride - self.before + self.extent - self.size)
 
     @property
@@ -44,27 +46,30 @@ class Axis:
 
     @property
     def span(self) -> int:
-        """The most cells from a window's first to its last."""
+        """Return the most cells from a window's first to its last."""
         return self.extent if self.parts == 1 else self.most_taps
 
     @property
     def overlap(self) -> float:
-        """In how many windows a cell lies, on average, at the most."""
+        """Return an upper bound on the average number of windows that hold a cell."""
         return self.out * min(self.most_taps, math.ceil(self.size / self.dilation)) / self.size
 
     def bounds(self, output: Any) -> tuple[Any, Any]:
-        """Where a window starts and ends, padding included. It takes an integer or an array of them."""
+        """Return where a window starts and ends, padding included. It takes an integer or an array of them."""
         start = output * self.stride - self.before
         return start // self.parts, -(-(start + self.extent) // self.parts)
 
     def simplified(self) -> "Axis":
-        """Without the fields that make no difference, so that more windows share a kernel."""
+        """Return the axis without the fields that make no difference, so that more windows share a kernel."""
         return replace(
             self, stride=self.stride if self.out > 1 else 1, dilation=self.dilation if self.kernel > 1 else 1
         )
 
     def transposed(self) -> "Axis":
-        """For windows with no dilation: from the outputs to the input. A cell's window is the outputs that hold it."""
+        """Return the axis from the outputs to the input, in which a cell's window is the outputs that hold it.
+
+        The windows must have no dilation.
+        """
         return Axis(
             size=self.out,
             kernel=self.parts + self.kernel - self.stride,
@@ -76,7 +81,7 @@ class Axis:
 
 
 def kept_axis(size: int) -> Axis:
-    """With no window: each cell is its own output."""
+    """Return an axis with no window, along which each cell is its own output."""
     return Axis(size=size, out=size)
 
 
@@ -94,7 +99,7 @@ def taps_per_window(axes: Sequence[Axis]) -> int:
 
 
 def unpadded(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-    """The same windows, over an input that already has its padding."""
+    """Return the same windows, over an input that already has its padding."""
     return tuple(replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0) for axis in axes)
 
 
@@ -117,7 +122,7 @@ def _named_padding(name: str, axis: Axis) -> tuple[int, int]:
 
 
 def _padding_pairs(padding: object, axes: Sequence[Axis]) -> tuple[list[tuple[int, ...]], bool]:
-    """(before, after) for each axis, and whether the caller gave plain integers."""
+    """Return (before, after) for each axis, and whether the caller gave plain integers."""
     if isinstance(padding, str):
         return [_named_padding(padding, axis) for axis in axes], False
     pairs = [as_list(entry) for entry in as_list(padding) or []]
@@ -130,7 +135,7 @@ def _padding_pairs(padding: object, axes: Sequence[Axis]) -> tuple[list[tuple[in
 
 
 def _floor_sum(count: int, step: int, start: int, divisor: int) -> int:
-    """The sum of (start + i * step) // divisor for i below count, in logarithmic time."""
+    """Return the sum of (start + i * step) // divisor for i below count, in logarithmic time."""
     total = 0
     while count:
         total += start // divisor * count + step // divisor * (count * (count - 1) // 2)
@@ -167,15 +172,18 @@ def _check_pool_padding(axis: Axis, name: str, plain: bool) -> None:
 
 
 def count_windows(size: Any, axis: Axis, ceil_mode: bool) -> Any:
-    """Along an input of this length. It only adds and divides, so the length may be a compiler's symbol."""
+    """Count the windows along an input of this length.
+
+    It only adds and divides, so the length may be a compiler's symbol.
+    """
     room = axis.after - axis.extent
     if ceil_mode:
-        room = max(room, min(room + axis.stride - 1, -1))  # a window may hang over the end, but not start past it
+        room = max(room, min(room + axis.stride - 1, -1))  # A window may hang over the end, but not start past it.
     return (size + axis.before + room) // axis.stride + 1
 
 
 def count_same_windows(size: Any, axis: Axis) -> Any:
-    """With the padding "same"."""
+    """Count the windows that the padding "same" gives along an input of this length."""
     return (size + axis.stride - 1) // axis.stride
 
 
@@ -256,7 +264,7 @@ def pooling_axes(
 
 
 def adaptive_axes(sizes: Sequence[int], output_size: object) -> tuple[Axis, ...]:
-    """Windows that share out each axis among its outputs. An `output_size` of None keeps that axis."""
+    """Return windows that share out each axis among its outputs. An `output_size` of None keeps that axis."""
     entries = as_list(output_size)
     if entries is not None and len(entries) == len(sizes):
         outs = [

@@ -1,4 +1,4 @@
-"""Average and adaptive average pooling, and their gradients."""
+"""This module defines average and adaptive average pooling, and their gradients."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -50,7 +50,10 @@ def _divisor(counts_padding: bool, divisor_override: object) -> Divisor:
 
 
 def _checked_divisor(divisor: Divisor, window: Window, dtype: Dtype, field: str) -> Divisor:
-    """Where every window counts the same number of cells it is fixed, and kernels need not count them."""
+    """Check that the sums fit, and fix the divisor if every window counts the same number of cells.
+
+    Kernels then need not count them.
+    """
     cells = taps_in(window.axes, window.footprint)
     # Sums are kept in 64 bits, and those of 64-bit integers in two halves.
     most = 2**63 // (1 if dtype in FLOAT_DTYPES else min(int(limits(dtype)[1]) + 1, 2**32)) - 1
@@ -76,7 +79,7 @@ class AverageBackward(CallWithAxes):
 
     @abstractmethod
     def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[tuple[Axis, ...], Divisor]:
-        """From the spatial sizes of the forward call's input, and of `grad_output`."""
+        """Return the gradient of the input: each output gradient over its divisor, added to its window's cells."""
 
     def rule(self, rank: int) -> Work:
         gradient = self.grad_output
@@ -96,7 +99,7 @@ class AverageBackward(CallWithAxes):
 
 @dataclass
 class AvgPoolBackward(AverageBackward):
-    """The gradient of pooling's input: each output gradient over its divisor, added to its window's cells."""
+    """Return the gradient of pooling's input: each output gradient over its divisor, added to its window's cells."""
 
     route, function_name = "avgpool{}d_backward", "avg_pool{}d_backward"
     summary = "The gradient of {}d average pooling"
@@ -119,7 +122,7 @@ class AvgPoolBackward(AverageBackward):
 
 
 class AdaptiveAvgPoolBackward(AverageBackward):
-    """The gradient of pooling's input: each output gradient, shared among its window's cells."""
+    """Return the gradient of pooling's input: each output gradient, shared among its window's cells."""
 
     route, function_name = "adaptive_avgpool{}d_backward", "adaptive_avg_pool{}d_backward"
     summary = "The gradient of {}d adaptive average pooling"
@@ -156,7 +159,10 @@ class Average(Pooling):
 
 @dataclass
 class AvgPool(Average, StridedPooling):
-    """The mean of each window. Integers are rounded to the nearest, and ties to even."""
+    """Return the mean of each window.
+
+    Integers are rounded to the nearest, with ties to even, unless `output_dtype` is a float type.
+    """
 
     route, function_name = "avgpool{}d", "avg_pool{}d"
     summary = "{}d average pooling"
@@ -169,7 +175,7 @@ class AvgPool(Average, StridedPooling):
 
 @dataclass
 class AdaptiveAvgPool(Average, AdaptivePooling):
-    """Average pooling, with the windows that give `output_size`."""
+    """Return the mean of each of the windows that give `output_size`."""
 
     route, function_name = "adaptive_avgpool{}d", "adaptive_avg_pool{}d"
     summary = "{}d adaptive average pooling"

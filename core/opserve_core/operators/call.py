@@ -1,4 +1,6 @@
-"""What an operator's definition is: a dataclass whose fields are its arguments, and whose instances are calls."""
+"""This module says what an operator's definition is: a dataclass whose fields are its arguments, and whose instances
+are calls.
+"""
 
 import dataclasses
 import functools
@@ -31,7 +33,7 @@ from .problem import Family, Problem
 
 
 class Field(NamedTuple):
-    """An argument, as a request has it."""
+    """A field is an argument, as a request has it."""
 
     about: str
     forms: Sequence[Schema]
@@ -43,7 +45,7 @@ class Field(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a rule finds. `Problem` describes the fields."""
+    """Work is what an operator's rule finds out about a call. `Problem` describes the fields."""
 
     data_format: DataFormat
     outputs: dict[str, TensorSpec]
@@ -62,10 +64,10 @@ class Call(ABC):
     function_name: ClassVar[str]
     summary: ClassVar[str]
 
-    results: ClassVar[tuple[str, ...]] = ("output",)  # all that it can give, in order
+    results: ClassVar[tuple[str, ...]] = ("output",)  # These are all that it can give, in order.
     family: ClassVar[Family]
     statistic_type: ClassVar[type[Statistic] | None] = None  # A pooling's rule makes one, with the call's parameters.
-    # Its fields are named after this call's arguments and results, and it gives grad_<name> for a tensor.
+    # The gradient's fields are named after this call's arguments and results, and it gives grad_<name> for a tensor.
     gradient: ClassVar["type[Call] | None"] = None
 
     data_format: DataFormatName = None
@@ -80,12 +82,12 @@ class Call(ABC):
     @staticmethod
     @abstractmethod
     def example(rank: int) -> dict[str, Any]:
-        """A small request that runs."""
+        """Return a small request that runs."""
 
     @classmethod
     @functools.cache
     def fields(cls) -> Mapping[str, Field]:
-        """The arguments that belong to the operator, and not to where and how it runs."""
+        """Return the arguments that belong to the operator, and not to where and how it runs."""
         hints, found = get_type_hints(cls, include_extras=True), {}
         for field in sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True):
             for about in getattr(hints[field.name], "__metadata__", ()):
@@ -102,7 +104,7 @@ class Call(ABC):
     @classmethod
     @functools.cache
     def listed_tensor_names(cls) -> tuple[str, ...]:
-        """In the order that /operators and /v2 list them."""
+        """Return the tensors' names in the order that /operators and /v2 list them."""
         return tuple(sorted(cls.tensor_names(), key=lambda name: name not in ("input", "weight")))
 
     @classmethod
@@ -111,7 +113,7 @@ class Call(ABC):
         return tuple(name for name, field in cls.fields().items() if field.forms)
 
     def tensors(self) -> dict[str, Any]:
-        """Without the optional ones that were left out."""
+        """Return the call's tensors by name, without the optional ones that were left out."""
         given, fields = vars(self), self.fields()
         return {
             name: given[name] for name in self.tensor_names() if given[name] is not None or fields[name].is_required
@@ -122,15 +124,15 @@ class Call(ABC):
         return {name: given[name] for name in self.option_names()}
 
     def result_names(self) -> tuple[str, ...]:
-        """The results that this call asks for."""
+        """Return the results that this call asks for."""
         return self.results
 
     def indices_target(self) -> Array | None:
-        """The caller's array for the result `indices`, as `out` is for the others."""
+        """Return the caller's array for the result `indices`, as `out` is for the others."""
         return None
 
     def problem(self, rank: int) -> Problem:
-        """For a call with a `TensorSpec` for each tensor."""
+        """Check a call that has a `TensorSpec` for each tensor, and return its problem."""
         name = self.route.format(rank)
         try:
             work = self.rule(rank)
@@ -183,7 +185,7 @@ class Call(ABC):
         )
 
     def result_like(self, model: TensorSpec, shape: tuple[int, ...], data_format: DataFormat) -> TensorSpec:
-        """A result with the dtype of `model`, and its layout unless the call names a layout or a format."""
+        """Return a result with the dtype of `model`, and its layout unless the call names a layout or a format."""
         layout = self.output_layout
         if layout is not None and layout not in get_args(Layout):
             rule = 'use "row_major" or "channels_last"'
@@ -199,7 +201,7 @@ class Call(ABC):
 
 @dataclass(kw_only=True)
 class CallWithAxes(Call):
-    """A call that treats all planes alike, so that any of its tensors' axes may be the spatial ones."""
+    """Such a call treats all planes alike, so any of its tensors' axes may be the spatial ones."""
 
     axes: Axes = None
 
@@ -219,14 +221,14 @@ class CallWithAxes(Call):
 
 
 class Operator(NamedTuple):
-    """A definition at one rank."""
+    """An operator is a definition at one rank."""
 
     definition: type[Call]
     rank: int
 
     @property
     def name(self) -> str:
-        """As its route spells it."""
+        """Return the name as its route spells it."""
         return self.definition.route.format(self.rank)
 
     @property
@@ -258,6 +260,6 @@ class Operator(NamedTuple):
         return self.definition.example(self.rank)
 
     def problem(self, **request: Any) -> Problem:
-        """From a request's fields, with a `TensorSpec` for each tensor."""
+        """Return the problem for a request's fields, with a `TensorSpec` for each tensor."""
         defaults = {name: field.default for name, field in self.definition.fields().items() if not field.is_required}
         return self.definition(**(defaults | request)).problem(self.rank)

@@ -1,4 +1,4 @@
-"""Rules for tensors that several operators have."""
+"""This module defines rules for tensors that several operators have."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _SCALAR_TYPES = {int, float, np.longlong, np.ulonglong, *(dtype.type for dtype i
 
 
 def _best_replacement(dtype: Dtype, allowed: Sequence[Dtype]) -> Dtype:
-    """The narrower of the usual floats if it holds every value, else the wider."""
+    """Return the narrower of the usual floats if it holds every value, else the wider."""
     usual = np.dtype("float32" if dtype.itemsize <= 2 else "float64")
     return usual if usual in allowed else allowed[0]
 
@@ -54,7 +54,7 @@ def check_shape(spec: TensorSpec, field: str, shape: tuple[int, ...], reason: st
 
 
 def checked_input_shape(input_shape: object, data_format: DataFormat) -> tuple[int, ...]:
-    """A gradient's `input_shape`, which has the axes of its `grad_output`."""
+    """Check a gradient's `input_shape`, which has the axes of its `grad_output`, and return it."""
     lone = as_list(input_shape) is None and len(data_format.letters) == 1
     shape = lengths([input_shape] if lone else input_shape, "input_shape", [len(data_format.letters)])
     data_format.check_not_empty(shape, "input_shape")

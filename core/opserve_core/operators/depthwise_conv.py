@@ -1,4 +1,4 @@
-"""Depthwise convolution, and its gradients."""
+"""This module defines depthwise convolution, and its gradients."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -38,7 +38,7 @@ def _padding_mode(name: object, axes: Sequence[Axis]) -> PaddingMode:
 def _window(
     call: "DepthwiseConv | DepthwiseConvBackward", rank: int, dtypes: Sequence[Dtype]
 ) -> tuple[DataFormat, tuple[Axis, ...], tuple[int, ...]]:
-    """The tensors' format, the axes, and the forward output's shape."""
+    """Return the tensors' format, the axes, and the forward output's shape."""
     input, weight = call.input, call.weight
     data_format = call.check_tensor(input, "input", rank, dtypes)
     check_dtype(weight, "weight", [input.dtype if input.dtype in FLOAT_DTYPES else sum_dtype(input.dtype)])
@@ -65,7 +65,7 @@ def _window(
 
 @dataclass
 class DepthwiseConvBackward(Call):
-    """`(grad_input, grad_weight, grad_bias)`. `out` takes a tuple of three."""
+    """Return `(grad_input, grad_weight, grad_bias)`. `out` takes a tuple of three."""
 
     route = function_name = "depthwise_conv{}d_backward"
     summary = "The gradients of {}d depthwise convolution"
@@ -102,7 +102,7 @@ class DepthwiseConvBackward(Call):
 
 @dataclass
 class DepthwiseConv(Call):
-    """Each channel correlated with its own filters. `weight` is `(C * multiplier, 1, kernel...)`.
+    """Correlate each channel with its own filters. `weight` is `(C * multiplier, 1, kernel...)`.
 
     An 8 or 16-bit integer input takes a float32 weight. Sums are rounded and saturated to `output_dtype`, which is by
     default the input's type.

@@ -1,4 +1,4 @@
-"""Tensors for the operators' examples, which all have a window of 2 on an input whose sides are 4."""
+"""This module makes the tensors of the operators' examples, which have a window of 2 on sides of 4."""
 
 import itertools
 from typing import Any
@@ -9,7 +9,7 @@ def counting(rank: int, side: int) -> dict[str, Any]:
 
 
 def last_taps(rank: int) -> dict[str, Any]:
-    """The indices that pooling `counting(rank, 4)` gives."""
+    """Return the indices that pooling `counting(rank, 4)` gives."""
     corners = itertools.product((1, 3), repeat=rank)
     flat = [sum(at * 4**axis for axis, at in enumerate(reversed(corner))) for corner in corners]
     return counting(rank, 2) | {"dtype": "int64", "data": flat}

@@ -1,4 +1,4 @@
-"""Pooling that picks one cell of each window, and its gradient: max, min and adaptive max pooling."""
+"""This module defines max, min and adaptive max pooling, which pick one cell of each window, and gradients."""
 
 import math
 from abc import abstractmethod
@@ -25,7 +25,7 @@ from .fields import BOOLEAN, About, one_of
 from .pooling import AdaptivePooling, Pooling, StridedPooling
 from .problem import Family
 
-WantsIndices = TypeVar("WantsIndices", bound=bool)  # lets a type checker tell one result from two
+WantsIndices = TypeVar("WantsIndices", bound=bool)  # This lets a type checker tell one result from two.
 _RETURN_INDICES = About("Also say where each result is in the input.", [BOOLEAN], True)
 
 
@@ -48,7 +48,7 @@ class ExtremeBackward(CallWithAxes):
 
     @abstractmethod
     def windows(self, sizes: Sequence[int], outs: Sequence[int]) -> tuple[Axis, ...]:
-        """From the spatial sizes of the forward call's input, and of `grad_output`."""
+        """Return the windows, from the spatial sizes of the forward call's input and of `grad_output`."""
 
     def rule(self, rank: int) -> Work:
         gradient = self.grad_output
@@ -69,7 +69,7 @@ class ExtremeBackward(CallWithAxes):
 
 @dataclass
 class MaxPoolBackward(ExtremeBackward):
-    """The gradient of pooling's input: each output gradient, added at its index."""
+    """Return the gradient of pooling's input: each output gradient, added at its index."""
 
     route, function_name = "maxpool{}d_backward", "max_pool{}d_backward"
     summary = "The gradient of {}d max pooling"
@@ -89,14 +89,14 @@ class MaxPoolBackward(ExtremeBackward):
 
 
 class MinPoolBackward(MaxPoolBackward):
-    """The gradient of pooling's input: each output gradient, added at its index."""
+    """Return the gradient of pooling's input: each output gradient, added at its index."""
 
     route, function_name = "minpool{}d_backward", "min_pool{}d_backward"
     summary = "The gradient of {}d min pooling"
 
 
 class AdaptiveMaxPoolBackward(ExtremeBackward):
-    """The gradient of pooling's input: each output gradient, added at its index."""
+    """Return the gradient of pooling's input: each output gradient, added at its index."""
 
     route, function_name = "adaptive_maxpool{}d_backward", "adaptive_max_pool{}d_backward"
     summary = "The gradient of {}d adaptive max pooling"
@@ -120,7 +120,7 @@ class Extreme(Pooling):
 
     @property
     def _return_indices(self) -> object:
-        return vars(self)["return_indices"]  # each definition has it in its own place, as PyTorch does
+        return vars(self)["return_indices"]  # Each definition has it in its own place, as PyTorch does.
 
     def result_names(self) -> tuple[str, ...]:
         return self.results if self._return_indices else self.results[:1]
@@ -139,7 +139,7 @@ class Extreme(Pooling):
 
 @dataclass
 class MaxPool(Extreme, StridedPooling, Generic[WantsIndices]):
-    """The maximum of each window, and with `return_indices` its flat position in its `(n, c)` plane."""
+    """Return the maximum of each window, and with `return_indices` its flat position in its `(n, c)` plane."""
 
     route, function_name = "maxpool{}d", "max_pool{}d"
     summary = "{}d max pooling"
@@ -151,7 +151,7 @@ class MaxPool(Extreme, StridedPooling, Generic[WantsIndices]):
 
 
 class MinPool(MaxPool[WantsIndices]):
-    """The minimum of each window, and with `return_indices` its flat position in its `(n, c)` plane."""
+    """Return the minimum of each window, and with `return_indices` its flat position in its `(n, c)` plane."""
 
     route, function_name = "minpool{}d", "min_pool{}d"
     summary = "{}d min pooling"
@@ -160,7 +160,7 @@ class MinPool(MaxPool[WantsIndices]):
 
 @dataclass
 class AdaptiveMaxPool(Extreme, AdaptivePooling, Generic[WantsIndices]):
-    """Max pooling, with the windows that give `output_size`."""
+    """Return the maximum of each of the windows that give `output_size`."""
 
     route, function_name = "adaptive_maxpool{}d", "adaptive_max_pool{}d"
     summary = "{}d adaptive max pooling"

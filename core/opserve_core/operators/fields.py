@@ -1,4 +1,7 @@
-"""The arguments that several operators have. Each is a type for editors, with what requests and commands need."""
+"""This module defines the arguments that several operators have.
+
+Each is a type for editors, with what requests and commands need.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +17,11 @@ Schema: TypeAlias = Mapping[str, Any]  # JSON Schema
 
 @dataclass(frozen=True, eq=False)
 class About:
-    """Marks an argument that a request has too."""
+    """`About` marks an argument that a request has too, and describes it."""
 
     text: str
-    forms: Sequence[Schema] = ()  # what its value may look like; a tensor has none
-    request_default: object = None  # given only where it is not the default in Python
+    forms: Sequence[Schema] = ()  # These say what its value may look like. A tensor has none.
+    request_default: object = None  # This is given only where it is not the default in Python.
 
 
 def list_of(entry: Schema) -> Schema:
@@ -38,7 +41,8 @@ NUMBER_OR_NAME: Sequence[Schema] = ({"type": "number"}, one_of("NaN", "Infinity"
 RESULT_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)
 PER_AXIS = "An integer, a list of one, or a list with one entry per axis."
 
-Tensor: TypeAlias = Any  # an array; or its spec, in a rule and a plan; or an earlier result, in a pipeline
+# A tensor is an array. In a rule or a plan it is a spec, and in a pipeline it may be an earlier result.
+Tensor: TypeAlias = Any
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 Input: TypeAlias = Annotated[

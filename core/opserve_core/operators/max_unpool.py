@@ -1,4 +1,4 @@
-"""Max unpooling, and its gradient."""
+"""This module defines max unpooling, and its gradient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _OUTPUT_SIZE = About("The spatial sizes, or the whole shape.", [list_of(CELLS)])
 
 
 def _wanted_sizes(output_size: object, shape: tuple[int, ...], data_format: DataFormat) -> tuple[int, ...]:
-    """The spatial sizes in an `output_size`, for an input of `shape`."""
+    """Return the spatial sizes in an `output_size`, for an input of `shape`."""
     rank = len(data_format.spatial_part(shape))
     lone = rank == 1 and as_list(output_size) is None
     wanted = lengths([output_size] if lone else output_size, "output_size", sorted({rank, len(shape)}))
@@ -39,7 +39,7 @@ def _wanted_sizes(output_size: object, shape: tuple[int, ...], data_format: Data
 def _unpooled_sizes(
     pooled: tuple[int, ...], kernel_size: object, stride: object, padding: object, wanted: tuple[int, ...] | None
 ) -> tuple[int, ...]:
-    """The spatial sizes that unpooling gives, from those of its input."""
+    """Return the spatial sizes that unpooling gives, from those of its input."""
     rank = len(pooled)
     pads = per_axis(0 if padding is None else padding, "padding", rank, 0)
     if kernel_size is None:
@@ -68,7 +68,7 @@ def _unpooled_sizes(
 
 @dataclass
 class MaxUnpoolBackward(CallWithAxes):
-    """The gradient of unpooling's input: the output gradient at each index."""
+    """Return the gradient of unpooling's input: the output gradient at each index."""
 
     route, function_name = "maxunpool{}d_backward", "max_unpool{}d_backward"
     summary = "The gradient of {}d max unpooling"
@@ -93,7 +93,7 @@ class MaxUnpoolBackward(CallWithAxes):
 
 @dataclass
 class MaxUnpool(CallWithAxes):
-    """Zeros, with each value written at its index. Of duplicates, the last wins."""
+    """Return zeros, with each value written at its index. Of duplicates, the last wins."""
 
     route, function_name = "maxunpool{}d", "max_unpool{}d"
     summary = "{}d max unpooling"

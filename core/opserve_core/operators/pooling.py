@@ -1,4 +1,4 @@
-"""What all pooling shares, and the windows that slide by a stride."""
+"""This module defines what all pooling shares, and its two kinds of window: strided and adaptive."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Pooling(CallWithAxes):
 
     @abstractmethod
     def window(self, sizes: Sequence[int]) -> Window:
-        """Over an input of these spatial sizes."""
+        """Check the window's arguments, and return its windows over an input of these spatial sizes."""
 
     def statistic(self, window: Window) -> Statistic:
         """Return what this call computes for each window."""
@@ -65,7 +65,7 @@ class Pooling(CallWithAxes):
             result_nodata = statistic.result_nodata(missing.nodata, dtype)
             window = window._replace(missing=missing.for_result(result_nodata, dtype))
         output = replace(self.result_like(self.input, shape, data_format), dtype=dtype)
-        taps = output.size * taps_per_window(window.axes)  # those outside a footprint take work too
+        taps = output.size * taps_per_window(window.axes)  # The taps outside a footprint take work too.
         return Work(data_format, {"output": output}, taps, statistic=statistic, **window._asdict())
 
 
@@ -83,7 +83,8 @@ class StridedPooling(Pooling):
 
     def window(self, sizes: Sequence[int]) -> Window:
         given, mode = vars(self), padding_mode_named(self.padding_mode)
-        dilation, ceil_mode = given.get("dilation"), given["ceil_mode"]  # each has them in PyTorch's places
+        # Each operator declares these two itself, where PyTorch has them.
+        dilation, ceil_mode = given.get("dilation"), given["ceil_mode"]
         axes = pooling_axes(
             sizes, self.kernel_size, self.stride, self.padding, dilation, ceil_mode, counts_padding=bool(mode)
         )

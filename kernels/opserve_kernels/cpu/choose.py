@@ -1,4 +1,4 @@
-"""Which algorithm solves a problem: the cheapest of those that apply."""
+"""This module chooses the algorithm that solves a problem, which is the cheapest of those that apply."""
 
 import functools
 from collections.abc import Callable
@@ -51,7 +51,7 @@ _MAX_BYTES = 2**56
 
 
 def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
-    """The schedule of each algorithm that applies, by its name."""
+    """Return the schedule of each algorithm that applies, by its name."""
     specs = [*problem.inputs.values(), *problem.outputs.values()]
     lacks_the_type = any(spec.dtype == np.float16 for spec in specs) and not machine().converts_float16
     if lacks_the_type or max(spec.nbytes for spec in specs) > _MAX_BYTES:
@@ -60,7 +60,10 @@ def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
 
 
 def choose(problem: Problem, specialise: bool, forced: str | None = None) -> Schedule | None:
-    """`forced` names an algorithm to take wherever it applies. What none takes runs on the reference."""
+    """Return the cheapest schedule, or that of the algorithm named `forced` if it applies.
+
+    With None, the problem runs on the reference.
+    """
     if problem.family is Family.AVERAGE_GRADIENT:
         return through_pooling(problem, functools.partial(choose, specialise=specialise, forced=forced))
     found = offers(problem, specialise)

@@ -1,4 +1,4 @@
-"""Where windows lie, in a kernel's run-time values."""
+"""This module says where windows lie, in a kernel's run-time values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ def address_at(base: Value, strides: Sequence[Value], cell: Sequence[Value]) -> 
 
 
 def piece(number: Value, length: Value, whole: Value) -> tuple[Value, Value]:
-    """The start and end of one of the pieces of `length` into which `whole` is cut."""
+    """Return the start and end of one of the pieces of `length` into which `whole` is cut."""
     return number * length, ((number + 1) * length).min(whole)
 
 
 def cells_at(first_cell: Value, offset: Value, channels: int, lanes: int, is_long: bool) -> Value:
-    """The cell of each lane, for interleaved elements that start `offset` after those of `first_cell`."""
+    """Return the cell of each lane, for interleaved elements that start `offset` after those of `first_cell`."""
     lane = offset.code.vector(I32, range(lanes))
     return ((lane + offset % channels) // channels).resized(I64 if is_long else I32) + (first_cell + offset // channels)
 
@@ -30,7 +30,7 @@ def window_start(axis: Any, cell: Operand) -> Value:
 
 
 def real_bounds(axis: Any, cell: Value) -> tuple[Value, Value]:
-    """`Axis.bounds` without the padding, for an axis that has no dilation and may be uneven."""
+    """Return `Axis.bounds` without the padding, for an axis that has no dilation and may be uneven."""
     start = window_start(axis, cell.resized(I64))
 
     parts_of_a_cell: Value = axis.parts
@@ -44,7 +44,7 @@ def real_bounds(axis: Any, cell: Value) -> tuple[Value, Value]:
 
 
 class Parameters(NamedTuple):
-    """What a statistic reads at run time, so that one kernel serves every value."""
+    """A statistic reads these at run time, so that one kernel serves every value."""
 
     fixed_divisor: Any = 0
     counts_padding: Any = 0
@@ -60,16 +60,16 @@ NO_PARAMETERS = Parameters()
 
 @dataclass(frozen=True)
 class Windows:
-    """Those of a vector of outputs, which are being finished."""
+    """These are the windows of a vector of outputs that is being finished."""
 
     axes: Sequence[Any]
-    outputs: Sequence[Value]  # their place along each axis
+    outputs: Sequence[Value]  # This is their place along each axis.
     is_uneven: bool
     parameters: Parameters
-    counted: Value | None = None  # how many of their cells were not missing, if any can be
+    counted: Value | None = None  # If cells can be missing, this counts those that were not.
 
     def sizes(self, counts_padding: Operand) -> tuple[Value, Value]:
-        """Two factors of how many cells they have: one that all lanes share, and each lane's own."""
+        """Return two factors of how many cells they have: one that all lanes share, and each lane's own."""
 
         def length(axis: Any, output: Value) -> Value:
             if self.is_uneven:
@@ -78,7 +78,7 @@ class Windows:
                 start = window_start(axis, output)
                 end = (start + axis.extent).min(axis.size + axis.after * counts_padding)
                 start = start.max(0 - axis.before * counts_padding)
-            return (end - start).max(1)  # spare lanes lie past the input, and must not divide by zero
+            return (end - start).max(1)  # Spare lanes lie past the input, and must not divide by zero.
 
         slices, rows, columns = map(length, self.axes, self.outputs)
         return slices * rows, columns

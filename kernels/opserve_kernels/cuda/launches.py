@@ -1,4 +1,7 @@
-"""One kernel launch with everything worked out but the addresses. The layouts here mirror those in common.cuh."""
+"""This module describes a kernel launch, with everything worked out but the addresses.
+
+Its layouts mirror those in common.cuh.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,12 +21,12 @@ from opserve_core.statistics.mean import Divisor
 from .variants import CudaVariant
 
 BLOCK_THREADS = 128
-MOST_BLOCKS = 2**31 - 1  # along one axis of a CUDA grid
+MOST_BLOCKS = 2**31 - 1  # One axis of a CUDA grid has at most this many.
 UNIT = (1, 1, 1, 1, 1)
 
 
 class Operand(NamedTuple):
-    """An input, output or scratch tensor as `(N, C, D, H, W)`."""
+    """An operand is an input, output or scratch tensor as `(N, C, D, H, W)`."""
 
     name: str
     spec: TensorSpec
@@ -33,11 +36,11 @@ class Operand(NamedTuple):
         return is_channels_last(self.spec)
 
 
-ABSENT = Operand("", TensorSpec(UNIT, "int64"))  # reaches the kernel as a null pointer
+ABSENT = Operand("", TensorSpec(UNIT, "int64"))  # It reaches the kernel as a null pointer.
 
 
 class Grid(NamedTuple):
-    """Numbered points of an `(N, C, D, H, W)` box. Neighbours differ in W, or in C if `channels_last`."""
+    """A grid numbers the points of an `(N, C, D, H, W)` box. Neighbours differ in W, or in C if `channels_last`."""
 
     shape: Sequence[int]
     channels_last: bool = False
@@ -48,7 +51,7 @@ def each_cell(operand: Operand) -> Grid:
 
 
 def _divider(value: int, bits: int) -> list[int]:
-    """Granlund and Montgomery's multiplier and shift, which stand in for a division."""
+    """Return Granlund and Montgomery's multiplier and shift, which stand in for a division."""
     shift = (value - 1).bit_length()
     return [value, (((1 << shift) - value) << bits) // value + 1, shift]
 
@@ -98,7 +101,7 @@ class Launch:
     statistic: str | None = None
     divisor: Divisor = Divisor()  # noqa: RUF009 (it is immutable)
     missing: Missing | None = None
-    own_fields: Sequence[int] = ()  # a named tuple of what follows the tensors in this kernel's `Arguments`
+    own_fields: Sequence[int] = ()  # This is a named tuple of what follows the tensors in this kernel's `Arguments`.
     bits: int = 64
 
     @cached_property
@@ -130,7 +133,7 @@ class Launch:
         return np.array([word % 2**64 for word in (*words, *self.own_fields)], np.uint64), slots
 
     def argument(self, addresses: Mapping[str, int]) -> NDArray[np.void]:
-        """The kernel's `Arguments`, as an array of one element, which CuPy passes by value."""
+        """Return the kernel's `Arguments`, as an array of one element, which CuPy passes by value."""
         template, slots = self._words_and_address_slots
         words = template.copy()
         for slot, name in slots.items():

@@ -1,1 +1,1 @@
-"""Problems rewritten as simpler ones, for any back end."""
+"""This package rewrites problems as simpler ones, for any back end."""

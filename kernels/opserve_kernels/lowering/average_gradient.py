@@ -1,4 +1,4 @@
-"""An average's gradient as a pooling, which is how the compiled back ends run it.
+"""This module rewrites an average's gradient as a pooling, which is how the compiled back ends run it.
 
 Each cell of the input sums the gradients of the windows that hold it, and those windows are neighbours. So no two
 threads add to one place, and the result does not depend on timing.
@@ -15,8 +15,8 @@ from opserve_core.statistics.mean import Divisor, Mean
 
 
 class GradientAsPooling(NamedTuple):
-    pooling: Problem  # over volumes. Its output may be wider than the result, and is then still to be rounded
-    reads_shares: bool  # the divisors differ, so its input is a copy of the gradient, already divided
+    pooling: Problem  # It is over volumes. Its output may be wider than the result, and is then still to be rounded.
+    reads_shares: bool  # The divisors differ, so its input is a copy of the gradient, already divided.
 
 
 def gradient_as_pooling(problem: Problem) -> GradientAsPooling:

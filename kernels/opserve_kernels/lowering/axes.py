@@ -1,4 +1,4 @@
-"""A problem with `axes`, as ordinary ones over `(N, C, spatial axes)`. Nothing is copied.
+"""This module rewrites a problem with `axes` as ordinary ones over `(N, C, spatial axes)`. Nothing is copied.
 
 Carried axes are joined into groups, wherever every tensor's strides allow. The innermost group becomes the channels,
 and the largest other one the batch. If more are left, the back end is called for each of their places:
@@ -23,13 +23,13 @@ from opserve_kernels.runtime.stopping import current_stop_flag
 
 from .options import prepare_with_options
 
-COST_OF_A_CALL = 10_000  # nanoseconds, to take the views and enter a program
+COST_OF_A_CALL = 10_000  # It takes this many nanoseconds to take the views and enter a program.
 
-_Group: TypeAlias = list[int]  # axes that can be walked as one, outermost first
+_Group: TypeAlias = list[int]  # A group is axes that can be walked as one, outermost first.
 
 
 class BadIndex(ArgumentError):
-    """It keeps the parts of its sentence, so that it can be said again in the caller's axes."""
+    """This error keeps the parts of its message, so that the position can be given again in the caller's axes."""
 
     def __init__(self, operator: str, value: int, position: Sequence[int], rule: str) -> None:
         super().__init__(f"{operator}: the value {value} at indices{list(position)} {rule}", "indices")
@@ -40,7 +40,7 @@ class BadIndex(ArgumentError):
 
 
 def _groups(carried: Sequence[int], specs: Sequence[TensorSpec]) -> list[_Group]:
-    """From the first tensor's outermost to its innermost. Axes of length 1 are in none."""
+    """Return the groups, from the first tensor's outermost to its innermost. Axes of length 1 are in none."""
     shape, strides = specs[0].shape, specs[0].strides
     groups: list[_Group] = []
     for axis in sorted((at for at in carried if shape[at] > 1), key=lambda at: -(abs(strides[at]) or math.inf)):
@@ -52,7 +52,7 @@ def _groups(carried: Sequence[int], specs: Sequence[TensorSpec]) -> list[_Group]
 
 
 class _Regrouping:
-    """Sees each of a problem's tensors as `(looped groups, N, C, spatial axes)`."""
+    """A regrouping sees each of a problem's tensors as `(looped groups, N, C, spatial axes)`."""
 
     def __init__(self, problem: Problem) -> None:
         specs = [*problem.inputs.values(), *problem.outputs.values()]
@@ -89,7 +89,7 @@ class _Regrouping:
 
 
 def prepare(problem: Problem, backend: Backend) -> Program:
-    """The program for any problem, to be run inside `backend.activate()`."""
+    """Return the program for any problem, to be run inside `backend.activate()`."""
     is_empty = not next(iter(problem.inputs.values())).size
     if is_empty or problem.data_format.letters in format_names(problem.rank):
         return prepare_with_options(problem, backend)

@@ -1,4 +1,6 @@
-"""A padding mode as a copy of the input with its padding written out, over which windows need none."""
+"""This module rewrites a padding mode as a copy of the input with its padding written out, over which windows need
+none.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +16,10 @@ from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 
 
 def over_padded_copy(problem: Problem) -> Problem:
-    """Its tensors are volumes. Its indices count the padding, and so are an array of their own."""
+    """Return the problem over a padded copy.
+
+    Its tensors are volumes, and its indices count the padding, so they are an array of their own.
+    """
     source, axes = problem.volume("input"), unpadded(problem.axes)
     inputs = {name: spec if name == "bias" else problem.volume(name) for name, spec in problem.inputs.items()}
     outputs = {"output": problem.volume("output")}
@@ -45,7 +50,7 @@ def write_padded_copy(padded: Array, input: Array, axes: Sequence[Axis], mode: P
 
 
 def write_real_indices(indices: Array, padded_indices: Array, axes: Sequence[Axis], mode: PaddingMode) -> None:
-    """Those of the cells that were copied. A zero of the padding has -1, as a window with no result has."""
+    """Write the indices of the cells that were copied. A zero of the padding has -1, as a window with no result has."""
     for box in blocks(indices.shape, COPIED_CELLS // 16):
         rest = padded_indices[box]
         flat, cells_after, is_real = 0, 1, rest >= 0

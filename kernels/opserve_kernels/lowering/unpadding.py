@@ -1,4 +1,4 @@
-"""The gradient of padding that copies cells, on the host."""
+"""This module computes the gradient of padding that copies cells, on the host."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from opserve_kernels.runtime.blocks import COPIED_CELLS, blocks, copy_in_blocks
 
 
 def add_padding_back(padded: Array, axes: Sequence[Axis], mode: PaddingMode, result: Array) -> None:
-    """From the gradient of the padded input, which is overwritten, to that of the input. Both are volumes."""
+    """Turn the gradient of the padded input, which is overwritten, into that of the input. Both are volumes."""
     for place, axis in enumerate(axes, start=2):
         along = np.moveaxis(padded, place, 0)
         real = along[axis.before : axis.before + axis.size]

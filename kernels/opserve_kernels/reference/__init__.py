@@ -1,1 +1,1 @@
-"""The readable definition of every operator, in NumPy. It takes any valid problem and compiles nothing."""
+"""This package defines every operator readably, in NumPy. It takes any valid problem and compiles nothing."""

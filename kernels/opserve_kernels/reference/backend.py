@@ -1,4 +1,4 @@
-"""The back end that runs the definitions. The compiled ones leave to it whatever they lack."""
+"""This module is the back end that runs the definitions. The compiled ones leave to it whatever they lack."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from .patches import BLOCK_CELLS, Solver, Tensor
 from .statistics import mean
 from .windows import most_visited
 
-BYTES_PER_CELL = 96  # bounds the temporary arrays that are alive at once
+BYTES_PER_CELL = 96  # This bounds the temporary arrays that are alive at once.
 
 _SOLVERS_OF_FAMILIES: dict[Family, Callable[[Problem], Solver]] = {
     Family.EXTREME_GRADIENT: indexed.solver_for,
@@ -30,13 +30,14 @@ _SOLVERS_OF_FAMILIES: dict[Family, Callable[[Problem], Solver]] = {
 
 def _solver_for(problem: Problem) -> Solver:
     if statistic := problem.pooled_statistic:
-        held_bytes = 0 if problem.is_separable else most_visited(problem) * BYTES_PER_CELL  # a whole window
+        # A statistic that is not separable holds a whole window.
+        held_bytes = 0 if problem.is_separable else most_visited(problem) * BYTES_PER_CELL
         return Solver(importlib.import_module(f"{__package__}.statistics.{statistic.name}").solve, held_bytes)
     return _SOLVERS_OF_FAMILIES[problem.family](problem)
 
 
 def prepare_reference(problem: Problem) -> Program:
-    """A program over host arrays."""
+    """Return a program over host arrays."""
     solver = _solver_for(problem)
 
     def run(tensors: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Depthwise convolution, and its gradients."""
+"""This module defines depthwise convolution, and its gradients."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from .rounding import rounded
 
 
 def _gather(tensor: Tensor, batch: slice, channels: Tensor, at: Sequence[Tensor]) -> Tensor:
-    """Patches from positions `at`, with zeros for those outside the tensor."""
+    """Return patches from positions `at`, with zeros for those outside the tensor."""
     inside = [np.clip(position, 0, size - 1) for position, size in zip(at, tensor.shape[2:], strict=True)]
     where: tuple[Any, ...] = (batch, channels.reshape(-1, 1, 1, 1, 1), *inside)
     values = tensor[where].astype(sum_dtype(tensor.dtype))
@@ -24,7 +24,7 @@ def _gather(tensor: Tensor, batch: slice, channels: Tensor, at: Sequence[Tensor]
 
 
 def _conv_patches(problem: Problem, input: Tensor, multiplier: int, box: Box) -> Iterator[tuple[Any, Tensor]]:
-    """Each block of taps, as an index into the box's part of a weight, with its patches."""
+    """Yield each block of taps, as an index into the box's part of a weight, with its patches."""
     axes, mode = problem.axes, problem.padding_mode
     for cells, taps in tap_blocks([axis.kernel for axis in axes], box):
         at = [a.stride * cell - a.before + a.dilation * tap for a, cell, tap in zip(axes, cells, taps, strict=True)]

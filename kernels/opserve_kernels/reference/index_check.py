@@ -1,4 +1,4 @@
-"""Finding and naming a bad index. Compiled kernels only notice one, then come here for the sentence."""
+"""This module finds and names a bad index. Compiled kernels only notice one, and then come here for the message."""
 
 import math
 from typing import Any, NoReturn
@@ -40,6 +40,6 @@ def check_indices(problem: Problem, indices: NDArray[Any]) -> None:
 
 
 def refuse_indices(problem: Problem, indices: NDArray[Any]) -> NoReturn:
-    """For when a kernel has seen a bad index."""
+    """Raise the error for a bad index that a kernel has seen."""
     check_indices(problem, indices)
     raise ArgumentError(f"{problem.name}: indices changed while the kernel was reading them", "indices")

@@ -1,4 +1,4 @@
-"""The operators that follow indices, which have been checked."""
+"""This module defines the operators that follow indices, which have been checked."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .patches import BLOCK_CELLS, Box, Solver, Tensor, boxes, normalised
 
 
 def _targets(indices: Tensor, box: Box, plane: Sequence[int]) -> tuple[Tensor, ...]:
-    """The coordinates that a block of indices points at."""
+    """Return the coordinates that a block of indices points at."""
     batch, channel, *_ = np.ogrid[box]
     return batch, channel, *np.unravel_index(np.ascontiguousarray(indices[box], np.int64), plane)
 

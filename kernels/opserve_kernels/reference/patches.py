@@ -1,4 +1,4 @@
-"""Going through windows a block at a time.
+"""This module goes through windows a block at a time.
 
 Tensors are `(N, C, D, H, W)` here. A patch array is `(n, c, taps, d, h, w)`: some taps of a block of outputs.
 """
@@ -19,8 +19,8 @@ BLOCK_CELLS = 1 << 16
 
 
 class Solver(NamedTuple):
-    solve: Callable[..., None]  # takes the problem, then its tensors by name
-    held_bytes: int = 0  # beside one block's temporary arrays
+    solve: Callable[..., None]  # It takes the problem, and then its tensors by name.
+    held_bytes: int = 0  # It holds these beside one block's temporary arrays.
 
 
 def _cells(box: Box) -> int:
@@ -28,7 +28,7 @@ def _cells(box: Box) -> int:
 
 
 def tap_blocks(kernel: Sequence[int], box: Box) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """For each block of taps in scan order: the box's coordinates and the taps', broadcasting to (taps, d, h, w)."""
+    """Yield the box's coordinates and those of each block of taps, in scan order. They broadcast to (taps, d, h, w)."""
     cells = list(np.ogrid[box[2:]])
     for part in blocks(kernel, BLOCK_CELLS // _cells(box)):
         yield cells, [tap.reshape(-1, 1, 1, 1) for tap in np.mgrid[part]]
@@ -39,5 +39,5 @@ def boxes(shape: Sequence[int]) -> Iterator[Box]:
 
 
 def normalised(values: Tensor) -> Tensor:
-    """Any byte but 0 is true, and a result holds 1 for it."""
+    """Return the values with 1 for every true byte, which is any but 0."""
     return values.view(np.uint8) != 0 if values.dtype == bool else values

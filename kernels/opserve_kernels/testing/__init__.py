@@ -1,4 +1,4 @@
-"""An oracle for the tests of your own kernels. Only `assert_correct` and `hard_inputs` are public."""
+"""This package checks the results of your own kernels. Only `assert_correct` and `hard_inputs` are public."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -61,7 +61,7 @@ def assert_correct(
         ties: For maxima and minima: "first" if the first of tied cells must win, or "any".
         arguments: The call's tensors and other fields. Tensors may be of any library, on any device.
     """
-    __tracebackhide__ = True  # pytest then shows the caller's line
+    __tracebackhide__ = True  # This makes pytest show the caller's line.
     found = _operator_named(operator)
     if not isinstance(results, Mapping) or not results or not results.keys() <= set(found.results):
         raise ArgumentError(f"{found.name}: results is a dict with any of {', '.join(found.results)}", "results")
@@ -75,7 +75,7 @@ def assert_correct(
 def hard_inputs(
     operator: str, shape: Sequence[int], dtype: Any = "float32", **arguments: Any
 ) -> dict[str, NDArray[Any]]:
-    """Arrays for a call's `input`, by what makes them hard: ties, NaN, infinities, signed zeros and edges.
+    """Return arrays for a call's `input`, by what makes them hard: ties, NaN, infinities, signed zeros and edges.
 
     They are the same every time. `arguments` are the call's other fields, as in `assert_correct`.
     """

@@ -1,4 +1,4 @@
-"""A call's right results, and how far from them a result may be."""
+"""This module works out a call's right results, and how far from them a result may be."""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 
 class Question(NamedTuple):
-    """A call, with its tensors in memory."""
+    """A question is a call, with its tensors in memory."""
 
     operator: Operator
     tensors: Mapping[str, NDArray[Any]]
@@ -63,13 +63,13 @@ class Exact(NamedTuple):
 
 class Summed(NamedTuple):
     values: NDArray[np.float64]
-    magnitudes: NDArray[np.float64]  # the sums of the terms' magnitudes
-    rounding: NDArray[np.float64]  # of the result to its dtype
-    allowed: NDArray[np.float64]  # the rounding included
+    magnitudes: NDArray[np.float64]  # These are the sums of the terms' magnitudes.
+    rounding: NDArray[np.float64]  # This is the error of rounding the result to its dtype.
+    allowed: NDArray[np.float64]  # This includes the rounding.
     missing: Missing | None = None
 
     def errors(self, yours: NDArray[Any]) -> NDArray[np.float64]:
-        """Infinite where only one side is a number, or only one is nodata."""
+        """Return the errors, which are infinite where only one side is a number, or only one is nodata."""
         nearest = self.values.astype(yours.dtype)  # A sum may round to infinity.
         same = (np.isinf(nearest) & (yours == nearest)) | ((yours != yours) & np.isnan(self.values))
         errors = np.nan_to_num(np.abs(yours.astype(np.float64) - self.values), nan=np.inf, posinf=np.inf)
@@ -107,7 +107,7 @@ Answer: TypeAlias = Exact | Summed | Rounded
 
 
 def _terms_in(name: str, problem: Problem) -> int:
-    """The most that one element of a result sums."""
+    """Return the most terms that one element of a result sums."""
     if is_parameter(name):
         return problem.inputs["grad_output"].size // problem.outputs[name].shape[0]
     taps = problem.taps_per_window
@@ -135,7 +135,7 @@ def _exact_sums_and_magnitudes(question: Question) -> tuple[Arrays, Arrays]:
 
 
 def _with_gaps(means: Summed, missing: Missing, dtype: np.dtype[Any]) -> Summed:
-    """A gap is exact. A mean that rounds to nodata moves to the next value, so it may be a step further off."""
+    """Make the holes exact. A result that rounds to nodata moves to the next value, so it may be a step further off."""
     is_gap, neighbour = missing.matches(means.values), missing.neighbour(dtype)
     is_near = np.abs(means.values - missing.nodata) <= means.allowed
     step = np.where(is_near, abs(neighbour - missing.nodata), 0)

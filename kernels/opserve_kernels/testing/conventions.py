@@ -1,4 +1,7 @@
-"""What other libraries compute under the same names. A result that follows one of them is no accident."""
+"""This module lists what other libraries compute under the same names.
+
+A result that follows one of them is no accident.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -18,7 +21,7 @@ from opserve_kernels.reference.windows import sorted_windows
 from .answers import Answer, Exact, Question, Summed, answers_to
 
 Answers: TypeAlias = Mapping[str, Answer]
-Conventions: TypeAlias = Iterator[tuple[str, Answers]]  # each one in words, with its results
+Conventions: TypeAlias = Iterator[tuple[str, Answers]]  # Each is a convention in words, with its results.
 
 _PADDINGS = {
     "zeros": 'holds zeros, which SciPy calls "constant"',
@@ -47,7 +50,7 @@ def _indices_if_the_last_wins(question: Question, problem: Problem) -> NDArray[A
 
 
 def _in_own_order(volumes: NDArray[Any], problem: Problem) -> NDArray[Any]:
-    """A result over `(N, C, D, H, W)`, with the caller's axes."""
+    """Return a result over `(N, C, D, H, W)`, with the caller's axes."""
     order, shape = problem.data_format.order, problem.outputs["output"].shape
     return volumes.reshape([shape[at] for at in order]).transpose(np.argsort(order))
 
@@ -60,7 +63,7 @@ def _of_extremes(question: Question, problem: Problem, right: Answers) -> Conven
 
     onnx = "ONNX's indices, which count through the whole tensor; here they count within one plane"
     yield onnx, {"indices": offset_as_in_onnx(right["indices"].values)}
-    if not problem.padding_mode:  # whose cells have no positions of their own to settle ties
+    if not problem.padding_mode:  # A mode's cells have no positions of their own to settle ties.
         last_wins = "ties going to the last cell; here the first wins"
         of_the_last = _indices_if_the_last_wins(question, problem)
         yield last_wins, {"indices": Exact(of_the_last)}

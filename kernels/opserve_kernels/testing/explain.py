@@ -1,4 +1,4 @@
-"""Where one element of a result comes from, for someone whose kernel got it wrong."""
+"""This module explains where one element of a result comes from, for someone whose kernel got it wrong."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from .answers import Arrays
 
 Place: TypeAlias = tuple[int, ...]
 
-MOST_TAPS = 11  # shown along one axis
+MOST_TAPS = 11  # This many are shown along one axis.
 MOST_TERMS = 27
 
 
@@ -30,15 +30,15 @@ def element(name: str, at: Iterable[object]) -> str:
 
 
 class _Contents(NamedTuple):
-    """Of one window, under its footprint."""
+    """These are the contents of one window, under its footprint."""
 
     counted: NDArray[Any]
-    gaps: int  # cells that equal nodata
-    in_padding: int  # of a window with a footprint: taps over padding that holds no cells
+    gaps: int  # This many cells equal nodata.
+    in_padding: int  # With a footprint, this many taps lie over padding that holds no cells.
 
 
 class _Explainer:
-    """It works over `(N, C, spatial axes)`, and names elements in the caller's own order."""
+    """An explainer works over `(N, C, spatial axes)`, and names elements in the caller's own order."""
 
     def __init__(self, problem: Problem, tensors: Arrays) -> None:
         self._problem, self._rank, self._axes = problem, problem.rank, problem.axes[-problem.rank :]
@@ -86,7 +86,7 @@ class _Explainer:
         return _Contents(counted, len(cells) - len(counted), sum(int(block.in_padding.sum()) for block in blocks))
 
     def _window(self, plane: Place, at: Place, winner: Place = (), weights: Place = ()) -> Iterator[str]:
-        """The taps of output `at`, with their positions in the input's `plane` along the edges."""
+        """Yield a table of the taps of output `at`, with their positions in the input's `plane` along the edges."""
         windows = [range(*axis.bounds(cell), axis.dilation) for axis, cell in zip(self._axes, at[2:], strict=True)]
         positions = [window[:MOST_TAPS] for window in windows]
         footprint, missing = self._problem.footprint, self._problem.missing
@@ -128,7 +128,7 @@ class _Explainer:
         return bool(missing and missing.keeps_holes and missing.matches(np.asarray(self._tensors["input"][at])))
 
     def _move_off_nodata(self, name: str, at: Place, result: str) -> str:
-        """Return the sentence about a result that may have moved off nodata, or nothing for any other."""
+        """Return the remark about a result that may have moved off nodata, or nothing for any other."""
         missing, results = self._problem.missing, self._tensors[name]
         may_have_moved = missing and results[at] == missing.in_result.neighbour(results.dtype)
         return f"A {result} that equals nodata moves to the next value." if may_have_moved else ""
@@ -194,8 +194,8 @@ class _Explainer:
         if (index := self._tensors["indices"][at]) < 0:
             return self._pooled(at, lambda _: "The winner is a zero of the padding, whose index is -1.")
         winner = self._pointed_at(at, [axis.size for axis in self._axes])
-        sentence = f"The winner is {self._value('input', winner)}, at index {index} of its plane."
-        return self._pooled(at, lambda _: sentence, winner)
+        outcome = f"The winner is {self._value('input', winner)}, at index {index} of its plane."
+        return self._pooled(at, lambda _: outcome, winner)
 
     def conv(self, name: str, at: Place) -> Iterator[str]:
         image, channel = at[:2]
@@ -254,7 +254,7 @@ class _Explainer:
 
 
 def _windows_over(axis: Axis, cell: int, mode: PaddingMode) -> list[tuple[int, int]]:
-    """Each window that holds an input cell or a copy of it, with the tap that lands there."""
+    """Return each window that holds an input cell or a copy of it, with the tap that lands there."""
     padding = [*range(-axis.before, 0), *range(axis.size, axis.size + axis.after)] if mode else []
     positions = [cell, *(position for position in padding if mode.copied_cell(position, axis.size) == cell)]
     offsets = ((at + axis.before - tap * axis.dilation, tap) for at in positions for tap in range(axis.kernel))

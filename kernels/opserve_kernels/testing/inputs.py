@@ -1,4 +1,4 @@
-"""Inputs on which kernels often go wrong."""
+"""This module makes inputs on which kernels often go wrong."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ from opserve_core.operators.problem import Problem
 
 
 def _with_edges(problem: Problem, array: NDArray[Any], value: int) -> NDArray[Any]:
-    """On the first and last cells of each spatial axis, and on the last that a window reaches."""
+    """Return a copy with `value` on the first and last cells of each spatial axis, and on the last that a window
+    reaches.
+    """
     array = array.copy()
     for at in range(-problem.rank, 0):
         axis = problem.axes[at]
@@ -31,7 +33,7 @@ def hard_inputs_for(problem: Problem) -> dict[str, NDArray[Any]]:
         "constant": np.ones(shape),
         "high edges": _with_edges(problem, ordinary, 127),
         "low edges": _with_edges(problem, ordinary, 0),
-        "positive": ordinary,  # padding that is read as zeros would win a minimum
+        "positive": ordinary,  # Padding that is read as zeros would win a minimum.
     }
     if dtype.kind not in "ub":
         cases["negative"] = -ordinary

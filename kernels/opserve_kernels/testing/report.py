@@ -1,4 +1,4 @@
-"""Comparing someone's results with the right ones, in words."""
+"""This module compares someone's results with the right ones, in words."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -35,7 +35,7 @@ def _misfit(problem: Problem, name: str, yours: NDArray[Any]) -> str | None:
 
 
 def _rounded_up(number: float) -> str:
-    """To two digits."""
+    """Round a number up to two digits."""
     step = 10.0 ** (math.floor(math.log10(number)) - 1)
     return f"{(math.floor(number / step) + 1) * step:.2g}"
 

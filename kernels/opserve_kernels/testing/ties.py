@@ -1,4 +1,4 @@
-"""Right answers for a kernel that may pick any of a window's tied maxima or minima."""
+"""This module gives the right answers for a kernel that may pick any of a window's tied maxima or minima."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,9 +15,9 @@ from .answers import Exact, Question
 
 
 class AnyWinner(NamedTuple):
-    """Either result of a pooling. The output has a choice too, where zeros of both signs tie."""
+    """This is the answer for either result of a pooling. The output has a choice too, where zeros of both signs tie."""
 
-    values: NDArray[Any]  # with the first winning
+    values: NDArray[Any]  # These are the results if the first wins.
     question: Question
     output: NDArray[Any]
     is_indices: bool

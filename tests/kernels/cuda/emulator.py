@@ -64,10 +64,10 @@ def compile_with_gxx(source, options=(), arch=None, cache_in_memory=False):
     with library.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # another process that wants this text waits, and finds it built
         if not library.exists():
-            draft = library.with_suffix(".draft")
-            built = subprocess.run([*COMPILE.split(), "-o", draft], input=text, text=True, capture_output=True)
+            temporary = library.with_suffix(".temporary")
+            built = subprocess.run([*COMPILE.split(), "-o", temporary], input=text, text=True, capture_output=True)
             assert built.returncode == 0, built.stderr
-            draft.replace(library)
+            temporary.replace(library)
     return bytes(library), None
 
 

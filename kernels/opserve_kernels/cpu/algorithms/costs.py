@@ -1,6 +1,8 @@
-"""The model behind every algorithm's cost. It reads the processor's features, and never a clock or the threads.
+"""This module is the model behind every algorithm's cost.
 
-An algorithm counts the simple vector instructions that it would run, and dearer things as several of those.
+It reads the processor's features, and never a clock or the threads.
+
+An algorithm counts the simple vector instructions that it would run, and more expensive things as several of those.
 `python -m benchmarks.chooser` shows how near the model comes.
 """
 
@@ -13,16 +15,16 @@ from opserve_core.arrays.specs import TensorSpec
 from ..jit.machine import machine
 
 INSTRUCTION_NANOSECONDS = 0.145
-BYTE_NANOSECONDS = 0.04  # read or written
+BYTE_NANOSECONDS = 0.04  # A byte takes this long to read or to write.
 CACHE_BYTES = 2 << 20
-# In instructions:
-LOOP = 6  # starting one
-COPY = 30  # of some lanes through the stack
-LANE = 4  # read or written alone
+# These costs count instructions.
+LOOP = 6  # It takes this many to start a loop.
+COPY = 30  # It takes this many to copy some lanes through the stack.
+LANE = 4  # It takes this many to read or write one lane alone.
 
 
 def access(dtype: Dtype, lanes: int, spacing: int, *, masked: bool = False) -> float:
-    """Instructions to read or write lanes that are `spacing` elements apart, as `Element` does."""
+    """Count the instructions that read or write lanes that are `spacing` elements apart, as `Element` does."""
     if not spacing:
         return LANE * lanes
     if masked and dtype.itemsize < 4 and not machine().masks_are_free:
@@ -32,7 +34,10 @@ def access(dtype: Dtype, lanes: int, spacing: int, *, masked: bool = False) -> f
 
 
 def nanoseconds(instructions: float, tensors: Iterable[TensorSpec], scattering: float = 1) -> float:
-    """Arithmetic and memory partly overlap. `scattering` is how much slower than in order the memory is visited."""
+    """Estimate a pass's time, in which arithmetic and memory partly overlap.
+
+    `scattering` is how much slower the memory is visited than it would be in order.
+    """
     nbytes = sum(spec.nbytes for spec in tensors)
     memory = BYTE_NANOSECONDS * (min(nbytes, CACHE_BYTES) + max(0, nbytes - CACHE_BYTES) * scattering)
     return math.hypot(instructions * INSTRUCTION_NANOSECONDS, memory)

@@ -1,4 +1,4 @@
-"""A padding mode for the algorithms that have none: the input is first copied, with its padding."""
+"""This module gives a padding mode to the algorithms that have none, by first copying the input with its padding."""
 
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""What an algorithm gives for a problem."""
+"""This module says what an algorithm gives for a problem."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ from ..jit.compiler import BoundKernel
 
 
 class Blueprint(NamedTuple):
-    """One kernel: the function that emits it, and what is compiled in."""
+    """A blueprint describes one kernel: the function that emits it, and what is compiled in."""
 
     writer: Callable[..., Any]
     variant: Any
-    is_general: bool = False  # it is one of the fixed few that take any window
+    is_general: bool = False  # It is one of the fixed few that take any window.
     is_tidy: bool = False
 
     def __repr__(self) -> str:
@@ -25,7 +25,7 @@ class Blueprint(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    blueprints: Sequence[Blueprint]  # of each pass's kernel, in the order that `run` takes them
+    blueprints: Sequence[Blueprint]  # Each pass has one, in the order that `run` takes their kernels.
     run: Callable[[Sequence[BoundKernel], Mapping[str, Array], BufferPool], None]
-    cost: float  # about its nanoseconds on one thread; see `costs.py`
+    cost: float  # This is about its nanoseconds on one thread; see `costs.py`.
     scratch_bytes: int = 0

@@ -1,4 +1,4 @@
-"""A statistic's states in memory."""
+"""This module keeps a statistic's states in memory."""
 
 from ..jit.code import Operand, Value
 from ..jit.elements import Element
@@ -11,7 +11,7 @@ def lanes_for(statistic: Statistic) -> int:
 
 
 class States:
-    """An array of states, with one array for each of their parts, end to end."""
+    """`States` is an array of states, with one array for each of their parts, end to end."""
 
     def __init__(self, statistic: Statistic, address: Value, length: Value) -> None:
         self.statistic, self.parts = statistic, []

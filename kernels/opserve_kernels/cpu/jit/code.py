@@ -1,4 +1,4 @@
-"""A small language over LLVM's builder, in which kernels are written as arithmetic on scalars and vectors.
+"""This module is a small language over LLVM's builder. Kernels are written in it as arithmetic on scalars and vectors.
 
 Integers are signed, addresses are integers, and a scalar that meets a vector is spread over its lanes.
 """
@@ -26,7 +26,10 @@ Operand: TypeAlias = "Value | int | float"
 
 @functools.lru_cache(4096)
 def _shared_constant(scalar: Any, integer: int) -> Any:
-    """A new object for each lane would make the garbage collector, which holds the GIL, take long."""
+    """Return a cached constant.
+
+    A new object for each lane would make the garbage collector, which holds the GIL, take long.
+    """
     return scalar(integer)
 
 
@@ -62,7 +65,7 @@ class Value:
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
-    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # for what is not negative
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # Neither side may be negative.
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
@@ -79,7 +82,7 @@ class Value:
         return self.code.emit(instruction, self, ir.VectorType(scalar, self.lanes) if self.lanes else scalar)
 
     def resized(self, scalar: Any) -> "Value":
-        """The same number in a wider or narrower type."""
+        """Return the same number in a wider or narrower type."""
         if scalar == self.scalar:
             return self
         if self.is_real:
@@ -95,11 +98,11 @@ class Value:
         return single.pick([0] * lanes)
 
     def pick(self, lanes: Iterable[int]) -> "Value":
-        """A vector of these lanes. The lanes just past the end hold zero."""
+        """Return a vector of these lanes. The lanes just past the end hold zero."""
         return self.code.emit("shuffle_vector", self, ir.Constant(self.raw.type, None), self.code.vector(I32, lanes))
 
     def joined(self, *others: "Value") -> "Value":
-        """These vectors of one type, end to end."""
+        """Return these vectors of one type, end to end."""
         whole = self
         for other in others:
             lengthened = other.pick(min(lane, other.lanes) for lane in range(whole.lanes))
@@ -122,23 +125,25 @@ class Value:
         return self.within(other).select(self, other)
 
     def sign_bits(self) -> "Value":
-        """All ones where an integer is negative, else zero."""
+        """Return all ones where an integer is negative, else zero."""
         return self.code.emit("ashr", *self.code.unify(self, self.scalar.width - 1))
 
     def divided(self, divisor: "Value") -> tuple["Value", "Value"]:
-        """Floor division and its remainder, for whole float64 numbers below 2^50, without a division in the loop."""
+        """Return floor division and its remainder, for whole float64 numbers below 2^50, without a division in the
+        loop.
+        """
         quotient = (self + 0.5) * (1.0 / divisor)
         quotient = self.code.call("floor", quotient.raw.type, [quotient.raw.type], quotient)
         return quotient, self - quotient * divisor
 
     def rounded(self) -> "Value":
-        """The nearest integer of the same size, with ties to even, for a number below 2^22 or, in float64, 2^51."""
+        """Return the floor quotient and the remainder of whole float64 numbers below 2^50, by a reciprocal."""
         offset, integer = (_WHOLE_FLOAT64, I64) if self.scalar == F64 else (_WHOLE_FLOAT32, I32)
         shifted, zero = self.code.unify(self + offset, offset)
         return shifted.cast("bitcast", integer) - zero.cast("bitcast", integer)
 
     def as_float64(self) -> "Value":
-        """Of an integer below 2^51. Before AVX-512, the instruction for it takes one lane at a time."""
+        """Round to an integer of the same size, with ties to even. The number is below 2^22 or, in float64, 2^51."""
         offset = self.code.constant(F64, _WHOLE_FLOAT64)
         return (self.resized(I64) + offset.cast("bitcast", I64)).cast("bitcast", F64) - offset
 
@@ -149,19 +154,19 @@ class Value:
         return self.code.call("fmuladd", self.raw.type, [self.raw.type], *self.code.unify(left, right, self))
 
     def reduced(self, operation: str) -> "Value":
-        """All lanes as one, by LLVM's name for the operation."""
+        """Combine all lanes into one, by the operation that LLVM has under this name."""
         return self.code.call(f"vector.reduce.{operation}", self.scalar, [self.raw.type], self) if self.lanes else self
 
     def ones(self) -> "Value":
-        """How many bits of an integer are set."""
+        """Return how many bits of an integer are set."""
         return self.code.emit("ctpop", self)
 
     def as_count(self) -> "Value":
-        """An unsigned integer, or a truth as 0 or 1, in 64 bits."""
+        """Return an unsigned integer, or a truth as 0 or 1, in 64 bits."""
         return self.cast("zext", I64)
 
     def bits(self) -> "Value":
-        """A mask as one integer, with a bit for each lane."""
+        """Return a mask as one integer, with a bit for each lane."""
         return self.code.emit("bitcast", self, ir.IntType(self.lanes))
 
     def any(self) -> "Value":
@@ -172,17 +177,17 @@ class Value:
 
     @property
     def is_all_true(self) -> bool:
-        """Whether that is known while the kernel is emitted."""
+        """Return whether every lane is known to be true while the kernel is emitted."""
         return self.raw == self.code.constant(BIT, 1, self.lanes).raw if isinstance(self.raw, ir.Constant) else False
 
     def true_span(self) -> tuple["Value", "Value"]:
-        """A mask's first true lane, and the one after its last."""
+        """Return a mask's first true lane, and the one after its last."""
         to_integer = "zext" if self.lanes < 64 else "trunc"
         before, after = (self.code.emit(count, self.bits(), BIT(0)).cast(to_integer, I64) for count in ("cttz", "ctlz"))
         return before, self.lanes - after
 
     def total(self) -> "Value":
-        """The sum of the lanes, in a fixed order."""
+        """Return the sum of the lanes, in a fixed order."""
         if self.lanes == 1:
             return self.code.emit("extract_element", self, I32(0))
         half = self.lanes // 2
@@ -190,7 +195,7 @@ class Value:
 
 
 class Variable:
-    """A value that changes across loops and branches. LLVM keeps it in a register."""
+    """A variable is a value that changes across loops and branches. LLVM keeps it in a register."""
 
     def __init__(self, first: Value) -> None:
         self._code = first.code
@@ -207,7 +212,10 @@ class Variable:
 
 
 class Flags:
-    """Whether any lane of any mask so far was true. Without mask registers, narrower lanes would have to be packed."""
+    """Flags remember whether any lane of any mask was true.
+
+    Without mask registers, narrower lanes would have to be packed.
+    """
 
     def __init__(self, code: "Code", lanes: int, lane_bytes: int) -> None:
         self._scalar = BIT if machine().masks_are_free else ir.IntType(8 * lane_bytes)
@@ -221,7 +229,7 @@ class Flags:
 
 
 class Variables:
-    """Several that change together."""
+    """These are several variables that change together."""
 
     def __init__(self, first: Iterable[Value]) -> None:
         self._variables = list(map(Variable, first))
@@ -237,7 +245,7 @@ class Variables:
 
 
 class Code:
-    """The kernel being emitted."""
+    """This is the kernel that is being emitted."""
 
     def __init__(self, builder: Any) -> None:
         self.builder = builder
@@ -253,7 +261,7 @@ class Code:
         return self.emit("call", module.globals.get(name) or ir.Function(module, signature, name), raws)
 
     def call_address(self, address: Operand, *arguments: Operand) -> None:
-        """Of a C function that takes integers."""
+        """Call a C function that takes integers."""
         function, *words = (word.raw for word in self.unify(address, *arguments))
         signature = ir.FunctionType(I64, [I64] * len(words))
         self.builder.call(self.builder.inttoptr(function, signature.as_pointer()), words)
@@ -271,7 +279,7 @@ class Code:
         return Value(self, ir.Constant(ir.VectorType(scalar, len(entries)), entries))
 
     def unify(self, *operands: Operand) -> list[Value]:
-        """The operands in one type: that of the first vector among them, else of the first value."""
+        """Return the operands in one type: that of the first vector among them, else of the first value."""
         values = [operand for operand in operands if isinstance(operand, Value)] or [self.constant(I64, 0)]
         model = max(values, key=lambda value: value.lanes)
         return [
@@ -291,7 +299,7 @@ class Code:
 
     @contextmanager
     def stoppable_loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
-        """A loop whose body is too short to afford `return_if_stopped` at every turn."""
+        """Emit a loop whose body is too short to afford `return_if_stopped` at every turn."""
         stretch = step * _TURNS_BETWEEN_CHECKS
         with self.loop(start, stop, stretch) as first:
             self.return_if_stopped()
@@ -326,7 +334,10 @@ class Code:
                 body(offset, self.first_lanes(count - offset, lanes))
 
     def return_if_stopped(self) -> None:
-        """Every loop that can run for long has this inside it. A kernel's first argument is its stop flag."""
+        """Leave the kernel if its stop flag, which is its first argument, is raised.
+
+        Every loop that can run for long has this inside it.
+        """
         stop_flag = self.builder.inttoptr(self.builder.function.args[0], POINTER)
         raised = self.builder.load_atomic(stop_flag, "monotonic", 1, typ=I8)
         with self.when(~Value(self, raised).equals(0), likely=False):
@@ -337,7 +348,7 @@ class Code:
 
     @contextmanager
     def odometer(self, start: Value, stop: Value, extents: Sequence[Value]) -> Iterator[list[Value]]:
-        """Cells `start` to `stop` of a row-major grid, as coordinates, with no division after the first."""
+        """Yield cells `start` to `stop` of a row-major grid, as coordinates, with no division after the first."""
         digits: list[Variable] = []
         rest = start
         for extent in reversed(extents):
@@ -358,12 +369,12 @@ class Code:
         return self.builder.if_else(condition.raw, likely)
 
     def allocate(self, kind: Any, count: int | None = None) -> Any:
-        """Room on the stack, taken once at the kernel's start however often this place runs."""
+        """Take room on the stack, once at the kernel's start, however often this place runs."""
         with self.builder.goto_entry_block():
             return self.builder.alloca(kind, count)
 
     def stack(self, nbytes: int) -> Value:
-        """The address of scratch memory that starts on a cache line."""
+        """Return the address of scratch memory that starts on a cache line."""
         slot = self.allocate(I8, nbytes)
         slot.align = CACHE_LINE
         return self.emit("ptrtoint", slot, I64)
@@ -380,7 +391,7 @@ class Code:
         store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
 
     def load_masked(self, address: Value, mask: Value, others: Value) -> Value:
-        """From one address or, for a vector of them, a gather. Masked lanes touch no memory."""
+        """Load from one address or, for a vector of them, gather. Masked lanes touch no memory."""
         pointer, kind = address.cast("inttoptr", POINTER), others.raw.type
         name = "masked.gather" if address.lanes else "masked.load"
         return self.call(name, kind, [kind, pointer.raw.type], pointer, I32(1), mask, others)

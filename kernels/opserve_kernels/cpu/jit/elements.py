@@ -1,4 +1,7 @@
-"""A dtype in memory and in registers. Half types are 16-bit integers in memory and float32 in registers."""
+"""This module moves a dtype between memory and registers.
+
+Half types are 16-bit integers in memory and float32 in registers.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +15,7 @@ from .machine import machine
 
 
 class Spacings(NamedTuple):
-    """Elements between neighbouring lanes in each tensor; 0 when that is known only at run time."""
+    """A spacing counts the elements between a tensor's neighbouring lanes. It is 0 if known only at run time."""
 
     source: int
     target: int
@@ -20,7 +23,7 @@ class Spacings(NamedTuple):
 
 
 def takes_masks(dtype: np.dtype[Any], lanes: int) -> bool:
-    """Whether a masked access is fast. LLVM would else unroll it into a branch for each of many lanes."""
+    """Return whether a masked access is fast. Otherwise LLVM unrolls it into a branch for each of many lanes."""
     return dtype.itemsize >= 4 or lanes <= 8 or machine().masks_are_free
 
 
@@ -35,13 +38,13 @@ class Element:
         self.is_unsigned = self.lowest == 0
 
     def raw(self, number: float, lanes: int) -> Value:
-        """A constant as it is in memory."""
+        """Return a constant as it is in memory."""
         if self.is_half:
             number = int(np.array(number, self.dtype).view(np.int16))
         return self.code.constant(self.stored, number, lanes)
 
     def widen(self, stored: Value) -> Value:
-        if self.dtype == BOOL:  # any byte but 0 is true
+        if self.dtype == BOOL:  # Any byte but 0 is true.
             return stored.unsigned_min(1)
         if self.dtype == BFLOAT16:
             return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
@@ -50,7 +53,7 @@ class Element:
         wide = stored.cast("bitcast", F16).cast("fpext", F32)
         if machine().compares_float16:
             return wide
-        # Or LLVM would narrow each comparison, and then have to convert both of its sides again.
+        # Without this fence, LLVM would narrow each comparison, and then have to convert both of its sides again.
         return self.code.call("arithmetic.fence", wide.raw.type, [wide.raw.type], wide)
 
     def narrow(self, working: Value, *, exact: bool = False) -> Value:
@@ -83,14 +86,14 @@ class Element:
         return right.within(left) if self.is_unsigned else left > right
 
     def extended(self, working: Value, scalar: Any) -> Value:
-        """The same number in a type that is at least as wide."""
+        """Return the same number in a type that is at least as wide."""
         return working.cast("zext", scalar) if self.is_unsigned else working.resized(scalar)
 
     def gather(self, addresses: Value, mask: Value, fill: float = 0) -> Value:
         return self.widen(self.code.load_masked(addresses, mask, self.raw(fill, mask.lanes)))
 
     def read(self, address: Value, mask: Value, spacing: int, pitch: Value, fill: float = 0) -> Value:
-        """Lanes `spacing` elements apart or, if that is 0, `pitch` bytes apart. Masked lanes hold `fill`.
+        """Read lanes that are `spacing` elements apart or, if that is 0, `pitch` bytes apart. Masked lanes hold `fill`.
 
         Here and in `write`, the lanes that the mask lets through are neighbours.
         """
@@ -181,10 +184,10 @@ def _as_odd_float32(wide: Value) -> Value:
 
 
 def _spaced(vector: Value, spacing: int) -> Value:
-    """The lanes `spacing` apart, with zeros between."""
+    """Return the lanes `spacing` apart, with zeros between."""
     return vector.pick(vector.lanes if at % spacing else at // spacing for at in range(vector.lanes * spacing))
 
 
 def fixed_spacing(stride: int) -> int:
-    """The `spacing` for lanes `stride` elements apart. Past 2, a gather beats wide loads and shuffles."""
+    """Return the `spacing` for lanes `stride` elements apart. Past 2, a gather beats wide loads and shuffles."""
     return stride if stride in (1, 2) else 0

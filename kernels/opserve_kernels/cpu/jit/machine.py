@@ -1,4 +1,7 @@
-"""The processor that kernels are compiled for: this one, unless OPSERVE_CPU_TARGET names an older one."""
+"""This module describes the processor that kernels are compiled for.
+
+It is this one, unless OPSERVE_CPU_TARGET names an older one.
+"""
 
 import functools
 import os
@@ -8,7 +11,7 @@ import llvmlite.binding as llvm
 
 from opserve_kernels.runtime.forks import compiling
 
-# Levels of x86-64, as LLVM names them, with the features that decide a kernel's shape.
+# These are levels of x86-64, as LLVM names them, with the features that decide a kernel's shape.
 _OLDER_TARGETS = {"x86-64-v2": "+sse4.2", "x86-64-v3": "+avx2,+fma,+f16c"}
 
 
@@ -18,12 +21,13 @@ class Machine:
     features: str
     vector_bytes: int
     registers: int
-    masks_are_free: bool  # a masked store of any element size is one instruction
+    masks_are_free: bool  # A masked store of any element size is one instruction.
     converts_float16: bool
-    compares_float16: bool = False  # without converting it
-    shuffles_slowly: bool = False  # between a vector's halves, as AMD's before Zen 4 do
-    needs_long_runs: bool = False  # its own prefetcher is slow to take up a new run of memory, as AMD's are
-    needs_rows_prefetched: bool = False  # even those of one window. Zen 4 and 5 gain by it; Zen 3 and Intel's lose
+    compares_float16: bool = False  # It does so without converting it.
+    shuffles_slowly: bool = False  # AMD's processors before Zen 4 shuffle slowly between a vector's halves.
+    needs_long_runs: bool = False  # Its own prefetcher is slow to take up a new run of memory, as AMD's are.
+    # Even the rows of one window are prefetched. Zen 4 and 5 gain by that, and Zen 3 and Intel's lose.
+    needs_rows_prefetched: bool = False
 
     def registers_for(self, nbytes: int) -> int:
         return -(-nbytes // self.vector_bytes)
@@ -39,7 +43,7 @@ def _target() -> tuple[str, str]:
 
 @functools.cache
 def machine() -> Machine:
-    with compiling:  # llvmlite takes a lock of its own, which a fork must not catch held
+    with compiling:  # The lock is held because llvmlite takes one of its own, which a fork must not find taken.
         (name, features), triple, host = _target(), llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith(("aarch64", "arm64")):
         return Machine(name, features, vector_bytes=16, registers=32, masks_are_free=False, converts_float16=True)

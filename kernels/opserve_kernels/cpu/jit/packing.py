@@ -1,4 +1,4 @@
-"""Passing a nest of sizes and strides to a kernel, which sees the same nest with run-time values in it."""
+"""This module passes nested sizes and strides to a kernel, which sees the same nest with run-time values in it."""
 
 import ctypes
 import dataclasses
@@ -15,7 +15,7 @@ from .code import I64, Code, Value
 
 Nest = TypeVar("Nest")
 
-_DATA_OFFSET = object.__basicsize__  # in NumPy's ABI, the pointer to the data follows the object's header
+_DATA_OFFSET = object.__basicsize__  # In NumPy's ABI, the pointer to the data follows the object's header.
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -27,12 +27,12 @@ def _map(nest: Any, leaf: Callable[[Any], Any]) -> Any:
 
 
 def address_of(array: Array) -> int:
-    """Of a NumPy array's first element. `array.ctypes.data` takes as long as a small kernel does."""
+    """Return the address of a NumPy array's first element. `array.ctypes.data` takes as long as a small kernel does."""
     return _word_at(id(array) + _DATA_OFFSET).value
 
 
 def aligned_address_of(memory: Array) -> int:
-    """Of the first whole cache line."""
+    """Return the address of an array's first whole cache line."""
     return -(-address_of(memory) // CACHE_LINE) * CACHE_LINE
 
 

@@ -1,4 +1,4 @@
-"""What an algorithm asks of a statistic: lift a cell to a state, merge two states, and finish one.
+"""This module says what an algorithm asks of a statistic: lift a cell to a state, merge two states, and finish one.
 
 A statistic may take a shortcut that is right for nearly all data. Its `Watch` notices the rest, and the algorithm then
 does that part of the work again with `careful`.
@@ -20,14 +20,17 @@ from ..jit.elements import Element
 from ..jit.machine import machine
 from ..windows import Windows
 
-State: TypeAlias = list[Value]  # a vector for each of the statistic's `parts`
+State: TypeAlias = list[Value]  # A state has a vector for each of the statistic's `parts`.
 
-MOST_SHORT_POSITIONS = 2**29  # which leaves 32 bits room for `nowhere`, and for moving it
+MOST_SHORT_POSITIONS = 2**29  # This leaves room in 32 bits for `nowhere`, and for moving it.
 MOST_SHORT_CHAIN = 24
 
 
 class Watch:
-    """It is shown every cell at least once, and every finished state. This one doubts nothing."""
+    """A watch is shown every cell at least once, and every finished state.
+
+    This one never asks for the work to be done again.
+    """
 
     def __init__(self, statistic: "Statistic", code: Code, lanes: int) -> None:
         self.statistic, self.doubtful = statistic, Flags(code, lanes, statistic.lane_bytes)
@@ -42,18 +45,18 @@ class Watch:
 
 @dataclass(frozen=True, kw_only=True)
 class Statistic(ABC):
-    """It is compiled into a kernel. The defaults of a subclass's own fields must suit any window."""
+    """A statistic is compiled into a kernel. The defaults of a subclass's own fields must suit any window."""
 
-    dtype: Dtype  # of the cells
+    dtype: Dtype  # This is the cells' type.
     with_indices: bool
     converts_to: Dtype | None = None  # This is the results' type, if it is not that of the cells.
-    # These are the algorithm's to set:
-    in_order: bool = False  # states are merged in the window's scan order
-    long_chains: bool = False  # a cell can go through more than `MOST_SHORT_CHAIN` merges
+    # The algorithm sets these.
+    in_order: bool = False  # States are merged in the window's scan order.
+    long_chains: bool = False  # A cell can go through more than `MOST_SHORT_CHAIN` merges.
     long_positions: bool = False
     is_careful: bool = False
 
-    has_gaps: ClassVar[bool] = False  # then padding is lifted as a missing cell is, and never wins
+    has_gaps: ClassVar[bool] = False  # Then padding is lifted as a missing cell is, and never wins.
     watch: ClassVar[type[Watch]] = Watch
 
     @classmethod
@@ -67,32 +70,32 @@ class Statistic(ABC):
     @property
     @abstractmethod
     def parts(self) -> tuple[Dtype, ...]:
-        """The types of a state, as it is kept in memory."""
+        """Return the types of a state, as it is kept in memory."""
 
     @property
     @abstractmethod
     def padding(self) -> float:
-        """A cell that changes no result."""
+        """Return a cell that changes no result."""
 
     @abstractmethod
     def lift(self, cells: Value, positions: Value) -> State:
-        """A position is flat, in its plane."""
+        """Return the state of single cells. A position is flat, within its plane."""
 
     @abstractmethod
     def merge(self, first: State, second: State) -> State: ...
 
     @abstractmethod
     def finish(self, state: State, windows: Windows) -> list[Value]:
-        """The results as they are in memory, and then any indices."""
+        """Return the results as they are in memory, and then any indices."""
 
     @property
     def picks_a_cell(self) -> bool:
-        """Then ties must be broken."""
+        """Return whether the result is one of the cells, so that ties must be broken."""
         return False
 
     @property
     def may_repeat(self) -> bool:
-        """Whether merging a cell twice is harmless."""
+        """Return whether merging a cell twice is harmless."""
         return self.picks_a_cell
 
     @property
@@ -101,17 +104,17 @@ class Statistic(ABC):
 
     @property
     def has_positions(self) -> bool:
-        """Then they are a state's last part."""
+        """Return whether a state has positions, which are then its last part."""
         return False
 
     @property
     def can_subtract(self) -> bool:
-        """Whether every part is an integer that merges by adding."""
+        """Return whether every part is an integer that merges by adding."""
         return False
 
     @property
     def reads_lengths(self) -> bool:
-        """Whether a result depends on how much of its window is padding."""
+        """Return whether a result depends on how much of its window is padding."""
         return False
 
     def finish_instructions(self, lanes: int) -> float:
@@ -125,7 +128,7 @@ class Statistic(ABC):
 
     @property
     def general(self) -> Self:
-        """The one that serves every window."""
+        """Return the form of this statistic that serves every window."""
         return type(self)(**{field.name: getattr(self, field.name) for field in fields(Statistic)})
 
     @property
@@ -138,7 +141,7 @@ class Statistic(ABC):
 
     @functools.cached_property
     def lane_bytes(self) -> int:
-        """How much of a register one lane takes. Wide states of narrow cells take two registers."""
+        """Return how much of a register one lane takes. Wide states of narrow cells take two registers."""
         return max(self.dtype.itemsize, min(4, max(part.itemsize for part in self.parts)))
 
     def start_watch(self, code: Code, lanes: int) -> Watch:
@@ -155,7 +158,7 @@ class Statistic(ABC):
         return self.registers(lanes) * (1 + self.has_positions * (0.5 if self.in_order else 2.5))
 
     def kept(self, state: State) -> State:
-        """In the types of `parts`, which may be wider than those that `lift` gives."""
+        """Return a state in the types of `parts`, which may be wider than those that `lift` gives."""
         return [value.resized(Element(value.code, part).working) for value, part in zip(state, self.parts, strict=True)]
 
     def empty(self, code: Code, lanes: int) -> State:
@@ -164,13 +167,13 @@ class Statistic(ABC):
         return self.kept(self.lift(padding, nowhere.spread(lanes)))
 
     def only(self, mask: Value, state: State) -> State:
-        """The state, with its other lanes empty."""
+        """Return the state, with its other lanes empty."""
         if mask.is_all_true:
             return state
         empty = self.empty(mask.code, state[0].lanes)
         return [mask.select(value, nothing) for value, nothing in zip(state, empty, strict=True)]
 
     def merge_all(self, states: Sequence[State]) -> State:
-        """A tree, which keeps the order, and waits less than a chain does."""
+        """Merge states as a tree, which keeps the order, and waits less than a chain does."""
         half = len(states) // 2
         return self.merge(self.merge_all(states[:half]), self.merge_all(states[half:])) if half else states[0]

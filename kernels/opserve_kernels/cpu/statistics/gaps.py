@@ -1,4 +1,7 @@
-"""Any statistic that merges, over cells of which some are missing. Its state also counts the others."""
+"""This module leaves missing cells out of any statistic that merges.
+
+Its state also counts the cells that are not missing.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -37,12 +40,12 @@ class _WatchOfTheRest(Watch):
 
 @dataclass(frozen=True, kw_only=True)
 class Gaps(Statistic):
-    """A state is the count, and then the statistic's own."""
+    """This wraps a statistic. A state is the count, and then the statistic's own."""
 
     statistic: Statistic
-    nodata: str  # as text, since NaN would equal no other variant's
+    nodata: str  # This is text, since NaN would equal no other variant's.
     result_nodata: str
-    count_bytes: int  # 0 if it only notes whether there is any cell
+    count_bytes: int  # This is 0 if it only notes whether there is any cell.
 
     has_gaps, watch = True, _WatchOfTheRest
 
@@ -67,7 +70,7 @@ class Gaps(Statistic):
 
     @functools.cached_property
     def inner(self) -> Statistic:
-        in_order = self.in_order and not self.with_indices  # a missing cell must lose a tie, by its position
+        in_order = self.in_order and not self.with_indices  # A missing cell must lose a tie, by its position.
         return replace(
             self.statistic,
             in_order=in_order,
@@ -98,7 +101,7 @@ class Gaps(Statistic):
         return cells.either_nan(cells) if self.nodata == "nan" else cells.equals(self.padding)
 
     def without_missing(self, cells: Value) -> tuple[Value, Value]:
-        """The cells, with padding for those that are missing, and which those are."""
+        """Return the cells, with padding for those that are missing, and which those are."""
         is_missing = self._is_nodata(cells)
         return is_missing.select(self.inner.padding, cells), is_missing
 

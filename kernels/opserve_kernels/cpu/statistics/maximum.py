@@ -1,4 +1,6 @@
-"""The maximum of a window, and where it is. The first of equals wins, but NaN beats all, and the last NaN wins.
+"""This module computes the maximum of a window, and where it is.
+
+The first of equals wins, but NaN beats all, and the last NaN wins.
 
 Its shortcut is to assume that there is no NaN, and that equals look alike, which makes a merge one instruction.
 """
@@ -19,7 +21,7 @@ class _NansAndZeros(Watch):
     def __init__(self, statistic: Statistic, code: Code, lanes: int) -> None:
         super().__init__(statistic, code, lanes)
         self._bits = ir.IntType(8 * statistic.parts[0].itemsize)
-        self._least_bits = Variable(code.constant(self._bits, 0, lanes))  # those of -0.0 are the least integer
+        self._least_bits = Variable(code.constant(self._bits, 0, lanes))  # The bits of -0.0 are the least integer.
         self._gave_zero = Flags(code, lanes, statistic.lane_bytes)
 
     def see_cells(self, vectors: Sequence[Value]) -> None:
@@ -30,7 +32,7 @@ class _NansAndZeros(Watch):
             self._least_bits.value = self._least_bits.value.min(cells.cast("bitcast", self._bits))
 
     def see_result(self, state: State, live: Value) -> None:
-        self._gave_zero.add(state[0].equals(0))  # spare lanes too, since being careful changes no result
+        self._gave_zero.add(state[0].equals(0))  # Spare lanes count too, since being careful changes no result.
 
     def has_doubts(self) -> Value:
         if self.statistic.in_order or self.statistic.has_positions:

@@ -1,4 +1,4 @@
-"""The mean of a window: its sum over its divisor. Integers are summed exactly.
+"""This module computes the mean of a window, which is its sum over its divisor. Integers are summed exactly.
 
 Its shortcut for floats is to assume that no sum overflows.
 """
@@ -30,7 +30,7 @@ def _is_finite(value: Value) -> Value:
 
 
 def _nearest_quotient(total: Value, divisor: Value) -> Value:
-    """Of 64-bit integers, with ties to even."""
+    """Divide 64-bit integers, and round to the nearest, with ties to even."""
     number, by = total.max(0 - total), divisor.max(0 - divisor)
     quotient = number // by
     rest = number - quotient * by
@@ -40,7 +40,7 @@ def _nearest_quotient(total: Value, divisor: Value) -> Value:
 
 
 def _quotient_by_constant(total: Value, divisor: int, sum_bits: int) -> Value:
-    """For unsigned sums that have room for half of the divisor more. LLVM turns the division into a product."""
+    """Divide unsigned sums that have room for half of the divisor more. LLVM turns the division into a product."""
     if sum_bits == _MOST_BITS_FOR_A_RECIPROCAL:
         real = total.cast("sitofp", F32)
         return (real * (1 / divisor) if divisor % 2 else real / divisor).rounded()
@@ -56,10 +56,10 @@ class _Overflow(Watch):
 
 @dataclass(frozen=True, kw_only=True)
 class Mean(Statistic):
-    sum_bits: int = 64  # the most that a sum of integers has, rounded up to where the arithmetic changes
+    sum_bits: int = 64  # A sum of integers has at most this many, rounded up to where the arithmetic changes.
     has_fixed_divisor: bool = False
-    counts_bare_padding: bool = True  # it may count padding that holds no cells
-    constant_divisor: int = 0  # that of a plain mean of small unsigned integers is compiled in
+    counts_bare_padding: bool = True  # It may count padding that holds no cells.
+    constant_divisor: int = 0  # The divisor of a plain mean of small unsigned integers is compiled in.
     is_sum: bool = False  # Integers are divided by 1, and give another type of integer.
 
     watch = _Overflow
@@ -80,7 +80,7 @@ class Mean(Statistic):
                 mean = replace(mean, sum_bits=next((most for most in widths if bits <= most), 64))
             gives_integers = mean.dtype.itemsize < 8 and mean.result_dtype not in FLOAT_DTYPES
             return replace(mean, is_sum=gives_integers and problem.divisor.fixed == 1)
-        is_whole_row = problem.axes[2].out == 1  # then each size of input would compile a kernel
+        is_whole_row = problem.axes[2].out == 1  # Then each size of input would compile a kernel.
         if problem.divisor.fixed == taps and mean.dtype.kind == "u" and bits <= 32 and not is_whole_row:
             sum_bits = next(most for most in (16, _MOST_BITS_FOR_A_RECIPROCAL, 32) if bits <= most)
             return replace(mean, sum_bits=sum_bits, constant_divisor=taps)
@@ -103,7 +103,7 @@ class Mean(Statistic):
             return (np.dtype("int64"),) * 2
         if self.can_subtract:
             return (np.dtype("int16" if self.sum_bits == 16 else "int32" if self.sum_bits <= 32 else "int64"),)
-        if self.dtype.itemsize == 8:  # no type is wider, so a second sum is kept of smaller cells
+        if self.dtype.itemsize == 8:  # No type is wider, so a second sum is kept of smaller cells.
             return (self.dtype,) * (1 + self.is_careful)
         return (np.dtype("float64" if self.long_chains or self.is_careful or self._needs_float64 else "float32"),)
 
@@ -129,7 +129,7 @@ class Mean(Statistic):
         if self.can_subtract:
             return [Element(cells.code, self.dtype).extended(cells, Element(cells.code, self.parts[0]).working)]
         if not (self.is_careful or self._needs_float64):
-            return [cells]  # a few are summed as they are, and widened together when they meet a state
+            return [cells]  # A few are summed as they are, and widened together when they meet a state.
         return [cells, cells * OVERFLOW_SCALE] if cells.scalar == F64 else [cells.resized(F64)]
 
     def merge(self, first: State, second: State) -> State:
@@ -208,7 +208,7 @@ class Mean(Statistic):
         if self.constant_divisor or self.is_sum:
             return 6 * registers
         if self.can_subtract and self.sum_bits == 64:
-            return 40 * lanes  # no vector instruction divides integers
+            return 40 * lanes  # No vector instruction divides integers.
         if self._converts_integers:
             registers = machine().registers_for(lanes * (4 if self._divides_in_float32 else 8))
         division = registers * machine().vector_bytes / 2.5

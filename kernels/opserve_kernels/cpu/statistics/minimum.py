@@ -1,4 +1,4 @@
-"""The minimum of a window, with the maximum's rules for ties and NaN."""
+"""This module computes the minimum of a window, with the maximum's rules for ties and NaN."""
 
 from opserve_core.arrays.dtypes import limits
 

@@ -1,4 +1,4 @@
-"""Pooling large windows one axis at a time, as `kernels/pyramid.cu` draws it."""
+"""This algorithm pools large windows one axis at a time, as `kernels/pyramid.cu` draws it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,16 +17,16 @@ NO_SUMMARIES = (ABSENT, ABSENT, ABSENT)
 
 
 class Stretches(NamedTuple):
-    """What one launch merges: the runs of a new level, or the windows."""
+    """Stretches are what one launch merges: the runs of a new level, or the windows."""
 
     axis: int
-    levels: int  # that are already built
-    run_cells: int = 0  # 0 for the windows
+    levels: int  # This many are already built.
+    run_cells: int = 0  # This is 0 for the windows.
     results_start: int = 0
 
 
 def _level_lengths(axis: Axis) -> list[int]:
-    """Of the levels above the cells, up to one of which a window holds only a few runs."""
+    """Return the lengths of the levels above the cells, up to one of which a window holds only a few runs."""
     lengths, runs, taps = [], math.ceil(axis.size / axis.dilation), real_taps([axis])
     while taps > 2 * FAN:
         runs, taps = runs // FAN, taps // FAN
@@ -59,7 +59,7 @@ def pyramid(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule |
         operands, threads = [*pooling.operands, *summaries], Grid(shape, channels_last)
         schedule.add_step(replace(merging, operands=operands, threads=threads, own_fields=stretches))
 
-    # Width first and depth last, which keeps the order of ties.
+    # The width goes first and the depth last, which keeps the order of ties.
     passes = [(place, axis) for place, axis in enumerate(axes, start=2) if axis != kept_axis(axis.size)][::-1]
     shape = (*input.spec.shape[:2], *(axis.size for axis in axes))
     earlier, schedule.cost = NO_SUMMARIES, 0

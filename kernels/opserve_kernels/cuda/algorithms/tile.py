@@ -1,4 +1,4 @@
-"""One thread for each block of small windows, which it keeps in registers."""
+"""This algorithm has one thread for each block of small windows, which it keeps in registers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,5 +26,5 @@ def tile(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule | No
     macros = {**pooling.macros, "FEW_CELLS": 1, "INDEXED": int(indices is not ABSENT)}
     threads = tile_grid(block, output.spec.shape[:2], output.spec.shape[2:])
     schedule.add_step(replace(pooling, file="tile.cu", macros=macros, threads=threads), block)
-    schedule.cost = min(problem.taps, input.spec.size)  # its windows share their loads, so it is one pass over memory
+    schedule.cost = min(problem.taps, input.spec.size)  # Its windows share their loads, so it is one pass over memory.
     return schedule

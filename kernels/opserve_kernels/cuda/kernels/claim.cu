@@ -1,9 +1,9 @@
-// The first half of unpooling with any indices. Each input claims its output cell with its own flat position plus
-// one. An integer maximum does not depend on order, so the last duplicate always wins. gather.cu moves the values.
+// This is the first half of unpooling with any indices. Each input claims its output cell with its own flat position
+// plus one. An integer maximum does not depend on order, so the last duplicate always wins. gather.cu moves the values.
 
-struct Arguments : Launch {  // `cells` numbers one plane of the claims
+struct Arguments : Launch {  // `cells` numbers one plane of the claims.
   Tensor<Index> indices;
-  Tensor<T> claims;  // zeroed
+  Tensor<T> claims;  // They start as zeros.
   Tensor<int32> flag;
 };
 

@@ -1,4 +1,4 @@
-// What every kernel shares; variants.py puts a kernel's text together. The structs mirror what launches.py packs.
+// Every kernel shares this file. variants.py puts a kernel's text together. The structs mirror what launches.py packs.
 //
 // There are no headers, barriers, shuffles or shared memory, so the tests can run the same text on a CPU.
 
@@ -11,7 +11,7 @@
 #define CHECKED(tensor_data, pointer) (pointer)
 #endif
 
-// Types, under NumPy's names.
+// The types have NumPy's names.
 using int8 = signed char;
 using int16 = short;
 using int32 = int;
@@ -48,7 +48,7 @@ struct bfloat16 {
   bfloat16() = default;
   DEVICE explicit bfloat16(float value) {
     const uint32 wide = __float_as_int(value);
-    bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // to nearest, ties to even
+    bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // Ties go to even.
   }
   DEVICE explicit operator float() const { return __int_as_float(uint32(bits) << 16); }
 };
@@ -62,7 +62,7 @@ struct boolean {
 };
 
 using T = ELEMENT;
-using Wide = WIDE;  // holds any T exactly; comparisons and sums use it
+using Wide = WIDE;  // It holds any T exactly. Comparisons and sums use it.
 using Result = RESULT;
 using Index = INDEX;
 
@@ -106,7 +106,7 @@ template <class E> DEVICE E rounded_to(float64 number) {
   }
 }
 
-// Counts threads, and positions within one plane.
+// An Int counts threads, and positions within one plane.
 #if BITS == 32
 using Int = int32;
 using Unsigned = uint32;
@@ -129,7 +129,7 @@ struct Divider {
   int64 value;
   uint64 magic, shift;
 
-  // `number` is not negative.
+  // Divides a number that is not negative.
   DEVICE Int quotient(Int number) const {
     return (MULTIPLY_HIGH(Unsigned(number), Unsigned(magic)) + Unsigned(number)) >> uint32(shift);
   }
@@ -152,17 +152,17 @@ struct Grid {
   }
 };
 
-enum { NONE, ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC };  // what padding holds
+enum { NONE, ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC };  // These say what padding holds.
 #ifndef PADDING_MODE
 #define PADDING_MODE NONE
 #endif
 
-// The first tap at or after position 0, of a window that starts at `start`.
+// Returns the first tap at or after position 0, of a window that starts at `start`.
 DEVICE Int first_real(Int start, Int dilation) { return start < 0 ? dilation - 1 - (-start - 1) % dilation : start; }
 
 struct Taps { Int first, end, step; };
 
-// The host's `Axis`. With more than one part to a cell it is uneven, and only what is named `real_` applies.
+// A window is the host's `Axis`. With several parts to a cell it is uneven, and only what is named `real_` applies.
 struct Window {
   int64 size, kernel, dilation, before, after;
   Divider stride, parts;
@@ -181,20 +181,20 @@ struct Window {
     return {Int(start(out)), Int(least(start(out) + extent(), size + after)), Int(dilation)};
   }
 
-  // How many of a window's cells an average counts. A tile's spare outputs lie past the input, and get 1.
+  // Returns how many of a window's cells an average counts. A tile's spare outputs lie past the input, and get 1.
   DEVICE Int counted(Int out, bool counts_padding) const {
     const Int with_padding = least(extent(), size + after - start(out));
     return most(Int(1), counts_padding ? with_padding : real_end(out) - real_start(out));
   }
 
-  // After how many positions padding that wraps or mirrors repeats itself.
+  // Returns the number of positions after which padding that wraps or mirrors repeats itself.
   DEVICE Unsigned period() const {
     return PADDING_MODE == CIRCULAR ? size : PADDING_MODE == SYMMETRIC ? 2 * size : most(1LL, 2 * size - 2);
   }
-  // The other place in a period that holds the same cell, where padding mirrors.
+  // Returns the other place in a period that holds the same cell, where padding mirrors.
   DEVICE Int mirrored(Unsigned phase) const { return period() - phase - (PADDING_MODE == SYMMETRIC); }
 
-  // The cell that a position holds. Where it holds none, a position stays in the padding.
+  // Returns the cell that a position holds. One that holds none stays in the padding.
   DEVICE Int copied_cell(Int position) const {
     if (PADDING_MODE == NONE || PADDING_MODE == ZEROS || Unsigned(position) < Unsigned(size)) return position;
     if (PADDING_MODE == REPLICATE) return position < 0 ? 0 : size - 1;
@@ -206,7 +206,7 @@ struct Window {
 struct Launch {
   Grid threads, cells;
   Divider multiplier;
-  Window depth, height, width;  // a tile also has most of these as macros
+  Window depth, height, width;  // A tile also has most of these as macros.
   int64 fixed_divisor, counts_padding;
   alignas(8) T nodata;
   alignas(8) Result result_nodata;
@@ -230,20 +230,20 @@ struct Launch {
     return {at.n, at.c, depth.copied_cell(at.z), height.copied_cell(at.y), width.copied_cell(at.x)};
   }
 
-  // The input cell under one tap of a convolution's window.
+  // Returns the input cell under one tap of a convolution's window.
   DEVICE Cell cell_under(const Cell& out, const Cell& tap) const {
     const Int channel = multiplier.quotient(out.c);
     return copied_cell({out.n, channel, depth.tap(out.z, tap.z), height.tap(out.y, tap.y), width.tap(out.x, tap.x)});
   }
 
-  // Point `number` of `cells`, on the channel of `thread`.
+  // Returns point `number` of `cells`, on the channel of `thread`.
   DEVICE Cell cell(Int number, const Cell& thread) const {
     Cell found = cells.locate(number, false);
     found.c = thread.c;
     return found;
   }
 
-  // Where a flat index points in the plane of `thread`, when `cells` numbers that plane. False if it points outside.
+  // Finds where a flat index points in the plane of `thread`, which `cells` numbers. Returns false if that is outside.
   DEVICE bool follow(int64 index, const Cell& thread, Cell& target) const {
     if (index < 0 || index >= cells.count) return false;
     target = cell(index, thread);
@@ -252,7 +252,7 @@ struct Launch {
   }
 };
 
-// (N, C, D, H, W), with strides in elements. Optional ones have null data.
+// A tensor is (N, C, D, H, W), with strides in elements. One that was left out has null data.
 template <class E> struct Tensor {
   E* data;
   int64 size[5], stride[5];

@@ -1,4 +1,4 @@
-// Depthwise convolution. Padding is multiplied as zeros, so a weight that is not finite gives NaN there.
+// This kernel is depthwise convolution. Padding is multiplied as zeros, so a weight that is not finite gives NaN there.
 //
 //   output[o] = bias + the sum over the taps k of input[o * stride - padding + k * dilation] * weight[k]
 
@@ -7,7 +7,7 @@
 DEVICE Result storable(Wide sum) { return rounded_to<Result>(sum); }
 #else
 DEVICE Wide storable(Wide sum) {
-  constexpr Wide NO_FRACTION = 0x1.8p23f;  // a float32 this large has no bits left for one
+  constexpr Wide NO_FRACTION = 0x1.8p23f;  // A float32 this large has no bits left for one.
   if (!IS_INTEGER) return sum;
   return sum == sum ? least(most(sum, Wide(LOWEST)), Wide(HIGHEST)) + NO_FRACTION - NO_FRACTION : 0;
 }
@@ -29,7 +29,7 @@ DEVICE void work(const Arguments& args, const Cell& thread) {
   Wide sums[TH][TW][LANES], bias[LANES], weights[BAND][KW][LANES], cells[SPAN][LANES];
   EACH_LANE bias[lane] = args.bias_of(out.c + lane);
   EACH_OUTPUT sums[i][j][lane] = bias[lane];
-  ROLLED for (int kd = 0; kd < KD; kd++) ROLLED for (int top = 0; top < KH; top += BAND) {  // weights need registers
+  ROLLED for (int kd = 0; kd < KD; kd++) ROLLED for (int top = 0; top < KH; top += BAND) {  // Weights need registers.
     load_band(args.weight, out.c, kd, top, weights);
     const Int z = out.z * SD - PD + kd * DD, y = out.y * SH - PH + top * DH;
     UNROLL for (int row = 0; row < ROWS; row++) {

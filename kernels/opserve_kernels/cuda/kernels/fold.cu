@@ -1,4 +1,4 @@
-// Sums a tensor's batch down to the result's, in a fixed order. Between equal batches it is a converting copy.
+// This kernel sums a tensor's batch down to the result's, in a fixed order. Between equal batches it only converts.
 
 struct Arguments : Launch {
   Tensor<T> source;

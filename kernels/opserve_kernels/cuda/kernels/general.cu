@@ -1,4 +1,4 @@
-// Pooling with any window, by one thread for each output.
+// This kernel pools any window, with one thread for each output.
 
 using Arguments = Pooling;
 

@@ -1,10 +1,10 @@
-// A convolution's gradient for its input. Each cell gathers from the windows over it, so no two threads share a sum.
+// This kernel gives a convolution's input gradient. Each cell gathers from its windows, so no two threads share a sum.
 // A tap that reaches no window is skipped, not multiplied by zero: its weight may be infinite.
 //
 //   grad_input[i] = the sum of grad_output[o] * weight[k], wherever tap k of window o lies on i
 
 struct Arguments : Launch {
-  Tensor<Result> grad_input;  // wider than T where unpad.cu has still to add to it
+  Tensor<Result> grad_input;  // It is wider than T where unpad.cu has still to add to it.
   Tensor<T> grad_output, weight;
 };
 
@@ -38,13 +38,13 @@ DEVICE void work(const Arguments& args, const Cell& thread) {
 
 #else
 
-// The window whose tap `k` lies on `position`, or -1.
+// Returns the window whose tap `k` lies on `position`, or -1.
 DEVICE Int window_over(const Window& window, Int position, Int k, Int windows) {
   Int distance = position + window.before - k * window.dilation;
   return distance >= 0 && window.stride.take_digit(distance) == 0 && distance < windows ? distance : -1;
 }
 
-// One thread per cell.
+// Each cell has one thread.
 DEVICE void work(const Arguments& args, const Cell& at) {
   Wide sum = 0;
   for (Int channel = at.c * args.multiplier.value; channel < (at.c + 1) * args.multiplier.value; channel++)

@@ -1,8 +1,8 @@
-// Pooling's backward for any window. A thread owns a window-sized block of the zeroed sums. It goes through the
+// This is pooling's backward for any window. A thread owns a window-sized block of the zeroed sums. It goes through the
 // windows that touch its block in row-major order, and adds those whose index lands there. A window touches at most
 // three blocks on each axis, so the work follows the tensors' sizes however much the windows overlap.
 
-struct Arguments : Launch {  // `cells` numbers one plane of the sums
+struct Arguments : Launch {  // `cells` numbers one plane of the sums.
   Tensor<Wide> sums;
   Tensor<T> grad_output;
   Tensor<Index> indices;

@@ -1,4 +1,4 @@
-// Merging a window from its parts. A file of statistics/ comes before this one, and defines:
+// This file merges a window from its parts. A file of statistics/ comes before it, and defines:
 //
 //   State                      what is known of some cells
 //   neutral()                  a cell that changes no state, as padding must not
@@ -7,7 +7,7 @@
 //   finish(state, divisor)     the result for a whole window
 //   replaces(later, earlier)   only if it PICKS_A_CELL, and so has an index: whether `merge` picks the later one
 
-// A state, the flat position of the cell that it picked, and how many cells it counts. Start one as `neutral()`.
+// A summary is a state, the flat position of the cell that it picked, and a count of cells. Start one as `neutral()`.
 struct Summary {
   State state;
   Int position;
@@ -19,7 +19,7 @@ struct Summary {
 #endif
     state = merge(state, later.state);
   }
-  // As `add`, for a summary that was not started with its first cell's position.
+  // Does what `add` does, for a summary that was not started with its first cell's position.
   DEVICE void append(const Summary& later) {
     if (!count) position = later.position;
     count += later.count;

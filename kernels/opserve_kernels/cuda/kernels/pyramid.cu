@@ -1,4 +1,4 @@
-// Pooling large windows one axis at a time. A run of level 1 merges FAN cells, one of level 2 merges FAN of those, and
+// This kernel pools large windows axis by axis. A run of level 1 merges FAN cells, one of level 2 FAN of those, and
 // so on. Any stretch is then a few runs of each level. One thread merges one stretch: a new run, or a window.
 //
 //   level 2           [-------]             (drawn with a FAN of 2)
@@ -14,8 +14,8 @@ static_assert(sizeof(Stored) <= STORED_BYTES, "the host leaves too little room f
 
 struct Summaries {
   Tensor<Stored> states;
-  Tensor<int64> positions;  // absent without indices
-  Tensor<int64> counts;     // absent unless cells can be missing
+  Tensor<int64> positions;  // These are absent without indices.
+  Tensor<int64> counts;     // These are absent unless cells can be missing.
 
   DEVICE Summary operator[](const Cell& at) const {
     return {State(states[at]), positions.data ? positions[at] : 0, MISSING ? counts[at] : 1};
@@ -28,8 +28,8 @@ struct Summaries {
 };
 
 struct Arguments : Pooling {
-  Summaries earlier, pyramid, results;  // the first axis has no `earlier` but the input, and the last no `results`
-  int64 axis, levels, run_cells, results_start;  // the host's `Stretches`
+  Summaries earlier, pyramid, results;  // The first axis has no `earlier` but the input, and the last no `results`.
+  int64 axis, levels, run_cells, results_start;  // These are the host's `Stretches`.
 
   DEVICE Cell moved(const Cell& at, Int to) const {
     return {at.n, at.c, axis == D ? to : at.z, axis == H ? to : at.y, axis == W ? to : at.x};

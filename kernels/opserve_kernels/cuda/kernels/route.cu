@@ -1,4 +1,4 @@
-// The tile that sends each window's value to the cell that its index names: unpooling, or pooling's backward (ADD).
+// This tile sends each window's value to the cell that its index names, for unpooling or pooling's backward (ADD).
 //
 // An index is only ever compared, never used as an address. A thread gathers its own cells from the windows over
 // them in row-major order, so the target is written once and the last duplicate wins. An index that is not a tap of
@@ -10,7 +10,7 @@ struct Arguments : Launch {
   Tensor<int32> flag;
 };
 
-// An index as an Int; -1, which matches no cell, if it does not fit.
+// Returns an index as an Int or, if it does not fit, -1, which matches no cell.
 struct Position {
   Int flat;
   Position() = default;
@@ -27,7 +27,7 @@ DEVICE bool is_real_tap(const Tensor<T>& target, Int flat, Int z, Int y, Int x) 
 }
 
 DEVICE bool own_windows_hold_their_indices(const Arguments& args, const Cell& first) {
-  if (first.z % SD) return true;  // the threads of the window's first slice check it
+  if (first.z % SD) return true;  // The window's first slice checks it.
   bool held = true;
   UNROLL for (int i = 0; i < TH; i++) {
     const Row<INDEX_PACK, Index> row(args.indices, {first.n, first.c, first.z / SD, first.y + i, first.x});

@@ -1,4 +1,4 @@
-// Each gradient of an average, over its window's divisor.
+// This kernel divides each gradient of an average by its window's divisor.
 
 struct Arguments : Launch {
   Tensor<T> grad_output;

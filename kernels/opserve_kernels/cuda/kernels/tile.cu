@@ -1,4 +1,4 @@
-// Pooling a tile of windows in registers:
+// This kernel pools a tile of windows in registers:
 //
 //   for each row under the tile: load it; merge it along each column of windows; add that to the windows that hold it
 

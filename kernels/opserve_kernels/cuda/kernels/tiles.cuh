@@ -1,4 +1,4 @@
-// Register tiles. A thread owns TH x TW windows of LANES neighbouring channels, in one slice of the depth.
+// This file defines register tiles. A thread owns TH x TW windows of LANES neighbouring channels, in one slice.
 //
 // The window is fixed at compile time (K, S, D and P are kernel, stride, dilation and leading padding; D, H and W the
 // axes), so every loop unrolls and every array lives in registers. Extents and strides come at run time.
@@ -6,12 +6,12 @@
 // Each tensor has a PACK: how many elements one access moves, along C if CHANNELS_LAST and along W if not. The host
 // picks it so that a pack is aligned and lies wholly inside or outside the tensor. 0 means any strides.
 
-constexpr int SPAN = (TW - 1) * SW + (KW - 1) * DW + 1;    // columns under a tile's windows
-constexpr int ROWS = (TH - 1) * SH + (BAND - 1) * DH + 1;  // rows under one band of their taps
+constexpr int SPAN = (TW - 1) * SW + (KW - 1) * DW + 1;    // This many columns lie under a tile's windows.
+constexpr int ROWS = (TH - 1) * SH + (BAND - 1) * DH + 1;  // This many rows lie under one band of their taps.
 
 DEVICE constexpr int floor_divide(int a, int b) { return a / b - (a % b < 0); }
 
-// Whether a cell this far from the start of a window is one of its taps.
+// Returns whether a cell this far from the start of a window is one of its taps.
 DEVICE constexpr bool is_tap(int distance, int kernel, int dilation) {
   return distance >= 0 && distance % dilation == 0 && distance / dilation < kernel;
 }
@@ -22,29 +22,29 @@ constexpr int OWN_ROWS = TH * SH, OWN_COLUMNS = TW * SW;
 constexpr int TOP = -floor_divide((KH - 1) * DH - PH, SH), BOTTOM = (OWN_ROWS - 1 + PH) / SH;
 constexpr int LEFT = -floor_divide((KW - 1) * DW - PW, SW), REACHING = (OWN_COLUMNS - 1 + PW) / SW - LEFT + 1;
 
-// The window whose tap `kd` lies in slice `z`. False if that tap steps over the slice.
+// Finds the window whose tap `kd` lies in slice `z`. Returns false if that tap steps over the slice.
 DEVICE bool window_over(Int z, int kd, Int& window) {
   const Int distance = z + PD - kd * DD;
   window = distance / SD;
   return distance % SD == 0;
 }
 
-// The first window of this thread's tile.
+// Returns the first window of this thread's tile.
 DEVICE Cell corner_of(const Cell& thread) {
   return {thread.n, thread.c * LANES, thread.z, thread.y * TH, thread.x * TW};
 }
 
-// Neighbouring elements that move in one instruction.
+// A pack is neighbouring elements that move in one instruction.
 template <class E, int COUNT> struct alignas(sizeof(E) * COUNT) Pack {
   E item[COUNT];
 };
 
-// The pack at `address` if `wanted`, else copies of `outside`.
+// Returns the pack at `address` if `wanted`, and otherwise copies of `outside`.
 template <int COUNT, class E> DEVICE Pack<E, COUNT> fetch(const Tensor<E>& tensor, E* address, bool wanted, E outside) {
   Pack<E, COUNT> pack;
   UNROLL for (int i = 0; i < COUNT; i++) pack.item[i] = outside;
   if constexpr (sizeof(E) < 4 && sizeof pack >= 4) {
-    // Whole words, or the compiler merges each narrow element with `outside` on its own.
+    // It moves whole words, or the compiler would merge each narrow element with `outside` on its own.
     using Words = Pack<uint32, sizeof pack / 4>;
     Words words;
     memcpy(&words, &pack, sizeof pack);
@@ -61,7 +61,7 @@ template <class E> DEVICE E* advance(E* address, int count, int64 stride) {
   return reinterpret_cast<E*>(reinterpret_cast<char*>(address) + count * (stride * int64(sizeof(E))));
 }
 
-// One row of a tensor, with columns counted from a cell that may lie in the padding.
+// This is one row of a tensor, with columns counted from a cell that may lie in the padding.
 template <int PACK, class E> struct Row {
   static constexpr bool ALONG = PACK > 0 && !CHANNELS_LAST;
   static constexpr int COUNT = PACK > 0 ? PACK : 1;
@@ -82,7 +82,7 @@ template <int PACK, class E> struct Row {
     return advance(advance(origin, column, ALONG ? 1 : tensor.stride[W]), lane, PACK > 0 ? 1 : tensor.stride[C]);
   }
 
-  // Columns FROM to FROM + LENGTH - 1.
+  // Loads the columns from FROM to FROM + LENGTH - 1.
   template <int FROM, class V, int LENGTH> DEVICE void load(V (&values)[LENGTH][LANES], E outside) const {
     if constexpr (ALONG) {
       UNROLL for (int first = floor_divide(FROM, COUNT) * COUNT; first < FROM + LENGTH; first += COUNT) {
@@ -113,7 +113,7 @@ template <int PACK, class E> struct Row {
   }
 };
 
-// The cells of one input row that lie under a tile's windows, from column `at.x - PW` on, with the padding in place.
+// Loads the cells of one input row under a tile's windows, from column `at.x - PW` on, with the padding in place.
 DEVICE void load_span(const Launch& args, const Tensor<T>& input, const Cell& at,
                       Wide (&values)[SPAN][LANES], T outside) {
   const Cell real = args.copied_cell(at);
@@ -130,7 +130,7 @@ DEVICE void store_tile(const Tensor<E>& tensor, const Cell& at, const V (&values
   UNROLL for (int i = 0; i < HEIGHT; i++) Row<PACK, E>(tensor, {at.n, at.c, at.z, at.y + i, at.x}).store(values[i]);
 }
 
-// One band of a dense weight, which is laid out [tap][channel] if CHANNELS_LAST and [channel][tap] if not.
+// Loads one band of a dense weight, which is laid out [tap][channel] if CHANNELS_LAST and [channel][tap] if not.
 template <class E, class V>
 DEVICE void load_band(const Tensor<E>& weight, Int channel, int kd, int top, V (&taps)[BAND][KW][LANES]) {
   const Int step = CHANNELS_LAST ? weight.size[C] : 1;

@@ -1,11 +1,11 @@
-// The gradient of padding that copies cells: each cell sums its own gradient and those of its copies.
+// This kernel gives the gradient of padding that copies cells: each cell sums its own gradient and those of its copies.
 
 struct Arguments : Launch {
   Tensor<Wide> padded;
   Tensor<T> result;
 };
 
-// The positions along the padded axis that hold one cell: a series, and where padding mirrors a second one.
+// These positions along the padded axis hold one cell. They are a series and, where padding mirrors, a second one.
 struct Copies {
   Int step, first, forward_count, first_mirrored = 0, mirrored_count = 0;
 

@@ -1,11 +1,11 @@
-// Partial sums of a convolution's weight and bias gradients; fold.cu adds them up.
+// This kernel makes partial sums of a convolution's weight and bias gradients. fold.cu adds them up.
 // Of P parts, part p takes every P-th point of `cells` from p on, so neighbouring parts read neighbouring memory.
 //
 //   grad_weight[k] = the sum over the outputs o of grad_output[o] * input[o * stride - padding + k * dilation]
 
 struct Arguments : Launch {
   Tensor<T> input, grad_output;
-  Tensor<Wide> weight_parts, bias_parts;  // N counts the parts
+  Tensor<Wide> weight_parts, bias_parts;  // N counts the parts.
 };
 
 #ifdef TILED
@@ -47,7 +47,7 @@ DEVICE void work(const Arguments& args, const Cell& thread) {
 
 // `cells` numbers the cells of grad_output. A thread sums one part of one tap.
 DEVICE void work(const Arguments& args, const Cell& thread) {
-  double sum = 0, bias = 0;  // a large kernel has few parts, so these sums are long
+  double sum = 0, bias = 0;  // A large kernel has few parts, so these sums are long.
   for (Int number = thread.n; number < args.cells.count; number += args.bias_parts.size[N]) {
     const Cell out = args.cell(number, thread);
     const double gradient = Wide(args.grad_output[out]);

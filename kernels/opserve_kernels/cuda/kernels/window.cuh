@@ -1,4 +1,4 @@
-// A pooling's window: which cells it counts, and what it gives if they are too few. No statistic knows of these rules.
+// This file says which cells a pooling's window counts, and what it gives if they are too few. No statistic knows that.
 
 struct Pooling : Launch {
   Tensor<T> input;
@@ -45,7 +45,7 @@ struct Pooling : Launch {
     return most(1LL, count + (counts_padding ? empty_taps : 0));
   }
 
-  // The result of a window that counted `count` cells.
+  // Writes the result of a window that counted `count` cells.
   DEVICE void write(const Cell& out, Result result, Int position, int64 count) const {
 #if MISSING
     result = off_nodata(result);

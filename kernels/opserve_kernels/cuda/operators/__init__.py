@@ -1,4 +1,7 @@
-"""The launches of each operator. Those that do not pool have a tile and a general kernel of their own."""
+"""This package schedules the launches of each operator.
+
+Those that do not pool have a tile and a general kernel of their own.
+"""
 
 from opserve_core.operators.problem import Family
 

@@ -1,4 +1,4 @@
-"""Convolution, and its gradients."""
+"""This module schedules convolution, and its gradients."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ..schedule import LaunchSchedule
 from ..tiles import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, ThreadTile, tile_grid
 
 # A weight gradient is summed in parts, and the parts in a tree. Both depend on the shapes alone, so the order is fixed.
-REDUCTION_THREADS = 1 << 17  # about what a large GPU runs at once
+REDUCTION_THREADS = 1 << 17  # A large GPU runs about this many at once.
 FAN_IN = 64
 
 
@@ -26,7 +26,7 @@ def _macros(schedule: LaunchSchedule) -> dict[str, int | str]:
 
 
 def _weight_for(schedule: LaunchSchedule, tile: ThreadTile | None) -> Operand:
-    """Tiles read a dense weight, with neighbouring threads' values side by side in channels-last."""
+    """Return the weight as a tile reads it: dense, with neighbouring threads' values side by side in channels-last."""
     weight = schedule.operand("weight")
     dense = dense_volume(weight.spec.shape, weight.spec.dtype, channels_last=False)
     if tile is None or (not tile.channels_last and weight.spec == dense):

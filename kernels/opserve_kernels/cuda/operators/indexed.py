@@ -1,4 +1,4 @@
-"""The operators that follow indices."""
+"""This module schedules the operators that follow indices."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from ..tiles import ROUTING, tile_grid, tiled
 
 
 def _guess_windows(sizes: Sequence[int], outs: Sequence[int]) -> list[list[Axis]]:
-    """Pooling windows that may have made an unpooling's indices: side by side, then with one more cell each way."""
+    """Return windows that may have made an unpooling's indices: side by side, then with one more cell each way."""
     strides = [max(1, (2 * size + out) // (2 * out)) for size, out in zip(sizes, outs, strict=True)]
     return [
         [

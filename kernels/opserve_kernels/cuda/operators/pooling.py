@@ -1,4 +1,4 @@
-"""Pooling with any statistic, and the gradient of an average, as far as every algorithm does them alike."""
+"""This module schedules what every algorithm shares of a pooling, and of an average's gradient."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ..launches import ABSENT, Grid, Launch, each_cell, type_macros
 from ..schedule import LaunchSchedule
 from ..variants import has_statistic
 
-MOST_SCANNED_TAPS = 64  # a thread scans a window of up to this many well alone
+MOST_SCANNED_TAPS = 64  # A thread scans a window of up to this many taps well alone.
 
 
 def real_taps(axes: Sequence[Axis]) -> int:
@@ -23,12 +23,12 @@ def pools(problem: Problem) -> bool:
 
 
 def merges_boxes(problem: Problem) -> bool:
-    """Whether it is a pooling whose windows can be merged one axis at a time."""
+    """Return whether it is a pooling whose windows can be merged one axis at a time."""
     return pools(problem) and problem.is_separable and problem.footprint is None
 
 
 def axes_over_cells(problem: Problem, axes: Sequence[Axis]) -> Sequence[Axis]:
-    """With any padding that holds cells as a part of the input."""
+    """Return the axes with any padding that holds cells as a part of the input."""
     return unpadded(axes) if problem.padding_mode else axes
 
 

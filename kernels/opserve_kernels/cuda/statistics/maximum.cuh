@@ -1,4 +1,4 @@
-// The greatest cell. In scan order it is the first of equals, but the last NaN.
+// The maximum is the greatest cell. In scan order it is the first of equals, but the last NaN.
 
 using State = Wide;
 

@@ -1,4 +1,4 @@
-// The least cell. In scan order it is the first of equals, but the last NaN.
+// The minimum is the least cell. In scan order it is the first of equals, but the last NaN.
 
 using State = Wide;
 

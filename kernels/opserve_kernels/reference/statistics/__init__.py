@@ -1,1 +1,1 @@
-"""A file for each statistic, under the name that its definition gives. Each has `solve`, as a `Solver` does."""
+"""This package has a file for each statistic, under the statistic's name. Each has `solve`, as a `Solver` does."""

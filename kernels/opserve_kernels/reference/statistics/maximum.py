@@ -1,4 +1,4 @@
-"""The first of a window's greatest cells, or its last NaN."""
+"""This module computes the first of a window's greatest cells, or its last NaN."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from ..windows import has_too_few, window_patches, with_gaps
 def pick(
     first_best: Callable[..., Tensor], problem: Problem, input: Tensor, output: Tensor, indices: Tensor | None = None
 ) -> None:
-    """`first_best` is `np.argmax` or `np.argmin`."""
+    """Pick each window's best cell. `first_best` is `np.argmax` or `np.argmin`."""
     for box in boxes(output.shape):
         best, counts = list[Tensor](), 0
         for patches in window_patches(problem, input, box):

@@ -1,4 +1,4 @@
-"""A window's sum over its divisor, and the gradient of that."""
+"""This module computes a window's sum over its divisor, and the gradient of that."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from ..windows import real_patches, window_patches, with_gaps
 
 
 def divisors_at(problem: Problem, outputs: Sequence[Tensor]) -> Tensor:
-    """Of an average over a whole box with no cell missing, for the outputs at these coordinates."""
+    """Return the divisors of the outputs at these coordinates, for an average over a whole box with no cell missing."""
     fixed, counts_padding = problem.divisor
     if fixed:
         return np.array(fixed)
@@ -33,7 +33,7 @@ def _divisors(problem: Problem, box: Box, counts: Any, in_padding: Any) -> Any:
     fixed, counts_padding = problem.divisor
     if fixed or not counts_padding or problem.padding_mode:
         return np.array(fixed) if fixed else np.maximum(counts, 1)
-    if problem.footprint is None:  # whose padding was not visited
+    if problem.footprint is None:  # The padding of a box was not visited.
         outputs = np.ogrid[box[2:]]
         in_padding = divisors_at(problem, outputs) - divisors_at(replace(problem, statistic=Mean()), outputs)
     return np.maximum(counts + in_padding, 1)

@@ -1,4 +1,4 @@
-"""The first of a window's least cells, or its last NaN."""
+"""This module computes the first of a window's least cells, or its last NaN."""
 
 from functools import partial
 

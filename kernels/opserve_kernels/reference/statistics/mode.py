@@ -1,4 +1,4 @@
-"""The commonest of a window's counted cells, and of equals the smallest."""
+"""This module computes the commonest of a window's counted cells, and of equals the smallest."""
 
 import numpy as np
 

@@ -1,1 +1,1 @@
-"""Gradients that are mostly made of forward passes."""
+"""This package has the gradients that are mostly made of forward passes."""

@@ -1,4 +1,4 @@
-"""An average's gradient, by whichever algorithm suits the pooling that it comes to."""
+"""This module runs an average's gradient as a pooling, by whichever algorithm suits that."""
 
 from collections.abc import Callable, Mapping, Sequence
 

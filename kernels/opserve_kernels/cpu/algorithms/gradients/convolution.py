@@ -1,4 +1,4 @@
-"""A convolution's gradients.
+"""This module schedules a convolution's gradients.
 
 The input cells that share a remainder by the stride (a phase) are reached by the same taps, so their gradient is a
 forward convolution, at stride 1, of the output's gradient with those taps reversed.
@@ -39,20 +39,20 @@ BAND_BYTES = 512 << 10
 
 
 class _Phase(NamedTuple):
-    first: int  # input cell
-    last_tap: int  # of the weight; the others are a period apart, and are taken in reverse
+    first: int  # This is the phase's first input cell.
+    last_tap: int  # The weight's other taps are a period apart, and are taken in reverse.
     axis: Axis
 
 
 class _PhasePass(NamedTuple):
     conv: WindowPass
     packing: FilterPacking
-    last_tap: int  # in bytes, within a filter
-    first_cell: int  # in bytes, within a plane
+    last_tap: int  # This is an offset in bytes, within a filter.
+    first_cell: int  # This is an offset in bytes, within a plane.
 
 
 def _period(axis: Axis) -> int:
-    """Taps this far apart are in the same phase."""
+    """Return how far apart the taps of one phase are."""
     return axis.stride // math.gcd(axis.stride, axis.dilation)
 
 
@@ -70,12 +70,12 @@ def _phases(axis: Axis) -> list[_Phase]:
 
 
 def _offset(cell: Sequence[int], volume: TensorSpec) -> int:
-    """In bytes, within a plane."""
+    """Return a cell's offset in bytes, within a plane."""
     return sum(at * stride for at, stride in zip(cell, volume.byte_strides[2:], strict=True))
 
 
 def _stepped(volume: TensorSpec, steps: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a slice of each plane."""
+    """Return the strides of a slice of each plane."""
     return *volume.strides[:2], *(step * stride for step, stride in zip(steps, volume.strides[2:], strict=True))
 
 
@@ -86,7 +86,10 @@ def _wide(shape: Sequence[int], like: TensorSpec) -> TensorSpec:
 def _staged(
     inner: Schedule, sums: TensorSpec, finish: Callable[[Array, Array], None], widened: TensorSpec | None = None
 ) -> Schedule:
-    """`inner` writes unrounded sums, for `finish(grad_input, sums)`. It may read a widened copy of the gradient."""
+    """Return a schedule in which `inner` writes unrounded sums, for `finish(grad_input, sums)`.
+
+    It may read a widened copy of the gradient.
+    """
 
     def run(kernels: Sequence[BoundKernel], volumes: Mapping[str, Array], buffers: BufferPool) -> None:
         staged = {**volumes, "grad_input": buffers.empty(sums)}
@@ -119,7 +122,7 @@ def _by_spreading(axes: tuple[Axis, ...], gradient: TensorSpec, result: TensorSp
 def _by_phases(
     axes: tuple[Axis, ...], gradient: TensorSpec, weight: TensorSpec, result: TensorSpec, specialise: bool
 ) -> Schedule:
-    """The result has a channel for each filter."""
+    """Schedule the input's gradient as one convolution for each phase. The result has a channel for each filter."""
     cell_strides = _stepped(result, [axis.stride for axis in axes])
     tap_strides = _stepped(weight, [-_period(axis) for axis in axes])
     passes = []
@@ -154,7 +157,7 @@ def _by_phases(
 
 
 def _sum_shares(grad_input: Array, shares: Array) -> None:
-    """Each of a channel's filters has made its own share."""
+    """Add up the shares of the gradient that each of a channel's filters has made."""
     by_channel = np.moveaxis(shares.reshape(*grad_input.shape[:2], -1, *shares.shape[2:]), 2, -1)
     for box in blocks(grad_input.shape, COPIED_CELLS // by_channel.shape[-1]):
         grad_input[box] = by_channel[box].sum(-1)
@@ -172,7 +175,10 @@ def _input_gradient(
 
 
 def _input_gradient_with_padding(problem: Problem, specialise: bool) -> Schedule:
-    """Where the padding holds copies, it is the padded input's gradient, with each copy's added back."""
+    """Schedule the input's gradient.
+
+    Where the padding holds copies, it is the padded input's gradient, with each copy's added back.
+    """
     gradient, weight, result = map(problem.volume, ("grad_output", "weight", "grad_input"))
     if not problem.padding_mode:
         return _input_gradient(problem.axes, gradient, weight, result, specialise)

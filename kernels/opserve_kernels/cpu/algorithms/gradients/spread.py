@@ -1,4 +1,6 @@
-"""The kernel for a convolution's input gradient at large strides. Its lanes are the taps of a filter's row.
+"""This module emits the kernel for a convolution's input gradient at large strides.
+
+Its lanes are the taps of a filter's row.
 
 for each plane of the input:
     sums = 0
@@ -23,15 +25,15 @@ from ...windows import address_at, window_start
 
 class SpreadVariant(NamedTuple):
     dtype: np.dtype[Any]
-    dilated: bool  # along the width
+    dilated: bool  # This says whether the window is dilated along the width.
 
 
 @dataclass(frozen=True)
 class SpreadSizes:
-    channels: Any = 0  # of the input
+    channels: Any = 0  # These are the input's channels.
     multiplier: Any = 0
     axes: tuple[Any, ...] = (Axis(),) * 3
-    gradient_strides: tuple[Any, ...] = (0,) * 5  # in bytes
+    gradient_strides: tuple[Any, ...] = (0,) * 5  # These count bytes.
 
 
 def _add_row(variant: SpreadVariant, width: Any, row: Value, start: Value, taps: Value, gradient: Value) -> None:
@@ -52,7 +54,10 @@ def _add_row(variant: SpreadVariant, width: Any, row: Value, start: Value, taps:
 
 
 def write_spread_kernel(variant: SpreadVariant, code: Code, numbers: Value, *arguments: Value) -> None:
-    """Its tensors are the output's gradient, the weight and the sums. The last two are dense, and of the sums' type."""
+    """Emit the kernel, whose tensors are the output's gradient, the weight and the sums.
+
+    The last two are dense, and of the sums' type.
+    """
     gradients, weight, sums, _, start, stop = arguments
     sizes = unpack(code, numbers, SpreadSizes())
     depth, height, width = sizes.axes

@@ -1,4 +1,4 @@
-"""The kernel for a convolution's weight and bias gradients.
+"""This module emits the kernel for a convolution's weight and bias gradients.
 
     for each unit, channel and few taps:
         for each output of the unit: sums[tap] += gradient * the input under that tap
@@ -42,7 +42,9 @@ def _sum_strip(strip: Strip, taps: tuple[Value, Value, Value], sums: list[Variab
 
 
 def write_weight_gradient(variant: WindowVariant, code: Code, numbers: Value, *arguments: Value) -> None:
-    """Its tensors are the input, the float64 totals laid out as packed filters, and the output's gradient."""
+    """Emit the kernel, whose tensors are the input, the float64 totals laid out as packed filters, and the output's
+    gradient.
+    """
     *tensors, start, stop = arguments
     sizes = unpack(code, numbers, WindowSizes())
     walk = Walk(code, variant, sizes, tensors)

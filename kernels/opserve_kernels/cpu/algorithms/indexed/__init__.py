@@ -1,1 +1,1 @@
-"""The operators that follow indices."""
+"""This package runs the operators that follow indices."""

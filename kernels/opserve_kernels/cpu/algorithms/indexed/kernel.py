@@ -1,4 +1,4 @@
-"""The kernels that follow indices: unpooling, its backward, and pooling's backward.
+"""This module emits the kernels that follow indices: unpooling, its backward, and pooling's backward.
 
     for each cell of a plane:
         place = planes[its index]
@@ -29,9 +29,9 @@ CLEAR_AHEAD_BYTES = 8 << 10
 
 
 class Move(enum.Enum):
-    SCATTER = enum.auto()  # unpooling
-    GATHER = enum.auto()  # its gradient
-    ADD = enum.auto()  # pooling's gradient, whose indices must also lie in their windows
+    SCATTER = enum.auto()  # This is unpooling.
+    GATHER = enum.auto()  # This is unpooling's gradient.
+    ADD = enum.auto()  # This is pooling's gradient, whose indices must also lie in their windows.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,26 +39,29 @@ class IndexedVariant:
     move: Move
     dtype: np.dtype[Any]
     index_dtype: np.dtype[Any]
-    channels_last: bool  # of the planes
-    index_spacing: int = 0  # this and the rest are for checking an index against its window
+    channels_last: bool  # This says how the planes lie.
+    index_spacing: int = 0  # This and the rest are for checking an index against its window.
     rank: int = 0
     dilated: bool = False
-    scattered: bool = False  # the planes, which are only read, have any strides
+    scattered: bool = False  # The planes, which are only read, have any strides.
 
     @property
     def sums_aside(self) -> bool:
-        """Whether a unit is summed in a float32 buffer, and rounded from there."""
+        """Return whether a unit is summed in a float32 buffer, and rounded from there."""
         return self.move is Move.ADD and self.dtype.itemsize == 2
 
 
 @dataclass(frozen=True)
 class IndexedSizes:
-    """Strides are in bytes. The planes have no gaps, unless the variant is `scattered`."""
+    """These sizes are read at run time, and strides are in bytes.
 
-    shape: tuple[Any, ...] = (0,) * 5  # of the cells
+    The planes have no gaps, unless the variant is `scattered`.
+    """
+
+    shape: tuple[Any, ...] = (0,) * 5  # This is the shape of the cells.
     cells: tuple[Any, ...] = (0,) * 5
     indices: tuple[Any, ...] = (0,) * 5
-    plane: Any = 0  # places in each
+    plane: Any = 0  # Each plane has this many places.
     unit_channels: Any = 0
     axes: tuple[Any, ...] = (Axis(),) * 3
     plane_shape: tuple[Any, ...] = (0,) * 3
@@ -71,7 +74,7 @@ class _Writer:
         self.cells, self.indices, self.planes, self.buffer = tensors
         self.element, self.index = Element(code, variant.dtype), Element(code, variant.index_dtype)
         self.place_size = sum_dtype(variant.dtype).itemsize if variant.sums_aside else variant.dtype.itemsize
-        # Elements from one place in a plane to the next.
+        # This counts the elements from one place in a plane to the next.
         self.pitch: Value = sizes.shape[1] if variant.channels_last else code.constant(I64, 1)
         self.failed = Variable(code.constant(BIT, 0))
 
@@ -169,7 +172,9 @@ class _Writer:
 
 
 def write_indexed_kernel(variant: IndexedVariant, code: Code, numbers: Value, *arguments: Value) -> Value:
-    """Its tensors are the cells, their indices, the planes, and this thread's buffer for float32 sums."""
+    """Emit the kernel, whose tensors are the cells, their indices, the planes, and this thread's buffer for float32
+    sums.
+    """
     *tensors, start, stop = arguments
     sizes = unpack(code, numbers, IndexedSizes())
     writer = _Writer(variant, code, sizes, tensors)

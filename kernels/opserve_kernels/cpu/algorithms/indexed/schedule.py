@@ -1,4 +1,4 @@
-"""Scheduling the operators that follow indices."""
+"""This module schedules the operators that follow indices."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ INSTRUCTIONS_A_CELL = 6
 
 
 def _one_row(spec: TensorSpec) -> TensorSpec | None:
-    """The tensor with each plane as a single row, if its strides allow."""
+    """Return the tensor with each plane as a single row, if its strides allow."""
     lengths, strides = spec.shape[2:], spec.strides[2:]
     step = next((stride for length, stride in zip(lengths[::-1], strides[::-1], strict=True) if length > 1), 0)
     if strides != live_strides(TensorSpec(lengths, spec.dtype, [step * cells for cells in dense_strides(lengths)])):

@@ -1,1 +1,1 @@
-"""Algorithms that first copy a unit's cells, with their padding, into dense rows."""
+"""This package has the algorithms that first copy a unit's cells, with their padding, into dense rows."""

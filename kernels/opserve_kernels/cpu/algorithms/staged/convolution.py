@@ -1,4 +1,6 @@
-"""A convolution over staged cells, which are already padded and of the sums' type. The window is read at run time.
+"""This algorithm convolves staged cells, which are already padded and of the sums' type.
+
+The window is read at run time.
 
     for each block of a few rows by a few vectors of outputs, whose sums stay in registers:
         for each staged row under the block, and each tap along it:
@@ -30,26 +32,29 @@ from .variants import StageVariant
 
 BUDGET_BYTES = 256 << 10
 BLOCK_ROWS = 4
-MOST_SUMS = 16  # in a block, if the registers hold them beside a row's cells and a weight
-PRODUCT = 1.15  # instructions, with its share of the loads
-LEAST_SUMS = 8  # fewer wait for each other's multiply-adds
+MOST_SUMS = 16  # A block has this many, if the registers hold them beside a row's cells and a weight.
+PRODUCT = 1.15  # A product takes this many instructions, with its share of the loads.
+LEAST_SUMS = 8  # Fewer would wait for each other's multiply-adds.
 
 
 class ConvolutionVariant(NamedTuple):
     stage: StageVariant
     lanes: Lanes
-    vectors: int  # across a block
+    vectors: int  # A block is this many vectors wide.
 
 
 class _Block:
-    """It starts at slice `z` and row `y` of the unit's outputs. A filter is its weights, and then its bias."""
+    """A block of sums starts at slice `z` and row `y` of the unit's outputs.
+
+    A filter is its weights, and then its bias.
+    """
 
     def __init__(self, stage: Stage, lanes: Lanes, cells: Value, z: Value, y: Value, offsets: Sequence[Value]) -> None:
         self.stage, self.lanes, self.summed = stage, lanes, Element(stage.code, sum_dtype(stage.variant.dtype))
         self.corners = [
             cells + (stage.windows_row(z, y) + offset * lanes.stride) * self.summed.size for offset in offsets
         ]
-        channel = stage.plane[1] + stage.plane[2]  # one of them is always 0
+        channel = stage.plane[1] + stage.plane[2]  # One of them is always 0.
         self.filter = stage.indices_or_filters + channel * (stage.sizes.taps + 1) * self.summed.size
         bias = self._weight(stage.sizes.taps)
         self.sums = [[Variable(bias) for _ in offsets] for _ in range(stage.variant.rows_at_once)]
@@ -94,7 +99,7 @@ def write_convolution_kernel(variant: ConvolutionVariant, code: Code, numbers: V
             values = cells.values if element.is_real else element.widen(cells.values)
             code.store(staged + cells.offset * cell_bytes, values)
 
-        with code.when(~results.is_direct):  # spare lanes must not meet old bytes, as subnormals are slow
+        with code.when(~results.is_direct):  # Spare lanes must not meet old bytes, as subnormals are slow.
             code.clear(staged, stage.sizes.staged[0] * cell_bytes)
         stage.fill(variant.lanes.width, put)
         with code.loop(0, stage.outputs[0]) as z, code.loop(0, stage.outputs[1], block_rows) as first_row:
@@ -125,7 +130,8 @@ def convolution(problem: Problem, specialise: bool) -> Schedule | None:
     source, filter_count = problem.volume("input"), problem.inputs["weight"].shape[0]
     layout, summed = Layout(problem, source.dtype, joins_channels=False), sum_dtype(source.dtype)
     (_, height, width), lanes = layout.axes, layout.lanes(machine().vector_bytes // summed.itemsize)
-    has_many_adjoining_channels = is_channels_last(source) and source.shape[1] > FEW_CHANNELS  # each is gathered alone
+    # Each of many adjoining channels would be gathered alone.
+    has_many_adjoining_channels = is_channels_last(source) and source.shape[1] > FEW_CHANNELS
     if filter_count != source.shape[1] or has_many_adjoining_channels or not lanes.stride:
         return None
     rows = min(BLOCK_ROWS, height.kernel, height.out) if height.stride == height.dilation == 1 else 1

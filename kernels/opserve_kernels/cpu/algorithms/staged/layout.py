@@ -1,4 +1,4 @@
-"""How a staged pass sees its tensors, how it cuts them into units, and how it runs."""
+"""This module says how a staged pass sees its tensors, how it cuts them into units, and how it runs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -28,15 +28,16 @@ from .variants import MOST_TABLES, StageSizes, StageVariant, Table
 
 FEW_CHANNELS = 8
 MOST_SHUFFLED_STRIDE = 16
-MOST_STAGED = 1 << 27  # elements in a unit
+MOST_STAGED = 1 << 27  # A unit has at most this many elements.
 MOST_WINDOW_ROWS = 1 << 20
-KEPT_TABLE_BYTES = 8 << 10  # larger ones are made again for each call, so that a cached plan stays small
-SPARE = 4 * CACHE_LINE * MOST_SHUFFLED_STRIDE  # elements, since whole vectors are read and written past a row's end
+KEPT_TABLE_BYTES = 8 << 10  # Larger ones are made again for each call, so that a cached plan stays small.
+# Whole vectors are read and written past a row's end, into this many spare elements.
+SPARE = 4 * CACHE_LINE * MOST_SHUFFLED_STRIDE
 # A unit outgrows its budget while it stages more than this many cells for each new one, along each axis that overlaps.
 MOST_REREADS = 1.6
-ROW = 60  # instructions to find one
-PADDING = 15  # and for an element of padding
-SCATTERING = 1.8  # reading and writing take turns
+ROW = 60  # It takes this many instructions to find a row.
+PADDING = 15  # It takes this many instructions to stage an element of padding.
+SCATTERING = 1.8  # Reading and writing take turns.
 
 
 def can_stage(problem: Problem) -> bool:
@@ -56,7 +57,7 @@ def _rounded_up(number: int, step: int) -> int:
 
 
 class Layout:
-    """With `joins_channels`, channels that lie side by side become part of a row."""
+    """A layout plans a staged pass. With `joins_channels`, channels that lie side by side become part of a row."""
 
     def __init__(self, problem: Problem, dtype: Dtype, *, joins_channels: bool) -> None:
         self._problem = problem
@@ -66,7 +67,7 @@ class Layout:
         self.footprint, positions = problem.footprint, (height.size * width.size, width.size, 1)
         adjoin = count > 1 and all(spec.strides[1] == 1 for spec in tensors)
         are_dense = adjoin and all(spec.strides[4] in (count, 0) for spec in tensors) and tensors[0].strides[4]
-        # For each of the planes and axes here, the volume's axis.
+        # `order` gives the volume's axis for each of the planes and axes here.
         channels, planes, order = 1, (batch, 1, count) if adjoin else (batch, count, 1), (0, 1, 1, 2, 3, 4)
         if joins_channels and adjoin and count > FEW_CHANNELS and depth == Axis():
             planes, order = (batch, 1, 1), (0, 1, 1, 3, 4, 1)
@@ -102,14 +103,14 @@ class Layout:
 
     @property
     def has_bare_padding(self) -> bool:
-        """Whether some window reaches past the cells, and those that the padding holds."""
+        """Return whether some window reaches past the cells, and those that the padding holds."""
         if self._problem.padding_mode:
             return any(axis.overhang > axis.after for axis in self.axes)
         return any(axis.before or axis.overhang for axis in self.axes)
 
     @property
     def has_gaps(self) -> bool:
-        """Whether some window may have a tap that does not count."""
+        """Return whether some window may have a tap that does not count."""
         return self.has_bare_padding or bool(self._problem.missing)
 
     def lanes(self, count: int) -> Lanes:
@@ -162,7 +163,7 @@ class Layout:
         self.staged_elements: int = self.staged_rows * cells * self.channels
 
     def offsets(self, taps: NDArray[Any]) -> NDArray[np.int64]:
-        """Among the staged elements, from a window's corner to each of these taps, which are rows of (z, y, x)."""
+        """Return the staged elements from a window's corner to each of these taps, which are rows of (z, y, x)."""
         steps = np.array([*self.sizes.staged[1:], self.channels]) * [axis.dilation for axis in self.axes]
         return np.asarray(taps @ steps, np.int64)
 
@@ -183,7 +184,11 @@ class Layout:
         instructions: float,
         make_tables: Callable[[], Sequence[NDArray[Any]]] = list,
     ) -> Schedule | None:
-        """`scratch_bytes` and `instructions` are the algorithm's own, beside those of the way in and out."""
+        """Return the pass's schedule.
+
+        `scratch_bytes` and `instructions` are the algorithm's own, beside those of staging the cells and writing the
+        results.
+        """
         if self.sizes.staged[0] > MOST_STAGED:
             return None
         sizes, units, cost = self.sizes, self.units, self._cost(lanes, instructions)

@@ -1,4 +1,7 @@
-"""One unit's way out. Whole vectors go straight to outputs whose elements adjoin, and others through scratch memory."""
+"""This module writes one unit's results.
+
+Whole vectors go straight to outputs whose elements adjoin, and others go through scratch memory.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,20 +14,20 @@ from .stage import Stage
 
 
 class Lanes(NamedTuple):
-    """Which windows along a row make one vector."""
+    """`Lanes` says which windows along a row make one vector."""
 
     width: int
     channels: int
-    stride: int  # 0 if it is too large for a shuffle, so that a vector has the channels of one window
+    stride: int  # This is 0 if it is too large for a shuffle, so that a vector has the channels of one window.
 
     @property
     def elements(self) -> int:
-        """How many of its lanes are results."""
+        """Return how many of its lanes are results."""
         return self.width if self.stride == 1 else (self.width // self.channels if self.stride else 1) * self.channels
 
     @property
     def spanned(self) -> int:
-        """The staged elements among which its windows start."""
+        """Return the number of staged elements among which its windows start."""
         return self.width * max(1, self.stride)
 
     def picked(self, spanned: Value) -> Value:
@@ -39,7 +42,10 @@ ONE_LANE = Lanes(width=1, channels=1, stride=1)
 
 
 class _Rows(NamedTuple):
-    """Where a unit's results lie. The steps count elements: to the next slice, row, and element of a row."""
+    """`_Rows` says where a unit's results lie.
+
+    The steps count the elements to the next slice, row, and element of a row.
+    """
 
     start: Value
     steps: Sequence[Value]
@@ -70,14 +76,14 @@ class Results:
 
     @contextmanager
     def along_a_row(self, vectors: int = 1) -> Iterator[list[Value]]:
-        """The offsets of so many vectors at a time. A direct row's last ones step back, and need no mask."""
+        """Yield the offsets of so many vectors at a time. A direct row's last ones step back, and need no mask."""
         elements = self._lanes.elements
         last = self.is_direct.select(self._row_length - elements, 2**62)
         with self._stage.code.loop(0, self._row_length, vectors * elements) as first:
             yield [(first + vector * elements).min(last) for vector in range(vectors)]
 
     def keep(self, place: Sequence[Value], *results: Value) -> None:
-        """At a slice, row and offset within the unit: the results as they are in memory, and then any indices."""
+        """Store results, as they are in memory, and then any indices, at a slice, row and offset within the unit."""
         for (element, _, _, rows), result in zip(self._outputs, results, strict=False):
             address, ahead = rows.address(place, element), rows.steps[1] * self._stage.variant.rows_at_once
             if self._lanes != ONE_LANE:

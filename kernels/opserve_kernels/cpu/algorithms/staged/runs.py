@@ -1,4 +1,6 @@
-"""Any footprint, for a statistic that merges. A footprint's row is a few runs of taps, and a run is a few reads:
+"""This algorithm takes any footprint, for a statistic that merges.
+
+A footprint's row is a few runs of taps, and a run is a few reads:
 
     level 0    each cell
     level 1    each cell merged with the next, level 2 with the next three, and so on
@@ -29,25 +31,25 @@ from .shapes import Runs, lengths_of, runs_of
 from .stage import FAR, Cells, Stage, each_entry, each_unit
 from .variants import StageVariant, Table
 
-BUDGET_BYTES = 512 << 10  # of all levels, which are to stay in the second-level cache
-MOST_BOX_TAPS = 4096  # a larger box is for a sweep
+BUDGET_BYTES = 512 << 10  # This covers all levels, which are to stay in the second-level cache.
+MOST_BOX_TAPS = 4096  # A larger box is for a sweep.
 
 
 class RunsVariant(NamedTuple):
     stage: StageVariant
     statistic: Statistic
     lanes: Lanes
-    vectors: int  # that are merged at once
+    vectors: int  # This many vectors are merged at once.
 
 
 @dataclass(frozen=True, kw_only=True)
 class _FootprintWindows(Windows):
-    runs: Table  # of each one's slice, row, first column and end
+    runs: Table  # It lists each run's slice, row, first column and end.
     taps: Value
 
     def sizes(self, counts_padding: Operand) -> tuple[Value, Value]:
         code, count = self.taps.code, Variable(self.taps.resized(I32).spread(self.outputs[2].lanes))
-        # Along each axis: the first tap that lies on a cell, and the end of those.
+        # These are the first tap that lies on a cell along each axis, and the end of those taps.
         starts = list(map(window_start, self.axes, self.outputs))
         lows = [0 - axis.before * counts_padding - start for axis, start in zip(self.axes, starts, strict=True)]
         highs = [axis.size + axis.after * counts_padding - start for axis, start in zip(self.axes, starts, strict=True)]
@@ -65,7 +67,7 @@ class _FootprintWindows(Windows):
 
 
 def _pool(variant: RunsVariant, statistic: Statistic, stage: Stage) -> Value:
-    """Gives whether the statistic's shortcut may have failed."""
+    """Pool one unit, and return whether the statistic's shortcut may have failed."""
     code, sizes, lanes, channels = stage.code, stage.sizes, variant.lanes, variant.stage.channels
     reads, runs, levels = sizes.tables[:3]
     results, watch = Results(stage, lanes), statistic.start_watch(code, lanes.width)
@@ -103,7 +105,7 @@ def _pool(variant: RunsVariant, statistic: Statistic, stage: Stage) -> Value:
         results.keep(place, *statistic.finish(state, windows))
 
     def after_row(*staged: Value) -> None:
-        """Windows are merged as soon as they are staged, so that reading and writing overlap."""
+        """Merge the windows that end in this row at once, so that reading and writing overlap."""
         build_levels(stage.staged_row(*staged))
         with stage.windows_ending_in(*staged) as (z, y), results.along_a_row(variant.vectors) as offsets:
             code.return_if_stopped()
@@ -129,7 +131,7 @@ def write_runs_kernel(variant: RunsVariant, code: Code, numbers: Value, *argumen
 
 
 def _reads_of(runs: Runs, top_level: int, may_repeat: bool) -> NDArray[np.int64]:
-    """Each one's level, and the tap at which it starts."""
+    """Return the reads that cover the runs: each one's level, and the tap at which it starts."""
     reads, runs = [], runs.copy()
     for level in range(top_level, -1, -1):
         lengths, size = lengths_of(runs), 1 << level
@@ -142,7 +144,7 @@ def _reads_of(runs: Runs, top_level: int, may_repeat: bool) -> NDArray[np.int64]
 
 
 def _top_level(runs: Runs, may_repeat: bool) -> tuple[int, int]:
-    """The highest level that repays its making, which costs about four reads; and how many reads that leaves."""
+    """Return the highest level that is worth building, which costs about four reads, and how many reads that leaves."""
     # The lowest are passed over, as they would list too many.
     tried = range(int(lengths_of(runs).max()).bit_length())[-3:]
     return min(
@@ -162,7 +164,7 @@ def runs(problem: Problem, specialise: bool) -> Schedule | None:
         return None
     if problem.footprint is None and not (problem.padding_mode and problem.taps_per_window <= MOST_BOX_TAPS):
         return None
-    if problem.padding_mode and statistic.with_indices:  # which would count the padding
+    if problem.padding_mode and statistic.with_indices:  # The indices would count the padding.
         return None
     layout = Layout(problem, statistic.dtype, joins_channels=True)
     may_repeat, channels, width = statistic.may_repeat, layout.channels, layout.axes[2]
@@ -179,7 +181,9 @@ def runs(problem: Problem, specialise: bool) -> Schedule | None:
     staged = layout.sizes.staged[0]
 
     def make_tables() -> list[NDArray[np.int64]]:
-        """The offsets to read; the runs; and for each level above 0, where the one below is and how far it reaches."""
+        """Return the offsets to read, the runs, and for each level above 0, where the one below is and how far it
+        reaches.
+        """
         found = runs_of(layout.axes, layout.footprint)
         listed = _reads_of(found, top_level, may_repeat)
         levels = [(level * staged, (1 << level) * width.dilation * channels) for level in range(top_level)]

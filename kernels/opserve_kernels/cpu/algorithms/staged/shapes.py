@@ -1,4 +1,4 @@
-"""A window's taps as runs along its rows. Each is a slice, a row, a first column and an end."""
+"""This module describes a window's taps as runs along its rows. Each is a slice, a row, a first column and an end."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -30,7 +30,7 @@ def lengths_of(runs: Runs) -> NDArray[np.int64]:
 
 
 def faces_of(axes: Sequence[Axis], footprint: Footprint | None, place: int) -> list[Runs]:
-    """The taps whose cells a window loses by one step along an axis, and the taps by which it gains some."""
+    """Return the taps whose cells a window loses by one step along an axis, and the taps by which it gains some."""
     axis = axes[place]
     step = axis.kernel if axis.stride % axis.dilation else min(axis.kernel, axis.stride // axis.dilation)
     if footprint is None:

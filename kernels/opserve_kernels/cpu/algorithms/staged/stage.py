@@ -1,4 +1,4 @@
-"""One unit's way in: each row under its windows is copied, with its padding, into scratch memory.
+"""This module stages one unit: each row under its windows is copied, with its padding, into scratch memory.
 
 An algorithm then needs no masks and no strides. A row's elements are its cells' channels, one after another.
 """
@@ -16,20 +16,20 @@ from ...jit.packing import unpack
 from ...windows import address_at, piece, window_start
 from .variants import StageSizes, StageVariant, Table
 
-FAR = 2**32  # past any padding
+FAR = 2**32  # This is farther than any padding reaches.
 
 
 class Cells(NamedTuple):
-    """A vector of them on its way in, which may have one lane."""
+    """`Cells` is a vector of cells that is being staged. It may have one lane."""
 
-    offset: Value  # among the staged elements
+    offset: Value  # This is its place among the staged elements.
     values: Value
-    counted: Value  # false in padding that holds no cells
-    place: Sequence[Value]  # its slice and row, which may be in the padding, and its offset in that row
+    counted: Value  # This is false in padding that holds no cells.
+    place: Sequence[Value]  # These are its slice and row, which may be in the padding, and its offset in that row.
 
 
 def _copied_cell(mode: PaddingMode, size: Value, position: Value) -> Value:
-    """As `PaddingMode.copied_cell`."""
+    """Return the cell that a position holds, as `PaddingMode.copied_cell` does."""
     if mode in (PaddingMode.NONE, PaddingMode.ZEROS):
         return position
     if mode is PaddingMode.REPLICATE:
@@ -65,15 +65,16 @@ class Stage:
         self.lengths = [
             (count - 1) * axis.stride + axis.extent for count, axis in zip(self.outputs, sizes.axes, strict=True)
         ]
-        self._indent = self.corner[2] * variant.channels & CACHE_LINE - 1  # vectors are then as aligned as the source's
+        # Vectors are then as aligned as the source's.
+        self._indent = self.corner[2] * variant.channels & CACHE_LINE - 1
 
     def claim(self, nbytes: Operand) -> Value:
-        """The address of some more of the scratch memory."""
+        """Take some more of the scratch memory, and return its address."""
         address, self._unclaimed = self._unclaimed, self._unclaimed + nbytes + (CACHE_LINE - 1) & -CACHE_LINE
         return address
 
     def cells_between(self, axis: Any) -> tuple[Operand, Value]:
-        """Where the cells along an axis start and end, with any that its padding holds."""
+        """Return where the cells along an axis start and end, with any that its padding holds."""
         return (0 - axis.before, axis.size + axis.after) if self.variant.padding_mode else (0, axis.size)
 
     def staged_row(self, z: Operand, y: Operand) -> Value:
@@ -81,7 +82,7 @@ class Stage:
         return offset
 
     def windows_row(self, z: Value, y: Value) -> Value:
-        """The staged row in which a row of the unit's windows starts."""
+        """Return the staged row in which a row of the unit's windows starts."""
         return self.staged_row(z * self.sizes.axes[0].stride, y * self.sizes.axes[1].stride)
 
     def _source_address(self, z: Value, y: Value, offset: Value) -> Value:
@@ -116,7 +117,7 @@ class Stage:
 
         every_lane, pitch = code.constant(BIT, 1, lanes), self.sizes.source[5] * element.size
         with code.loop(real_first, real_end, lanes) as start:
-            at = start.min(real_end - lanes)  # the last vector steps back, and needs no mask
+            at = start.min(real_end - lanes)  # The last vector steps back, and needs no mask.
             values = element.read(
                 self._source_address(row[0], row[1], at), every_lane, self.variant.spacings.source, pitch
             )
@@ -147,7 +148,7 @@ class Stage:
 
     @contextmanager
     def windows_ending_in(self, z: Value, y: Value) -> Iterator[list[Value]]:
-        """The slice and row of the unit's outputs for which this staged row is the last, if there are any."""
+        """Yield the slice and row of the unit's outputs for which this staged row is the last, if there are any."""
         starts = [(at - axis.extent + 1, axis.stride) for at, axis in zip((z, y), self.sizes.axes, strict=False)]
         in_depth, in_height = ((start >= 0) & (start % stride).equals(0) for start, stride in starts)
         with self.code.when(in_depth & in_height):
@@ -156,7 +157,10 @@ class Stage:
 
 @contextmanager
 def each_unit(variant: StageVariant, code: Code, numbers: Value, arguments: Sequence[Value]) -> Iterator[Stage]:
-    """A kernel's tensors are the source, this thread's scratch memory, the target, and any indices or filters."""
+    """Loop over the units.
+
+    A kernel's tensors are the source, this thread's scratch memory, the target, and any indices or filters.
+    """
     *tensors, start, stop = arguments
     sizes = unpack(code, numbers, StageSizes())
     with code.odometer(start, stop, sizes.grid()) as place:

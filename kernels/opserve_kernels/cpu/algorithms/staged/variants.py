@@ -1,4 +1,4 @@
-"""What every staged kernel is told: a variant is compiled in, and the sizes are read at run time."""
+"""This module says what every staged kernel is told: a variant is compiled in, and the sizes are read at run time."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,17 +14,17 @@ MOST_TABLES = 7
 
 
 class StageVariant(NamedTuple):
-    dtype: Dtype  # as which cells are read and written
+    dtype: Dtype  # Cells are read and written as this type.
     index_dtype: Dtype | None
-    channels: int  # that are interleaved in a row
+    channels: int  # This many channels are interleaved in a row.
     spacings: Spacings
     padding_mode: PaddingMode
-    rows_at_once: int = 1  # a last unit with fewer starts further up
+    rows_at_once: int = 1  # A last unit with fewer starts further up.
     converts_to: Dtype | None = None  # This is the results' type, if it is not that of the cells.
 
 
 class Table(NamedTuple):
-    """Of 64-bit integers, whose meaning is the algorithm's."""
+    """A table holds 64-bit integers, whose meaning is the algorithm's."""
 
     address: Any = 0
     length: Any = 0
@@ -32,20 +32,23 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class StageSizes:
-    """Integers when planned, run-time values inside a kernel. Strides count elements, over the planes and the axes."""
+    """These sizes are integers when planned, and run-time values inside a kernel.
 
-    planes: tuple[Any, ...] = (0,) * 3  # the last changes faster than a unit's place in its plane
+    Strides count elements, over the planes and the axes.
+    """
+
+    planes: tuple[Any, ...] = (0,) * 3  # The last changes faster than a unit's place in its plane.
     axes: tuple[Any, ...] = (Axis(),) * 3
     parameters: Parameters = NO_PARAMETERS
     source: tuple[Any, ...] = (0,) * 6
     target: tuple[Any, ...] = (0,) * 6
     indices: tuple[Any, ...] = (0,) * 6
-    positions: tuple[Any, ...] = (0,) * 3  # how far an index moves at each cell
-    unit: tuple[Any, ...] = (0,) * 3  # its outputs along each axis
-    # A unit's cells, and its results, in scratch memory: how many elements in all, in a slice, and in a row.
+    positions: tuple[Any, ...] = (0,) * 3  # An index moves this far at each cell.
+    unit: tuple[Any, ...] = (0,) * 3  # A unit has this many outputs along each axis.
+    # These count a unit's cells, and its results, in scratch memory: the elements in all, in a slice, and in a row.
     staged: tuple[Any, ...] = (0,) * 3
     results: tuple[Any, ...] = (0,) * 3
-    taps: Any = 0  # of a window
+    taps: Any = 0  # A window has this many.
     tables: tuple[Table, ...] = (Table(),) * MOST_TABLES
 
     def grid(self) -> list[Any]:

@@ -1,1 +1,1 @@
-"""The general and the tile algorithm, which both walk a vector of outputs down the rows."""
+"""This package has the general and the tile algorithm, which both walk a vector of outputs down the rows."""

@@ -1,4 +1,4 @@
-"""What a pass over strips costs."""
+"""This module estimates what a pass over strips costs."""
 
 import math
 from collections.abc import Sequence
@@ -11,28 +11,28 @@ from ...jit.machine import machine
 from ..costs import LOOP, access, nanoseconds
 from .variants import WindowSizes, WindowVariant
 
-# In instructions:
-STRIP = 70  # finding its place and its masks
-GENERAL_TAP = 18  # the same for one tap, without a tile
-ROW = 3  # the addresses and prefetches of one that a tile reads, or that is written
-COPIED_PADDING = 8  # looking for it under one tap, or along one axis
-# Of memory:
-RUN_BYTES = 30  # their time is lost wherever a unit's next row starts
-ALIASED_ROW_BYTES = (2048, 4096)  # rows this far apart fall in the same few sets of the first-level cache
-ALIASING = 1.5  # and are so much slower
-FAR_PIXEL_BYTES = 64 << 10  # as a stack's slices are. Each piece of one then starts on a new page
-PIXELS_FOLLOWED = 64  # reading channels from so many pixels by turns takes twice as long
+# These costs count instructions.
+STRIP = 70  # A strip finds its place and its masks.
+GENERAL_TAP = 18  # Without a tile, each tap does the same.
+ROW = 3  # A row that a tile reads, or that is written, needs addresses and prefetches.
+COPIED_PADDING = 8  # Copied padding is looked for under one tap, or along one axis.
+# These describe the memory.
+RUN_BYTES = 30  # The time of this many bytes is lost wherever a unit's next row starts.
+ALIASED_ROW_BYTES = (2048, 4096)  # Rows this far apart fall in the same few sets of the first-level cache.
+ALIASING = 1.5  # Such rows are this much slower.
+FAR_PIXEL_BYTES = 64 << 10  # A stack's slices are this far apart. Each piece of one then starts on a new page.
+PIXELS_FOLLOWED = 64  # Reading channels from so many pixels by turns takes twice as long.
 
 
 def _converting(variant: WindowVariant) -> float:
-    """A tap of integers, to the type of their sum."""
+    """Count the instructions that convert a tap of integers to the type of their sum."""
     if variant.dtype.kind not in "iu" or variant.breaks_ties:
         return 0
     return variant.statistic.registers(variant.lanes) if variant.statistic else 2 * variant.vectors
 
 
 def _tiled_rows(variant: WindowVariant, sizes: WindowSizes) -> tuple[float, float]:
-    """Instructions for each output row, and for those that a strip starts with."""
+    """Count the instructions for each output row, and for the rows that a strip starts with."""
     (depth, height, width), (_, tall, wide), lanes = sizes.axes, variant.tiled.window, variant.lanes
     read = access(variant.dtype, lanes, 1 if variant.across_channels else width.stride) + 1 + _converting(variant)
     padding = (COPIED_PADDING if variant.padding_mode else variant.vectors) * sum(map(wide.may_pad, wide.offsets))
@@ -59,7 +59,7 @@ def _general_row(variant: WindowVariant, sizes: WindowSizes) -> float:
         merge = replace(variant.statistic.careful, long_chains=True).merge_instructions(lanes)
         taps = math.prod(min(axis.kernel, axis.size) for axis in (depth, height))
         taps *= min(width.kernel, width.size + lanes * width.stride)
-    elif variant.sums_at_once > 1 and not variant.padding_mode:  # a tall filter jumps over padding
+    elif variant.sums_at_once > 1 and not variant.padding_mode:  # A tall filter jumps over padding.
         taps = min(height.kernel, height.size)
         taps *= min(width.kernel, width.size) if variant.across_channels else width.kernel
     has_own_columns = variant.is_uneven and not variant.across_channels
@@ -69,7 +69,7 @@ def _general_row(variant: WindowVariant, sizes: WindowSizes) -> float:
 
 
 def _finishing(variant: WindowVariant, live_lanes: int) -> float:
-    """For one row of a strip. The last strip of `live_lanes` may need a mask."""
+    """Count the instructions that finish one row of a strip. The last strip of `live_lanes` may need a mask."""
     lanes = variant.lanes
     written = [(variant.result_dtype, variant.spacings.target), (variant.index_dtype, variant.spacings.indices)]
     writing = sum(access(dtype, lanes, spacing) + ROW for dtype, spacing in written if dtype)

@@ -1,4 +1,4 @@
-"""Laying a weight and a bias out as the window kernel reads them: (block, copy, tap, lane)."""
+"""This module lays a weight and a bias out as the window kernel reads them: (block, copy, tap, lane)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from ..schedule import Blueprint
 from .window_pass import WindowPass
 
 _zero = np.zeros(1)
-NO_BIAS = address_of(_zero)  # with a stride of 0, it is the bias of any type that adds nothing
+NO_BIAS = address_of(_zero)  # With a stride of 0, this is a bias of any type that adds nothing.
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,18 @@ class FilterSizes:
     channels: Any = 0
     multiplier: Any = 0
     lanes: Any = 0
-    block_step: Any = 0  # from one block's first channel to the next's. Lanes past the last channel start again
+    # This goes from one block's first channel to the next's. Lanes past the last channel start again.
+    block_step: Any = 0
     kernel: tuple[Any, ...] = (0,) * 3
-    weight: tuple[Any, ...] = (0,) * 4  # strides in bytes: of the filters, then of their axes
+    weight: tuple[Any, ...] = (0,) * 4  # These are strides in bytes: of the filters, and then of their axes.
     bias_stride: Any = 0
 
 
 def write_filter_kernel(dtype: Dtype, code: Code, numbers: Value, *arguments: Value) -> Value:
-    """Its tensors are the weight, the bias and the filters, and its units the blocks. It says if one is not finite."""
+    """Emit the kernel that packs filters, and returns whether any weight is not finite.
+
+    Its tensors are the weight, the bias and the filters, and its units are the blocks.
+    """
     weight, bias, filters, _, start, stop = arguments
     sizes = unpack(code, numbers, FilterSizes())
     element, entry_bytes = Element(code, dtype), sum_dtype(dtype).itemsize
@@ -64,10 +68,10 @@ def packing_blueprint(dtype: Dtype) -> Blueprint:
 
 
 class FilterPacking:
-    """It is done at every call, since a caller may change a weight in place."""
+    """This packs the filters at every call, since a caller may change a weight in place."""
 
     def __init__(self, conv: WindowPass, weight: TensorSpec, bias_stride: int = 0) -> None:
-        """`weight` is over `(M, 1, D, H, W)`."""
+        """Plan the packing of a `weight` that is over `(M, 1, D, H, W)`."""
         self.nbytes = conv.filter_bytes + CACHE_LINE
         self._blocks, multiplier, _, lanes = conv.filter_shape
         filter_stride, _, *strides = weight.byte_strides
@@ -83,7 +87,7 @@ class FilterPacking:
         self._sizes = Packed(sizes)
 
     def run(self, kernel: BoundKernel, weight: int, bias: int) -> tuple[Bytes, int, bool]:
-        """The memory to hold, the address of the filters in it, and whether all are finite."""
+        """Pack the filters. Return the memory to hold, the address of the filters in it, and whether all are finite."""
         memory = np.empty(self.nbytes, np.uint8)
         filters = aligned_address_of(memory)
         return memory, filters, not kernel(self._sizes.address, weight, bias, filters, 0, 0, self._blocks)

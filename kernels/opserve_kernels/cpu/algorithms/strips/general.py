@@ -1,4 +1,6 @@
-"""A strip whose window is known only at run time. It takes any strides, and reads nothing outside the tensor.
+"""This module reduces a strip whose window is known only at run time.
+
+It takes any strides, and reads nothing outside the tensor.
 
 for each output row:
     for each tap of the window: add it
@@ -17,7 +19,9 @@ from .strip import Strip
 
 @contextmanager
 def _each_tap(axis: Any, lowest: Value, highest: Value, with_padding: bool) -> Iterator[tuple[Value, Value]]:
-    """The number and offset of every tap, or of those that are real in a window starting from `lowest` to `highest`."""
+    """Yield the number and offset of every tap, or of those that are real in a window starting from `lowest` to
+    `highest`.
+    """
     code = lowest.code
     if with_padding:
         with code.loop(0, axis.kernel) as number:
@@ -39,7 +43,7 @@ def reduce_generally(strip: Strip, reduction: Reduction) -> None:
         starts = [(front, front), (top, top), (columns.start, window_start(width, columns.last))]
         state = Variables(reduction.start())
         with ExitStack() as loops:
-            order = (0, 1, 2) if walk.variant.breaks_ties else (1, 0, 2)  # a tile meets rows before slices
+            order = (0, 1, 2) if walk.variant.breaks_ties else (1, 0, 2)  # A tile meets rows before slices.
             taps = {at: loops.enter_context(_each_tap(axes[at], *starts[at], walk.variant.is_weighted)) for at in order}
             (tap_z, behind), (tap_y, below), (tap_x, offset) = taps[0], taps[1], taps[2]
             code.return_if_stopped()
@@ -58,7 +62,7 @@ def reduce_generally(strip: Strip, reduction: Reduction) -> None:
 
 
 def reduce_unevenly(strip: Strip, reduction: Reduction) -> None:
-    """For uneven windows, of which each lane's has its own length."""
+    """Reduce a strip of uneven windows, where each lane's window has its own length."""
     walk, code = strip.walk, strip.walk.code
     depth, height, width = walk.sizes.axes
     starts, ends = real_bounds(width, strip.columns.outputs)

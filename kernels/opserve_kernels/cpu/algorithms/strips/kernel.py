@@ -1,4 +1,4 @@
-"""The kernel of both the general and the tile algorithm.
+"""This module emits the kernel of both the general and the tile algorithm.
 
 for each unit, and each of its strips:
     reduce it as a tile, if there is one and its loads stay inside the source
@@ -22,9 +22,9 @@ from .weighted_sum import WeightedSum
 
 
 def _bytes_reached(walk: Walk, axis: Any, stride: Value, first: Value, last: Value) -> tuple[Value, Value]:
-    """The lowest and highest offsets of the real cells under outputs `first` to `last`."""
+    """Return the lowest and highest offsets of the real cells under outputs `first` to `last`."""
     cells = (window_start(axis, first), window_start(axis, last) + axis.extent - 1)
-    if walk.variant.padding_mode:  # padding can copy any cell
+    if walk.variant.padding_mode:  # Padding can copy any cell.
         pads = (cells[0] < 0) | (cells[1] >= axis.size)
         cells = pads.select(0, cells[0]), pads.select(axis.size, cells[1])
     low, high = (cell.max(0).min(axis.size - 1) * stride for cell in cells)
@@ -32,7 +32,7 @@ def _bytes_reached(walk: Walk, axis: Any, stride: Value, first: Value, last: Val
 
 
 def _tile_offsets(walk: Walk, depth: Value, rows: tuple[Value, Value]) -> tuple[Value, Value]:
-    """The range of strip offsets at which a tile's whole-vector loads stay inside the source's storage."""
+    """Return the range of strip offsets at which a tile's whole-vector loads stay inside the source's storage."""
     sizes = walk.sizes
     front, back = _bytes_reached(walk, sizes.axes[0], sizes.source[2], depth, depth)
     top, bottom = _bytes_reached(walk, sizes.axes[1], sizes.source[3], rows[0], rows[1] - 1)
@@ -81,7 +81,9 @@ def _tiled_strip(strip: Strip, blank: Value, offsets: tuple[Value, Value]) -> No
 
 
 def write_window_kernel(variant: WindowVariant, code: Code, numbers: Value, *arguments: Value) -> None:
-    """Its tensors are the source, the filters, the target, and the indices or a bias that is not packed."""
+    """Emit the kernel, whose tensors are the source, the filters, the target, and the indices or a bias that is not
+    packed.
+    """
     *tensors, start, stop = arguments
     sizes = unpack(code, numbers, WindowSizes())
     walk = Walk(code, variant, sizes, tensors)
@@ -114,4 +116,4 @@ def write_window_kernel(variant: WindowVariant, code: Code, numbers: Value, *arg
     for _, stream in streamed:
         stream.send_rest()
     if streamed:
-        code.emit("fence", "seq_cst")  # streaming stores are not ordered with the ones that announce them
+        code.emit("fence", "seq_cst")  # Streaming stores are not ordered with the ones that announce them.

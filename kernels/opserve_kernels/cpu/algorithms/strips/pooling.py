@@ -1,4 +1,4 @@
-"""Any statistic, on a strip. A tile takes its shortcut, and the general code is careful."""
+"""This module computes any statistic on a strip. A tile takes its shortcut, and the general code is careful."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ class PoolingReduction(Reduction):
         return self._watch.has_doubts()
 
     def _moved(self, state: State, distance: Value) -> State:
-        """Positions start as constants, and are moved only once their states are merged."""
+        """Move a state's positions. They start as constants, and are moved only once their states are merged."""
         return [*state[:-1], state[-1] + distance] if self._tiled.has_positions else state
 
     def add_row(self, states: dict[int, State | None], row: SourceRow, tap_z: int) -> list[State]:
@@ -78,7 +78,7 @@ class PoolingReduction(Reduction):
         self._write(statistic, state, row)
 
     def _covering_taps(self, width: TileAxis) -> list[int]:
-        """A few taps whose lanes, between them, hold every cell that any tap does."""
+        """Return a few taps whose lanes, between them, hold every cell that any tap does."""
         covered, chosen = set[int](), []
         for tap in (0, *reversed(range(1, width.kernel))):
             cells = {tap * width.dilation + lane * width.stride for lane in range(self.walk.strip_columns)}

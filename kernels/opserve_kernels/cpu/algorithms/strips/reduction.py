@@ -1,4 +1,4 @@
-"""What a strip asks of whatever turns its taps into results: a statistic, or a convolution's weights."""
+"""This module says what a strip asks of the statistic, or the weights, that turn its taps into results."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from .strip import Strip
 
 
 class Tap(NamedTuple):
-    """One cell of each lane's window."""
+    """A tap is one cell of each lane's window."""
 
-    value: Value  # the padding's, where it is not real
+    value: Value  # Where the tap is not real, this is the padding's value.
     is_real: Value
-    position: Value  # flat, in its plane
-    number: Value  # in the window's scan order, for its weight
+    position: Value  # This is flat, within its plane.
+    number: Value  # This counts in the window's scan order, and finds its weight.
 
 
 class Reduction(ABC):
-    """One is made for each strip. The general code gives it a tap at a time, and a tile a row at a time."""
+    """Each strip has its own reduction. The general code gives it a tap at a time, and a tile a row at a time."""
 
     def __init__(self, strip: Strip) -> None:
         self.strip, self.walk = strip, strip.walk
@@ -40,16 +40,19 @@ class Reduction(ABC):
         return self.code.constant(BIT, 1)
 
     def start_tile(self) -> None:  # noqa: B027 (most have nothing to do)
-        """Called once, before the strip's first row."""
+        """Get ready for a tile. It is called once, before the strip's first row."""
 
     @abstractmethod
     def add_row(self, states: dict[int, State | None], row: SourceRow, tap_z: int) -> list[State]:
         """Add a source row to the outputs that hold it. The keys say which row of each one's window it is."""
 
     def finish_tile(self, slices: Sequence[State], row: Value) -> None:
-        """There is one state or, if it breaks ties, one for each slice of the window's depth."""
+        """Write one row of a tile's results.
+
+        There is one state or, if it breaks ties, one for each slice of the window's depth.
+        """
         self.finish(slices[0], row)
 
     def tile_failed(self) -> Value:
-        """Whether the general code must do the strip again."""
+        """Return whether the general code must do the strip again."""
         return self.code.constant(BIT, 0)

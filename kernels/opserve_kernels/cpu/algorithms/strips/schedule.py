@@ -1,4 +1,4 @@
-"""A pooling or a convolution as one pass over strips."""
+"""This module schedules a pooling or a convolution as one pass over strips."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""How a tile reads.
+"""This module says how a tile reads.
 
 Loads are whole vectors, and padding is put in afterwards, so no masked load is needed. The kernel makes sure that what
 they read past a row's ends is still inside the tensor's storage.
@@ -12,7 +12,7 @@ from .variants import WindowVariant
 
 
 def cells_read(variant: WindowVariant) -> int:
-    """How many neighbouring elements a tile reads: of a row or, across channels, of a pixel."""
+    """Return how many neighbouring elements a tile reads: of a row or, across channels, of a pixel."""
     width = variant.tiled.window[2]
     if variant.across_channels:
         return variant.lanes
@@ -20,7 +20,7 @@ def cells_read(variant: WindowVariant) -> int:
 
 
 def blank_row(walk: Walk) -> Value:
-    """The address of a row of padding."""
+    """Return the address of a row of padding."""
     cells = cells_read(walk.variant)
     address = walk.code.stack(cells * walk.element.size)
     walk.code.store(address, walk.element.raw(walk.padding, cells))
@@ -28,7 +28,7 @@ def blank_row(walk: Walk) -> Value:
 
 
 class SourceRow:
-    """One row under a strip, whose taps are loaded on demand with padding in place."""
+    """A source row is one row under a strip. Its taps are loaded on demand, with padding in place."""
 
     def __init__(self, strip: Strip, blank: Value, z: Value, y: Value, real: Value) -> None:
         self.strip, self.blank, self.z, self.y, self.real = strip, blank, z, y, real
@@ -53,7 +53,7 @@ class SourceRow:
         return self.strip.address_in(self.address, self.strip.walk.copied_column(column))
 
     def _with_copied_padding(self, cells: Value, offset: int) -> Value:
-        """Each cell of padding that this tap can lie on is loaded alone, and put in the lane that has it."""
+        """Load each cell of padding that this tap can lie on, and put it in the lane that has it."""
         walk, columns, width = self.strip.walk, self.strip.columns, self.width
         left = [walk.code.constant(I64, column) for column in range(offset - width.padded_before, 0)]
         right = [columns.axis.size + past for past in range(offset + width.padded_after + 1 - width.extent)]
@@ -65,7 +65,7 @@ class SourceRow:
         return patched.value
 
     def inside(self, offset: int) -> Value:
-        """Whether a tap is inside the row: for each lane, or for all if they are channels."""
+        """Return whether a tap is inside the row: for each lane, or for all if they are channels."""
         return self.strip.columns.inside(offset) if self.width.may_pad(offset) else self.real.code.constant(BIT, 1)
 
     def tap(self, offset: int) -> Value:

@@ -1,4 +1,4 @@
-"""Writing an output that is too large for the cache without first reading it.
+"""This module writes an output that is too large for the cache without first reading it.
 
 An ordinary store fetches its cache line. A streaming store does not, but must be a whole aligned line, which a strip's
 rows are not. So a unit is written to the stack, and streamed from there while the next unit is computed.
@@ -8,23 +8,23 @@ from opserve_kernels.runtime.buffers import CACHE_LINE
 
 from ...jit.code import I8, I64, Code, Value, Variable
 
-STAGE_BYTES = 32 << 10  # the most output in a unit
+STAGE_BYTES = 32 << 10  # A unit has at most this much output.
 
 
 class Stream:
-    """Of one output. A unit of no bytes is written in place, so that streaming is chosen at run time."""
+    """A stream writes one output. A unit of no bytes is written in place, so that streaming is chosen at run time."""
 
     def __init__(self, code: Code) -> None:
         self._code = code
         room = STAGE_BYTES + 2 * CACHE_LINE
         first, zero = code.stack(2 * room), code.constant(I64, 0)
         self._stage, self._both = Variable(first), first * 2 + room
-        # The last unit's lines that are still to go, and how far from their place they are staged.
+        # These are the last unit's lines that are still to go, and how far from their place they are staged.
         self._next, self._end, self._shift = Variable(zero), Variable(zero), Variable(zero)
         self._unit, self.shift = (zero, zero), zero
 
     def begin(self, start: Value, nbytes: Value) -> None:
-        """From here on, the unit's stores go `shift` bytes from their place."""
+        """Start a unit, whose stores then go `shift` bytes from their place."""
         self._unit = start, start + nbytes
         self.shift = (nbytes > 0).select(self._stage.value - (start & -CACHE_LINE), 0)
 

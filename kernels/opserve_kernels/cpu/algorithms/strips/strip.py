@@ -1,4 +1,4 @@
-"""Where one strip's lanes lie in the source and the target.
+"""This module says where one strip's lanes lie in the source and the target.
 
 A strip is one vector of outputs, walked down some rows. Its lanes are neighbouring columns or, in channels-last memory,
 neighbouring channels. A unit, the piece of work that threads share out, is the strips of a box of outputs:
@@ -27,7 +27,7 @@ from .variants import PaddingRule, WindowSizes, WindowVariant
 
 
 class StripOutput:
-    """The target or the indices."""
+    """This writes a strip's results to the target, or to the indices."""
 
     def __init__(
         self, walk: "Walk", base: Value, dtype: Dtype, strides: Sequence[Value], spacing: int, prefetch_bytes: Value
@@ -52,12 +52,12 @@ class StripOutput:
 
 
 class Walk:
-    """A kernel's walk over its tensors: what all of its strips share."""
+    """A walk goes over a kernel's tensors, and holds what all of its strips share."""
 
     def __init__(self, code: Code, variant: WindowVariant, sizes: WindowSizes, tensors: Sequence[Value]) -> None:
         self.code, self.variant, self.sizes = code, variant, sizes
         self.source, self.filters, target, indices = tensors
-        self.bias = indices  # a convolution has no indices
+        self.bias = indices  # A convolution has no indices.
         self.element = (convolved_element if variant.is_weighted else Element)(code, variant.dtype)
         self.lanes = variant.lanes
         self.position_type = I64 if variant.long_positions else I32
@@ -65,7 +65,7 @@ class Walk:
         self.padding = variant.statistic.padding if variant.statistic else 0
         self.strip_channels, self.strip_columns = (self.lanes, 1) if variant.across_channels else (1, self.lanes)
         self.source_pitch = sizes.source[1] if variant.across_channels else sizes.source[4] * sizes.axes[2].stride
-        self.cursor = Variable(self.source)  # of a tile with `contiguous_units`'s prefetches
+        self.cursor = Variable(self.source)  # A tile with `contiguous_units` prefetches from here.
         spacings, ahead = variant.spacings, sizes.prefetch_bytes
         self.outputs = [StripOutput(self, target, variant.result_dtype, sizes.target, spacings.target, ahead[1])]
         if variant.index_dtype:
@@ -75,7 +75,7 @@ class Walk:
 
     @contextmanager
     def units(self, start: Value, stop: Value) -> Iterator[list[Value]]:
-        """Each unit's place in `WindowSizes.grid`."""
+        """Yield each unit's place in `WindowSizes.grid`."""
         # A channels-last slice outgrows the cache. Where windows share slices, a band goes through all of them first.
         window = self.variant.tile and self.variant.tile.window
         shared = self.variant.across_channels and window and window[0].extent > window[0].stride
@@ -91,25 +91,31 @@ class Walk:
         return count
 
     def filter_address(self, channel: Value, copy: Value, tap: Operand) -> Value:
-        """Filters lie as (block of channels, copy, tap, lane). Packed ones have the bias after the last tap."""
+        """Return the address of a weight.
+
+        Filters lie as (block of channels, copy, tap, lane), and packed ones have the bias after the last tap.
+        """
         entries, lanes = self.taps + int(not self.variant.weights_in_place), self.variant.filter_lanes
         offset: Value = (channel * self.sizes.multiplier + copy * lanes) * entries + tap * lanes
         return self.filters + offset * self.variant.filter_dtype.itemsize
 
     def row_position(self, z: Value, y: Value) -> Value:
-        """The flat position, in its plane, of a source row's first cell."""
+        """Return the flat position, in its plane, of a source row's first cell."""
         _, height, width = self.sizes.axes
         position: Value = (z * height.size + y) * width.size
         return position
 
     def has_cell(self, axis: Any, position: Value) -> Value:
-        """Whether a position along an axis reads a cell. Every one does where the padding holds copies."""
+        """Return whether a position along an axis reads a cell. Every one does where the padding holds copies."""
         if self.variant.padding_mode:
             return self.code.constant(BIT, 1, position.lanes)
         return position.within(axis.size)
 
     def copied_cell(self, size: Value, position: Value) -> Value:
-        """As `PaddingMode.copied_cell`, if it `copies_once`. Spare rows and lanes get some real cell."""
+        """Return the cell that a position holds, for padding that `copies_once`.
+
+        Spare rows and lanes get some real cell.
+        """
         mode, last = self.variant.padding_mode, size - 1
         if mode is PaddingMode.REFLECT:
             position = position.max(0 - position).min(2 * last - position)
@@ -120,7 +126,7 @@ class Walk:
         return position.min(last).max(0) if mode else position
 
     def copied_column(self, column: Value) -> Value:
-        """`copied_cell` along a row, whose columns may be interleaved channels."""
+        """Return the `copied_cell` along a row, whose columns may be interleaved channels."""
         channels, width = self.variant.interleaved, self.sizes.axes[2]
         if channels == 1 or not self.variant.padding_mode:
             return self.copied_cell(width.size, column)
@@ -133,13 +139,13 @@ class Walk:
 
 
 class Columns:
-    """The output columns from `first` on, and the source columns under them."""
+    """These are the output columns from `first` on, and the source columns under them."""
 
     def __init__(self, walk: Walk, first: Value) -> None:
         self.walk, self.first = walk, first
         self.axis: Any = walk.sizes.axes[2]
         self.start = window_start(self.axis, first)
-        # One column for all lanes when they are channels.
+        # When the lanes are channels, they all share one column.
         self.outputs = first if walk.variant.across_channels else walk.lane + first
         self.starts = self.start if walk.variant.across_channels else walk.lane * self.axis.stride + self.start
         self.last = (first + walk.strip_columns).min(self.axis.out) - 1
@@ -166,7 +172,7 @@ class Strip:
         fills_lanes = walk.variant.tile and walk.variant.tile.fills_lanes
         self.live: Value = walk.code.constant(BIT, 1, walk.lanes) if fills_lanes else walk.lane < left.min(walk.lanes)
         self._padding_rule: Value = self._checked_padding_rule() if walk.variant.checks_weights else sizes.padding_rule
-        # Of the first lane's window, in row and slice 0 of its plane.
+        # This is the offset of the first lane's window, in row and slice 0 of its plane.
         self.offset: Value = (
             self.image * sizes.source[0] + self.channel * sizes.source[1] + self.columns.start * sizes.source[4]
         )
@@ -178,19 +184,19 @@ class Strip:
         return self.walk.source + self.offset + z * strides[2] + y * strides[3]
 
     def address_in(self, row: Value, column: Value) -> Value:
-        """Of any column of a source row, or of one for each lane."""
+        """Return the address of any column of a source row, or of one for each lane."""
         stride: Value = self.walk.sizes.source[4]
         return row + (column.resized(I64) - self.columns.start) * stride
 
     def read_columns(self, row: Value, column: Value, mask: Value) -> Value:
-        """As `read`, where each lane may have any column."""
+        """Read one tap as `read` does, where each lane may have any column."""
         walk, address = self.walk, self.address_in(row, column)
         if column.lanes:
             return walk.element.gather(address, mask, walk.padding)
         return walk.element.read(address, mask, walk.variant.spacings.source, walk.source_pitch, walk.padding)
 
     def read(self, row: Value, offset: Value, mask: Value) -> Value:
-        """One tap, for any strides, touching no memory outside `mask`."""
+        """Read one tap, for any strides, and touch no memory outside `mask`."""
         walk, columns = self.walk, self.columns
         if not walk.variant.padding_mode:
             return self.read_columns(row, columns.start + offset, mask)
@@ -204,11 +210,11 @@ class Strip:
         return value.value
 
     def cell(self, row: Value) -> tuple[Value, ...]:
-        """The first lane's place in an output."""
+        """Return the first lane's place in an output."""
         return self.image, self.channel * self.walk.sizes.multiplier + self.copy, self.depth, row, self.columns.first
 
     def write(self, row: Value, *results: Value) -> None:
-        """They are as in memory, and any indices follow them."""
+        """Write one row of results, as they are in memory, and then any indices."""
         for output, result in zip(self.walk.outputs, results, strict=False):
             output.write(self.cell(row), self.live, result.resized(output.element.stored))
 
@@ -217,7 +223,7 @@ class Strip:
         self.write(row, self.walk.outputs[0].element.rounded(sums))
 
     def weight(self, tap: Operand) -> Value:
-        """One tap of each lane's filter."""
+        """Return one tap of each lane's filter."""
         walk, variant = self.walk, self.walk.variant
         # Interleaved channels have a block of filters for each channel that a strip can start with.
         channel = self.columns.first % variant.interleaved * walk.lanes if variant.interleaved > 1 else self.channel

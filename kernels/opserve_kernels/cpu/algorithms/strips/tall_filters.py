@@ -1,4 +1,4 @@
-"""A strip of a convolution with a large 2d filter, at vertical stride and dilation 1.
+"""This module convolves a strip with a large 2d filter, at a vertical stride and dilation of 1.
 
     for each column of the filter:
         for each tap down that column:
@@ -36,7 +36,7 @@ def convolve_tall(strip: Strip) -> None:
 
         with code.when(real.any() | ~may_skip):
             carried = Variables(cell(first_tap + at) for at in range(count - 1))
-            # Several taps a turn, since each turn ends by moving the carried cells to other registers.
+            # A turn takes several taps, since it ends by moving the carried cells to other registers.
             rest = first_tap + ((end_tap - first_tap).max(0) & -_TAPS_A_TURN)
             for start, stop, step in ((first_tap, rest, _TAPS_A_TURN), (rest, end_tap, 1)):
                 with code.loop(start, stop, step) as tap_y:

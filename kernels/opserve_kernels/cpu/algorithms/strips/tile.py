@@ -1,4 +1,6 @@
-"""A strip whose window is compiled in. Each source row is loaded once, and unfinished outputs stay in registers.
+"""This module reduces a strip whose window is compiled in.
+
+Each source row is loaded once, and unfinished outputs stay in registers.
 
 add the rows that the first window shares with the second
 for each output row:
@@ -40,7 +42,7 @@ def reduce_as_tile(strip: Strip, blank: Value, reduction: Reduction) -> None:
     front = window_start(walk.sizes.axes[0], strip.depth)
     # Rows are met before slices, so each slice's best is kept apart, to break ties in scan order at the end.
     slices = deep.kernel if walk.variant.breaks_ties else 1
-    # By how many rows after the current one the output is, and by the slice of its window.
+    # A key says how many rows after the current one the output is, and which slice of its window this is.
     unfinished: dict[tuple[int, int], State] = {}
 
     def add_rows(row: Value, offsets: range) -> None:

@@ -1,4 +1,4 @@
-"""Which variant of the window kernel a pass gets. Every choice has its reason."""
+"""This module chooses which variant of the window kernel a pass gets."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from ...jit.machine import machine
 from .units import CONTIGUOUS_UNIT_CELLS, least_rows
 from .variants import Tile, TileAxis, WindowVariant
 
-# Vector instructions in an unrolled tile. Past this it is slow to compile and leaves the instruction cache.
+# An unrolled tile has at most this many vector instructions. A larger one is slow to compile, and leaves the
+# instruction cache.
 MAX_TILE_SIZE = 600
 # A tile loads `stride` vectors for each one that it uses; past this a gather is as good.
 MAX_TILE_STRIDE = 8
@@ -21,13 +22,13 @@ MAX_TILE_STRIDE = 8
 FEW_TAPS = 9
 # From this many, jumping over padding saves more multiply-adds than the branches cost.
 MIN_TAPS_TO_SKIP = 25
-# Output rows that a large filter sums at once: enough to hide the latency of two multiply-add units.
+# A large filter sums this many output rows at once, which hides the latency of two multiply-add units.
 TALL_ROWS = 8
 MOST_LANES = 256
 
 
 def runs_across_channels(source: TensorSpec, width: Axis) -> bool:
-    """Whether lanes are channels and not columns."""
+    """Return whether lanes are channels and not columns."""
     if is_channels_last(source):
         return True
     # Lanes of columns visit every tap that any of them needs, which a window of mostly padding makes endless.
@@ -40,7 +41,7 @@ def runs_across_channels(source: TensorSpec, width: Axis) -> bool:
 
 
 def interleaves(axes: Sequence[Axis], source: TensorSpec, target: TensorSpec) -> bool:
-    """Whether channels are too few to fill the lanes, and lie so that whole rows of them can."""
+    """Return whether channels are too few to fill the lanes, and lie so that whole rows of them can."""
     channels, width = source.shape[1], axes[2]
     few = channels == target.shape[1] and 2 * channels * sum_dtype(source.dtype).itemsize <= machine().vector_bytes
     adjoining = all((spec.strides[1], spec.strides[4]) == (1, channels) for spec in (source, target))
@@ -48,7 +49,7 @@ def interleaves(axes: Sequence[Axis], source: TensorSpec, target: TensorSpec) ->
 
 
 def walking_order(axes: Sequence[Axis], across_channels: bool = False, breaks_ties: bool = False) -> list[int]:
-    """The axes as kernels see them: depth, the one walked along, and the one whose taps are unrolled."""
+    """Return the axes as kernels see them: depth, the one walked along, and the one whose taps are unrolled."""
     order = sorted(range(3), key=lambda at: axes[at] != Axis())
     if across_channels and (not breaks_ties or axes[order[1]] == Axis()):
         # Pixels adjoin along the last axis, so walk that, unless it would upset pooling's order of ties.
@@ -65,20 +66,22 @@ def _tile_size(variant: WindowVariant, axes: Sequence[Axis]) -> int:
 
 
 def lane_count(variant: WindowVariant, axes: Sequence[Axis], channels: int) -> int:
-    """One vector; more where a strip would do too little for its overhead, and fewer in a narrower tensor."""
+    """Return the lanes of one vector, or more where a strip would do too little for its overhead, or fewer in a narrow
+    tensor.
+    """
     # A mask takes longer to make for more lanes, so a byte is given two.
     lane_bytes = max(2, variant.statistic.lane_bytes) if variant.statistic else sum_dtype(variant.dtype).itemsize
     lanes = machine().vector_bytes // lane_bytes
     weighted = variant.is_weighted
-    if variant.for_weight_gradient:  # each tap has a sum and a mask in registers
+    if variant.for_weight_gradient:  # Each tap has a sum and a mask in registers.
         pairs = variant.across_channels and machine().registers > 16 and taps_per_window(axes) <= FEW_TAPS
     elif variant.across_channels and machine().registers <= 16:
         spills = variant.index_dtype and variant.dtype.itemsize > 1
-        pairs = not spills and channels % (2 * lanes) == 0  # part of a pair is slow to store
+        pairs = not spills and channels % (2 * lanes) == 0  # Part of a pair is slow to store.
     elif variant.across_channels:
-        pairs = not weighted or taps_per_window(axes) <= FEW_TAPS  # one vector's weights may all stay in registers
+        pairs = not weighted or taps_per_window(axes) <= FEW_TAPS  # One vector's weights may all stay in registers.
     else:
-        pairs = weighted and axes[1].kernel < TALL_ROWS  # to share each weight
+        pairs = weighted and axes[1].kernel < TALL_ROWS  # A pair shares each weight.
     if axes[1].out == 1 and not (variant.across_channels or variant.for_weight_gradient):
         lanes *= 4
     elif pairs and _tile_size(replace(variant, lanes=2 * lanes), axes) <= MAX_TILE_SIZE:
@@ -90,7 +93,8 @@ def lane_count(variant: WindowVariant, axes: Sequence[Axis], channels: int) -> i
 def sums_at_once(variant: WindowVariant, axes: Sequence[Axis]) -> int:
     depth, height, width = axes
     if variant.for_weight_gradient:
-        return math.ceil(width.kernel / math.ceil(width.kernel / 7))  # even runs of taps, each with a mask register
+        # The runs of taps are even, and each tap has a mask register.
+        return math.ceil(width.kernel / math.ceil(width.kernel / 7))
     tall = depth == Axis() and height.stride == height.dilation == 1 and height.kernel >= TALL_ROWS
     return min(TALL_ROWS, machine().registers // 2 - 2) if variant.is_weighted and tall else 1
 
@@ -101,7 +105,7 @@ def _compiled_in(axis: Axis) -> TileAxis:
 
 
 def _can_have_contiguous_units(variant: WindowVariant, axes: Sequence[Axis], tensors: Sequence[TensorSpec]) -> bool:
-    """Whether a kernel that waits for memory can have units that are each one run of it, in every tensor."""
+    """Return whether a kernel that waits for memory can have units that are each one run of it, in every tensor."""
     depth, height, width = axes
     if variant.across_channels or height.out == 1 or tensors[0].shape[1] != tensors[1].shape[1]:
         return False
@@ -117,7 +121,7 @@ def streaming_pays() -> bool:
 
 
 def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[TensorSpec]) -> WindowVariant | None:
-    """The variant with this window compiled in, if there should be one. The source is the first of the tensors."""
+    """Return the variant with this window compiled in, if there should be one. The first tensor is the source."""
     adjoining = tensors[0].strides[1 if untiled.across_channels else 4] == 1
     if (
         untiled.for_weight_gradient
@@ -145,7 +149,7 @@ def tile_for(untiled: WindowVariant, axes: Sequence[Axis], tensors: Sequence[Ten
 
 
 def fallback_for(variant: WindowVariant) -> WindowVariant:
-    """The general kernel for these tensors. General kernels are never freed, so there are few."""
+    """Return the general kernel for these tensors. General kernels are never freed, so there are few."""
     adjoining = set(variant.spacings) == {1} and not variant.long_positions
     return replace(
         variant,

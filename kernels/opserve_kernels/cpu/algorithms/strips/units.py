@@ -1,4 +1,4 @@
-"""How a pass is cut into units for the threads, and what each prefetches. Every choice has its reason."""
+"""This module cuts a pass into units for the threads, and says what each unit prefetches."""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ from ..pieces import even_piece
 from .streaming import STAGE_BYTES
 from .variants import WindowSizes, WindowVariant
 
-# Source bytes in a unit. It stays in the first-level cache while the next is prefetched into the second.
+# A unit has this many source bytes. It stays in the first-level cache while the next is prefetched into the second.
 UNIT_BYTES = 8 << 10
-# Outputs in a unit with `contiguous_units`: all that a stage holds, so each prefetch cursor has its own page.
+# With `contiguous_units`, a unit has all the outputs that a stage holds, so each prefetch cursor has its own page.
 CONTIGUOUS_UNIT_CELLS = STAGE_BYTES // 8
-# Channels in a unit of channels-last memory. More would push a window's rows out of the second-level cache.
+# A unit of channels-last memory has this many channels. More would push a window's rows out of the second-level cache.
 MOST_UNIT_CHANNELS = 512
 # A unit loads again the rows that it shares with the one above, so it is about this many windows tall, or more.
 LEAST_UNIT_WINDOWS = 4
-# Bytes read and written past which outputs would not stay in the last-level cache anyway, and so bypass it.
+# Past this many bytes read and written, outputs would not stay in the last-level cache anyway, and so bypass it.
 STREAMING_BYTES = 24 << 20
 
 
@@ -30,7 +30,7 @@ def _with_units(variant: WindowVariant, sizes: WindowSizes) -> WindowSizes:
     depth, height, width = sizes.axes
     cells = UNIT_BYTES // variant.dtype.itemsize // (height.stride * width.stride)
     if variant.for_weight_gradient:
-        cells *= 16 if variant.across_channels else 2  # each unit ends by adding its sums to the totals
+        cells *= 16 if variant.across_channels else 2  # Each unit ends by adding its sums to the totals.
     # Small planes stay in the cache with all their channels, and are then read in one run.
     fits_whole = sizes.channels * height.size * width.size * variant.dtype.itemsize <= 32 * UNIT_BYTES
     channels = sizes.channels if fits_whole else min(sizes.channels, MOST_UNIT_CHANNELS)
@@ -69,7 +69,7 @@ def _to_next_unit(variant: WindowVariant, sizes: WindowSizes, strides: Sequence[
 
 
 def with_units_and_prefetching(variant: WindowVariant, sizes: WindowSizes, moved_bytes: int) -> WindowSizes:
-    """The sizes, with its units and its prefetching.
+    """Return the sizes, with their units and their prefetching.
 
     Strips walk across rows, which hardware does not foresee, so each fetches its own place in the next unit. With
     `contiguous_units` a few cursors run straight through that unit instead, and the hardware runs ahead of those.

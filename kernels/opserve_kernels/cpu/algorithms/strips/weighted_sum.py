@@ -1,4 +1,4 @@
-"""Convolution: the bias, plus each tap times its weight.
+"""This module computes a convolution on a strip: the bias, plus each tap times its weight.
 
 The general code and the tiles sum in one order, so a plane's result does not depend on where in the batch it is.
 """
@@ -31,7 +31,7 @@ class WeightedSum(Reduction):
         return ~self.strip.padding_rule_is(PaddingRule.ADDS_NOTHING)
 
     def start_tile(self) -> None:
-        """Loads, not multiply-adds, bound a large window, so every register that the sums leave free holds a weight."""
+        """Load a weight into every register that the sums leave free, since loads bound the speed of a large window."""
         variant = self.variant
         _, height, _ = variant.tiled.window
         taps = math.prod(axis.kernel for axis in variant.tiled.window)

@@ -1,4 +1,4 @@
-"""One planned pass over a tensor's strips."""
+"""This module plans one pass over a tensor's strips."""
 
 import math
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ from .variants import PaddingRule, WindowSizes, WindowVariant
 
 
 def _evened(axis: Axis) -> Axis:
-    """An even axis that takes about as long to walk."""
+    """Return an even axis that takes about as long to walk."""
     if axis.parts == 1:
         return axis
     return Axis(axis.size, axis.most_taps, max(1, axis.stride // axis.parts), out=axis.out)
 
 
 def _long_row(width: Axis, channels: int) -> Axis:
-    """At stride 1, interleaved channels are one row, in which a window's taps lie further apart."""
+    """Return interleaved channels at stride 1 as one row, in which a window's taps lie further apart."""
     size, dilation, before, after, out = (
         cells * channels for cells in (width.size, width.dilation, width.before, width.after, width.out)
     )
@@ -59,7 +59,7 @@ def _spacings(across_channels: bool, width: Axis, tensors: Sequence[TensorSpec])
 
 
 class WindowPass:
-    """Tensors are volumes: the source, the target and any indices. A weight's gradient only reads its target."""
+    """A pass goes over volumes: the source, the target and any indices. A weight's gradient only reads its target."""
 
     def __init__(
         self,
@@ -74,7 +74,10 @@ class WindowPass:
         for_weight_gradient: bool = False,
         bias_stride: int | None = None,
     ) -> None:
-        """With `bias_stride`, in bytes, the weight is dense and of the sums' type, and so may be read in place."""
+        """Plan the pass.
+
+        With `bias_stride`, in bytes, the weight is dense and of the sums' type, and so may be read in place.
+        """
         interleaved = 1
         needs_columns = for_weight_gradient or is_uneven(axes) or (statistic and statistic.reads_lengths)
         if specialise and len(tensors) == 2 and not needs_columns and tiling.interleaves(axes, *tensors):
@@ -113,7 +116,7 @@ class WindowPass:
             variant = tiling.tile_for(variant, axes, tensors) or variant
         self.variant, self.blueprint = variant, Blueprint(write_window_kernel, variant, is_general=not specialise)
 
-        # (block of channels, copy, tap, lane), as `Walk.filter_address` reads them
+        # Filters lie as (block of channels, copy, tap, lane), which is how `Walk.filter_address` reads them.
         lanes = self.variant.filter_lanes
         blocks = interleaved if interleaved > 1 else math.ceil(self._channels / lanes)
         self.filter_shape = (blocks, self._multiplier, math.prod(self._kernel) + 1, lanes)
@@ -139,11 +142,11 @@ class WindowPass:
         self.cost = cost_of(variant, sizes, tensors)
 
     def numbers(self, padding_rule: PaddingRule = PaddingRule.EITHER) -> int:
-        """The address of its sizes, which is a kernel's first argument."""
+        """Return the address of its sizes, which is a kernel's first argument."""
         return self._packed[padding_rule].address
 
     def unpack(self, filters: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The weight and the bias in packed filters."""
+        """Return the weight and the bias in packed filters."""
         rows = filters.transpose(0, 3, 1, 2).reshape(-1, filters.shape[2])[: self._channels * self._multiplier]
         walked = rows[:, :-1].reshape(len(rows), 1, *self._kernel)
         return walked.transpose(0, 1, *(2 + self.order.index(at) for at in range(3))), rows[:, -1]

@@ -1,1 +1,1 @@
-"""The sweep, which merges a window's rows into one, and then merges along that."""
+"""This package is the sweep, which merges a window's rows into one, and then merges along that."""

@@ -1,4 +1,4 @@
-"""Down the columns: merging the source rows of each output row's window into one row of states."""
+"""This module goes down the columns, and merges the source rows of each output row's window into one row of states."""
 
 import itertools
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from ..states import States
 from .unit import RowReader, Unit
 from .variants import Buffer, Method
 
-FinishRow: TypeAlias = Callable[[Value, Value], None]  # takes the output row, and the buffer that holds its states
+FinishRow: TypeAlias = Callable[[Value, Value], None]  # It takes the output row, and the buffer that holds its states.
 
 
 def read_in_place(unit: Unit, row: Value) -> RowReader:
-    """For windows with no padding."""
+    """Return a reader that merges a window's rows as it reads them. The windows must have no padding."""
     (depth, height, _), down = unit.sizes.axes, unit.variant.down
     front, top = window_start(depth, unit.depth), window_start(height, row)
-    ahead = height.stride if unit.variant.along.block_taps else None  # a scan is only slowed by prefetching
+    ahead = height.stride if unit.variant.along.block_taps else None  # A scan is only slowed by prefetching.
     rows = [
         unit.source_row(front + depth.dilation * z, top + height.dilation * y, ahead)
         for z in range(down.slices)
@@ -56,12 +56,12 @@ def _merge_one_window(unit: Unit, row: Value, merged: Value, at_once: int) -> No
             with code.loop(done.value, end - step + height.dilation, step) as y:
                 add_rows(z, y, count)
                 done.value = y + step
-    with code.when(~has_rows.value, likely=False):  # as a gradient's window can be
+    with code.when(~has_rows.value, likely=False):  # A gradient's window can be empty.
         unit.make_empty(target, target + unit.elements)
 
 
 def _merge_together(unit: Unit, front: Value, top: Value) -> None:
-    """A few windows, each a row below the last. What all of them hold is merged once:
+    """Merge a few windows, each a row below the last. What all of them hold is merged once:
 
     rows       0  1 [2  3  4] 5  6
     window 0   <--- [ shared ]
@@ -71,7 +71,7 @@ def _merge_together(unit: Unit, front: Value, top: Value) -> None:
     code, statistic, (_, taps, slices, count) = unit.code, unit.statistic, unit.variant.down
     code.return_if_stopped()
     with code.loop(0, unit.elements, unit.lanes) as start:
-        offset = start.min(unit.elements - unit.lanes)  # the last vector overlaps the one before, and needs no mask
+        offset = start.min(unit.elements - unit.lanes)  # The last vector overlaps the one before, and needs no mask.
 
         def row(below: int) -> State:
             is_new = below >= taps - 1
@@ -87,11 +87,11 @@ def _merge_together(unit: Unit, front: Value, top: Value) -> None:
 
 
 def merge_afresh(unit: Unit, finish_row: FinishRow) -> None:
-    """Each window reads all its rows, or a few windows do so together where they have no padding."""
+    """Merge all the rows of each window, or of a few windows together where they have no padding."""
     code, down = unit.code, unit.variant.down
     depth, height, _ = unit.sizes.axes
     is_together, front = down.method is Method.TOGETHER, window_start(depth, unit.depth)
-    if is_together and unit.statistic.takes_a_shortcut:  # from here on, only new rows are watched
+    if is_together and unit.statistic.takes_a_shortcut:  # From here on, only new rows are watched.
         with code.loop(*unit.taps_of(depth, unit.depth)) as z, code.loop(*unit.taps_of(height, unit.rows[0])) as y:
             unit.each_vector(unit.elements, unit.source_row(z, y))
     with code.loop(*unit.rows, down.windows) as first:
@@ -110,12 +110,15 @@ def merge_afresh(unit: Unit, finish_row: FinishRow) -> None:
 
 
 def _each_phase(unit: Unit) -> AbstractContextManager[Value]:
-    """The first output row of each set that shares source rows."""
+    """Return the first output row of each set that shares source rows."""
     return unit.code.loop(unit.rows[0], (unit.rows[0] + unit.sizes.phases).min(unit.rows[1]))
 
 
 def sum_running(unit: Unit, finish_row: FinishRow) -> None:
-    """For windows of integers that overlap, and have one slice: add rows as they enter, subtract them as they leave."""
+    """Add rows as they enter a window, and subtract them as they leave.
+
+    It is for windows of integers that overlap, and have one slice.
+    """
     code = unit.code
     depth, height, _ = unit.sizes.axes
     step, z = height.dilation, unit.taps_of(depth, unit.depth)[0]
@@ -152,7 +155,7 @@ def sum_running(unit: Unit, finish_row: FinishRow) -> None:
 
 
 def merge_sliding(unit: Unit, finish_row: FinishRow) -> None:
-    """For windows that overlap, and have one slice: three merges a cell, however tall they are (van Herk's method).
+    """Merge windows that overlap and have one slice, in three merges a cell however tall they are (van Herk's method).
 
     A window is cut at a pivot row. Above it, every suffix has been merged in advance. Below it, a prefix grows.
     When the window has passed the pivot, its end becomes the next one. Nothing is ever subtracted.

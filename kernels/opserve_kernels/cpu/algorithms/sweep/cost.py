@@ -1,4 +1,4 @@
-"""What one pass of the sweep costs."""
+"""This module estimates what one pass of the sweep costs."""
 
 import math
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ from ..states import lanes_for
 from .rows import factors_of, passes_for, scans_channels, takes_prefixes
 from .variants import Method, SweepSizes, SweepVariant
 
-# In instructions:
-CALL = 15_000  # taking scratch memory, in Python
-UNIT = 900  # finding its place, and starting on rows that nothing has prefetched
-ROW = 42  # finding the place of an output row, or of a window that is scanned
-TURN = 2  # of a loop that reads one vector at a time
-KEEP = 3  # storing a register in a buffer
-STALL = 40  # in a short row, a pass's loads wait for the stores of the one before
-UNEVEN = 30  # dividing, to find where an uneven window starts and ends
-SCATTERING = 1.45  # reading and writing take turns, unless rows are read in place
+# These costs count instructions.
+CALL = 15_000  # A call takes scratch memory, in Python.
+UNIT = 900  # A unit finds its place, and starts on rows that nothing has prefetched.
+ROW = 42  # An output row, or a window that is scanned, finds its place.
+TURN = 2  # This is one turn of a loop that reads a vector at a time.
+KEEP = 3  # This stores a register in a buffer.
+STALL = 40  # In a short row, a pass's loads wait for the stores of the one before.
+UNEVEN = 30  # Finding where an uneven window starts and ends takes divisions.
+SCATTERING = 1.45  # Reading and writing take turns, unless rows are read in place.
 
 
 def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int, elements: float) -> float:
@@ -51,7 +51,7 @@ def _down_a_row(variant: SweepVariant, depth: Axis, height: Axis, unit_rows: int
 def _along_a_row(variant: SweepVariant, width: Axis, outputs: int) -> float:
     statistic, along, lanes = variant.statistic, variant.along, lanes_for(variant.statistic)
     channels, registers = variant.channels, statistic.registers(lanes)
-    merge = statistic.merge_instructions(lanes) + registers  # with its load
+    merge = statistic.merge_instructions(lanes) + registers  # A merge also loads its state.
     if along.block_taps:
         vectors, shuffles = along.block_taps, 0.0
         for factor in factors_of(along.block_taps):

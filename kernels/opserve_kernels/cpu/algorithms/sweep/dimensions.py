@@ -1,4 +1,4 @@
-"""A pooling's axes as a sweep takes them: with neighbours joined where that makes rows longer."""
+"""This module arranges a pooling's axes for a sweep, and joins neighbours where that makes rows longer."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,9 +12,9 @@ ROW_OF_CHANNELS = 256
 
 class Dimension(NamedTuple):
     axis: Axis
-    counted: Axis  # what a mean's divisor counts along it
-    strides: tuple[int, ...]  # of the source, the target and any indices, in elements
-    positions: int  # how far an index moves at each cell
+    counted: Axis  # A mean's divisor counts these windows along it.
+    strides: tuple[int, ...]  # These are the strides of the source, the target and any indices, in elements.
+    positions: int  # An index moves this far at each cell.
 
 
 def _is_kept(axis: Axis) -> bool:
@@ -59,7 +59,8 @@ def _steps_by(dimension: Dimension, stride: int) -> bool:
 def arranged(
     axes: Sequence[Axis], counted: Sequence[Axis], tensors: Sequence[TensorSpec], with_indices: bool
 ) -> tuple[list[Dimension], int]:
-    """Five dimensions, of which the first two have no window, and how many channels are interleaved along the last.
+    """Return five dimensions, of which the first two have no window, and how many channels are interleaved along the
+    last.
 
     `with_indices` keeps positions as an index counts them.
     """
@@ -73,7 +74,7 @@ def arranged(
     interleaved = _steps_by(channels, 1) and _steps_by(spatial[-1], count)
     planes = [plane for plane in (batch, *([] if interleaved else [channels])) if plane.axis.size > 1]
     if interleaved and count >= ROW_OF_CHANNELS and len(spatial) == 1 and not with_indices:
-        spatial, interleaved = [*spatial, channels], False  # the window then slides down, over a cached piece of them
+        spatial, interleaved = [*spatial, channels], False  # The window then slides down, over a cached piece of them.
     unit = Dimension(Axis(), Axis(), (0,) * len(tensors), 0)
     dimensions = [*planes, *spatial]
     while len(dimensions) > 1 and (joined := _joined(dimensions[-2], dimensions[-1], with_indices)):
@@ -83,5 +84,5 @@ def arranged(
         dimensions[-2:] = [joined]
     dimensions = [unit] * (5 - len(dimensions)) + dimensions
     if _is_kept(dimensions[3].axis) and not _is_kept(dimensions[2].axis):
-        dimensions[2:4] = dimensions[3], dimensions[2]  # only rows can share their work
+        dimensions[2:4] = dimensions[3], dimensions[2]  # Only rows can share their work.
     return dimensions, count if interleaved else 1

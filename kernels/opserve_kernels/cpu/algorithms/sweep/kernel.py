@@ -1,4 +1,4 @@
-"""The sweep's kernel.
+"""This module emits the sweep's kernel.
 
 for each unit:
     for each of its output rows:
@@ -37,7 +37,7 @@ def _sweep(unit: Unit) -> None:
 
 
 def write_sweep_kernel(variant: SweepVariant, code: Code, numbers: Value, *arguments: Value) -> None:
-    """Its tensors are the source, this thread's scratch memory, the target and the indices."""
+    """Emit the kernel, whose tensors are the source, this thread's scratch memory, the target and the indices."""
     *tensors, start, stop = arguments
     sizes, statistic = unpack(code, numbers, SweepSizes()), variant.statistic
     with code.odometer(start, stop, sizes.grid()) as place:

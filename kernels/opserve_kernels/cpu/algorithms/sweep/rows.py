@@ -1,4 +1,4 @@
-"""Along a row: from a row of states to a row of results."""
+"""This module goes along a row, and turns a row of states into a row of results."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,14 +10,16 @@ from ...statistics.base import State
 from .unit import RowReader, Unit
 from .variants import Buffer, SweepVariant
 
-_GROWTH = 4  # runs that a pass merges. More would wait for loads, and fewer for stores
+_GROWTH = 4  # A pass merges this many runs. More would wait for loads, and fewer for stores.
 
-# The states of so many windows, of which the first starts at this offset.
+# This reads the states of so many windows, of which the first starts at this offset.
 _WindowReader: TypeAlias = Callable[[Value, int], State]
 
 
 class _Pass(NamedTuple):
-    """A run of taps, as the shorter runs of the pass before and as single taps, by where they start."""
+    """A pass makes a run of taps from the shorter runs of the pass before and from single taps, which are listed by
+    where they start.
+    """
 
     length: int
     runs: list[int]
@@ -57,7 +59,7 @@ def _write_results(unit: Unit, row: Value) -> None:
 
 
 def pad_merged_rows(unit: Unit) -> None:
-    """Runs read their padding from the buffers."""
+    """Write the padding into the buffers, from which runs read it."""
     width = unit.sizes.axes[2]
     length = ((unit.columns[1] - 1 - unit.columns[0]) * width.stride + width.extent) * unit.variant.channels
     with unit.code.loop(0, unit.variant.down.windows) as window:
@@ -67,7 +69,10 @@ def pad_merged_rows(unit: Unit) -> None:
 
 
 def _build_runs(unit: Unit, merged: Value, starts: Value) -> _WindowReader:
-    """Each pass makes runs four times as long, in the first-level cache."""
+    """Build the runs, and return a reader of windows.
+
+    Each pass makes runs four times as long, in the first-level cache.
+    """
     taps, dilation = unit.variant.along[:2]
     *earlier, last = passes_for(taps, unit.statistic.may_repeat)
     for one_pass in earlier:
@@ -80,7 +85,10 @@ def _build_runs(unit: Unit, merged: Value, starts: Value) -> _WindowReader:
 
 
 def _build_prefixes(unit: Unit, merged: Value, starts: Value) -> _WindowReader:
-    """For sums of integers: a window is the difference of two running totals, which may wrap round."""
+    """Build running totals of integers, which may wrap round, and return a reader of windows.
+
+    A window is the difference of two totals.
+    """
     (taps, dilation), lanes, totals = unit.variant.along[:2], unit.lanes, unit.buffer(Buffer.RUNS)
     step, add = dilation * unit.variant.channels, unit.statistic.merge
     unit.buffers.store(totals, unit.empty)
@@ -107,7 +115,7 @@ def takes_prefixes(variant: SweepVariant, lanes: int) -> bool:
 
 
 def finish_from_runs(unit: Unit, row: Value, merged: Value) -> None:
-    """For windows that overlap or are narrow. A window is worked out at every cell, and every n-th is kept."""
+    """Finish a row of windows that overlap or are narrow. A window is made at every cell, and every n-th is kept."""
     code, width, lanes = unit.code, unit.sizes.axes[2], unit.lanes
     channels, stride = unit.variant.channels, unit.variant.along.stride
     starts = (unit.columns[1] - 1 - unit.columns[0]) * width.stride + 1
@@ -127,13 +135,13 @@ def finish_from_runs(unit: Unit, row: Value, merged: Value) -> None:
 
 
 def factors_of(number: int) -> list[int]:
-    """Its primes, from the smallest."""
+    """Return a number's prime factors, from the smallest."""
     least = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
     return [least, *factors_of(number // least)] if least else []
 
 
 def _merge_neighbours(unit: Unit, vectors: Sequence[State]) -> State:
-    """So many vectors become one, in which each cell is that many neighbours: [a b c d] [e f g h] -> [ab cd ef gh]."""
+    """Merge n vectors into one, in which each cell is n neighbours: [a b c d] [e f g h] -> [ab cd ef gh]."""
     channels, lanes = unit.variant.channels, unit.lanes
     cells, joined = lanes // channels, list(map(Value.joined, *vectors))
 
@@ -147,7 +155,7 @@ def _merge_neighbours(unit: Unit, vectors: Sequence[State]) -> State:
 
 
 def finish_blocks(unit: Unit, row: Value, read: RowReader) -> None:
-    """For windows that lie end to end."""
+    """Finish a row of windows that lie end to end."""
     code, taps, lanes = unit.code, unit.variant.along.block_taps, unit.lanes
     step, spare = lanes - lanes % unit.variant.channels, unit.buffer(Buffer.RUNS)
 
@@ -155,7 +163,7 @@ def finish_blocks(unit: Unit, row: Value, read: RowReader) -> None:
         start = offset * taps
         if mask.is_all_true:
             vectors = [read(start + at * step, mask) for at in range(taps)]
-        else:  # a masked read can be long code, so there is only one
+        else:  # A masked read can be long code, so there is only one.
             with code.loop(start, unit.elements, lanes) as at:
                 unit.buffers.store(spare + at - start, read(at, code.first_lanes(unit.elements - at, lanes)))
             vectors = [unit.load(spare + at * step) for at in range(taps)]
@@ -168,7 +176,7 @@ def finish_blocks(unit: Unit, row: Value, read: RowReader) -> None:
 
 
 def _scan_cells(unit: Unit, read: RowReader, start: Value, count: Value, result: Value) -> None:
-    """With few channels, a vector holds several cells, which are merged with each other at the end."""
+    """Scan a window of few channels. A vector holds several cells, which are merged with each other at the end."""
     statistic, channels, lanes = unit.statistic, unit.variant.channels, unit.lanes
     cells = 1 << (lanes // channels).bit_length() - 1
     total, step = Variables(unit.empty), cells * channels
@@ -205,7 +213,7 @@ def scans_channels(variant: SweepVariant, lanes: int) -> bool:
 
 
 def finish_by_scanning(unit: Unit, row: Value, read: RowReader) -> None:
-    """For windows that are wide apart or uneven. Each is read from end to end."""
+    """Finish a row of windows that are wide apart or uneven. Each is read from end to end."""
     channels, width = unit.variant.channels, unit.sizes.axes[2]
     scan = _scan_channels if scans_channels(unit.variant, unit.lanes) else _scan_cells
     with unit.code.loop(*unit.columns) as column:

@@ -1,4 +1,4 @@
-"""A pooling as one sweep, or a volume's as two."""
+"""This module schedules a pooling as one sweep, or a volume's as two."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from ...statistics.base import MOST_SHORT_POSITIONS, Statistic
 from ..schedule import Schedule
 from .sweep_pass import SweepPass, is_one_cell
 
-ORDINARY_SCRATCH_BYTES = 64 << 20  # a sweep holds whole rows of a window
+ORDINARY_SCRATCH_BYTES = 64 << 20  # A sweep holds whole rows of a window.
 
 
 def _sweepable(problem: Problem, specialise: bool) -> Statistic | None:
@@ -59,13 +59,13 @@ def sweep(problem: Problem, specialise: bool) -> Schedule | None:
 
 
 def two_sweeps(problem: Problem, specialise: bool) -> Schedule | None:
-    """Slices first and depth second, which keeps the order of ties."""
+    """Sweep the slices first and the depth second, which keeps the order of ties."""
     depth, height, width = (axis.simplified() for axis in problem.axes)
     if is_one_cell(depth) or not (statistic := _sweepable(problem, specialise)):
         return None
     source, *outputs = map(problem.volume, (*problem.inputs, *problem.outputs))
     dtype = source.dtype
-    if not statistic.picks_a_cell or len(statistic.parts) > 1:  # a result is then less than its state
+    if not statistic.picks_a_cell or len(statistic.parts) > 1:  # A result then holds less than its state does.
         statistic = replace(statistic.careful, long_chains=True)
         dtype = np.dtype([("", part) for part in statistic.parts])
     between = dense_volume((*source.shape[:3], height.out, width.out), dtype, is_channels_last(source))

@@ -1,4 +1,4 @@
-"""One planned pass of the sweep: the cheapest way down the columns and along the rows, and its units."""
+"""This module plans one pass of the sweep: the cheapest way down the columns and along the rows, and its units."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,16 +26,16 @@ from .rows import passes_for
 from .variants import Along, Buffer, Down, Method, SweepSizes, SweepVariant
 
 MOST_ROWS_AT_ONCE = 6
-MOST_ROWS_TOGETHER = 25  # of a window, in all its slices
+MOST_ROWS_TOGETHER = 25  # This counts a window's rows in all its slices.
 MOST_WINDOWS_TOGETHER = 4
 # A shuffle takes every n-th cell of `stride` vectors. Past this, taking them one by one is as good.
 MOST_SHUFFLED_STRIDE = 8
-# Of the rows of a unit that are in use at once, which are to stay in the first-level cache, or else the second.
+# A unit uses this many bytes of rows at once, which are to stay in the first-level cache, or else the second.
 LIVE_BYTES, LONG_LIVE_BYTES = 32 << 10, 128 << 10
-SUFFIX_BYTES = 4 << 20  # of a unit, unless its windows need more
+SUFFIX_BYTES = 4 << 20  # A unit has this much, unless its windows need more.
 # A unit reads again the cells that it shares with its neighbours, so it is this many windows across, or more.
 LEAST_UNIT_WINDOWS = 4
-UNIT_BYTES = 512 << 10  # of the source, unless its windows need more
+UNIT_BYTES = 512 << 10  # A unit reads this much of the source, unless its windows need more.
 # Whole vectors are read and written past a row's end.
 SPARE_STATES = CACHE_LINE * (MOST_SHUFFLED_STRIDE + 2)
 MOST_BLOCK_TAPS = 16
@@ -53,7 +53,7 @@ def _step(axis: Axis) -> float:
 
 
 def _has_all_taps(axis: Axis) -> bool:
-    """Whether no window reaches into padding."""
+    """Return whether no window reaches into padding."""
     return axis.parts == 1 and not axis.before and not axis.overhang
 
 
@@ -80,7 +80,7 @@ def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool, cell_byte
 
 
 def _longest_chain(variant: SweepVariant, axes: Sequence[Axis]) -> int:
-    """The most merges that a cell goes through. Those of a sliding window are kept wide, and count as two."""
+    """Return the most merges that a cell goes through. Those of a sliding window are kept wide, and count as two."""
     depth, height, width = axes
     if variant.along.block_taps:
         along = 4
@@ -115,9 +115,9 @@ def _with_units(variant: SweepVariant, sizes: SweepSizes) -> SweepSizes:
 
     buffered_cells = max(columns, 0 if in_place else spanned if variant.along.run_taps else real_cells)
     lines = math.ceil((buffered_cells * variant.channels + SPARE_STATES) / CACHE_LINE) + variant.along.block_taps
-    length = (lines | 1) * CACHE_LINE  # an odd number spreads the buffers over the cache's sets
+    length = (lines | 1) * CACHE_LINE  # An odd number spreads the buffers over the cache's sets.
     buffers = Buffer.MERGED + down.windows + suffixes
-    if height == Axis():  # what is prefetched as the next row is then the next unit
+    if height == Axis():  # What is prefetched as the next row is then the next unit.
         source, target = (
             (*steps[:3], steps[4] * int(columns * by), steps[4])
             for steps, by in ((sizes.source, _step(width)), (sizes.target, 1))
@@ -133,13 +133,13 @@ def _spacings(width: Dimension, channels: int) -> Spacings:
 
 
 def _scratch_bytes(variant: SweepVariant, sizes: SweepSizes) -> int:
-    """Of each thread. A sliding window's prefix comes before the buffers."""
+    """Return each thread's scratch bytes. A sliding window's prefix comes before the buffers."""
     nbytes: int = (sizes.buffers + 1) * sizes.buffer_length * variant.widest_state_bytes + CACHE_LINE
     return nbytes
 
 
 class SweepPass:
-    """Over volumes: the source, the target and any indices. States travel in elements of their size."""
+    """A pass goes over volumes: the source, the target and any indices. States travel in elements of their size."""
 
     def __init__(
         self, statistic: Statistic, problem: Problem, axes: Sequence[Axis], tensors: Sequence[TensorSpec]

@@ -1,4 +1,4 @@
-"""One unit of a sweep, which is a box of outputs in one slice: how it reads the source and writes results."""
+"""This module reads and writes for one unit of a sweep, which is a box of outputs in one slice."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -12,12 +12,15 @@ from ...windows import Windows, address_at, cells_at, piece, real_bounds, window
 from ..states import States, lanes_for
 from .variants import SweepSizes, SweepVariant
 
-# States of a row, from the element at this offset on. Those outside the mask are empty.
+# This reads the states of a row, from the element at an offset on. Those outside the mask are empty.
 RowReader: TypeAlias = Callable[[Value, Value], State]
 
 
 class Unit:
-    """A row's elements are its cells' channels, one after another. Offsets into a row count elements."""
+    """A unit reads and writes rows, whose elements are their cells' channels, one after another.
+
+    Offsets into a row count elements.
+    """
 
     def __init__(
         self,
@@ -39,21 +42,22 @@ class Unit:
         self.watch = statistic.start_watch(self.code, self.lanes)
         after_prefix = self.scratch + sizes.buffer_length * variant.widest_state_bytes
         self.buffers = States(statistic, after_prefix, sizes.buffer_length * sizes.buffers)
-        # The real cells under the unit, and how far they lie from a buffer's start, which may be in the padding.
+        # These are the real cells under the unit, and how far they lie from a buffer's start, which may be in the
+        # padding.
         self.left = self.cells_under(width, self.columns[0])[0]
         self.elements: Value = (self.cells_under(width, self.columns[1] - 1)[1] - self.left) * variant.channels
         origin = window_start(width, self.columns[0]) if variant.along.run_taps else self.left
         self.indent: Value = (self.left - origin) * variant.channels
 
     def cells_under(self, axis: Any, output: Value) -> tuple[Value, Value]:
-        """The real cells that a window spans."""
+        """Return the real cells that a window spans."""
         if self.variant.is_uneven:
             return real_bounds(axis, output)
         start = window_start(axis, output)
         return start.max(0), (start + axis.extent).min(axis.size)
 
     def taps_of(self, axis: Any, output: Value) -> tuple[Value, Value]:
-        """A window's first real tap, and where its real taps end."""
+        """Return a window's first real tap, and where its real taps end."""
         first, end = self.cells_under(axis, output)
         if self.variant.is_uneven:
             return first, end
@@ -63,7 +67,7 @@ class Unit:
         return first_tap.value, end
 
     def buffer(self, number: Operand) -> Value:
-        """Where it starts in `buffers`."""
+        """Return where a buffer starts in `buffers`."""
         start: Value = self.sizes.buffer_length * number
         return start
 
@@ -81,7 +85,7 @@ class Unit:
         return cells_at(first_cell, offset, self.variant.channels, self.lanes, self.statistic.long_positions)
 
     def _arrays(self, address: Value, dtype: Dtype | None) -> list[tuple[Element, Value]]:
-        """A tensor of this type or, with None, the parts of the states between two passes."""
+        """Return the array of a tensor of this type or, with None, the parts of the states between two passes."""
         if dtype is None:
             return States(self.statistic, address, self.sizes.states_between).parts
         return [(Element(self.code, dtype), address)]
@@ -94,12 +98,17 @@ class Unit:
         cell: list[Value],
         offset: Value,
     ) -> Iterator[tuple[Element, Value, Value]]:
-        """In each array: the address of the element `offset` after a cell's first, and the bytes to the next."""
+        """Yield each array's element type, the address of the element `offset` after a cell's first, and the bytes to
+        the next.
+        """
         at = address_at(offset if spacing else offset * strides[4], strides, [*self._plane, *cell])
         return ((element, start + at * element.size, strides[4] * element.size) for element, start in arrays)
 
     def source_row(self, z: Value, y: Value, ahead: Value | int | None = None, *, is_watched: bool = True) -> RowReader:
-        """From the unit's leftmost real cell on. It prefetches the row that is `ahead` rows further down."""
+        """Return a reader of a row, from the unit's leftmost real cell on.
+
+        It prefetches the row that is `ahead` rows further down.
+        """
         statistic, strides, spacing = self.statistic, self.sizes.source, self.variant.spacings.source
         arrays = self._arrays(self._source, None if self.variant.reads_states else statistic.dtype)
 
