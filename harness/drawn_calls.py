@@ -59,12 +59,13 @@ def _draw(rng: random.Random) -> DrawnCall:
     pooling = window | mode | sometimes(footprint=rng.choice(["disc", scattered])) | sometimes(nodata=0)
     indices, adaptive = sometimes(return_indices=True), {"output_size": per_axis((1, 2, 7, 20, 100))}
     filters = {"weight": TensorSpec([shape[1] * rng.choice([1, 1, 2]), 1, *kernel], dtype)}
+    typed, holes = sometimes(output_dtype=rng.choice(DTYPES)), sometimes(nodata=0, holes=rng.choice(["fill", "keep"]))
     pattern, fields = rng.choice(
         [
             ("maxpool{}d", pooling | dilation | indices),
             ("maxpool{}d", window | dilation | indices),
             ("minpool{}d", pooling | dilation | indices),
-            ("avgpool{}d", pooling),
+            ("avgpool{}d", pooling | typed | holes),
             ("avgpool{}d", window),
             ("medianpool{}d", pooling | dilation),
             ("quantilepool{}d", pooling | dilation | {"q": 0.9}),
@@ -72,7 +73,7 @@ def _draw(rng: random.Random) -> DrawnCall:
             ("adaptive_maxpool{}d", adaptive | indices),
             ("adaptive_avgpool{}d", adaptive),
             ("depthwise_conv{}d", window | dilation | mode | filters),
-            ("depthwise_conv{}d", window | dilation | mode | filters),
+            ("depthwise_conv{}d", window | dilation | mode | filters | typed | holes),
         ]
     )
     name, tensors = pattern.format(rank), {"input": _spec(shape, dtype, channels_last)}
@@ -83,6 +84,7 @@ def _draw(rng: random.Random) -> DrawnCall:
         fields.pop("return_indices", None)
         if "conv" in name:
             name, tensors = f"{name}_backward", tensors | {"grad_output": gradient}
+            fields = window | dilation | mode | filters
         elif "avg" in name:
             name, tensors = f"{name}_backward", {"grad_output": gradient}
             fields = {"input_shape": shape} | ({} if "adaptive" in name else window)

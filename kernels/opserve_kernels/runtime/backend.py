@@ -18,7 +18,7 @@ BYTES_PER_PASS, BYTES_PER_TENSOR = 4 << 10, 1 << 10
 
 
 class Program(NamedTuple):
-    """A program is a problem that was planned for one back end. Any number of threads may run it, any number of times."""
+    """A program is a problem planned for one back end. Any number of threads may run it, any number of times."""
 
     # It takes every input and output by name, laid out as the problem says, and fills the outputs.
     run: Callable[[Mapping[str, Array]], None]

@@ -238,7 +238,9 @@ def write_network_kernel(variant: NetworkVariant, code: Code, numbers: Value, *a
 def _instructions(layout: Layout, variant: NetworkVariant) -> float:
     taps, statistic, lanes = len(variant.taps), variant.statistic, variant.lanes
     sorting = 0.5 * taps * math.log2(taps) ** 2 + taps * (2 * max(1, lanes.stride) + 4 * (not statistic.is_one_rank))
-    sorting *= 1.3 if statistic.reads_parameter else 1  # Every rank is sorted.
+    if statistic.reads_parameter:
+        # Every rank is sorted. These factors were measured against `ranks`, which is slower for keys of 64 bits.
+        sorting *= 1.3 if statistic.dtype.itemsize < 8 else 0.55 if statistic.is_real else 0.9
     sorting /= 2 if variant.rows > 1 and statistic.nodata is None else 1
     # Processors compare 64-bit integers slowly, and have only one unit that compares vectors of 64 bytes.
     sorting *= 3 if statistic.dtype.itemsize == 8 else 1 + (machine().vector_bytes == 64)
