@@ -46,7 +46,6 @@ class Provider:
     """This holds an `ops`. Copies of a layer share it, and a pickle holds only its `saved_name`."""
 
     host_framework: Any = None  # how the in-process kernels run inside PyTorch; None for any other ops
-    guest: Any = None
 
     def __init__(self, ops: Any, saved_name: str = "") -> None:
         """With no `ops`, calls go to `OPSERVE_URL`, with the options that `saved_name` holds."""
@@ -54,8 +53,7 @@ class Provider:
         self.name = self.saved_name = saved_name
         if isinstance(ops, ModuleType):
             self.name = self.saved_name = ops.__name__
-            self.guest = getattr(ops, "_guest", None)
-            self.host_framework = getattr(ops, "_host_framework", self.guest)
+            self.host_framework = getattr(ops, "_host_framework", None)
         elif isinstance(ops, Client | AsyncClient):
             options = _options_of(ops._settings) | {"async": isinstance(ops, AsyncClient)}
             self.name, self.saved_name = json.dumps(options | {"token": ops._token}), json.dumps(options)

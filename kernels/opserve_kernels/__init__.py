@@ -15,13 +15,11 @@ from opserve_core.operators.functions import No as _No
 from opserve_core.operators.functions import Yes as _Yes
 
 from .api import functions as _make
-from .api import host_framework as _host_framework
+from .api import host_framework as _host_framework  # noqa: F401 (the SDK's PyTorch layers look it up)
 from .api.pipelines import pipeline
 from .api.plans import Plan
 from .runtime.errors import DeviceLostError, NoSuchDeviceError
 from .runtime.threads import get_num_threads, set_num_threads
-
-_guest = _host_framework
 
 max_pool1d, max_pool2d, max_pool3d = _make.optional_indices(
     _extremes.MaxPool[_No], _extremes.MaxPool[_Yes], _extremes.MaxPool[bool]
