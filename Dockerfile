@@ -9,6 +9,7 @@ WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY client client
 COPY core core
+COPY files files
 COPY kernels kernels
 COPY service service
 RUN /opt/opserve/bin/pip install .

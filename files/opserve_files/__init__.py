@@ -1,0 +1,1 @@
+"""This package runs operators on arrays and images in files."""
