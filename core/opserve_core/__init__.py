@@ -1,1 +1,1 @@
-"""What the SDK, the kernels and the service share: the operators' definitions and the wire format. All internal."""
+"""This package holds what the SDK, the kernels and the service share. None of its modules is public."""

@@ -1,4 +1,4 @@
-"""Device names."""
+"""This module reads the names that callers give to devices."""
 
 import numbers
 import re
@@ -10,7 +10,7 @@ Device: TypeAlias = int | str | None
 
 
 def device_name(device: object) -> str:
-    """One spelling for a device: "auto", "cpu", "cuda" or "cuda:N". Says nothing of whether it exists."""
+    """Return a device's name as "auto", "cpu", "cuda" or "cuda:N", whether or not there is such a device."""
     if isinstance(device, float) and device.is_integer():
         device = int(device)
     text = "auto" if device is None else ""

@@ -1,4 +1,4 @@
-"""Text in aligned columns."""
+"""This module lays out text in aligned columns."""
 
 from collections.abc import Sequence
 

@@ -1,3 +1,3 @@
-"""The version of both distributions. Their builds read it from here."""
+"""This module holds the version of both distributions, whose builds read it from here."""
 
 VERSION = "0.3.0"

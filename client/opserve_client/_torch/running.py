@@ -1,4 +1,4 @@
-"""One call on real tensors, outside autograd."""
+"""This module runs one call on real tensors, outside autograd: through a client, or by a plan in this process."""
 
 import functools
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def _tensors_in(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, A
 
 
 def _run_on_gpu(kernels: Any, function: Any, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
-    """The results come from PyTorch's allocator, so that no second pool competes for the GPU's memory."""
+    """Run on PyTorch's stream, into results from its allocator, so that no second pool competes for the GPU."""
     results = empty_results(operator, arguments)
     tensors = {name: tensor.detach().resolve_neg() for name, tensor in _tensors_in(operator, arguments).items()}
     device = arguments[operator.tensors[0]].device
@@ -41,7 +41,7 @@ def _run_on_gpu(kernels: Any, function: Any, operator: Operator, arguments: Mapp
 
 
 def _as_arrays(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """With the layout that the results are to have."""
+    """Return the arguments with arrays in place of tensors, and with the layout that the results are to have."""
     arrays = {
         name: as_source(tensor.detach(), operator.name, name)
         for name, tensor in _tensors_in(operator, arguments).items()
@@ -50,7 +50,7 @@ def _as_arrays(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, An
 
 
 def _run_on_cpu(kernels: Any, provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
-    """Between a network's other layers the caches are cold, and each line here costs microseconds."""
+    """Run on PyTorch's threads. Between a network's other layers the caches are cold, so each line here counts."""
     arrays, options = {}, dict(arguments)
     key: list[Any] = [operator]
     for name in operator.tensors:
@@ -61,7 +61,7 @@ def _run_on_cpu(kernels: Any, provider: Provider, operator: Operator, arguments:
         plan = provider.function(operator).plan(**_as_arrays(operator, checked_arguments(operator, arguments)))
         kernels.remember(whole_key, plan)
     results = []
-    for name, spec in plan.outputs.items():  # from PyTorch's allocator, so that they can be resized as any others can
+    for name, spec in plan.outputs.items():  # PyTorch allocates them, so that they can be resized as any others can.
         results.append(torch.empty_strided(spec.shape, spec.strides, dtype=_torch_dtype(spec.dtype), device="cpu"))
         arrays[name] = memory_of(results[-1])
     kernels.run_on_team(_pytorchs_threads(kernels), plan, arrays)
@@ -69,10 +69,10 @@ def _run_on_cpu(kernels: Any, provider: Provider, operator: Operator, arguments:
 
 
 def run(provider: Provider, operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:
-    """The results that the call asks for."""
+    """Return the results that the call asks for."""
     if (kernels := provider.host_framework) is None:
         results = provider.function(operator)(**_as_arrays(operator, checked_arguments(operator, arguments)))
-        return [to_torch(result).clone() for result in as_tuple(results)]  # a reply's memory cannot be resized
+        return [to_torch(result).clone() for result in as_tuple(results)]  # A reply's memory cannot be resized.
     if arguments["input" if "input" in arguments else "grad_output"].is_cuda:
         return _run_on_gpu(kernels, provider.function(operator), operator, checked_arguments(operator, arguments))
     return _run_on_cpu(kernels, provider, operator, arguments)

@@ -1,4 +1,4 @@
-"""The types that a tensor can have."""
+"""This module lists the types that a tensor can have."""
 
 import math
 from typing import Any, TypeAlias
@@ -27,17 +27,17 @@ COMPLEX_ADVICE = (
 
 
 def sum_dtype(dtype: Dtype) -> Dtype:
-    """The type in which floating-point sums of `dtype` are kept."""
+    """Return the type in which floating-point sums of `dtype` are kept."""
     return np.dtype("float64" if dtype.itemsize == 8 else "float32")
 
 
 def limits(dtype: Dtype) -> tuple[float, float]:
-    """The lowest and the highest value."""
+    """Return the lowest and the highest value of a type."""
     if dtype in FLOAT_DTYPES:
         return -math.inf, math.inf
     return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def bits_dtype(dtype: Dtype) -> Dtype:
-    """A type in which values of `dtype` can be moved. `bool` stays, since any byte but 0 must become 1."""
+    """Return a type in which values of `dtype` can be moved. `bool` stays, since any byte but 0 must become 1."""
     return dtype if dtype == BOOL else np.dtype(f"u{dtype.itemsize}")

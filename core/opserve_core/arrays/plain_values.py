@@ -1,4 +1,7 @@
-"""Callers' arrays as plain values. One that means more than its values is refused, since NumPy would drop the rest."""
+"""This module reads callers' arrays as plain values.
+
+An array that means more than its values, such as a masked one, is refused, because NumPy would drop the rest.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,7 +33,7 @@ _REFUSALS = {
 
 @contextlib.contextmanager
 def reading(field: str, failure: str) -> Iterator[None]:
-    """Turns whatever another library raises, when it is asked for an array, into a refusal that names the field."""
+    """Turn whatever another library raises, when it is asked for an array, into a refusal that names the field."""
     try:
         yield
     except ArgumentError:
@@ -40,28 +43,28 @@ def reading(field: str, failure: str) -> Iterator[None]:
 
 
 def _adds_meaning(name: str, attribute: Any) -> bool:
-    if name == "mask":  # pandas has a method of this name
+    if name == "mask":  # In pandas, this is the name of a method.
         return hasattr(attribute, "shape") and bool(attribute.any())
     return attribute is not None and attribute is not False and str(attribute) not in ("", "dimensionless")
 
 
 def check_is_plain(value: object, field: str) -> None:
-    """Reads none of its values, and so does not see what a list, or a lazy array, holds."""
+    """Refuse an array that means more than its values. What a list, or a lazy array, holds is not read or checked."""
     kind, own = type(value), getattr(value, "__dict__", ())
     for name, refusal in _REFUSALS.items():
-        # Not hasattr(value, name): pandas and xarray answer that with their columns and labels.
+        # pandas and xarray would answer hasattr(value, name) with their columns and labels.
         if (name in own or hasattr(kind, name)) and _adds_meaning(name, getattr(value, name)):
             raise ArgumentError(f"{field} {refusal}", field)
 
 
 def to_numpy(value: Any, field: str) -> NDArray[Any]:
-    """As `np.asarray`, but each wrapping is checked before it comes off."""
+    """Do as `np.asarray` does, but check each wrapper before it comes off."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, list | tuple) and not all(issubclass(kind, Number) for kind in set(map(type, value))):
         return np.asarray([to_numpy(entry, field) for entry in value])
     check_is_plain(value, field)
-    if hasattr(type(value), "dims") and hasattr(type(value), "data"):  # xarray
+    if hasattr(type(value), "dims") and hasattr(type(value), "data"):  # It is xarray's.
         return to_numpy(value.data, field)
     if hasattr(type(value), "__dask_graph__"):
         return to_numpy(value.compute(), field)

@@ -1,4 +1,4 @@
-"""Tensors without their data: shape, dtype and strides."""
+"""This module describes tensors without their data: by shape, dtype and strides."""
 
 import functools
 import math
@@ -12,12 +12,12 @@ from numpy.typing import DTypeLike
 
 from opserve_core.errors import ArgumentError, shown
 
-Array: TypeAlias = Any  # NumPy's or CuPy's
+Array: TypeAlias = Any  # It is NumPy's or CuPy's.
 Layout: TypeAlias = Literal["row_major", "channels_last"]
 
 
 def dense_strides(shape: Sequence[int], fastest: int = -1) -> tuple[int, ...]:
-    """Row-major strides, except that axis `fastest` is innermost."""
+    """Return row-major strides, except that axis `fastest` is innermost."""
     order = list(range(len(shape)))
     if order:
         order.append(order.pop(fastest))
@@ -30,7 +30,7 @@ def dense_strides(shape: Sequence[int], fastest: int = -1) -> tuple[int, ...]:
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """A tensor's shape, dtype and strides. Strides count elements, and default to row-major."""
+    """A spec is a tensor's shape, dtype and strides. Strides count elements, and default to row-major."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -68,28 +68,28 @@ class TensorSpec:
 
 
 def live_strides(spec: TensorSpec) -> tuple[int, ...]:
-    """The strides, with 0 for each one that is never stepped along and so may hold anything."""
+    """Return the strides, with 0 for each one that is never stepped along and so may hold anything."""
     empty = 0 in spec.shape
     return tuple(0 if empty or length == 1 else stride for length, stride in zip(spec.shape, spec.strides, strict=True))
 
 
 def reach(spec: TensorSpec) -> tuple[int, int]:
-    """The lowest and highest element offsets that a non-empty tensor touches."""
+    """Return the lowest and highest element offsets that a non-empty tensor touches."""
     ends = [(length - 1) * stride for length, stride in zip(spec.shape, spec.strides, strict=True)]
     return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
 
 
 def as_volume(shape: Sequence[int], dtype: DTypeLike, strides: Sequence[int]) -> TensorSpec:
-    """A volume is a tensor over `(N, C, D, H, W)` in which every axis of length 1 has stride 0."""
+    """Return a volume, which is a tensor over `(N, C, D, H, W)` in which every axis of length 1 has stride 0."""
     return TensorSpec(shape, dtype, live_strides(TensorSpec(shape, dtype, strides)))
 
 
 def dense_volume(shape: Sequence[int], dtype: DTypeLike, channels_last: bool) -> TensorSpec:
-    """A volume with no gaps."""
+    """Return a volume with no gaps."""
     return as_volume(shape, dtype, dense_strides(shape, 1 if channels_last else -1))
 
 
 def is_channels_last(volume: TensorSpec) -> bool:
-    """Whether neighbouring channels lie closer together than neighbours on any spatial axis."""
+    """Return whether neighbouring channels lie closer together than neighbours on any spatial axis."""
     _, channel, *spatial = map(abs, volume.strides)
     return 0 < channel < min((stride for stride in spatial if stride), default=0)

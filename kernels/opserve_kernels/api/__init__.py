@@ -1,4 +1,4 @@
-"""Functions, plans and arrays, and the one door through which the service reaches the rest of the kernels."""
+"""This package has the functions, plans and pipelines. The service reaches the kernels only through this module."""
 
 # ruff: noqa: F401
 
