@@ -88,6 +88,25 @@ def test_every_interface_gives_the_same_bits(python_interfaces, server_url, tmp_
         assert_identical(run(route, x, options), want)
 
 
+def peaks_and_contrast(steps, x):
+    x = steps.input(x)
+    top_hat = x - steps.max_pool2d(steps.min_pool2d(x, 5, 1, "same"), 5, 1, "same")
+    is_peak = (x == steps.max_pool2d(x, 3, 1, "same")) & (top_hat > np.float64(0.1))
+    return is_peak, steps.where(is_peak, top_hat * 99.5, -np.inf).astype(np.uint8), 1 / top_hat + np.int32(3)
+
+
+def test_arithmetic_gives_numpys_bits_at_every_interface(client):
+    top_hat = X - ok.max_pool2d(ok.min_pool2d(X, 5, 1, "same"), 5, 1, "same")
+    is_peak = np.equal(X, ok.max_pool2d(X, 3, 1, "same")) & (top_hat > np.float64(0.1))
+    with np.errstate(divide="ignore"):
+        wanted = is_peak, (top_hat * 99.5 * is_peak).round().clip(0, 255).astype(np.uint8), 1 / top_hat + np.int32(3)
+    with Client(client.url, encoding="json") as json_client:
+        for ops, x in [(ok, X), (ok, zarr.array(X)), (client, X), (client, zarr.array(X)), (json_client, X)]:
+            steps = ops.pipeline()
+            for got, want in zip(steps.run(*peaks_and_contrast(steps, x)), wanted, strict=True):
+                assert_identical(got, want)
+
+
 def test_one_class_catches_a_bad_argument_at_every_interface(python_interfaces):
     assert opserve_client.ArgumentError is ok.ArgumentError
     for run in python_interfaces.values():

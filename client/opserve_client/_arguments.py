@@ -94,6 +94,8 @@ def _shared_defaults(operator: Operator) -> dict[str, Any]:
 
 
 def _plain_step(step: Step) -> Step:
+    if not step.operator.has_route:  # A pipeline spells the numbers of its arithmetic as a request does.
+        return step
     defaults = _shared_defaults(step.operator)
     options = {name: value for name, value in step.options.items() if value is not defaults[name]}
     return Step(step.name, step.operator, step.inputs, plain_fields(step.operator.name, options))

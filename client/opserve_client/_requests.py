@@ -29,8 +29,21 @@ class TensorInfo(NamedTuple):
     dtype: DTypeLike = "float32"
 
 
+def _as_sent(graph: Graph) -> Graph:
+    """Return a graph that has a route. A call of arithmetic has none, so it becomes a pipeline of one step."""
+    if not graph.is_call or graph.steps[0].operator.has_route:
+        return graph
+    step = graph.steps[0]._replace(name=graph.name)
+    return graph._replace(steps=[step], outputs=list(map(step.result, graph.outputs)))
+
+
+def path_of(graph: Graph) -> str:
+    return f"/{_as_sent(graph).name}"
+
+
 def message_of(graph: Graph, tensors: Mapping[str, Any]) -> Message:
-    """Return the body of the request for a graph whose options are plain values. Its route is the graph's name."""
+    """Return the body of the request for a graph whose options are plain values."""
+    graph = _as_sent(graph)
     placement = {"device": graph.device, "output_layout": graph.output_layout}
     message = {name: value for name, value in placement.items() if value is not None}
     if graph.is_call:
@@ -39,10 +52,10 @@ def message_of(graph: Graph, tensors: Mapping[str, Any]) -> Message:
     return {**message, "steps": steps, "outputs": list(dict.fromkeys(graph.outputs)), "tensors": tensors}
 
 
-def outputs_in(reply: Message) -> Message:
-    """Return the part of a reply that has the tensors, which in a pipeline's are one level down."""
-    outputs: Message = reply.get("outputs", reply)
-    return outputs
+def outputs_in(graph: Graph, reply: Message) -> Message:
+    """Return a reply's tensors by the graph's names for them. Those of a pipeline are one level down."""
+    tensors = reply.get("outputs", reply)
+    return {name: tensors[sent] for name, sent in zip(graph.outputs, _as_sent(graph).outputs, strict=True)}
 
 
 def read_json(body: NDArray[np.uint8]) -> Any:
@@ -86,9 +99,9 @@ class Requests:
         """Return the request that runs a graph. Its result is the outputs by name."""
 
         def read(reply: Message) -> Arrays:
-            return {name: _array_of(outputs_in(reply)[name]) for name in dict.fromkeys(graph.outputs)}
+            return {name: _array_of(tensor) for name, tensor in outputs_in(graph, reply).items()}
 
-        return self.post(f"/{graph.name}", message_of(graph, arrays), read)
+        return self.post(path_of(graph), message_of(graph, arrays), read)
 
     def shapes(self, call: Graph, tensors: Mapping[str, Any]) -> Request:
         """Return the request that checks a single call and sends no data. Its result is a `TensorInfo` or several."""

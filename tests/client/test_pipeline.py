@@ -2,8 +2,11 @@ import msgpack
 import numpy as np
 import pytest
 
+import opserve_kernels
+from harness.server import running_server
 from opserve_client import Client, InvalidArgumentError, OpserveError, nn
 from tests.client.scripted import refuse
+from tests.compare import assert_identical
 
 X = np.random.default_rng(0).integers(-9, 9, (2, 3, 8, 8)).astype("float32")
 WEIGHT = np.arange(27, dtype="float32").reshape(3, 1, 3, 3)
@@ -61,6 +64,10 @@ def test_a_mistake_names_its_step_and_field(ops):
         ("input", lambda ops, ref: ops.max_pool2d(ref, 2)),
         ("outputs", lambda ops, ref: ops.pipeline().run(ref)),
         ("outputs", lambda ops, ref: ops.pipeline().run(X)),
+        ("other", lambda ops, ref: ref + "2"),
+        ("other", lambda ops, ref: ref + 10**30),
+        ("dtype", lambda ops, ref: ref.astype("text")),
+        ("input", lambda ops, ref: bool(ref > 0)),
         ("device", lambda ops, ref: ops.pipeline().max_pool2d(X, 2, device=0)),
     ],
 )
@@ -69,6 +76,27 @@ def test_misuse_is_refused_before_sending(connect, fake, field, mistake):
     with pytest.raises(InvalidArgumentError) as refusal:
         mistake(ops, ops.pipeline().max_pool2d(X, 2))
     assert (refusal.value.field, fake.seen) == (field, [])
+
+
+@pytest.fixture(scope="module")
+def tight_url():
+    limits = "--max-body-bytes", 40_000, "--max-output-bytes", 60_000
+    with running_server("--cpu-backend", "numpy", "--allow-shared-memory", *limits) as server:
+        yield server.url
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+@pytest.mark.parametrize("padding_mode", ["reflect", "circular"], ids=["together", "step by step"])
+def test_arithmetic_past_the_limits_is_cut(tight_url, shared_memory, padding_mode):
+    image = np.random.default_rng(0).integers(0, 999, (300, 280)).astype("uint16")
+
+    def run(steps):
+        halved = steps.avg_pool2d(steps.max_pool2d(image, 3, 1, 1, padding_mode=padding_mode), 2)
+        contrast = halved - steps.min_pool2d(image, 2)
+        return steps.run(steps.where(contrast > 700, contrast * np.float32(0.3), -np.inf).astype("uint8"))
+
+    with Client(tight_url, shared_memory=shared_memory) as ops:
+        assert_identical(run(ops.pipeline()), run(opserve_kernels.pipeline()))
 
 
 def test_a_data_format_holds_for_every_step(ops):

@@ -50,7 +50,12 @@ def add_drawn_step(draw, steps, x, shape, mode):
     pairs = [[draw.randrange(side + 2 * bool(mode)) for _ in "ab"] for side in kernel]
     window = {"stride": stride, "padding": "same" if mode == "circular" else draw.choice([pairs, "same", "valid"])}
     pooling = window | {"ceil_mode": draw.random() < 0.3, "padding_mode": mode}
-    kind = draw.choice(["max", "max", "sum", "median", "conv", "adaptive", "unpool", "across"])
+    kind = draw.choice(
+        ["max", "max", "sum", "median", "conv", "adaptive", "unpool", "across", "arithmetic", "arithmetic"]
+    )
+    if kind == "arithmetic":
+        grown = steps.max_pool2d(x, kernel, 1, "same", padding_mode=mode)
+        return [steps.where(grown > np.arange(math.prod(shape)).reshape(shape) % 12, grown - x, 2 * x)]
     if kind == "max":
         holes = {"nodata": 3, "min_count": 2} if draw.random() < 0.3 else {}
         return steps.max_pool2d(x, kernel, dilation=draw.choice([1, 1, 2]), return_indices=True, **pooling, **holes)
@@ -114,12 +119,26 @@ def test_a_piece_has_the_halos_of_all_the_steps_and_no_more():
     assert splitter.piece((range(40, 50), range(10))).reads == {"input_0": [(range(35, 55), range(15))]}
 
 
+@pytest.mark.parametrize("shape", [(), (50,), (4, 3, 5, 2, 6, 7)], ids=str)
+def test_arithmetic_is_cut_along_every_axis_with_no_halo(shape):
+    steps = ok.pipeline()
+    x = steps.input(np.zeros(shape))
+    splitter, _ = planned(steps, steps.where(x > 1, x, 0).astype("uint8"))
+    box = tuple(range(1, 2) for _ in shape)
+    assert splitter.cuttable_axes(shape) == list(range(len(shape)))
+    assert splitter.piece(box).reads == {"input_0": [box]}
+
+
 X = np.random.default_rng(0).integers(0, 9, (2, 2, 96, 120)).astype("float64")
 WEIGHT = np.ones((2, 1, 3, 3))
 
 
 def circular_then_halved(ops):
     return [ops.max_pool2d(ops.max_pool2d(X[:1, :1], 3, 1, 1, padding_mode="circular"), 2)]
+
+
+def less_the_halved(ops):
+    return [X[:1, :1, ::2, ::2] - circular_then_halved(ops)[0] / 4]
 
 
 def unrelated_steps(ops):
@@ -139,7 +158,9 @@ def with_gradients(ops):
 
 
 @pytest.mark.parametrize("in_files", [False, True])
-@pytest.mark.parametrize("chain", [circular_then_halved, unrelated_steps, pooled_indices, with_gradients])
+@pytest.mark.parametrize(
+    "chain", [circular_then_halved, less_the_halved, unrelated_steps, pooled_indices, with_gradients]
+)
 def test_any_pipeline_runs_within_an_executors_limit(chain, in_files, tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "PIECE_BYTES", 20_000)
     monkeypatch.setattr(sizing, "BYTES_PER_CALL", 1)

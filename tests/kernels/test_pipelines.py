@@ -8,7 +8,10 @@ import pytest
 import zarr
 
 import opserve_kernels as ok
+from harness import arithmetic_oracle as oracle
+from opserve_core.graph import check
 from opserve_core.pieces import sizing
+from opserve_kernels.api.devices import backend_for
 from tests.compare import assert_identical
 
 X = np.random.default_rng(0).integers(0, 4096, (600, 700)).astype("uint16")
@@ -53,6 +56,58 @@ def test_a_pipeline_equals_its_calls_and_reads_its_arrays_anew():
         x //= 2
 
 
+@pytest.mark.parametrize("op", oracle.PYTHON_OPERATORS)
+def test_either_side_of_an_operator_may_be_an_array_or_a_number(op):
+    x, y = (part % 2 == 0 if op.startswith("logical") else part for part in (X[0], X[1]))
+    steps, apply = ok.pipeline(), oracle.PYTHON_OPERATORS[op]
+    ref = steps.input(x)
+    sides = [(steps.input(y), y), (y, y), (zarr.array(y), y), (y[0].item(),) * 2, (y[0], y[0]), (np.array(y[0]), y[0])]
+    for given, value in sides:
+        assert_identical(steps.run(apply(ref, given)), oracle.answer(op, x, value))
+        assert_identical(steps.run(apply(given, ref)), oracle.answer(op, value, x))
+
+
+def test_numbers_that_python_holds_equal_get_their_own_plans():
+    steps = ok.pipeline()
+    numbers = [1, 1.0, True, np.float32(1), np.int32(1), np.array(1, "int64")]
+    got = [steps.run(steps.input(X[0]) * number).dtype for number in numbers]
+    assert got == [(X[0] * number).dtype for number in numbers]
+
+
+def test_a_new_number_compiles_nothing():
+    steps, kernels = ok.pipeline(), backend_for("cpu").kernels
+    steps.run(steps.input(X) - 1)
+    compiled = kernels.compiled
+    assert_identical(steps.run(steps.input(X) - 2000), np.maximum(X, 2000) - 2000)
+    assert kernels.compiled == compiled
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 2, 1, 0)], ids=str)
+def test_a_result_keeps_the_memory_order_of_its_input(order):
+    x = np.ascontiguousarray(X.reshape(2, 3, 100, 700).transpose(order)).transpose(np.argsort(order))
+    steps = ok.pipeline()
+    result = steps.run(np.broadcast_to(np.uint16(5000), x.shape) - steps.input(x[:, :, ::-1]) * 2)
+    assert result.strides == x.strides
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 30), (2, 3, 20, 30)], ids=str)
+def test_only_the_returned_result_takes_the_output_layout(shape):
+    x = X.ravel()[: np.prod(shape)].reshape(shape)
+    steps = ok.pipeline(output_layout="channels_last")
+    top_hat = (x - opening(steps, x)) * 2
+    assert steps.run(top_hat).strides == ok.max_pool2d(x, 1, output_layout="channels_last").strides
+    checked = check(steps._graph_of(top_hat), {"input_0": ok.TensorSpec.of(x)})
+    assert checked.results["step_2.output"] == ok.TensorSpec.of(x)
+
+
+def test_a_top_hat_of_a_colour_picture_is_never_transposed():
+    x, steps = X.reshape(200, 700, 3), ok.pipeline(data_format="HWC")
+    top_hat = (x - opening(steps, x)).astype("uint16")
+    checked = check(steps._graph_of(top_hat), {"input_0": ok.TensorSpec.of(x)})
+    assert set(checked.tensors.values()) == {ok.TensorSpec.of(x)}
+    assert_identical(steps.run(top_hat), x - np.moveaxis(opening(ok, np.moveaxis(x, -1, 0)), 0, -1))
+
+
 def test_a_later_step_reads_a_result_from_the_callers_array():
     steps, out = ok.pipeline(), np.zeros(X.shape[::-1], X.dtype).T
     eroded = steps.min_pool2d(X, 5, 1, "same")
@@ -79,11 +134,26 @@ def test_a_step_keeps_the_options_that_it_was_given():
         (lambda steps, ref: steps.run(steps.max_pool2d(ref, 999)), r"step_2.*would be empty"),
         (lambda steps, ref: ok.pipeline().max_pool2d(ref, 2), "this pipeline"),
         (lambda steps, ref: ok.max_pool2d(ref, 2), "no values yet"),
-        (lambda steps, ref: ref == X, "no values yet"),
-        (lambda steps, ref: X == ref, "no values yet"),  # noqa: SIM300
-        (lambda steps, ref: X > ref, "no values yet"),  # noqa: SIM300
         (lambda steps, ref: np.where(ref, 1, 0), "no values yet"),
         (lambda steps, ref: bool(ref), "no values yet"),
+        (lambda steps, ref: 0 < ref < 9, r"not true or false; write \(a < x\) & \(x < b\)"),
+        (lambda steps, ref: -ref, "no step for -x; write 0 - x"),
+        (lambda steps, ref: ~ref, "no step for ~x"),
+        (lambda steps, ref: abs(ref), r"no step for abs\(x\)"),
+        (lambda steps, ref: ref + "2", "add: other must be an array of numbers, not str"),
+        (lambda steps, ref: ref * None, "multiply: other must be an array of numbers, not NoneType"),
+        (lambda steps, ref: ref + 2**64, "more than 64 bits; write it as a float"),
+        (lambda steps, ref: ref + np.complex64(1), "other has dtype 'complex64'"),
+        (lambda steps, ref: steps.run(ref + 1j), "other has dtype complex128"),
+        (lambda steps, ref: ref + np.ma.masked, "other is masked"),
+        (lambda steps, ref: ref - ok.pipeline().input(X), "subtract: other must come from a step of this pipeline"),
+        (lambda steps, ref: ref.astype("half-float"), "astype: dtype 'half-float' is unknown"),
+        (lambda steps, ref: steps.run(ref - X[0]), r"other has shape \[700\]; it must be \[600, 700\].*not broadcast"),
+        (lambda steps, ref: steps.run(ref & ref), "logical_and: input has dtype uint16, but it must be bool"),
+        (lambda steps, ref: steps.run((ref > 0) | 1), "logical_or: other is 1, but it must be bool"),
+        (lambda steps, ref: steps.run(steps.where(ref, 1, 0)), "condition has dtype uint16"),
+        (lambda steps, ref: steps.run(steps.where(True, 1, 0)), "only numbers"),
+        (lambda steps, ref: steps.run((ref * np.nan).astype("int32")), r"step_3.*has a NaN, which int32 cannot hold"),
     ],
 )
 def test_misuse_is_refused(mistake, cause):
@@ -112,17 +182,17 @@ def test_a_pipeline_from_file_to_file_holds_a_few_pieces(new_array, small_pieces
     large = np.tile(X, (3, 1))
     x, out, steps = new_array("x", large.shape, X.dtype), new_array("y", large.shape, X.dtype), ok.pipeline()
     x[...] = large
-    opened = opening(steps, x)
-    steps.run(opened, out=out)  # It compiles the kernels, which takes memory too.
+    top_hat = x - opening(steps, x)
+    steps.run(top_hat, out=out)  # It compiles the kernels, which takes memory too.
     out[...] = 0
     tracemalloc.start()
     try:
-        assert steps.run(opened, out=out) is out
+        assert steps.run(top_hat, out=out) is out
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak < large.nbytes
-    assert_identical(np.asarray(out[...]), opening(ok, large))
+    assert_identical(np.asarray(out[...]), large - opening(ok, large))
 
 
 def test_large_intermediates_are_cut_and_the_result_keeps_its_layout(small_pieces):

@@ -1,10 +1,12 @@
+import numpy as np
 import pytest
 
-from harness import oracle
-from harness.calls import FORMS, assert_invalid, assert_refused, call, header, post, sample
+from harness import arithmetic_oracle, oracle
+from harness.calls import FORMS, assert_invalid, assert_refused, call, from_wire, header, post, sample
 from opserve.engine.cost import Allowance
 from opserve.requests.planning import Planner
 from opserve.settings import Settings
+from opserve_core.operators import ARITHMETIC_STEPS
 from tests.compare import assert_identical
 
 X, W = sample((2, 3, 6, 8)), sample((3, 1, 3, 3), seed=1)
@@ -76,6 +78,75 @@ def test_intermediates_are_freed_and_unread_indices_are_not_made():
 )
 def test_a_mistake_names_its_step_and_field(server_url, changes, field, words):
     assert_invalid(post(f"{server_url}/pipeline", REQUEST | changes), field, *words)
+
+
+BYTES = np.uint8([0, 3, 200])
+
+
+def one_step(op, tensors=None, **fields):
+    step = {"name": "y", "op": op, **fields}
+    return {"tensors": tensors or {"x": BYTES}, "steps": [step], "outputs": ["y.output"]}
+
+
+@pytest.mark.parametrize("op", ARITHMETIC_STEPS)
+def test_arithmetic_is_a_step_and_has_no_route(server_url, op):
+    fields = from_wire(ARITHMETIC_STEPS[op].example)
+    tensors = {role: value for role, value in fields.items() if isinstance(value, np.ndarray)}
+    reply = call(f"{server_url}/pipeline", one_step(op, tensors, **fields | {role: role for role in tensors}))
+    assert_identical(reply["outputs"]["y.output"], arithmetic_oracle.answer(op, **fields))
+    assert post(f"{server_url}/{op}", fields).status_code == 404
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("other", "want"),
+    [
+        (2, np.uint8([0, 6, 255])),
+        (2.0, np.float64([0, 6, 400])),
+        (0, np.uint8([0, 0, 0])),
+        (True, BYTES),
+        (2**64 - 1, np.uint8([0, 255, 255])),
+        ("-Infinity", np.float64([np.nan, -np.inf, -np.inf])),
+        ({"dtype": "float32", "value": 2}, np.float32([0, 6, 400])),
+    ],
+)
+def test_a_numbers_spelling_decides_the_type(server_url, form, other, want):
+    reply = call(f"{server_url}/pipeline", one_step("multiply", input="x", other=other), form)
+    assert_identical(reply["outputs"]["y.output"], want)
+
+
+def test_a_tensor_may_have_a_numbers_name(server_url):
+    reply = call(f"{server_url}/pipeline", one_step("add", {"NaN": BYTES}, input="NaN", other=1))
+    assert_identical(reply["outputs"]["y.output"], BYTES + 1)
+
+
+@pytest.mark.parametrize("shared", [{"data_format": "NHWC"}, {"axes": [1, 2]}], ids=str)
+def test_arithmetic_ignores_what_the_pipeline_says_of_axes(server_url, shared):
+    grown = {"name": "grown", "op": "maxpool2d", "input": "x", "kernel_size": 3, "stride": 1, "padding": 1}
+    request = one_step("subtract", {"x": X}, input="grown.output", other="x") | shared
+    reply = call(f"{server_url}/pipeline", request | {"steps": [grown, *request["steps"]]})
+    want = oracle.max_pool(X.transpose(0, 3, 1, 2), [(3, 1, 1, 1, 1)] * 2)[0].transpose(0, 2, 3, 1) - X
+    assert_identical(reply["outputs"]["y.output"], want)
+
+
+@pytest.mark.parametrize(
+    ("body", "field", "words"),
+    [
+        (one_step("add", input=1, other=2), "input", ["only numbers"]),
+        (one_step("add", input="x"), "other", ["required"]),
+        (one_step("add", input="x", other="2"), "other", ["'2' is not a tensor"]),
+        (one_step("add", input="x", other=[1, 2, 3]), "other", ["a tensor's name or a number"]),
+        (one_step("add", input="x", other={"dtype": "uint8", "value": 300}), "other", ["300", "uint8"]),
+        (one_step("add", input="x", other=1, data_format="HW"), "data_format", ["not a field"]),
+        (one_step("add", {"x": X, "w": W}, input="x", other="w"), "other", ["[3, 1, 3, 3]", "not broadcast"]),
+        (one_step("logical_or", input="x", other="x"), "input", ["uint8", "must be bool"]),
+        (one_step("astype", input="x", dtype="complex64"), "dtype", ["unknown"]),
+        (one_step("astype", {"x": np.float32([1, np.nan])}, input="x", dtype="int8"), "input", ["('y')", "NaN"]),
+        (one_step("substract", input="x", other=1), "op", ["did you mean 'subtract'"]),
+    ],
+)
+def test_a_mistake_in_arithmetic_names_its_cause(server_url, body, field, words):
+    assert_invalid(post(f"{server_url}/pipeline", body), field, *words)
 
 
 def test_a_bad_index_names_its_step(server_url):

@@ -17,7 +17,7 @@ from opserve_core.wire.shared_files import offsets_of
 from .._http.conversations import Blocking, Conversation
 from .._http.processes import PerProcess
 from .._http.service_address import Request
-from .._requests import Requests, message_of, outputs_in, read_json
+from .._requests import Requests, message_of, outputs_in, path_of, read_json
 from ..errors import OpserveError, TooLargeError
 from .regions import OwnedRegion, RegionPool
 
@@ -58,7 +58,7 @@ class SharedMemory:
             self._pools.get().clear()  # The service has restarted, or our idle regions are in the way.
             return (yield from self._call(request, graph, arrays, outputs))
 
-        return Request(f"/{graph.name}", read=bytes, conversation=converse)
+        return Request(path_of(graph), read=bytes, conversation=converse)
 
     def _region(self, nbytes: int) -> Conversation:
         if region := self._pools.get().take(nbytes):
@@ -77,7 +77,7 @@ class SharedMemory:
         for_results = yield from self._region(result_bytes)
         tensors = yield Blocking(functools.partial(_copy_in, arrays, for_inputs, offsets))
         message = message_of(graph, tensors) | {"results_in": {"region": for_results.name, "nbytes": result_bytes}}
-        call = self._requests.post(request.path, message, outputs_in)
+        call = self._requests.post(request.path, message, functools.partial(outputs_in, graph))
         reply = yield call._replace(progress=request.progress)
         pool.put_back(for_inputs)
         memory = pool.lend(for_results, result_bytes)

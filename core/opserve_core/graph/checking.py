@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from opserve_core.arrays.specs import Layout, TensorSpec
 from opserve_core.errors import ArgumentError, error_context, shown, suggestion
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 
 from .steps import Graph, Step, step_label
 
@@ -79,7 +79,7 @@ def check(graph: Graph, inputs: Mapping[str, TensorSpec], default_layout: Layout
 
     `default_layout` is for the outputs of a graph that names no layout. With None, they follow their steps' inputs.
     """
-    known, steps, step_names = dict(inputs), [], set[str]()
+    known, steps, step_names = dict(inputs), list[CheckedStep](), set[str]()
     returning = {name.rpartition(".")[0] for name in graph.outputs} or {graph.steps[-1].name}
     for position, step in enumerate(graph.steps):
         label = step.name and step_label(position, step.name)
@@ -89,6 +89,8 @@ def check(graph: Graph, inputs: Mapping[str, TensorSpec], default_layout: Layout
             step_names.add(step.name)
             # An intermediate result keeps its input's layout, which is the faster one to write.
             layout = _layout_of_outputs(graph, step, default_layout) if step.name in returning else None
+            if step.operator.family is Family.ELEMENTWISE and layout == "channels_last":
+                step = step._replace(options={**step.options, "data_format": _format_before(step, steps, known)})
             steps.append(_checked_step(step, known, layout)._replace(label=label))
         known |= steps[-1].results
     results = [name for name in known if name not in inputs]
@@ -105,6 +107,13 @@ def _layout_of_outputs(graph: Graph, step: Step, default_layout: Layout | None) 
     if graph.output_layout is not None or step.options.get("data_format") is not None:
         return graph.output_layout
     return default_layout
+
+
+def _format_before(step: Step, earlier: Sequence[CheckedStep], known: Mapping[str, TensorSpec]) -> str | None:
+    """Return the data format of the last step with a window whose tensors have as many axes as this step's."""
+    ranks = {len(known[name].shape) for name in step.inputs.values() if name in known}
+    formats = (each.problem.data_format.letters for each in reversed(earlier) if each.problem.arithmetic is None)
+    return next((letters for letters in formats if len(letters) in ranks), None)
 
 
 def _checked_step(step: Step, known: Mapping[str, TensorSpec], layout: Layout | None) -> CheckedStep:

@@ -1,18 +1,23 @@
 """This module builds a graph from Python calls. The SDK's pipelines and the in-process ones differ in how they run."""
 
+import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from opserve_core.arrays.plain_values import check_is_plain
 from opserve_core.arrays.specs import Layout
 from opserve_core.arrays.targets import Target
 from opserve_core.devices import Device
-from opserve_core.errors import ArgumentError, error_context
-from opserve_core.operators import Call, Operator, Operators
+from opserve_core.errors import ArgumentError
+from opserve_core.operators import ARITHMETIC_STEPS, Call, Operator, Operators
+from opserve_core.operators.arithmetic import check_has_a_tensor, checked_dtype
 from opserve_core.operators.functions import one_or_tuple
+from opserve_core.operators.operands import is_number, plain_number
 
 from .steps import Graph, Step
 
@@ -20,8 +25,28 @@ _One = TypeVar("_One")
 _Several = TypeVar("_Several")
 
 
+def _operator(name: str, *, is_reflected: bool = False) -> Callable[["Ref", Any], "Ref"]:
+    """Return the method for one of Python's operators, which adds the step with this name."""
+
+    def add_step(ref: "Ref", other: Any) -> "Ref":
+        left, right = (other, ref) if is_reflected else (ref, other)
+        return ref._pipeline._add_arithmetic(name, {"input": left, "other": right})
+
+    return add_step
+
+
+def _refused(spelling: str, advice: str) -> Callable[["Ref"], NoReturn]:
+    def refuse(ref: "Ref") -> NoReturn:
+        raise ref._pipeline._argument_error(f"a pipeline has no step for {spelling}; write {advice}", "input")
+
+    return refuse
+
+
 class Ref:
-    """A `Ref` stands for a tensor of a pipeline. Give it to later steps, or to the pipeline's `run`."""
+    """A `Ref` stands for a tensor of a pipeline. Give it to later steps, or to the pipeline's `run`.
+
+    `+ - * /`, the comparisons, `&` and `|` each add a step. The other side is a `Ref`, an array or a number.
+    """
 
     __array_ufunc__ = None  # NumPy then leaves `array == ref` to the Ref, and does not compare each cell with it.
     __hash__ = object.__hash__
@@ -32,11 +57,36 @@ class Ref:
     def __repr__(self) -> str:
         return f"Ref({self.name!r})"
 
-    def _refuse_as_values(self, *args: object, **kwargs: object) -> NoReturn:
+    def astype(self, dtype: DTypeLike) -> "Ref":
+        """Add a step that converts it. That rounds to the nearest and saturates, and an integer type refuses NaN."""
+        with self._pipeline._refusing("astype"):
+            name = checked_dtype(dtype).name
+        return self._pipeline._add_arithmetic("astype", {"input": self}, dtype=name)
+
+    __add__, __radd__ = _operator("add"), _operator("add", is_reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", is_reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", is_reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", is_reflected=True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", is_reflected=True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", is_reflected=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+
+    __neg__ = _refused("-x", "0 - x, which saturates as any integer does")
+    __invert__ = _refused("~x", "x == False")
+    __abs__ = _refused("abs(x)", "steps.where(x < 0, 0 - x, x)")
+
+    def __bool__(self) -> NoReturn:
+        advice = "write (a < x) & (x < b) for a < x < b, & and | for and and or, and steps.where for if"
+        raise self._pipeline._argument_error(
+            f"{self!r} has no values yet, so it is not true or false; {advice}", "input"
+        )
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         message = f"{self!r} has no values yet; get them from its pipeline's run(), or give it to one of its steps"
         raise self._pipeline._argument_error(message, "input")
-
-    __array__ = __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_as_values
 
 
 class BasePipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generic[_One, _Several], ABC):
@@ -64,6 +114,10 @@ class BasePipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generi
     def input(self, array: Any) -> Ref:
         """Return the `Ref` of an array, which each `run` reads anew."""
         return Ref(self._names_of("pipeline", {"input": array})["input"], self)
+
+    def where(self, condition: Any, input: Any, other: Any) -> Ref:
+        """Add a step that gives `input` where `condition` is true, and `other` elsewhere. Either may be a number."""
+        return self._add_arithmetic("where", {"condition": condition, "input": input, "other": other})
 
     @overload
     def run(self, output: Ref, /, *, out: Any = None) -> _One: ...
@@ -119,17 +173,35 @@ class BasePipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generi
         self._steps.append(step)
         return one_or_tuple([Ref(step.result(role), self) for role in call.result_names()])
 
+    def _add_arithmetic(self, name: str, operands: Mapping[str, Any], **options: Any) -> Ref:
+        """Add a step of arithmetic. Its numbers are among its options, as a request spells them."""
+        with self._refusing(name):
+            for role, value in operands.items():
+                if is_number(value):
+                    check_is_plain(value, role)
+                    options[role] = plain_number(value, role)
+            tensors = {role: value for role, value in operands.items() if role not in options}
+            check_has_a_tensor(tensors)
+        step = Step(f"step_{len(self._steps)}", ARITHMETIC_STEPS[name], self._names_of(name, tensors), options)
+        self._steps.append(step)
+        return Ref(step.result("output"), self)
+
+    @contextlib.contextmanager
+    def _refusing(self, subject: str) -> Iterator[None]:
+        """Raise a mistake as this kind of pipeline does, with its subject at the start of the message."""
+        try:
+            yield
+        except ArgumentError as error:
+            raise self._argument_error(f"{subject}: {error}", error.field) from None
+
     def _names_of(self, subject: str, tensors: Mapping[str, Any]) -> dict[str, str]:
         """Return the name of the tensor in each role. Arrays become inputs, unless one of the tensors is refused."""
-        try:
-            with error_context(subject):
-                for role, value in tensors.items():
-                    if not isinstance(value, Ref):
-                        self._check_array(value, role)
-                    elif value._pipeline is not self:
-                        raise ArgumentError(f"{role} must come from a step of this pipeline", role)
-        except ArgumentError as error:
-            raise self._argument_error(str(error), error.field) from None
+        with self._refusing(subject):
+            for role, value in tensors.items():
+                if not isinstance(value, Ref):
+                    self._check_array(value, role)
+                elif value._pipeline is not self:
+                    raise ArgumentError(f"{role} must come from a step of this pipeline", role)
         return {role: self._name_of(value, role) for role, value in tensors.items()}
 
     def _name_of(self, value: Any, role: str) -> str:

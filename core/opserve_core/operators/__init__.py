@@ -2,6 +2,7 @@
 
 from typing import Generic
 
+from . import arithmetic
 from .averages import AdaptiveAvgPool, AdaptiveAvgPoolBackward, AvgPool, AvgPoolBackward
 from .call import Call, Operator
 from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
@@ -55,5 +56,8 @@ def _listed() -> dict[str, Operator]:
 
 
 OPERATORS = _listed()  # The keys are the routes.
+# These are the steps that have no routes, and with the operators they are all that a pipeline takes. The keys are `op`.
+ARITHMETIC_STEPS = {definition.route: Operator(definition, 0) for definition in arithmetic.DEFINITIONS}
+STEPS = OPERATORS | ARITHMETIC_STEPS
 
-__all__ = ["OPERATORS", "Call", "Operator", "Operators"]
+__all__ = ["ARITHMETIC_STEPS", "OPERATORS", "STEPS", "Call", "Operator", "Operators"]

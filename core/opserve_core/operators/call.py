@@ -29,6 +29,7 @@ from opserve_core.statistics.base import Statistic
 from .checks import check_dtype
 from .fields import About, Axes, DataFormatName, Schema
 from .missing import Missing
+from .operands import Arithmetic
 from .problem import Family, Problem
 
 
@@ -55,6 +56,7 @@ class Work(NamedTuple):
     footprint: Footprint | None = None
     missing: Missing | None = None
     statistic: Statistic | None = None
+    arithmetic: Arithmetic | None = None
 
 
 @dataclass(kw_only=True)
@@ -151,6 +153,7 @@ class Call(ABC):
             padding_mode=work.padding_mode,
             footprint=work.footprint,
             missing=work.missing,
+            arithmetic=work.arithmetic,
         )
 
     def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:
@@ -242,6 +245,11 @@ class Operator(NamedTuple):
     @property
     def family(self) -> Family:
         return self.definition.family
+
+    @property
+    def has_route(self) -> bool:
+        """Return whether it can be called alone. Arithmetic is only ever a pipeline's step."""
+        return self.family is not Family.ELEMENTWISE
 
     @property
     def is_exact(self) -> bool:

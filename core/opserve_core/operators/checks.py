@@ -12,7 +12,7 @@ from opserve_core.geometry.data_formats import DataFormat
 
 from .fields import RESULT_DTYPES
 
-_SCALAR_TYPES = {int, float, np.longlong, np.ulonglong, *(dtype.type for dtype in RESULT_DTYPES)}
+_SCALAR_TYPES = {bool, np.bool_, int, float, np.longlong, np.ulonglong, *(dtype.type for dtype in RESULT_DTYPES)}
 
 
 def _best_replacement(dtype: Dtype, allowed: Sequence[Dtype]) -> Dtype:
@@ -32,17 +32,18 @@ def check_dtype(spec: TensorSpec, field: str, allowed: Sequence[Dtype]) -> None:
         raise ArgumentError(f"{field} has dtype {spec.dtype}; {advice}", field)
 
 
+def dtype_name(dtype: object) -> str:
+    """Return the name of a type, which is given by its name or as one of Python's, NumPy's or PyTorch's."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) and dtype in _SCALAR_TYPES else str(dtype)
+    return name.lower().removeprefix("torch.")
+
+
 def checked_output_dtype(output_dtype: object) -> Dtype | None:
     """Return the type that `output_dtype` names, if it is given. It is a name, or a type of NumPy's or PyTorch's."""
     if output_dtype is None:
         return None
-    name = (
-        np.dtype(output_dtype).name
-        if isinstance(output_dtype, type) and output_dtype in _SCALAR_TYPES
-        else str(output_dtype)
-    )
     for dtype in RESULT_DTYPES:
-        if dtype.name == name.lower().removeprefix("torch."):
+        if dtype.name == dtype_name(output_dtype):
             return dtype
     names = ", ".join(dtype.name for dtype in RESULT_DTYPES)
     raise ArgumentError(f"output_dtype {shown(output_dtype)} is no float or integer type; use {names}", "output_dtype")

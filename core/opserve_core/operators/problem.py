@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from opserve_core.arrays.dtypes import Dtype
+from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
 from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.geometry.data_formats import DataFormat, channels_first
 from opserve_core.geometry.footprints import Footprint, taps_in
@@ -14,6 +14,7 @@ from opserve_core.statistics.base import Statistic
 from opserve_core.statistics.mean import Divisor, Mean
 
 from .missing import Missing
+from .operands import Arithmetic, Operation
 
 
 class Family(enum.Enum):
@@ -26,6 +27,7 @@ class Family(enum.Enum):
     UNPOOLING_GRADIENT = enum.auto()
     CONVOLUTION = enum.auto()
     CONVOLUTION_GRADIENT = enum.auto()
+    ELEMENTWISE = enum.auto()  # A pipeline's step of arithmetic.
     # No operator is of these two. They are steps into which a problem with holes is lowered, and work cell by cell.
     HOLE_FINDING = enum.auto()  # The output is true where the input has a hole.
     # The output, which already holds results, gets a hole where the input has one, and any indices get -1. Unless the
@@ -38,7 +40,8 @@ class Family(enum.Enum):
 
     @property
     def has_window(self) -> bool:
-        return self not in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT, Family.HOLE_FINDING, Family.HOLE_MARKING)
+        cell_by_cell = Family.ELEMENTWISE, Family.HOLE_FINDING, Family.HOLE_MARKING
+        return self not in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT, *cell_by_cell)
 
     @property
     def indices_point_into(self) -> str | None:
@@ -49,7 +52,7 @@ class Family(enum.Enum):
         """Return whether every back end gives the same bits. The others' floating-point results are sums."""
         if self is Family.POOLING and statistic is not None:
             return statistic.is_exact
-        return self in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT)
+        return self in (Family.UNPOOLING, Family.UNPOOLING_GRADIENT, Family.ELEMENTWISE)
 
 
 _INDEXED_TENSORS = {
@@ -80,6 +83,7 @@ class Problem:
     padding_mode: PaddingMode
     footprint: Footprint | None  # It lies over the three axes. None stands for the whole box.
     missing: Missing | None
+    arithmetic: Arithmetic | None = None  # What an elementwise problem computes.
 
     @property
     def pooled_statistic(self) -> Statistic | None:
@@ -105,6 +109,13 @@ class Problem:
         """Return the type of `output` if it differs from that of `input`, and otherwise None."""
         source, target = self.inputs.get("input"), self.outputs.get("output")
         return target.dtype if source and target and target.dtype != source.dtype else None
+
+    @property
+    def refuses_nan(self) -> bool:
+        """Return whether it converts floats to integers, and so must refuse a NaN when it meets one."""
+        if self.arithmetic is None or self.arithmetic.operation is not Operation.ASTYPE:
+            return False
+        return self.inputs["input"].dtype in FLOAT_DTYPES and self.outputs["output"].dtype not in FLOAT_DTYPES
 
     @property
     def taps_per_window(self) -> int:

@@ -29,7 +29,7 @@ def _counted(cost: float, problem: Problem) -> int:
         problem.padding_mode or problem.missing or problem.footprint is not None
     )
     needs_whole_windows = problem.pooled_statistic and not problem.is_separable
-    return int(cost) if is_extended or needs_whole_windows else min(int(cost), problem.taps)
+    return int(cost) if is_extended or needs_whole_windows or problem.arithmetic else min(int(cost), problem.taps)
 
 
 def _reference_cost(problem: Problem) -> float:

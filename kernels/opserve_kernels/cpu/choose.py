@@ -7,6 +7,7 @@ import numpy as np
 
 from opserve_core.operators.problem import Family, Problem
 
+from .algorithms.arithmetic import arithmetic
 from .algorithms.gradients.average import through_pooling
 from .algorithms.gradients.convolution import conv_backward
 from .algorithms.holes import holes
@@ -44,6 +45,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     indexed,
     conv_backward,
     holes,
+    arithmetic,
 ]
 
 # No memory holds a tensor past this, and below it every offset fits the kernels' 64-bit arithmetic.
@@ -53,7 +55,8 @@ _MAX_BYTES = 2**56
 def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
     """Return the schedule of each algorithm that applies, by its name."""
     specs = [*problem.inputs.values(), *problem.outputs.values()]
-    lacks_the_type = any(spec.dtype == np.float16 for spec in specs) and not machine().converts_float16
+    numbers = problem.arithmetic.numbers.values() if problem.arithmetic else ()
+    lacks_the_type = any(each.dtype == np.float16 for each in (*specs, *numbers)) and not machine().converts_float16
     if lacks_the_type or max(spec.nbytes for spec in specs) > _MAX_BYTES:
         return {}
     return {algorithm.__name__: found for algorithm in ALGORITHMS if (found := algorithm(problem, specialise))}

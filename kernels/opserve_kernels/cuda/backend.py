@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from opserve_core.arrays.specs import Array
 from opserve_core.operators.problem import Problem
+from opserve_kernels.reference.arithmetic import refuse_nan
 from opserve_kernels.reference.backend import prepare_reference
 from opserve_kernels.reference.index_check import refuse_indices
 from opserve_kernels.runtime.backend import Program
@@ -195,6 +196,8 @@ class _Runner:
         }
         scratch |= {name: self._backend.upload(table) for name, table in schedule.tables.items()}
         if not self._run(schedule.steps, {**tensors, **scratch}):
+            if self._problem.refuses_nan:
+                refuse_nan(self._problem)
             refuse_indices(self._problem, self._backend.download(tensors["indices"]))
 
     def _schedule_for(self, alignments: tuple[int, ...]) -> LaunchSchedule:
@@ -205,8 +208,9 @@ class _Runner:
         return self._schedules[alignments]
 
     def _run(self, launches: Sequence[Launch], tensors: Mapping[str, Array]) -> bool:
-        """Launch the kernels, and return whether every index found its place."""
-        flags = {FLAG.name: self._backend.zeros(FLAG.spec)} if "indices" in self._problem.inputs else {}
+        """Launch the kernels, and return whether every index found its place and no NaN was refused."""
+        may_refuse = "indices" in self._problem.inputs or self._problem.refuses_nan
+        flags = {FLAG.name: self._backend.zeros(FLAG.spec)} if may_refuse else {}
         addresses = {name: array.data.ptr for name, array in {**tensors, **flags}.items()}
         for launch in launches:
             kernel = self._backend.kernels.get(launch.variant)

@@ -5,9 +5,12 @@ and the largest other one the batch. If more are left, the back end is called fo
 
     shape   (a, b, H, c, W, d, e)
     groups   ab       c     de        for i in range(c): solve N = a * b, C = d * e
+
+Arithmetic carries every axis. Its groups are in the order of the output's memory, and five of them make a volume.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -57,11 +60,13 @@ class _Regrouping:
     def __init__(self, problem: Problem) -> None:
         specs = [*problem.inputs.values(), *problem.outputs.values()]
         self._format, self._shape = problem.data_format, specs[0].shape
-        *outer, channels = _groups(self._format.batch, specs) or [[]]
-        *looped, batch = sorted(outer, key=self._length) or [[]]
-        self._groups = [*looped, batch, channels]
+        self._kept = 5 if problem.arithmetic else 2  # The back end walks this many groups.
+        groups = _groups(self._format.batch, specs[::-1] if problem.arithmetic else specs)
+        looped = sorted(groups[:-1], key=self._length)[: max(0, len(groups) - self._kept)]
+        kept = [group for group in groups if group not in looped]
+        self._groups = [*looped, *[[]] * (self._kept - len(kept)), *kept]
         self._lengths = tuple(map(self._length, self._groups))
-        self.loops = self._lengths[:-2]
+        self.loops = self._lengths[: -self._kept]
         self._grouped = [axis for group in self._groups for axis in group]
         units = [axis for axis in self._format.batch if axis not in self._grouped]
         self._order = [*units, *self._grouped, *self._format.spatial]
@@ -73,9 +78,9 @@ class _Regrouping:
         return {name: self._inner_spec(spec) for name, spec in specs.items()}
 
     def _inner_spec(self, spec: TensorSpec) -> TensorSpec:
-        steps = [spec.strides[group[-1]] if group else 0 for group in self._groups[-2:]]
+        steps = [spec.strides[group[-1]] if group else 0 for group in self._groups[-self._kept :]]
         sizes, strides = map(self._format.spatial_part, (spec.shape, spec.strides))
-        return TensorSpec((*self._lengths[-2:], *sizes), spec.dtype, (*steps, *strides))
+        return TensorSpec((*self._lengths[-self._kept :], *sizes), spec.dtype, (*steps, *strides))
 
     def view(self, array: Array) -> Array:
         return array.transpose(self._order).reshape(self._lengths + self._format.spatial_part(array.shape))
@@ -91,13 +96,14 @@ class _Regrouping:
 def prepare(problem: Problem, backend: Backend) -> Program:
     """Return the program for any problem, to be run inside `backend.activate()`."""
     is_empty = not next(iter(problem.inputs.values())).size
-    if is_empty or problem.data_format.letters in format_names(problem.rank):
+    if is_empty or (not problem.arithmetic and problem.data_format.letters in format_names(problem.rank)):
         return prepare_with_options(problem, backend)
     regrouping = _Regrouping(problem)
-    calls = math.prod(regrouping.loops)
+    calls, rank = math.prod(regrouping.loops), 3 if problem.arithmetic else problem.rank
     inner = dataclasses.replace(
         problem,
-        data_format=channels_first(problem.rank),
+        rank=rank,
+        data_format=channels_first(rank),
         inputs=regrouping.inner_specs(problem.inputs),
         outputs=regrouping.inner_specs(problem.outputs),
         taps=problem.taps // calls,
@@ -106,7 +112,7 @@ def prepare(problem: Problem, backend: Backend) -> Program:
 
     def run(tensors: Mapping[str, Array]) -> None:
         views, stop_flag = {name: regrouping.view(array) for name, array in tensors.items()}, current_stop_flag()
-        for place in np.ndindex(regrouping.loops):
+        for place in itertools.product(*map(range, regrouping.loops)):
             stop_flag.check()
             try:
                 program.run({name: view[place] for name, view in views.items()})

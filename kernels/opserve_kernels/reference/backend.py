@@ -8,7 +8,7 @@ import numpy as np
 from opserve_core.operators.problem import Family, Problem
 from opserve_kernels.runtime.backend import HostBackend, Program
 
-from . import convolution, holes, indexed
+from . import arithmetic, convolution, holes, indexed
 from .index_check import check_indices
 from .patches import BLOCK_CELLS, Solver, Tensor
 from .statistics import mean
@@ -23,6 +23,7 @@ _SOLVERS_OF_FAMILIES: dict[Family, Callable[[Problem], Solver]] = {
     Family.UNPOOLING_GRADIENT: indexed.solver_for,
     Family.CONVOLUTION: convolution.solver_for,
     Family.CONVOLUTION_GRADIENT: convolution.solver_for,
+    Family.ELEMENTWISE: lambda problem: Solver(arithmetic.solve),
     Family.HOLE_FINDING: lambda problem: Solver(holes.find_holes),
     Family.HOLE_MARKING: lambda problem: Solver(holes.mark_holes),
 }

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from opserve_core.operators import OPERATORS, Operator
+from opserve_core.operators import OPERATORS, STEPS, Operator
 from opserve_core.wire import JSON, MSGPACK
 
 from ..errors import Code
@@ -42,12 +42,13 @@ def _refusals(*statuses: int) -> Schema:
 
 
 def _components() -> Schema:
-    models = {model(operator) for operator in OPERATORS.values() for model in (request_model, header_model, step_model)}
+    models = {model(operator) for operator in OPERATORS.values() for model in (request_model, header_model)}
+    models |= set(map(step_model, STEPS.values()))
     ordered = sorted({*models, _TypedPipelineRequest}, key=lambda model: model.__name__)
     template = _ref("{model}")["$ref"]
     schemas = models_json_schema([(model, "validation") for model in ordered], ref_template=template)[1]["$defs"]
     steps = {}
-    for operator in OPERATORS.values():
+    for operator in STEPS.values():
         step = schemas[step_model(operator).__name__]
         step["properties"]["op"].setdefault("enum", []).append(operator.name)
         steps[step_model(operator).__name__] = _ref(step_model(operator).__name__)

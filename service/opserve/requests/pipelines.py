@@ -1,5 +1,6 @@
 """This module turns a pipeline's request into a job, before anything is allocated."""
 
+from collections.abc import Container
 from typing import Any
 
 from pydantic import BaseModel
@@ -7,8 +8,9 @@ from pydantic import BaseModel
 from opserve_core.errors import ArgumentError, error_context, shown, suggestion
 from opserve_core.geometry.footprints import MOST_FOOTPRINT_CELLS
 from opserve_core.graph import Step, step_label
-from opserve_core.operators import OPERATORS, Operator
+from opserve_core.operators import STEPS, Operator
 from opserve_core.operators.examples import counting
+from opserve_core.operators.operands import named_number
 from opserve_kernels.api import current_stop_flag
 
 from ..engine.cost import WORK_PER_FOOTPRINT_CELL, WORK_TO_CHECK_A_STEP, WORK_TO_CHECK_A_TENSOR, Allowance
@@ -59,20 +61,35 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
                 claim = f"the steps' footprints have {all_footprint_cells} cells; the most is {MOST_FOOTPRINT_CELLS}"
                 raise Refusal("too_large", f"{label}: {claim}", "footprint")
             allowance.require(WORK_PER_FOOTPRINT_CELL * all_footprint_cells)
-            names = {role: name for role in operator.tensors if (name := getattr(step, role))}
-            steps.append(Step(step.name, operator, names, options_of(operator, step)))
+            names, numbers = _operands_of(operator, step, inputs)
+            steps.append(Step(step.name, operator, names, options_of(operator, step) | numbers))
     return job_of(steps, inputs, request.outputs, request)
+
+
+def _operands_of(operator: Operator, step: StepHead, inputs: Container[str]) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return the names of a step's tensors and its numbers, by role. A tensor called "NaN" hides that number."""
+    given = {role: value for role in operator.tensors if (value := getattr(step, role)) is not None}
+    names = {
+        role: value
+        for role, value in given.items()
+        if isinstance(value, str) and (operator.has_route or value in inputs or named_number(value) is None)
+    }
+    return names, {role: value for role, value in given.items() if role not in names}
 
 
 def _validated_step(fields: Message, pipeline: PipelineRequest[Any]) -> tuple[Operator, StepHead]:
     """Check which fields a step has. One that does not say which axes are spatial takes the pipeline's word."""
     head = validate(StepHead, {key: fields.get(key) for key in StepHead.model_fields})
-    if head.op not in OPERATORS:
-        raise ArgumentError(f"op {shown(head.op)} is not an operator; {suggestion(head.op, OPERATORS)}", "op")
+    if head.op not in STEPS:
+        raise ArgumentError(f"op {shown(head.op)} is not an operator; {suggestion(head.op, STEPS)}", "op")
     for field in Placement.model_fields.keys() & fields.keys():
         raise ArgumentError(f"{field} is the whole pipeline's; put it beside steps", field)
-    operator = OPERATORS[head.op]
-    if fields.get("axes") is None and fields.get("data_format") is None:
+    operator = STEPS[head.op]
+    if (
+        "data_format" in operator.definition.fields()
+        and fields.get("axes") is None
+        and fields.get("data_format") is None
+    ):
         if pipeline.axes is not None and "axes" not in operator.definition.fields():
             raise ArgumentError(f"{head.op} takes no axes; give them to the other steps, or use data_format", "axes")
         shared = {"axes": pipeline.axes, "data_format": pipeline.data_format}

@@ -12,6 +12,8 @@ import pytest
 from harness.server import environment
 from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
 from opserve_core.arrays.specs import dense_strides
+from opserve_core.geometry.data_formats import channels_first
+from opserve_core.operators import ARITHMETIC_STEPS
 from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
 from opserve_core.operators.problem import Family
 from opserve_kernels import TensorSpec
@@ -165,3 +167,12 @@ def test_compiling_needs_no_home_and_no_writable_folder(tmp_path):
     env.pop("CUPY_CACHE_DIR", None)
     ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert "ELF" in ran.stdout, ran.stderr
+
+
+def test_the_one_kernel_of_arithmetic_keeps_subnormals_and_fuses_nothing(cupy_targeting):
+    x = TensorSpec((1, 1, 1, 4, 8), "float32")
+    step = replace(ARITHMETIC_STEPS["add"].problem(input=x, other=1), rank=3, data_format=channels_first(3))
+    [(variant, call)] = variants([step]).items()
+    ptx = compile_variant(cupy_targeting("compute_75"), variant).decode()
+    assert f"run_param_0[{call.argument(defaultdict(int)).nbytes}]" in ptx
+    assert ".ftz" not in ptx and "fma." not in ptx and ".approx" not in ptx
