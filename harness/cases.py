@@ -53,6 +53,7 @@ def cases(rank):
     adaptive = oracle.adaptive_windows(SIZES[rank], outs)
     pairs, (most, most_at) = {cell: (real, len(real)) for cell, real in adaptive.items()}, oracle.picks(x, adaptive)
     labels = sample(x.shape, "uint8") % 4
+    neighbours = [1] * (rank - 1) + [2]  # The standard deviation of two cells is half of their distance.
     with_gaps = fields | {"footprint": "disc", "padding_mode": "symmetric", "nodata": 0}
     return {
         f"medianpool{rank}d": ({"input": x, **with_gaps}, {"output": ranked(x, rank, statistics.median_low)}),
@@ -60,6 +61,7 @@ def cases(rank):
             {"input": x, "q": 0.75, **with_gaps},
             {"output": ranked(x, rank, lambda cells: cells[3 * (len(cells) - 1) // 4])},
         ),
+        f"stdpool{rank}d": ({"input": x, "kernel_size": neighbours, "stride": 1}, {"output": np.abs(np.diff(x)) / 2}),
         f"modepool{rank}d": ({"input": labels, **with_gaps}, {"output": ranked(labels, rank, statistics.mode)}),
         f"maxpool{rank}d": ({"input": x, **fields}, {"output": y, "indices": indices}),
         f"maxunpool{rank}d": (

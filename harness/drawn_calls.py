@@ -70,6 +70,8 @@ def _draw(rng: random.Random) -> DrawnCall:
             ("medianpool{}d", pooling | dilation),
             ("quantilepool{}d", pooling | dilation | {"q": 0.9}),
             ("modepool{}d", pooling | dilation),
+            ("stdpool{}d", pooling | dilation | typed | holes),
+            ("stdpool{}d", window),
             ("adaptive_maxpool{}d", adaptive | indices),
             ("adaptive_avgpool{}d", adaptive),
             ("depthwise_conv{}d", window | dilation | mode | filters),

@@ -288,6 +288,44 @@ def rounded_means(x, windows, dtype, nodata=None, min_count=1, count_include_pad
     return output
 
 
+def deviation_dtype(dtype):
+    """Return the type of a standard deviation that is given no `output_dtype`."""
+    return np.dtype("float64" if dtype.name in ("float64", "int32", "uint32", "int64", "uint64") else "float32")
+
+
+def _deviation(values, ddof):
+    if len(values) <= ddof or not all(map(math.isfinite, values)):
+        return math.nan
+    exact = list(map(Fraction, values))
+    mean = sum(exact) / len(exact)
+    return math.sqrt(sum((value - mean) ** 2 for value in exact) / (len(exact) - ddof))
+
+
+def deviations(x, windows, ddof=0, nodata=None, min_count=1):
+    """Return the standard deviations of the `footprint_windows` in float64, from exact variances. A hole is NaN."""
+    output = np.empty(_output_shape(x, windows))
+    for place, cells, _ in counted_cells(x, windows, nodata):
+        output[place] = _deviation([value for value, _ in cells], ddof) if len(cells) >= min_count else math.nan
+    return output
+
+
+def gaussian(x, sigmas, truncate=4, mode="symmetric", nodata=None):
+    """Return a Gaussian filter's result in float64, not rounded, from its whole window at once. A hole is NaN."""
+    radii = [int(truncate * sigma + 0.5) for sigma in sigmas]
+    weight = np.ones((x.shape[1], 1, *(2 * radius + 1 for radius in radii)))
+    for tap in np.ndindex(weight.shape[2:]):
+        distances = [(at - radius) / sigma for at, radius, sigma in zip(tap, radii, sigmas, strict=True) if radius]
+        weight[:, 0, *tap] = math.exp(-sum(distance**2 for distance in distances) / 2)
+    weight /= weight[0].sum()
+    window = [(2 * radius + 1, 1, 1, radius, radius) for radius in radii]
+    if nodata is None:
+        return depthwise_conv(as_result(x), weight, None, window, mode)
+    counts = ~holes_of(x, nodata)
+    cells = np.where(counts, as_result(x).astype(np.float64), 0)
+    with np.errstate(invalid="ignore"):
+        return depthwise_conv(cells, weight, None, window, mode) / depthwise_conv(counts, weight, None, window, mode)
+
+
 def holes_of(x, nodata):
     """Return which cells are holes."""
     is_hole = [value == nodata or (nodata != nodata and value != value) for value in numbers(as_result(x))]

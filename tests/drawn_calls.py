@@ -11,6 +11,7 @@ from opserve_core.errors import ArgumentError
 from opserve_core.geometry.data_formats import DataFormat, format_along, format_names
 from opserve_core.geometry.padding_modes import MODE_NAMES
 from opserve_core.operators import OPERATORS, Operator
+from opserve_core.statistics.deviation import Deviation
 from opserve_kernels import Plan, TensorSpec
 from opserve_kernels.reference.backend import NumpyBackend
 from tests.compare import assert_identical, assert_sums_close
@@ -54,6 +55,8 @@ def assert_same_results(call, got):
     exact = run_whole(call._replace(tensors=wide))
     absolute = {"nodata": abs(call.options["nodata"])} if "nodata" in call.options else {}
     magnitudes = run_whole(Call(call.operator, {name: np.abs(a) for name, a in wide.items()}, call.options | absolute))
+    if isinstance(problem_of(call).statistic, Deviation):  # Its error is a share of the result itself.
+        magnitudes = exact
     for name in want:
         assert got[name].dtype == want[name].dtype
         assert_sums_close(got[name], exact[name], np.abs(magnitudes[name]))
@@ -83,6 +86,7 @@ def _window(draw, fields, sizes):
         "count_include_pad": [True, False],
         "divisor_override": [None, None, 3],
         "q": [0.3, 0, 0.9, 1],
+        "ddof": [0, 0, 1, 3],
     }
     return options | {field: draw(st.sampled_from(values)) for field, values in choices.items() if field in fields}
 

@@ -44,6 +44,7 @@ def arguments_for(name):
         "max_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),
         "median_pool": (x, 2, 2, 1, 2, True),
         "quantile_pool": (x, 2, 2, 1, 2, True),
+        "std_pool": (x, 2, 2, 1, 2, True),
         "mode_pool": (x.astype("int8"), 2, 2, 1, 2, True),
         "min_pool": (x, 2, 2, 1, 2, True, True),
         "min_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),

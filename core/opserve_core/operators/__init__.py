@@ -6,6 +6,7 @@ from . import arithmetic
 from .averages import AdaptiveAvgPool, AdaptiveAvgPoolBackward, AvgPool, AvgPoolBackward
 from .call import Call, Operator
 from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
+from .deviations import StdPool
 from .extremes import AdaptiveMaxPool, AdaptiveMaxPoolBackward, MaxPool, MaxPoolBackward, MinPool, MinPoolBackward
 from .functions import FunctionMaker, No, One, Submit, Three, Two, Yes
 from .max_unpool import MaxUnpool, MaxUnpoolBackward
@@ -33,6 +34,7 @@ class Operators(Generic[One, Two, Three]):
         self.median_pool1d, self.median_pool2d, self.median_pool3d = make.one_result(MedianPool)
         self.mode_pool1d, self.mode_pool2d, self.mode_pool3d = make.one_result(ModePool)
         self.quantile_pool1d, self.quantile_pool2d, self.quantile_pool3d = make.one_result(QuantilePool)
+        self.std_pool1d, self.std_pool2d, self.std_pool3d = make.one_result(StdPool)
         self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = make.one_result(MaxPoolBackward)
         self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = make.one_result(
             MaxUnpoolBackward

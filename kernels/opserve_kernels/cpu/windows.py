@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from opserve_core.operators.problem import Problem
+from opserve_core.statistics.deviation import Deviation
 
 from .jit.code import F64, I32, I64, Operand, Value
 
@@ -52,7 +53,21 @@ class Parameters(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
-        return cls(*problem.divisor, problem.missing.min_count if problem.missing else 1)
+        min_count = problem.missing.min_count if problem.missing else 1
+        if isinstance(problem.statistic, Deviation):
+            return cls(problem.taps_per_window, problem.statistic.ddof, min_count)
+        return cls(*problem.divisor, min_count)
+
+    # A standard deviation has its own two numbers in the place of a mean's.
+
+    @property
+    def whole_count(self) -> Any:
+        """Return how many cells a window has, unless padding cuts it short."""
+        return self.fixed_divisor
+
+    @property
+    def ddof(self) -> Any:
+        return self.counts_padding
 
 
 NO_PARAMETERS = Parameters()

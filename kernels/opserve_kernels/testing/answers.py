@@ -14,7 +14,9 @@ from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import Operator
 from opserve_core.operators.missing import Missing
 from opserve_core.operators.problem import Problem, is_parameter
+from opserve_core.statistics.deviation import Deviation
 from opserve_core.statistics.error_bounds import bound_of_a_sum
+from opserve_core.statistics.mean import Mean
 from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.lowering.options import convolution_sum_dtype
 from opserve_kernels.reference.backend import NumpyBackend
@@ -130,6 +132,9 @@ def _exact_sums_and_magnitudes(question: Question) -> tuple[Arrays, Arrays]:
         exact, of_magnitudes = question.with_options(nodata=missing.nodata), question.with_options(nodata=marker)
     if problem.pooled_statistic and problem.inputs["input"].dtype not in FLOAT_DTYPES:
         wide = {}  # Integers are pooled exactly as they are, and float64 does not hold them all.
+    if isinstance(problem.statistic, Deviation):  # Its terms are squares, so their magnitudes give the result itself.
+        deviations = exact.with_tensors(**wide).results()
+        return deviations, deviations
     magnitudes = of_magnitudes.with_tensors(**absolute).results()
     return exact.with_tensors(**wide).results(), {name: np.abs(array) for name, array in magnitudes.items()}
 
@@ -172,7 +177,8 @@ def _rounding_slack(question: Question, sums: NDArray[Any], magnitudes: NDArray[
     problem, input_dtype = question.problem(), question.tensors["input"].dtype
     terms = problem.taps_per_window + 1  # One more is for a bias, or for the division.
     if problem.statistic:
-        return np.asarray(problem.statistic.error_bound(sum_dtype(input_dtype), terms).allowed(sums, magnitudes))
+        summed = sum_dtype(input_dtype) if input_dtype in FLOAT_DTYPES else np.dtype("float64")
+        return np.asarray(problem.statistic.error_bound(summed, terms).allowed(sums, magnitudes))
     dtype = convolution_sum_dtype(problem)
     worst_case = terms * float(np.finfo(dtype).eps) / 2 * magnitudes
     slack = np.minimum(worst_case, bound_of_a_sum(dtype, terms).allowed(sums, magnitudes))
@@ -210,7 +216,8 @@ def answers_to(question: Question, tolerance: float | None) -> Mapping[str, Answ
         raise ArgumentError(f"tolerance {shown(tolerance)}: {rule}", "tolerance")
     if not problem.is_exact and dtype in FLOAT_DTYPES:
         return _sums(question, dtype, tolerance)
-    if not problem.is_exact and ("weight" in problem.inputs or problem.inputs["input"].dtype in FLOAT_DTYPES):
+    is_exact_mean = isinstance(problem.statistic, Mean) and problem.inputs["input"].dtype not in FLOAT_DTYPES
+    if not (problem.is_exact or is_exact_mean):
         return {"output": _rounded_sums(question, tolerance)}
     if tolerance is not None:
         rule = "is exact, and is compared bit for bit; drop the tolerance"

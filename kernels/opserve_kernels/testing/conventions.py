@@ -96,6 +96,9 @@ def _other_options(problem: Problem) -> Iterator[tuple[str, dict[str, Any]]]:
     if "count_include_pad" in fields:
         for counts, words in ((True, "padding counted as zeros"), (False, "padding left out of the divisor")):
             yield f"{words}, as with count_include_pad={counts}", {"count_include_pad": counts}
+    if "ddof" in fields:
+        yield "a divisor of n, as in NumPy and xarray; here that is ddof=0", {"ddof": 0}
+        yield "a divisor of n - 1, as in PyTorch and pandas; here that is ddof=1", {"ddof": 1}
     if "padding_mode" in fields and PaddingMode.ZEROS.if_padded(problem.axes):
         for mode, words in _PADDINGS.items():
             yield f'padding that {words}; here that is padding_mode="{mode}"', {"padding_mode": mode}

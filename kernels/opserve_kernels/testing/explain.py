@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import AXIS_NAMES, Axis
 from opserve_core.operators.problem import Family, Problem, is_parameter
+from opserve_core.statistics.deviation import Deviation
 from opserve_core.statistics.ranks import Quantile
 from opserve_core.tables import table
 from opserve_kernels.reference.statistics.mean import divisors_at
@@ -137,10 +138,13 @@ class _Explainer:
         yield from self._window(at[:2], at, winner=winner)
         contents, missing = self._contents(at), self._problem.missing
         index = ", with the index -1" if "indices" in self._tensors else ""
+        is_deviation = isinstance(self._problem.statistic, Deviation)
+        hole = "a hole" if is_deviation else "nodata"  # A deviation's holes may be NaN, whatever nodata is.
         if self._keeps_a_hole(at):
-            yield f'{self._value("input", at)} is a hole, so holes="keep" gives nodata{index}.'
+            yield f'{self._value("input", at)} is a hole, so holes="keep" gives {hole}{index}.'
         elif missing and has_too_few(self._problem, count := len(contents.counted)):
-            yield f"Counted cells: {count}. That is below min_count, {missing.min_count}, so it gives nodata{index}."
+            least = "what min_count and ddof ask for" if is_deviation else "min_count"
+            yield f"Counted cells: {count}. That is below {least}, {missing.min_count}, so it gives {hole}{index}."
         else:
             yield outcome(contents)
 
@@ -170,6 +174,23 @@ class _Explainer:
             last = len(cells) - 1
             reason = f"the {middle}" if q == 0.5 else f"which is 1 + floor({q} * {last})"
             return f"Counted cells: {len(cells)}. In order, it is number {math.floor(q * last) + 1}, {reason}."
+
+        return self._pooled(at, outcome)
+
+    def deviation(self, name: str, at: Place) -> Iterator[str]:
+        assert isinstance(self._problem.statistic, Deviation)
+        ddof = self._problem.statistic.ddof
+
+        def outcome(contents: _Contents) -> str:
+            cells = contents.counted.astype(np.float64)
+            if len(cells) <= ddof:
+                return f"Counted cells: {len(cells)}. That is not above ddof, {ddof}, so it gives NaN."
+            if not np.isfinite(cells).all():
+                return "A counted cell that is not finite gives NaN."
+            return (
+                f"Counted cells: {len(cells)}, with a mean of {cells.mean()}. It is the root of the sum of their "
+                f"squared deviations over {len(cells) - ddof}. {self._move_off_nodata(name, at, 'result')}"
+            ).strip()
 
         return self._pooled(at, outcome)
 
@@ -273,6 +294,7 @@ _EXPLANATIONS: dict[str | Family, Callable[[_Explainer, str, Place], Iterator[st
     "maximum": _Explainer.pool,
     "minimum": _Explainer.pool,
     "mean": _Explainer.average,
+    "deviation": _Explainer.deviation,
     "quantile": _Explainer.quantile,
     "mode": _Explainer.mode,
     Family.EXTREME_GRADIENT: _Explainer.pool_backward,

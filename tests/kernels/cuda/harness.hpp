@@ -4,6 +4,7 @@
 #define __global__
 #define __forceinline__ inline
 #define memcpy __builtin_memcpy
+#define sqrt __builtin_sqrt
 
 using Address = unsigned long long;
 

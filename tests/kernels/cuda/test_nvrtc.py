@@ -74,6 +74,8 @@ def filter_family(x):
     yield problems.median_pool(2, x, 5, 1, 2, footprint="disc", nodata=0)
     yield problems.max_pool(2, x, 31, 1, 15, return_indices=True, padding_mode="zeros", nodata=0)
     yield problems.avg_pool(2, x, 5, 1, 2, footprint="disc", padding_mode="symmetric", nodata=0)
+    yield problems.std_pool(2, x, 5, 1, 2, footprint="disc", nodata=0)
+    yield problems.std_pool(2, x, 31, 1, 15, ddof=1)
     if x.dtype not in FLOAT_DTYPES:
         yield problems.mode_pool(2, x, 2)
 

@@ -7,7 +7,7 @@ from ..statistics.base import State, Statistic
 
 
 def lanes_for(statistic: Statistic) -> int:
-    return machine().vector_bytes // min(4, statistic.lane_bytes)
+    return machine().vector_bytes // min(statistic.most_lane_bytes, statistic.lane_bytes)
 
 
 class States:

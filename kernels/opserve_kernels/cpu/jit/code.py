@@ -129,21 +129,19 @@ class Value:
         return self.code.emit("ashr", *self.code.unify(self, self.scalar.width - 1))
 
     def divided(self, divisor: "Value") -> tuple["Value", "Value"]:
-        """Return floor division and its remainder, for whole float64 numbers below 2^50, without a division in the
-        loop.
-        """
+        """Return the floor quotient and the remainder of whole float64 numbers below 2^50, by a reciprocal."""
         quotient = (self + 0.5) * (1.0 / divisor)
         quotient = self.code.call("floor", quotient.raw.type, [quotient.raw.type], quotient)
         return quotient, self - quotient * divisor
 
     def rounded(self) -> "Value":
-        """Return the floor quotient and the remainder of whole float64 numbers below 2^50, by a reciprocal."""
+        """Round to an integer of the same size, with ties to even. The number is below 2^22 or, in float64, 2^51."""
         offset, integer = (_WHOLE_FLOAT64, I64) if self.scalar == F64 else (_WHOLE_FLOAT32, I32)
         shifted, zero = self.code.unify(self + offset, offset)
         return shifted.cast("bitcast", integer) - zero.cast("bitcast", integer)
 
     def as_float64(self) -> "Value":
-        """Round to an integer of the same size, with ties to even. The number is below 2^22 or, in float64, 2^51."""
+        """Convert an integer whose magnitude is below 2^51."""
         offset = self.code.constant(F64, _WHOLE_FLOAT64)
         return (self.resized(I64) + offset.cast("bitcast", I64)).cast("bitcast", F64) - offset
 
@@ -152,6 +150,9 @@ class Value:
 
     def plus_product(self, left: Operand, right: Operand) -> "Value":
         return self.code.call("fmuladd", self.raw.type, [self.raw.type], *self.code.unify(left, right, self))
+
+    def square_root(self) -> "Value":
+        return self.code.call("sqrt", self.raw.type, [self.raw.type], self)
 
     def reduced(self, operation: str) -> "Value":
         """Combine all lanes into one, by the operation that LLVM has under this name."""

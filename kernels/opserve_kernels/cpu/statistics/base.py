@@ -75,7 +75,7 @@ class Statistic(ABC):
     @property
     @abstractmethod
     def padding(self) -> float:
-        """Return a cell that changes no result."""
+        """Return what is read in place of a cell that is not there. See `has_neutral_cell`."""
 
     @abstractmethod
     def lift(self, cells: Value, positions: Value) -> State:
@@ -108,6 +108,16 @@ class Statistic(ABC):
         return False
 
     @property
+    def has_neutral_cell(self) -> bool:
+        """Return whether `padding` changes no result. If it does, an algorithm must empty the lanes that read it."""
+        return True
+
+    @property
+    def most_lane_bytes(self) -> int:
+        """Return the most bytes of a register that are given to one lane. Wider parts take several registers."""
+        return 4
+
+    @property
     def can_subtract(self) -> bool:
         """Return whether every part is an integer that merges by adding."""
         return False
@@ -121,6 +131,11 @@ class Statistic(ABC):
         return 0
 
     # The rest follows from those.
+
+    @property
+    def needs_masks(self) -> bool:
+        """Return whether a lane that holds no cell must be emptied after it is lifted."""
+        return self.has_positions or not self.has_neutral_cell
 
     @property
     def careful(self) -> Self:
@@ -142,7 +157,7 @@ class Statistic(ABC):
     @functools.cached_property
     def lane_bytes(self) -> int:
         """Return how much of a register one lane takes. Wide states of narrow cells take two registers."""
-        return max(self.dtype.itemsize, min(4, max(part.itemsize for part in self.parts)))
+        return max(self.dtype.itemsize, min(self.most_lane_bytes, max(part.itemsize for part in self.parts)))
 
     def start_watch(self, code: Code, lanes: int) -> Watch:
         return (self.watch if self.takes_a_shortcut else Watch)(self, code, lanes)

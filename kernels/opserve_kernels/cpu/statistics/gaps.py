@@ -95,6 +95,7 @@ class Gaps(Statistic):
     takes_a_shortcut = property(lambda self: self.inner.takes_a_shortcut)
     has_positions = property(lambda self: self.inner.has_positions)
     can_subtract = property(lambda self: self.inner.can_subtract)
+    most_lane_bytes = property(lambda self: self.inner.most_lane_bytes)
     reads_lengths = property(lambda self: self.inner.reads_lengths)
 
     def _is_nodata(self, cells: Value) -> Value:
@@ -109,7 +110,7 @@ class Gaps(Statistic):
         cells, is_missing = self.without_missing(cells)
         state = self.inner.lift(cells, positions)
         count = (~is_missing).cast("zext", Element(cells.code, self.parts[0]).stored)
-        return [count, *(self.inner.only(~is_missing, state) if self.has_positions else state)]
+        return [count, *(self.inner.only(~is_missing, state) if self.inner.needs_masks else state)]
 
     def merge(self, first: State, second: State) -> State:
         count = first[0] + second[0] if self.count_bytes else first[0] | second[0]

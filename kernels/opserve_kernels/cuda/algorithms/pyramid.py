@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from opserve_core.geometry.windows import Axis, kept_axis
 from opserve_core.operators.problem import Problem
+from opserve_core.statistics.deviation import Deviation
 
 from ..launches import ABSENT, Grid, Operand
 from ..operators.pooling import MOST_SCANNED_TAPS, axes_over_cells, merges_boxes, real_taps, start_pooling
 from ..schedule import LaunchSchedule
 
 FAN = 8
+DEVIATION_BYTES = 32  # This is the size of its state.
 NO_SUMMARIES = (ABSENT, ABSENT, ABSENT)
 
 
@@ -48,6 +50,8 @@ def pyramid(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule |
     input, _, indices, _ = pooling.operands
     channels_last, cell_bytes = input.is_channels_last, input.spec.dtype.itemsize
     stored_bytes = cell_bytes if pooling.macros["PICKS_A_CELL"] else max(8, 2 * cell_bytes)
+    if isinstance(problem.statistic, Deviation):
+        stored_bytes = DEVIATION_BYTES
     merging = replace(pooling, file="pyramid.cu", macros={**pooling.macros, "STORED_BYTES": stored_bytes})
 
     def add_summaries(shape: Sequence[int]) -> tuple[Operand, Operand, Operand]:

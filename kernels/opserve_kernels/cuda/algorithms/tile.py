@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from opserve_core.operators.problem import Problem
+from opserve_core.statistics.deviation import Deviation
 
 from ..launches import ABSENT
 from ..operators import SCHEDULERS
@@ -18,6 +19,8 @@ def tile(problem: Problem, alignments: Mapping[str, int]) -> LaunchSchedule | No
         SCHEDULERS[problem.family](schedule)
         return None if all(launch.variant.is_general for launch in schedule.launches) else schedule
     if not merges_boxes(problem) or problem.padding_mode or problem.missing:
+        return None
+    if isinstance(problem.statistic, Deviation):  # A tile reads padding as a neutral cell, and this has none.
         return None
     pooling = start_pooling(schedule)
     input, output, indices, _ = pooling.operands

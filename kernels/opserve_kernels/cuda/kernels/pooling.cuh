@@ -1,7 +1,7 @@
 // This file merges a window from its parts. A file of statistics/ comes before it, and defines:
 //
 //   State                      what is known of some cells
-//   neutral()                  a cell that changes no state, as padding must not
+//   neutral()                  what `lift` makes an empty state of. For a tile it is a cell, which stands for padding
 //   lift(cell)                 the state of one cell
 //   merge(earlier, later)      the state of two groups of cells that follow each other in scan order
 //   finish(state, divisor)     the result for a whole window

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from opserve_core.geometry.windows import Axis, unpadded
 from opserve_core.operators.problem import Family, Problem
+from opserve_core.statistics.deviation import Deviation
+from opserve_core.statistics.mean import Divisor
 from opserve_kernels.lowering.average_gradient import gradient_as_pooling
 
 from ..launches import ABSENT, Grid, Launch, each_cell, type_macros
@@ -30,6 +32,11 @@ def merges_boxes(problem: Problem) -> bool:
 def axes_over_cells(problem: Problem, axes: Sequence[Axis]) -> Sequence[Axis]:
     """Return the axes with any padding that holds cells as a part of the input."""
     return unpadded(axes) if problem.padding_mode else axes
+
+
+def _divisor_of(problem: Problem) -> Divisor:
+    """Return what `finish` is given. A deviation counts its own cells, and is told the fewest that give a result."""
+    return Divisor(problem.statistic.ddof + 1) if isinstance(problem.statistic, Deviation) else problem.divisor
 
 
 def start_pooling(schedule: LaunchSchedule) -> Launch:
@@ -58,6 +65,6 @@ def start_pooling(schedule: LaunchSchedule) -> Launch:
         Grid(output.spec.shape, input.is_channels_last),
         pooling.axes,
         statistic=pooling.statistic.name,
-        divisor=pooling.divisor,
+        divisor=_divisor_of(pooling),
         missing=problem.missing,
     )

@@ -31,7 +31,7 @@ class PoolingReduction(Reduction):
     def add_tap(self, state: State, tap: Tap) -> State:
         lifted = self._general.lift(tap.value, tap.position.resized(self.walk.position_type).spread(self.walk.lanes))
         return self._general.merge(
-            state, self._general.only(tap.is_real, lifted) if self._general.has_positions else lifted
+            state, self._general.only(tap.is_real, lifted) if self._general.needs_masks else lifted
         )
 
     def finish(self, state: State, row: Value) -> None:

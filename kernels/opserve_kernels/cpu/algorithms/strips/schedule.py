@@ -21,11 +21,12 @@ from .window_pass import WindowPass
 
 
 def _pooling(problem: Problem, statistic: Statistic, specialise: bool, may_tile: bool) -> Schedule:
+    is_padded = any(axis.before or axis.overhang for axis in problem.axes)
     pooling = WindowPass(
         problem.axes,
         list(map(problem.volume, (*problem.inputs, *problem.outputs))),
         specialise=specialise,
-        may_tile=may_tile,
+        may_tile=may_tile and (statistic.has_neutral_cell or not is_padded),  # A tile lifts its padding as cells.
         statistic=statistic,
         parameters=Parameters.of(problem),
     )

@@ -124,7 +124,8 @@ class Unit:
             if is_watched:
                 self.watch.see_cells(values)
             if not statistic.has_positions:
-                return statistic.lift(values[0], values[0])
+                lifted = statistic.lift(values[0], values[0])
+                return lifted if statistic.has_neutral_cell else statistic.only(mask, lifted)
             slices, rows = self.sizes.positions
             return statistic.only(
                 mask, statistic.lift(values[0], self._cells_at(self.left + z * slices + y * rows, offset))
