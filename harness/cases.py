@@ -54,6 +54,8 @@ def cases(rank):
     pairs, (most, most_at) = {cell: (real, len(real)) for cell, real in adaptive.items()}, oracle.picks(x, adaptive)
     labels = sample(x.shape, "uint8") % 4
     neighbours = [1] * (rank - 1) + [2]  # The standard deviation of two cells is half of their distance.
+    heights, sigmas = (10 * x).astype(np.int16), [0.4, 0.6, 0.9][-rank:]  # Rounded sums are the same on every back end.
+    smoothed = np.rint(oracle.gaussian(heights, sigmas, truncate=2)).astype(np.int16)
     with_gaps = fields | {"footprint": "disc", "padding_mode": "symmetric", "nodata": 0}
     return {
         f"medianpool{rank}d": ({"input": x, **with_gaps}, {"output": ranked(x, rank, statistics.median_low)}),
@@ -62,6 +64,7 @@ def cases(rank):
             {"output": ranked(x, rank, lambda cells: cells[3 * (len(cells) - 1) // 4])},
         ),
         f"stdpool{rank}d": ({"input": x, "kernel_size": neighbours, "stride": 1}, {"output": np.abs(np.diff(x)) / 2}),
+        f"gaussian{rank}d": ({"input": heights, "sigma": sigmas, "truncate": 2}, {"output": smoothed}),
         f"modepool{rank}d": ({"input": labels, **with_gaps}, {"output": ranked(labels, rank, statistics.mode)}),
         f"maxpool{rank}d": ({"input": x, **fields}, {"output": y, "indices": indices}),
         f"maxunpool{rank}d": (

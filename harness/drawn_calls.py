@@ -72,6 +72,7 @@ def _draw(rng: random.Random) -> DrawnCall:
             ("modepool{}d", pooling | dilation),
             ("stdpool{}d", pooling | dilation | typed | holes),
             ("stdpool{}d", window),
+            ("gaussian{}d", {"sigma": [length / 8 for length in kernel]} | mode | typed | holes),
             ("adaptive_maxpool{}d", adaptive | indices),
             ("adaptive_avgpool{}d", adaptive),
             ("depthwise_conv{}d", window | dilation | mode | filters),

@@ -98,6 +98,19 @@ def _missing(draw, rng, input):
     return {"nodata": nodata, "min_count": draw(st.sampled_from([1, 1, 2, 4]))}
 
 
+def _gaussian(draw, rng, shape, rank, options):
+    """Return a Gaussian's tensors and options. Integers give float64, since a sum near a tie may round either way."""
+    input = np.array(ordinary_values(rng, shape, draw(kernel_strategies.dtypes)))
+    options = options | {
+        "sigma": [draw(st.sampled_from([0.5, 0, 1, 1.3, 6])) for _ in range(rank)],
+        "truncate": draw(st.sampled_from([4, 1.5])),
+        "padding_mode": draw(st.sampled_from(MODE_NAMES)),
+    }
+    if draw(st.booleans()):
+        options |= {"nodata": _missing(draw, rng, input)["nodata"], "holes": draw(st.sampled_from(["fill", "keep"]))}
+    return {"input": input}, options | ({} if input.dtype in FLOAT_DTYPES else {"output_dtype": "float64"})
+
+
 @st.composite
 def _forward_calls(draw, family, has_gradient=False):
     rank, rng = draw(st.sampled_from([2, 1, 3])), draw(kernel_strategies.generators)
@@ -123,6 +136,8 @@ def _forward_calls(draw, family, has_gradient=False):
             tensors = {name: rng.integers(-4, 5, shape).astype("float32") / 8 for name, shape in shapes.items()}
             tensors["input"] = rng.integers(0, 128, shape).astype(draw(st.sampled_from(["u1", "i1", "u2", "i2"])))
         return Call(operator, tensors, options)
+    if "sigma" in fields:
+        return Call(operator, *_gaussian(draw, rng, shape, rank, options))
     if "kernel_size" in fields:
         options |= _window(draw, fields, sizes)
     else:

@@ -50,12 +50,17 @@ def lengths(value: object, field: str, counts: Sequence[int]) -> tuple[int, ...]
     return tuple(integer(entry, field, 0, 2**63 - 1) for entry in entries)
 
 
-def per_axis(value: object, field: str, rank: int, least: int = 1) -> tuple[int, ...]:
-    """Check a window's field, and return an entry for each axis. It is an integer, or a list of one or of `rank`."""
+def entries_per_axis(value: object, field: str, rank: int) -> list[object]:
+    """Return an entry for each axis, from a value that is one entry, or a list of one or of `rank`."""
     entries = as_list(value)
     if entries is None:
         entries = [value]
     if len(entries) not in (1, rank):
         rule = f"give one, or one for each of the {rank} axes" if rank > 1 else "there is one axis"
         raise ArgumentError(f"{field} {shown(value)} has {len(entries)} entries; {rule}", field)
-    return tuple(integer(entry, field, least, WINDOW_MAX) for entry in entries) * (rank // len(entries))
+    return entries * (rank // len(entries))
+
+
+def per_axis(value: object, field: str, rank: int, least: int = 1) -> tuple[int, ...]:
+    """Check a window's field, and return an integer for each axis."""
+    return tuple(integer(entry, field, least, WINDOW_MAX) for entry in entries_per_axis(value, field, rank))

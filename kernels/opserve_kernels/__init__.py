@@ -10,6 +10,7 @@ from opserve_core.operators import averages as _averages
 from opserve_core.operators import depthwise_conv as _conv
 from opserve_core.operators import deviations as _deviations
 from opserve_core.operators import extremes as _extremes
+from opserve_core.operators import gaussians as _gaussians
 from opserve_core.operators import max_unpool as _unpool
 from opserve_core.operators import ranks as _ranks
 from opserve_core.operators.functions import No as _No
@@ -39,6 +40,7 @@ median_pool1d, median_pool2d, median_pool3d = _make.one_result(_ranks.MedianPool
 mode_pool1d, mode_pool2d, mode_pool3d = _make.one_result(_ranks.ModePool)
 quantile_pool1d, quantile_pool2d, quantile_pool3d = _make.one_result(_ranks.QuantilePool)
 std_pool1d, std_pool2d, std_pool3d = _make.one_result(_deviations.StdPool)
+gaussian1d, gaussian2d, gaussian3d = _make.one_result(_gaussians.Gaussian)
 max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = _make.one_result(_extremes.MaxPoolBackward)
 max_unpool1d_backward, max_unpool2d_backward, max_unpool3d_backward = _make.one_result(_unpool.MaxUnpoolBackward)
 depthwise_conv1d_backward, depthwise_conv2d_backward, depthwise_conv3d_backward = _make.three_results(

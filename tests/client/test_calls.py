@@ -45,6 +45,7 @@ def arguments_for(name):
         "median_pool": (x, 2, 2, 1, 2, True),
         "quantile_pool": (x, 2, 2, 1, 2, True),
         "std_pool": (x, 2, 2, 1, 2, True),
+        "gaussian": (x.astype("int8"), [0.5, 0, 1.5][:rank]),
         "mode_pool": (x.astype("int8"), 2, 2, 1, 2, True),
         "min_pool": (x, 2, 2, 1, 2, True, True),
         "min_pool_backward": (y, indices, x.shape, 2, 2, 1, 2, False),

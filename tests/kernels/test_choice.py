@@ -14,7 +14,6 @@ from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import choose as cpu
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.cpu.jit.machine import machine
-from opserve_kernels.cuda import choose as cuda
 from opserve_kernels.reference.statistics import minimum
 from opserve_kernels.runtime import threads
 from tests import problems
@@ -30,7 +29,7 @@ def test_no_compiled_back_end_lacks_an_operator(operator):
     }
     problem = operator.problem(**request | specs)
     assert cpu.choose(problem, specialise=True)
-    assert cuda.has_kernels(problem)
+    assert EmulatedGpu().backend().prepare(problem).variants  # What runs on the host has none.
 
 
 @pytest.mark.parametrize(("converts_float16", "gaps"), [(True, []), (False, ["float16"])])

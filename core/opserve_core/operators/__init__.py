@@ -9,6 +9,7 @@ from .depthwise_conv import DepthwiseConv, DepthwiseConvBackward
 from .deviations import StdPool
 from .extremes import AdaptiveMaxPool, AdaptiveMaxPoolBackward, MaxPool, MaxPoolBackward, MinPool, MinPoolBackward
 from .functions import FunctionMaker, No, One, Submit, Three, Two, Yes
+from .gaussians import Gaussian
 from .max_unpool import MaxUnpool, MaxUnpoolBackward
 from .ranks import MedianPool, ModePool, QuantilePool
 
@@ -35,6 +36,7 @@ class Operators(Generic[One, Two, Three]):
         self.mode_pool1d, self.mode_pool2d, self.mode_pool3d = make.one_result(ModePool)
         self.quantile_pool1d, self.quantile_pool2d, self.quantile_pool3d = make.one_result(QuantilePool)
         self.std_pool1d, self.std_pool2d, self.std_pool3d = make.one_result(StdPool)
+        self.gaussian1d, self.gaussian2d, self.gaussian3d = make.one_result(Gaussian)
         self.max_pool1d_backward, self.max_pool2d_backward, self.max_pool3d_backward = make.one_result(MaxPoolBackward)
         self.max_unpool1d_backward, self.max_unpool2d_backward, self.max_unpool3d_backward = make.one_result(
             MaxUnpoolBackward

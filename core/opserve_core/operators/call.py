@@ -57,6 +57,7 @@ class Work(NamedTuple):
     missing: Missing | None = None
     statistic: Statistic | None = None
     arithmetic: Arithmetic | None = None
+    sigmas: tuple[float, ...] = ()
 
 
 @dataclass(kw_only=True)
@@ -154,6 +155,7 @@ class Call(ABC):
             footprint=work.footprint,
             missing=work.missing,
             arithmetic=work.arithmetic,
+            sigmas=(0.0,) * (3 - len(work.sigmas)) + work.sigmas if work.sigmas else (),
         )
 
     def _advice_on_axes(self, rank: int, refused_field: str | None) -> str:

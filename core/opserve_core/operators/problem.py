@@ -27,6 +27,7 @@ class Family(enum.Enum):
     UNPOOLING_GRADIENT = enum.auto()
     CONVOLUTION = enum.auto()
     CONVOLUTION_GRADIENT = enum.auto()
+    GAUSSIAN = enum.auto()  # Its axes say how far the filter reaches, and its `sigmas` give the weights.
     ELEMENTWISE = enum.auto()  # A pipeline's step of arithmetic.
     # No operator is of these two. They are steps into which a problem with holes is lowered, and work cell by cell.
     HOLE_FINDING = enum.auto()  # The output is true where the input has a hole.
@@ -84,6 +85,7 @@ class Problem:
     footprint: Footprint | None  # It lies over the three axes. None stands for the whole box.
     missing: Missing | None
     arithmetic: Arithmetic | None = None  # What an elementwise problem computes.
+    sigmas: tuple[float, ...] = ()  # A Gaussian has one for each of the three axes.
 
     @property
     def pooled_statistic(self) -> Statistic | None:

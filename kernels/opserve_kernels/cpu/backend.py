@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from opserve_core.arrays.specs import Array
 from opserve_core.operators.problem import Problem
+from opserve_core.statistics.deviation import Deviation
 from opserve_kernels.reference.backend import prepare_reference
 from opserve_kernels.reference.windows import most_visited
 from opserve_kernels.runtime.backend import HostBackend, Program
@@ -29,7 +30,8 @@ def _counted(cost: float, problem: Problem) -> int:
         problem.padding_mode or problem.missing or problem.footprint is not None
     )
     needs_whole_windows = problem.pooled_statistic and not problem.is_separable
-    return int(cost) if is_extended or needs_whole_windows or problem.arithmetic else min(int(cost), problem.taps)
+    is_our_own = is_extended or needs_whole_windows or problem.arithmetic or problem.sigmas
+    return int(cost) if is_our_own or isinstance(problem.statistic, Deviation) else min(int(cost), problem.taps)
 
 
 def _reference_cost(problem: Problem) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from opserve_core.operators.problem import Family, Problem
 
 from .algorithms.arithmetic import arithmetic
+from .algorithms.gaussian.schedule import gaussian
 from .algorithms.gradients.average import through_pooling
 from .algorithms.gradients.convolution import conv_backward
 from .algorithms.holes import holes
@@ -45,6 +46,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     indexed,
     conv_backward,
     holes,
+    gaussian,
     arithmetic,
 ]
 

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_core.arrays.specs import Array
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
+from opserve_kernels.lowering.gaussians import prepare_as_convolutions
 from opserve_kernels.reference.arithmetic import refuse_nan
 from opserve_kernels.reference.backend import prepare_reference
 from opserve_kernels.reference.index_check import refuse_indices
@@ -85,6 +86,8 @@ class CudaBackend(DeviceMemory):
             self._cupy.cuda.get_current_stream().synchronize()
 
     def prepare(self, problem: Problem) -> Program:
+        if problem.family is Family.GAUSSIAN:
+            return prepare_as_convolutions(problem, self)
         if not has_kernels(problem):
             return self._prepare_on_host(problem)
         runner = _Runner(self, problem)

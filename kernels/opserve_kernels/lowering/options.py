@@ -3,6 +3,7 @@
     holes="keep"             the problem, and then the input's holes are marked in its result
     a convolution's holes    the plain convolution; a maximum over the input's holes; those windows are marked
     a wide convolution       its tensors are converted to float64, and then convolved
+    a Gaussian               see `gaussians.py`
 
 A hole's value may make a plain convolution's sum wrong, but only in a window that then gets a hole.
 """
@@ -11,14 +12,14 @@ import numpy as np
 
 from opserve_core.arrays.dtypes import BOOL, FLOAT_DTYPES, Dtype, sum_dtype
 from opserve_core.geometry.padding_modes import PaddingMode
-from opserve_core.geometry.windows import Axis, kept_axis, may_hold_only_padding, taps_per_window
+from opserve_core.geometry.windows import Axis, may_hold_only_padding, taps_per_window
 from opserve_core.operators.missing import Missing
 from opserve_core.operators.problem import Family, Problem
 from opserve_core.statistics.extremes import Maximum
-from opserve_core.statistics.mean import Divisor, Mean
 from opserve_kernels.runtime import backend as backends
 from opserve_kernels.runtime.backend import Backend, Program
 
+from .gaussians import prepare_gaussian
 from .steps import Steps
 
 
@@ -35,9 +36,8 @@ def _needs_float64_copies(problem: Problem) -> bool:
 
 
 def _add_float64_copy(steps: Steps, name: str) -> str:
-    """Add a step that converts a tensor, which a mean of one cell does. Return the name of the copy."""
-    copy, axes = steps.temporary(name, np.dtype("float64")), tuple(map(kept_axis, steps.spec(name).shape[2:]))
-    steps.add(Family.POOLING, {"input": name}, {"output": copy}, statistic=Mean(Divisor(1)), axes=axes)
+    """Add a step that converts a tensor, and return the name of the copy."""
+    steps.add_conversion(name, copy := steps.temporary(name, np.dtype("float64")))
     return copy
 
 
@@ -72,6 +72,8 @@ def _holds_its_own_cell(axis: Axis) -> bool:
 
 def prepare_with_options(problem: Problem, backend: Backend) -> Program:
     """Return the program for a problem whose tensors have at most one batch axis."""
+    if problem.family is Family.GAUSSIAN and problem.inputs["input"].size:
+        return prepare_gaussian(problem, backend)
     missing, is_convolution = problem.missing, problem.family is Family.CONVOLUTION
     has_steps = _needs_float64_copies(problem) or (missing and (missing.keeps_holes or is_convolution))
     if not has_steps or not problem.inputs["input"].size:

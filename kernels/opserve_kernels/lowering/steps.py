@@ -1,14 +1,15 @@
 """This module runs several simple problems, one after another, as the program of a harder one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from opserve_core.arrays.dtypes import Dtype
 from opserve_core.arrays.specs import Array, TensorSpec, dense_volume, is_channels_last
 from opserve_core.geometry.data_formats import channels_first
 from opserve_core.geometry.padding_modes import PaddingMode
-from opserve_core.geometry.windows import Axis
+from opserve_core.geometry.windows import Axis, kept_axis
 from opserve_core.operators.problem import Family, Problem
+from opserve_core.statistics.mean import Divisor, Mean
 from opserve_kernels.runtime.backend import Backend, Program
 
 
@@ -27,6 +28,7 @@ class Steps:
         self._problem = problem
         self._steps: list[_Step] = []
         self._temporaries: dict[str, TensorSpec] = {}
+        self._constants: dict[str, Callable[[], Array]] = {}
         self._specs = {name: problem.volume(name) for name in (*problem.inputs, *problem.outputs) if name != "bias"}
         if bias := problem.inputs.get("bias"):
             self._specs["bias"] = TensorSpec((1, 1, 1, 1, *bias.shape), bias.dtype, (0, 0, 0, 0, *bias.strides))
@@ -36,6 +38,12 @@ class Steps:
         model, name = self._specs[like], f"temporary {len(self._temporaries)}"
         shape = (model.shape[0], channels or model.shape[1], *model.shape[2:])
         self._specs[name] = self._temporaries[name] = dense_volume(shape, dtype, is_channels_last(model))
+        return name
+
+    def constant(self, spec: TensorSpec, make: Callable[[], Array]) -> str:
+        """Add a small volume that each run makes on the host, so that no cached program holds it. Return its name."""
+        name = f"constant {len(self._constants)}"
+        self._specs[name], self._constants[name] = spec, make
         return name
 
     def spec(self, name: str) -> TensorSpec:
@@ -63,17 +71,23 @@ class Steps:
         )
         self._steps.append(_Step(problem, {**inputs, **outputs}))
 
+    def add_conversion(self, source: str, target: str) -> None:
+        """Add a step that rounds a tensor to the type of another, which a mean of one cell does."""
+        axes = tuple(map(kept_axis, self._specs[source].shape[2:]))
+        self.add(Family.POOLING, {"input": source}, {"output": target}, statistic=Mean(Divisor(1)), axes=axes)
+
     def _spec_as(self, field: str, name: str) -> TensorSpec:
         spec = self._specs[name]
         return TensorSpec(spec.shape[-1:], spec.dtype, spec.strides[-1:]) if field == "bias" else spec
 
     def prepare(self, backend: Backend) -> Program:
         """Return the program that runs the steps in order. Its temporary tensors stay on the back end's device."""
-        problem, temporaries = self._problem, self._temporaries
+        problem, temporaries, constants = self._problem, self._temporaries, self._constants
         programs = [(backend.prepare(step.problem), step.tensors) for step in self._steps]
 
         def run(tensors: Mapping[str, Array]) -> None:
             held = problem.volumes(tensors) | {name: backend.empty(spec) for name, spec in temporaries.items()}
+            held |= {name: backend.upload(make()) for name, make in constants.items()}
             if "bias" in held:
                 held["bias"] = held["bias"][None, None, None, None]
             for program, names in programs:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from opserve_core.operators.problem import Family, Problem
+from opserve_kernels.lowering.gaussians import prepare_as_convolutions
 from opserve_kernels.runtime.backend import HostBackend, Program
 
 from . import arithmetic, convolution, holes, indexed
@@ -39,6 +40,8 @@ def _solver_for(problem: Problem) -> Solver:
 
 def prepare_reference(problem: Problem) -> Program:
     """Return a program over host arrays."""
+    if problem.family is Family.GAUSSIAN:
+        return prepare_as_convolutions(problem, NumpyBackend())
     solver = _solver_for(problem)
 
     def run(tensors: Mapping[str, Tensor]) -> None:

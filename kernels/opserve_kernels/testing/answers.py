@@ -13,11 +13,12 @@ from opserve_core.arrays.specs import TensorSpec
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.operators import Operator
 from opserve_core.operators.missing import Missing
-from opserve_core.operators.problem import Problem, is_parameter
+from opserve_core.operators.problem import Family, Problem, is_parameter
 from opserve_core.statistics.deviation import Deviation
 from opserve_core.statistics.error_bounds import bound_of_a_sum
 from opserve_core.statistics.mean import Mean
 from opserve_kernels.lowering.axes import prepare
+from opserve_kernels.lowering.gaussian_weights import gaussian_sum_dtype
 from opserve_kernels.lowering.options import convolution_sum_dtype
 from opserve_kernels.reference.backend import NumpyBackend
 from opserve_kernels.reference.patches import normalised
@@ -112,6 +113,8 @@ def _terms_in(name: str, problem: Problem) -> int:
     """Return the most terms that one element of a result sums."""
     if is_parameter(name):
         return problem.inputs["grad_output"].size // problem.outputs[name].shape[0]
+    if problem.family is Family.GAUSSIAN:  # Its axes are summed one after another.
+        return sum(axis.kernel for axis in problem.axes)
     taps = problem.taps_per_window
     if name == "grad_input" and "weight" in problem.inputs:
         return taps * problem.inputs["weight"].shape[0] // problem.volume("input").shape[1]
@@ -175,10 +178,12 @@ def _most_exact_magnitude(parameters: NDArray[Any], dtype: np.dtype[Any]) -> flo
 def _rounding_slack(question: Question, sums: NDArray[Any], magnitudes: NDArray[Any]) -> NDArray[Any]:
     """Return how far each float sum may be from the exact one, before it is rounded to an integer."""
     problem, input_dtype = question.problem(), question.tensors["input"].dtype
-    terms = problem.taps_per_window + 1  # One more is for a bias, or for the division.
+    terms = _terms_in("output", problem) + 1  # One more is for a bias, or for the division.
     if problem.statistic:
         summed = sum_dtype(input_dtype) if input_dtype in FLOAT_DTYPES else np.dtype("float64")
         return np.asarray(problem.statistic.error_bound(summed, terms).allowed(sums, magnitudes))
+    if problem.family is Family.GAUSSIAN:
+        return np.asarray(bound_of_a_sum(gaussian_sum_dtype(problem), terms).allowed(sums, magnitudes))
     dtype = convolution_sum_dtype(problem)
     worst_case = terms * float(np.finfo(dtype).eps) / 2 * magnitudes
     slack = np.minimum(worst_case, bound_of_a_sum(dtype, terms).allowed(sums, magnitudes))

@@ -96,6 +96,9 @@ def _other_options(problem: Problem) -> Iterator[tuple[str, dict[str, Any]]]:
     if "count_include_pad" in fields:
         for counts, words in ((True, "padding counted as zeros"), (False, "padding left out of the divisor")):
             yield f"{words}, as with count_include_pad={counts}", {"count_include_pad": counts}
+    if "truncate" in fields:
+        yield "a filter that reaches 3 sigmas, as OpenCV's does for uint8; here that is truncate=3", {"truncate": 3}
+        yield "a filter that reaches 4 sigmas, as SciPy's does; here that is truncate=4", {"truncate": 4}
     if "ddof" in fields:
         yield "a divisor of n, as in NumPy and xarray; here that is ddof=0", {"ddof": 0}
         yield "a divisor of n - 1, as in PyTorch and pandas; here that is ddof=1", {"ddof": 1}

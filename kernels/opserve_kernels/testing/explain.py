@@ -15,6 +15,7 @@ from opserve_core.operators.problem import Family, Problem, is_parameter
 from opserve_core.statistics.deviation import Deviation
 from opserve_core.statistics.ranks import Quantile
 from opserve_core.tables import table
+from opserve_kernels.lowering.gaussian_weights import filters_of
 from opserve_kernels.reference.statistics.mean import divisors_at
 from opserve_kernels.reference.windows import has_too_few, window_patches
 
@@ -231,6 +232,23 @@ class _Explainer:
         if move := self._move_off_nodata(name, at, "sum"):
             yield move
 
+    def gaussian(self, name: str, at: Place) -> Iterator[str]:
+        yield from self._window(at[:2], at)
+        if self._keeps_a_hole(at):
+            yield f'{self._value("input", at)} is a hole, so holes="keep" gives nodata.'
+            return
+        yield "It is the sum of the cells, each times one weight for each axis. From the middle outwards, those are:"
+        for axis_name, filter in zip(AXIS_NAMES[self._rank], filters_of(self._problem)[-self._rank :], strict=True):
+            weights = filter._replace(size=filter.whole_radius, padding_mode=PaddingMode.NONE).half_weights()
+            listed = ", ".join(f"{weight:.6g}" for weight in weights[:MOST_TAPS])
+            yield f"  {axis_name}, to a radius of {filter.whole_radius}: {listed}{', ...' * (len(weights) > MOST_TAPS)}"
+        if self._problem.missing:
+            yield "It is divided by the sum of the weights of the cells that count. With none, it gives nodata."
+        if (dtype := self._tensors[name].dtype).kind in "iu":
+            yield f"It is rounded once, at the end: to the nearest, with ties to even, and saturated to {dtype}."
+        if move := self._move_off_nodata(name, at, "result"):
+            yield move
+
     def _sent_here(self, source: str, name: str, at: Place, rule: str) -> Iterator[str]:
         plane = at[:2]
         index = np.ravel_multi_index(at[2:], self._tensors[name].shape[2:])
@@ -302,6 +320,7 @@ _EXPLANATIONS: dict[str | Family, Callable[[_Explainer, str, Place], Iterator[st
     Family.UNPOOLING: _Explainer.unpool,
     Family.UNPOOLING_GRADIENT: _Explainer.unpool_backward,
     Family.CONVOLUTION: _Explainer.conv,
+    Family.GAUSSIAN: _Explainer.gaussian,
     Family.CONVOLUTION_GRADIENT: _Explainer.conv_backward,
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from opserve_core.arrays.specs import Array
-from opserve_core.operators.problem import Problem
+from opserve_core.operators.problem import Family, Problem
 from opserve_kernels.lowering.padding import over_padded_copy, write_padded_copy, write_real_indices
 from opserve_kernels.runtime.buffers import BufferPool
 
@@ -19,7 +19,7 @@ INDEX_NANOSECONDS = 20
 
 def through_padded_copy(problem: Problem, choose: Callable[[Problem], Schedule | None]) -> Schedule | None:
     strips_can_pad = not problem.pooled_statistic and problem.padding_mode.copies_once(problem.axes)
-    if not problem.padding_mode or problem.family.is_gradient or strips_can_pad:
+    if not problem.padding_mode or problem.family not in (Family.POOLING, Family.CONVOLUTION) or strips_can_pad:
         return None
     lowered, source = over_padded_copy(problem), problem.inputs["input"]
     copy, padded_indices = lowered.inputs["input"], lowered.outputs.get("indices")
