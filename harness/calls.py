@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import json
+import re
 import socket
 from urllib.parse import urlsplit
 
@@ -91,10 +92,17 @@ def call(url, request, form="msgpack", **headers):
     return results(post(url, request, form, **headers))
 
 
+def envelope_keys(status):
+    return {"error", "code", "field", "limit"} if status == 413 else {"error", "code", "field"}
+
+
 def assert_refused(response, status, code, *words, field=...):
     assert (response.status_code, response.headers["content-type"]) == (status, JSON), response.text[:500]
     envelope = response.json()
-    assert set(envelope) == {"error", "code", "field"} and envelope["code"] == code, envelope
+    assert set(envelope) == envelope_keys(status) and envelope["code"] == code, envelope
+    if status == 413 and field != "steps":  # The limit is the setting whose flag the message names, if it names one.
+        flags = [flag.replace("-", "_") for flag in re.findall(r"--(max-[a-z-]+) is", envelope["error"])]
+        assert [envelope["limit"]] == (flags or [None]), envelope
     assert len(envelope["error"]) < 600
     assert all(word in envelope["error"] for word in words), envelope
     assert field is ... or envelope["field"] == field, envelope

@@ -174,7 +174,7 @@ class Mutator(random.Random):
 
 def _check(response: http.client.HTTPResponse, content: bytes) -> None:
     if response.status != 200:
-        assert response.status in (400, 413, 422) and set(json.loads(content)) == {"error", "code", "field"}
+        assert response.status in (400, 413, 422) and set(json.loads(content)) == calls.envelope_keys(response.status)
         assert len(content) < 2000
     elif response.getheader("content-type") == calls.MSGPACK:
         calls.from_wire(msgpack.unpackb(content))

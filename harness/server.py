@@ -41,7 +41,7 @@ def wait_until(condition, seconds=60):
 
 def environment(env=None):
     """Return this process's variables, without any that would change a setting. The kernel cache's folder stays."""
-    settings = {name for name in os.environ if name.startswith("OPSERVE_")} - {"OPSERVE_CACHE_DIR"}
+    settings = {name for name in os.environ if name.startswith(("OPSERVE_", "OTEL_"))} - {"OPSERVE_CACHE_DIR"}
     return {name: value for name, value in os.environ.items() if name not in settings} | (env or {})
 
 

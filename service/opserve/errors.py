@@ -22,9 +22,11 @@ Code: TypeAlias = Literal[
 
 
 class Refusal(Exception):
-    def __init__(self, code: Code, message: str, field: str | None = None) -> None:
+    """A request is refused. `field` names its field that is at fault, and `limit` the setting that it has passed."""
+
+    def __init__(self, code: Code, message: str, field: str | None = None, *, limit: str | None = None) -> None:
         super().__init__(message)
-        self.code, self.message, self.field = code, message, field
+        self.code, self.message, self.field, self.limit = code, message, field, limit
 
 
 class StartupError(RuntimeError):

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
@@ -43,34 +44,42 @@ class Engine:
         self.admission = Admission(settings, self.buffers)
         self.regions = Regions(settings)
         self.started = self.draining = False
+        self._starting = threading.Lock()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        self.draining = False
         await self.start()
-        housekeeping = asyncio.create_task(self._keep_house())
         try:
             yield
         finally:
-            self.draining = True
-            housekeeping.cancel()
+            self.draining, self.started = True, False
+            self._stopped.set()
             self.compiler.close()
             for device in self.devices.all:
                 device.close()
 
     async def start(self) -> None:
-        if not self.started:
-            self.devices = await asyncio.to_thread(Devices, self.settings, self.buffers)
-            await asyncio.to_thread(self.regions.start)
-            self.compiler = WorkerPool(1, "compiler")
-            self.started = True
+        """Open the devices, unless they are open. Any number of requests may wait for this at once."""
+        await asyncio.to_thread(self._start)
 
-    async def _keep_house(self) -> None:
-        while True:
-            await asyncio.sleep(HOUSEKEEPING_SECONDS)
+    def _start(self) -> None:
+        with self._starting:
+            if not self.started:
+                self.regions.start()
+                self.devices = Devices(self.settings, self.buffers)
+                self.compiler, self._stopped = WorkerPool(1, "compiler"), threading.Event()
+                threading.Thread(
+                    target=self._keep_house, args=[self._stopped], name="opserve-house", daemon=True
+                ).start()
+                self.started = True
+
+    def _keep_house(self, stopped: threading.Event) -> None:
+        while not stopped.wait(HOUSEKEEPING_SECONDS):
             try:
-                await asyncio.to_thread(self.buffers.trim)
-                await asyncio.to_thread(self.regions.drop_abandoned)
-                await asyncio.to_thread(self.devices.tend_gpus)
+                self.buffers.trim()
+                self.regions.drop_abandoned()
+                self.devices.tend_gpus()
             except Exception:
                 log.exception("housekeeping failed")
 

@@ -15,7 +15,7 @@ ORDINARY_SCRATCH_BYTES = 64 << 20
 
 
 def past_limit(settings: Settings, limit: str, claim: str) -> Refusal:
-    return Refusal("too_large", f"{claim} ({settings.cite(limit)})")
+    return Refusal("too_large", f"{claim} ({settings.cite(limit)})", limit=limit)
 
 
 def _largest(job: Job, of_steps: Sequence[int]) -> str:
@@ -52,11 +52,12 @@ def cost_refusal(job: Job, planned: PlannedJob, settings: Settings, *, is_gpu: b
     if is_gpu:
         of_steps = [program.cost if program.variants else 0 for program in planned.programs]
         if max(of_steps) > MOST_GPU_STEP_WORK:
-            # The SDK cuts a call into pieces when a refusal names this flag.
+            # The SDK cuts a call into pieces when a refusal names this setting. Older SDKs look for its flag.
             return Refusal(
                 "too_large",
                 f"the work, {max(of_steps)}, is too much for one step on a GPU{_largest(job, of_steps)}. Its kernels "
                 f"cannot be stopped, so the limit is {MOST_GPU_STEP_WORK} whatever {flag('max_work')} is; "
                 'send smaller pieces, or use the device "cpu"',
+                limit="max_work",
             )
     return _too_much_work(job, cost.work, cost.work_of_steps, settings) if cost.work > settings.max_work else None

@@ -1,4 +1,4 @@
-"""The pages for people: `/`, `/docs` and their assets under `/assets/`."""
+"""This package serves the pages for people, `/` and `/docs`, and their assets under `/assets/`."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -21,7 +21,8 @@ def _sender(file: Path, path: str) -> Callable[[Request], Awaitable[Response]]:
 
     async def send(request: Request) -> Response:
         if path == "/docs" and (request.scope.get("raw_path") or b"").endswith(b"/"):
-            return RedirectResponse("../docs")  # its links are relative. So is this, to keep a proxy's prefix
+            # The page's links are relative, so they need the path without a slash. This is too, to keep a prefix.
+            return RedirectResponse("../docs")
         return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 
     return send

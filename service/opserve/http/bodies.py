@@ -24,7 +24,7 @@ PACKED_PIECE_BYTES, INFLATED_PIECE_BYTES = 1 << 15, 1 << 18
 
 
 def _too_large(size: str, settings: Settings) -> Refusal:
-    return Refusal("too_large", f"the body is {size}; {settings.cite('max_body_bytes')}")
+    return Refusal("too_large", f"the body is {size}; {settings.cite('max_body_bytes')}", limit="max_body_bytes")
 
 
 def _chunk_of(message: Message) -> bytes:
@@ -155,7 +155,7 @@ async def read_body(exchange: Exchange, ticket: Ticket, engine: Engine) -> memor
         raise _too_large(f"{length} bytes", settings)
     elif length <= TINY_INPUT_BYTES:  # A tiny body takes no room, so it needs no pooled buffer and cannot be evicted.
         await ticket.add_input(length)
-        body = memoryview(exchange.take_whole_body() or await _Upload(exchange, ticket).fill(bytearray(length)))
+        body = await _Upload(exchange, ticket).fill(bytearray(length))
     else:
         buffer = await engine.input_buffer(length, ticket)
         async with ticket.transfer():

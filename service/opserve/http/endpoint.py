@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from fastapi import FastAPI
-from starlette.routing import Route
+from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
 from opserve_kernels import DeviceLostError
@@ -26,8 +26,11 @@ from ..requests.planning import Planner
 from .bodies import read_body
 from .exchange import SCOPE_KEY, Exchange, Reply
 from .hangups import CancelledOnHangUp
+from .reports import describe_in_span
 
 BYTES_PER_LIST_ITEM = 64  # This covers a Python number and its text.
+SHORT_REPLY_BYTES = 1 << 16
+_NO_MATCH = Match.NONE
 
 
 class ParsedRequest(NamedTuple):
@@ -45,6 +48,20 @@ class ParsedRequest(NamedTuple):
 Parser: TypeAlias = Callable[[memoryview, Allowance], ParsedRequest | Reply]
 
 
+class _Route(Route):
+    """The router tries a hundred of these in turn, so this route rules most paths out before it tries its pattern."""
+
+    @functools.cached_property
+    def _ending(self) -> str:
+        return self.path.rpartition("}")[2]
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        if not scope["path"].endswith(self._ending):
+            return _NO_MATCH, {}
+        match, found = super().matches(scope)
+        return match, {**found, "route": self}  # Middleware finds FastAPI's own routes under this key too.
+
+
 class Endpoint(ABC):
     """An endpoint is a bare ASGI app. FastAPI's own parsing would copy the body, and echo it in a refusal."""
 
@@ -58,16 +75,11 @@ class Endpoint(ABC):
         """Return the parser for this request's body. This may refuse the request before any of the body is read."""
 
     def add_to(self, app: FastAPI, path: str) -> None:
-        self._route = Route(path, self, methods=["POST"], include_in_schema=False)
-        app.router.routes.append(self._route)
+        app.router.routes.append(_Route(path, self, methods=["POST"], include_in_schema=False))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["route"] = self._route  # FastAPI's own routes set this too.
         exchange: Exchange = scope[SCOPE_KEY]
         exchange.path_params = scope["path_params"]
-        await self.serve(exchange)
-
-    async def serve(self, exchange: Exchange) -> None:
         parse = self.parser(exchange)
         with Ticket(self.engine.admission, exchange.caller) as ticket:
             try:
@@ -75,7 +87,12 @@ class Endpoint(ABC):
             except (MemoryError, DeviceLostError) as error:
                 self.engine.recover_from(error)
                 raise
-            await exchange.stream(reply, ticket)
+            describe_in_span(exchange)
+            if reply.nbytes > SHORT_REPLY_BYTES:
+                await exchange.stream(reply, ticket)
+                return
+            reply = reply._replace(pieces=[b"".join(reply.pieces)])
+        await exchange.respond(reply)  # This copy holds no room, so a client that is slow to read it harms nobody.
 
     async def _answer(self, exchange: Exchange, ticket: Ticket, parse: Parser) -> Reply:
         engine, began = self.engine, time.perf_counter()

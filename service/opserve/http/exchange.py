@@ -22,7 +22,6 @@ from .refusals import Headers
 
 CONNECTION_KEY = "opserve.connection"  # Only `opserve serve` puts this key in the scope.
 TURN_BYTES = 1 << 20  # A large transfer moves this much before others get their turn.
-ONE_WRITE_BYTES = 1 << 16
 SCOPE_KEY = "opserve.exchange"
 LINGER_SECONDS = 2
 STAGES = ("receive", "decode", "queue", "compute", "encode")
@@ -38,24 +37,11 @@ class Disconnected(Exception):
     """The client has gone, or has stopped reading, so there is nobody to answer."""
 
 
-class DirectWriter(Protocol):
-    """A host may offer these methods, which are faster than ASGI."""
-
-    def take_whole_body(self) -> bytearray | None:
-        """Return the current body, if all of it has arrived."""
+class HostConnection(Protocol):
+    """A host may offer these methods, which let large transfers do what ASGI cannot."""
 
     @property
     def is_closed(self) -> bool: ...
-
-    @property
-    def can_write(self) -> bool:
-        """Return whether the peer has taken enough of earlier replies that a write will not wait."""
-
-    def can_skip(self, send: Send) -> bool:
-        """Return whether `send` would only write. It may also add headers, wait, drop a body or close."""
-
-    def write_whole_reply(self, status: int, headers: Headers, body: bytes) -> None:
-        """Send a reply in one write, where ASGI takes two."""
 
     def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
         """Hand the next turn's worth of the current body to `sink`. Going through ASGI would copy it twice more."""
@@ -99,14 +85,6 @@ def declared_length(headers: dict[bytes, bytes], http_version: str) -> int | Non
     return 0 if http_version.startswith("1") and b"transfer-encoding" not in headers else None
 
 
-def _forwarded_for(headers: dict[bytes, bytes], name: str) -> bytes:
-    """Return the address that the nearest proxy saw. The sender may have made up any entry before the last."""
-    entry = headers.get(name.encode(), b"")[-_READ_FORWARDING_BYTES:].rpartition(b",")[2]
-    if name == "forwarded":
-        entry = found[1] if (found := _FORWARDED_FOR.search(entry)) else b""
-    return _PORT.sub(b"", entry.strip())
-
-
 class Exchange:
     """An exchange holds one request's state. Every route uses its `receive` and `send` in place of the server's."""
 
@@ -114,21 +92,36 @@ class Exchange:
     path_params: Mapping[str, str] = MappingProxyType({})  # These are set once the router has found them.
     subject: str | None = None  # This is the operator's name, once a route knows it.
     device: str | None = None
+    refusal: Refusal | None = None
     stage_milliseconds: tuple[float, ...] = ()  # If a job ran, there is one figure for each of `STAGES`.
     status = received_bytes = sent_bytes = 0
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, shared: SharedByExchanges) -> None:
         self.scope, self.settings = scope, shared.settings
         self._receive, self._send, self._shared = receive, send, shared
-        self.connection: DirectWriter | None = scope.get(CONNECTION_KEY)
+        self.connection: HostConnection | None = scope.get(CONNECTION_KEY)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.id = shared.request_id(self.headers.get(b"x-request-id"))
         self.length = declared_length(self.headers, scope.get("http_version", "1.1"))
         self.unread = self.length != 0
 
+    @property
+    def peer(self) -> str:
+        """Return the address at the other end of the connection."""
+        address: str = (self.scope.get("client") or ("", 0))[0]
+        return address
+
+    @property
+    def forwarded_for(self) -> bytes:
+        """Return the address that the nearest proxy saw. The sender may have made up any entry before the last."""
+        name = self.settings.forwarded_header
+        entry = self.headers.get(name.encode(), b"")[-_READ_FORWARDING_BYTES:].rpartition(b",")[2]
+        if name == "forwarded":
+            entry = found[1] if (found := _FORWARDED_FOR.search(entry)) else b""
+        return _PORT.sub(b"", entry.strip())
+
     def caller(self) -> Caller:
-        address, _ = self.scope.get("client") or ("", 0)
-        return caller_of(self.key_digest, address, _forwarded_for(self.headers, self.settings.forwarded_header))
+        return caller_of(self.key_digest, self.peer, self.forwarded_for)
 
     def refuse_query(self, advice: str) -> None:
         """Refuse a query string on a route that does not read one. The message shows no value, which may be a key."""
@@ -136,11 +129,6 @@ class Exchange:
         if query:
             name = unquote_plus(query.partition(b"&")[0].partition(b"=")[0].decode("latin-1"))
             raise Refusal("invalid_argument", f"the URL's query string has {shown(name)}; {advice}", name or None)
-
-    def take_whole_body(self) -> bytearray | None:
-        if body := self.connection and self.connection.take_whole_body():
-            self.unread, self.received_bytes = False, len(body)
-        return body or None
 
     async def receive(self) -> Message:
         if self.unread and self.received_bytes >= TURN_BYTES:
@@ -174,21 +162,11 @@ class Exchange:
 
     async def respond(self, reply: Reply) -> None:
         """Send a short reply, with no limit on the time."""
-        body = b"".join(reply.pieces)
-        if self.connection and not self.unread and self.connection.can_skip(self._send):
-            self.status, self.sent_bytes = reply.status, reply.nbytes
-            self.connection.write_whole_reply(
-                reply.status, [*self._headers_of(reply), (b"x-request-id", self.id)], body
-            )
-        else:
-            await self._send_head(reply)
-            await self.send({"type": "http.response.body", "body": body})
+        await self._send_head(reply)
+        await self.send({"type": "http.response.body", "body": b"".join(reply.pieces)})
 
     async def stream(self, reply: Reply, ticket: Ticket) -> None:
         """Send a reply of any length, to a client that must keep up."""
-        if reply.nbytes <= ONE_WRITE_BYTES and self.connection and self.connection.can_write:
-            await self.respond(reply)
-            return
         try:
             async with ticket.transfer(), asyncio.timeout(self.settings.body_timeout):
                 await self._send_head(reply)

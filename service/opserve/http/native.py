@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fastapi import FastAPI
+
 from opserve_core import wire
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.operators import OPERATORS, Operator
@@ -112,10 +114,9 @@ class _Shapes(_OneOperator):
         return _reply({name: _header(spec, job.with_strides) for name, spec in job.outputs.items()}, reply_type)
 
 
-def endpoints(engine: Engine, planner: Planner) -> dict[str, Endpoint]:
-    """Return each POST route by its path."""
-    table: dict[str, Endpoint] = {"/pipeline": _Pipeline(engine, planner)}
+def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
+    _Pipeline(engine, planner).add_to(app, "/pipeline")
     for name, operator in OPERATORS.items():
-        table[f"/{name}"] = _OneOperator(engine, planner, operator)
-        table[f"/{name}/shape"] = _Shapes(engine, planner, operator)
-    return table
+        _OneOperator(engine, planner, operator).add_to(app, f"/{name}")
+    for name, operator in OPERATORS.items():
+        _Shapes(engine, planner, operator).add_to(app, f"/{name}/shape")

@@ -4,8 +4,6 @@ import functools
 import json
 from typing import Any, get_args
 
-from fastapi import FastAPI
-from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from opserve_core.operators import OPERATORS, STEPS, Operator
@@ -112,8 +110,7 @@ def _operator_paths(operator: Operator, schemas: Schema) -> Schema:
     }
 
 
-def document(app: FastAPI) -> Schema:
-    found = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+def complete(found: Schema, own_routes: object) -> None:
     components = _components()
     paths: Schema = {}
     for operator in OPERATORS.values():
@@ -129,7 +126,7 @@ def document(app: FastAPI) -> Schema:
             operation["responses"] |= _refusals(503) if path in OPEN_PATHS else _refusals(401)
             if path not in OPEN_PATHS:
                 operation["security"] = [{"key": []}, {}]  # A key is needed only if the server has one.
-    return found | {"paths": paths, "components": components}
+    found |= {"paths": paths, "components": components}
 
 
 @functools.cache

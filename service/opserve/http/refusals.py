@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from opserve_kernels import ArgumentError, DeviceLostError, NoSuchDeviceError
 
-from ..errors import Code, Refusal
+from ..errors import Code, Refusal, StartupError
 
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
@@ -47,7 +47,8 @@ def envelope(refusal: Refusal, subject: str | None = None) -> bytes:
     message = refusal.message if named else f"{subject}: {refusal.message}"
     # A field's name is the caller's text: of any length, and not always valid Unicode.
     field = refusal.field and refusal.field[:80].encode(errors="replace").decode()
-    return json.dumps({"error": message, "code": refusal.code, "field": field}).encode()
+    limit = {"limit": refusal.limit} if refusal.code == "too_large" else {}
+    return json.dumps({"error": message, "code": refusal.code, "field": field, **limit}).encode()
 
 
 def as_refusal(error: Exception, request_id: str) -> Refusal:
@@ -60,4 +61,6 @@ def as_refusal(error: Exception, request_id: str) -> Refusal:
         return Refusal("out_of_memory", "there is not enough free memory for this request; retry, or send less")
     if isinstance(error, DeviceLostError):
         return Refusal("unavailable", "a GPU has failed, and this server must restart; retry")
+    if isinstance(error, StartupError):
+        return Refusal("unavailable", f"the service cannot start: {error}")
     return Refusal("internal", f"this is a bug in opserve; its log has the trace under request id {request_id}")

@@ -40,9 +40,8 @@ def _is_loopback(host: str) -> bool:
 
 
 def _check_peer(exchange: Exchange) -> None:
-    host, _ = exchange.scope.get("client") or ("", 0)
     relay_headers = (*_RELAY_HEADERS, exchange.settings.forwarded_header.encode())
-    if not _is_loopback(host) or any(name in exchange.headers for name in relay_headers):
+    if not _is_loopback(exchange.peer) or any(name in exchange.headers for name in relay_headers):
         raise Refusal("forbidden", "shared memory is only for programs that connect to a loopback address, directly")
 
 

@@ -1,15 +1,16 @@
 """This module extends uvicorn's HTTP protocol.
 
-It adds limits on headers, on pipelining and on stalled peers, and gives its refusals as JSON.
+It adds limits on headers, on pipelining and on stalled peers, and gives its refusals as JSON. It also hands a large
+body straight to the app's buffer.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
 import httptools
-from starlette.types import Send
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
@@ -22,6 +23,8 @@ MAX_HEADER_BYTES = 1 << 18
 # Outside a body, bytes are parsed this many at a time, so that few pipelined requests are ever parsed ahead.
 SLICE_BYTES = 1 << 12
 MOST_BACKLOG_BYTES = 1 << 16
+
+log = logging.getLogger(__name__)
 
 
 def _reply(status: int, headers: Headers, body: bytes) -> bytes:
@@ -119,33 +122,9 @@ class Connection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._body_due = declared_length(dict(self.headers), "1.1") or 0
 
-    def take_whole_body(self) -> bytearray | None:
-        cycle = self._answering
-        if cycle is None or cycle.more_body or cycle.disconnected:
-            return None
-        body, cycle.body = cycle.body, bytearray()
-        return body
-
     @property
     def is_closed(self) -> bool:
         return self.transport.is_closing()
-
-    @property
-    def can_write(self) -> bool:
-        return not self.flow.write_paused
-
-    def can_skip(self, send: Send) -> bool:
-        cycle = self._answering
-        if cycle is None or send != cycle.send or cycle.disconnected or self.flow.write_paused:
-            return False
-        return cycle.keep_alive and cycle.scope["method"] != "HEAD"
-
-    def write_whole_reply(self, status: int, headers: Headers, body: bytes) -> None:
-        cycle = self._answering
-        assert cycle is not None
-        self.transport.write(_reply(status, [*cycle.default_headers, *headers], body))
-        cycle.response_started = cycle.response_complete = True
-        cycle.on_response()
 
     def divert_body(self, sink: Callable[[bytes], None] | None) -> None:
         # What follows the turn's worth goes the usual way, which wakes the app and pauses the socket.
@@ -202,6 +181,8 @@ class Connection(HttpToolsProtocol):
         cycle = self._answering
         replying = cycle is not None and cycle.response_started and not cycle.response_complete
         if not replying and not self.is_closed:
+            fields = {"peer": self.client and self.client[0], "status": STATUS[refusal.code], "code": refusal.code}
+            log.info("request refused before its route", extra={"fields": fields})
             body = envelope(refusal)
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
             self.transport.write(_reply(STATUS[refusal.code], [*headers, (b"connection", b"close")], body))

@@ -26,6 +26,7 @@ from .connection import Connection
 # This is longer than proxies keep an idle connection, so they never reuse one that the server is closing.
 KEEP_ALIVE_SECONDS = 75
 LOST_DEVICE_DELAY_SECONDS = 2  # Probes and callers get this long to hear of the loss.
+WATCH_SECONDS = 0.5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await self._engine.start()  # The lifespan would start it too, but would report a failure as a traceback.
         await super().startup(sockets)
+        self._watcher = asyncio.create_task(self._watch())
         gc.freeze()  # A full collection over the compiler's objects would stall requests.
         settings = self._engine.settings
         addresses = [listener.getsockname()[:2] for server in self.servers for listener in server.sockets]
@@ -63,18 +65,16 @@ class _Server(uvicorn.Server):
         devices = [device.name for device in self._engine.devices.all]
         log.info("listening on %s", url, extra={"fields": {"url": url, "devices": devices}})
 
-    async def on_tick(self, counter: int) -> bool:
-        if self._engine.devices.lost.is_set():
-            self.config.timeout_lame_duck = LOST_DEVICE_DELAY_SECONDS
-            self.should_exit = True
-        return await super().on_tick(counter)
-
-    async def _update_once_per_second(self, counter: int) -> None:
-        await super()._update_once_per_second(counter)
-        if counter % 5 == 0:
+    async def _watch(self) -> None:
+        """Drop the connections that have stalled, and shut down once a GPU is lost."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):
                     connection.drop_if_stalled(self._engine.settings)
+            if self._engine.devices.lost.is_set() and not self.should_exit:
+                self.config.timeout_lame_duck = LOST_DEVICE_DELAY_SECONDS
+                self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._engine.draining = True
