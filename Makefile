@@ -18,14 +18,14 @@ ON_AVX2 := OPSERVE_CPU_TARGET=x86-64-v3 OPENCV_CPU_DISABLE=AVX512F,AVX512-SKX,AV
 	NPY_DISABLE_CPU_FEATURES=X86_V4,AVX512_ICL,AVX512_SPR
 KERNEL_TABLES := bench-cpu bench-images bench-windows bench-filters bench-chooser
 
-.PHONY: run test parity lint test-gpu test-browser test-cluster test-image test-ray test-install test-windows test-arm
+.PHONY: run test parity lint test-gpu test-browser test-openapi test-cluster test-image test-ray test-install test-windows test-arm
 .PHONY: bench bench-load bench-gpu bench-ray $(KERNEL_TABLES)
 
 run: $(VENV)/.installed $(GPU)
 	$(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.group-test $(GPU)
-	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not ray and not cluster and not install and not image" $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "not parity and not browser and not openapi and not ray and not cluster and not install and not image" $(ARGS)
 
 parity: $(VENV)/.group-test $(VENV)/.group-parity
 	HYPOTHESIS_PROFILE=$${HYPOTHESIS_PROFILE:-full} $(BIN)/pytest -m parity tests/parity tests/test_docs.py $(ARGS)
@@ -41,6 +41,9 @@ test-gpu: $(VENV)/.group-test $(VENV)/.extra-$(GPU_EXTRA)
 
 test-browser: $(VENV)/.group-test $(VENV)/.group-browser
 	$(BIN)/pytest -m browser tests/service/explorer $(ARGS)
+
+test-openapi: $(VENV)/.group-test
+	$(BIN)/pytest -m openapi tests/service/generated_client $(ARGS)
 
 test-install: $(VENV)/.group-test
 	$(BIN)/pytest -m install tests/test_install.py $(ARGS)

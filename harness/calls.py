@@ -100,7 +100,7 @@ def assert_refused(response, status, code, *words, field=...):
     assert (response.status_code, response.headers["content-type"]) == (status, JSON), response.text[:500]
     envelope = response.json()
     assert set(envelope) == envelope_keys(status) and envelope["code"] == code, envelope
-    if status == 413 and field != "steps":  # The limit is the setting whose flag the message names, if it names one.
+    if status == 413:  # The limit is the setting whose flag the message names, if it names one.
         flags = [flag.replace("-", "_") for flag in re.findall(r"--(max-[a-z-]+) is", envelope["error"])]
         assert [envelope["limit"]] == (flags or [None]), envelope
     assert len(envelope["error"]) < 600

@@ -33,6 +33,20 @@ def test_every_reference_resolves(server_url, document):
     assert all(name in document["components"][kind] for kind, name in references)
 
 
+@pytest.mark.parametrize("path", ["/health", "/devices", "/limits", "/operators"])
+def test_each_status_route_answers_as_described(server_url, document, path):
+    schema = document["paths"][path]["get"]["responses"]["200"]["content"][JSON]["schema"]
+    assert document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]["required"]
+    check(http_client.get(server_url + path).json(), schema, document)
+
+
+def test_every_reply_has_a_name(document):
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            for media_type, content in operation["responses"]["200"]["content"].items():
+                assert media_type not in (JSON, MSGPACK) or content["schema"]["$ref"].endswith("Reply")
+
+
 def test_operators_lists_all_with_schemas(server_url):
     operators = http_client.get(f"{server_url}/operators").json()["operators"]
     assert {operator["name"] for operator in operators} == set(CASES)

@@ -29,7 +29,7 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()  # FastAPI keeps this until a route is added.
         if "/pipeline" not in document["paths"]:
-            openapi.complete(document, self.own_routes)
+            openapi.complete(document)
         return document
 
 

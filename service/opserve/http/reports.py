@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from opserve_core.operators import OPERATORS
+from opserve_core.operators import STEPS
 
 from ..errors import Refusal
 from ..requests.schemas import Fields
@@ -25,7 +25,7 @@ def _fields_below(model: type[Fields | ProtocolMap]) -> set[str]:
 @functools.cache
 def _known_fields() -> set[str]:
     names = {"results_in", "binary_data_output"} | _fields_below(Fields) | _fields_below(ProtocolMap)
-    return names.union(*({*operator.definition.fields(), *operator.results} for operator in OPERATORS.values()))
+    return names.union(*({*operator.definition.fields(), *operator.results} for operator in STEPS.values()))
 
 
 def _about_refusal(refusal: Refusal | None) -> dict[str, str | None]:

@@ -44,7 +44,8 @@ def plan_pipeline(message: Message, allowance: Allowance, settings: Settings) ->
     request = validate(PipelineRequest[Any], message | {"tensors": {}} if type(tensors) is dict else message)
     assert isinstance(tensors, dict)
     if len(request.steps) > settings.max_steps:
-        raise Refusal("too_large", f"there are {len(request.steps)} steps; {settings.cite('max_steps')}", "steps")
+        claim = f"there are {len(request.steps)} steps; {settings.cite('max_steps')}"
+        raise Refusal("too_large", claim, "steps", limit="max_steps")
     allowance.require(WORK_TO_CHECK_A_STEP * len(request.steps) + WORK_TO_CHECK_A_TENSOR * len(tensors))
     inputs = {}
     for name, tensor in tensors.items():

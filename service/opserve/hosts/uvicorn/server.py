@@ -18,7 +18,7 @@ import uvicorn
 from ... import logs
 from ...engine.engine import Engine
 from ...errors import StartupError
-from ...http import openapi
+from ...http import status
 from ...http.app import create_app
 from ...settings import Settings, flag
 from .connection import Connection
@@ -123,5 +123,5 @@ def serve(settings: Settings) -> None:
         raise StartupError(f"{files} must be a readable PEM certificate and its key: {error}") from None
     # These are built now, so that no request holds up the event loop with them.
     app.openapi()
-    openapi.describe_operators()
+    status.operator_list()
     _Server(config, engine).run()
