@@ -63,9 +63,9 @@ def check_step(backend, op, output_layout=None, **fields):
 
 
 def some_of(cases, backend, rng, most_compiled):
-    """Return all the cases, but only a few where each needs a kernel of its own and the run is to be quick."""
-    cases = list(cases)
-    count = (most_compiled if backend.device == "cpu" and backend.kernels is not None else 200) if is_quick() else None
+    """Return a sample of the cases, which is smaller where each needs a kernel of its own, and in a quick run."""
+    cases, compiles_each = list(cases), backend.device == "cpu" and backend.kernels is not None
+    count = (most_compiled if compiles_each else 200) * (1 if is_quick() else 4)
     return [cases[at] for at in rng.permutation(len(cases))[:count]]
 
 

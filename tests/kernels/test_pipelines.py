@@ -1,6 +1,8 @@
 """Pipelines in process, and arrays that lie in files."""
 
+import gc
 import tracemalloc
+import weakref
 
 import h5py
 import numpy as np
@@ -74,6 +76,14 @@ def test_numbers_that_python_holds_equal_get_their_own_plans():
     assert got == [(X[0] * number).dtype for number in numbers]
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float32", "f4", "double", float, bool, np.int16, np.dtype("u1"), "bfloat16"], ids=str
+)
+def test_astype_takes_a_type_as_numpy_does(dtype):
+    steps = ok.pipeline()
+    assert_identical(steps.run(steps.input(X[0] % 99).astype(dtype)), (X[0] % 99).astype(dtype))
+
+
 def test_a_new_number_compiles_nothing():
     steps, kernels = ok.pipeline(), backend_for("cpu").kernels
     steps.run(steps.input(X) - 1)
@@ -114,6 +124,18 @@ def test_a_later_step_reads_a_result_from_the_callers_array():
     first, second = steps.run(eroded, steps.max_pool2d(eroded, 5, 1, "same"), out=(out, None))
     assert first is out
     assert_identical(second, opening(ok, X))
+
+
+def test_a_pipeline_lets_go_of_its_arrays_without_a_garbage_collection():
+    x, steps = X.copy(), ok.pipeline()
+    held = weakref.ref(x)
+    gc.disable()
+    try:
+        steps.run(x - opening(steps, x))
+        del x, steps
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 def test_a_step_keeps_the_options_that_it_was_given():

@@ -9,14 +9,13 @@ from typing import Any, Generic, NoReturn, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from opserve_core.arrays.plain_values import check_is_plain
 from opserve_core.arrays.specs import Layout
 from opserve_core.arrays.targets import Target
 from opserve_core.devices import Device
 from opserve_core.errors import ArgumentError
-from opserve_core.operators import ARITHMETIC_STEPS, Call, Operator, Operators
+from opserve_core.operators import ARITHMETIC_STEPS, OPERATORS, Call, Operator, Operators
 from opserve_core.operators.arithmetic import check_has_a_tensor, checked_dtype
-from opserve_core.operators.functions import one_or_tuple
+from opserve_core.operators.functions import Function, one_or_tuple
 from opserve_core.operators.operands import is_number, plain_number
 
 from .steps import Graph, Step
@@ -59,6 +58,8 @@ class Ref:
 
     def astype(self, dtype: DTypeLike) -> "Ref":
         """Add a step that converts it. That rounds to the nearest and saturates, and an integer type refuses NaN."""
+        with contextlib.suppress(TypeError, ValueError):  # NumPy has more spellings than a request, such as "f4".
+            dtype = dtype and np.dtype(dtype).name
         with self._pipeline._refusing("astype"):
             name = checked_dtype(dtype).name
         return self._pipeline._add_arithmetic("astype", {"input": self}, dtype=name)
@@ -93,7 +94,6 @@ class BasePipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generi
     """A pipeline has a method for each operator, which adds a step. Nothing is computed until `run`."""
 
     def __init__(self, device: Device, output_layout: Layout | None, data_format: str | None) -> None:
-        super().__init__(self._add_step)
         self._device, self._output_layout, self._data_format = device, output_layout, data_format
         self._steps: list[Step] = []
         self._arrays: dict[str, Any] = {}  # These are the caller's own objects, so their ids stay unique.
@@ -131,7 +131,8 @@ class BasePipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generi
         `out` is an array to write the result into, or a tuple with an array or None for each result.
         """
         graph = self._graph_of(*outputs)
-        arrays = {name: self._arrays[name] for name in self._arrays if _is_read(name, graph)}
+        read = {name for step in graph.steps for name in step.inputs.values()}
+        arrays = {name: array for name, array in self._arrays.items() if name in read}
         return self._run_graph(graph, arrays, self._targets(graph, out))
 
     def _graph_of(self, *outputs: Ref) -> Graph:
@@ -177,8 +178,9 @@ class BasePipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generi
         """Add a step of arithmetic. Its numbers are among its options, as a request spells them."""
         with self._refusing(name):
             for role, value in operands.items():
-                if is_number(value):
-                    check_is_plain(value, role)
+                if not isinstance(value, Ref) and is_number(value):
+                    if hasattr(value, "dtype"):  # It may have a mask or a unit, as an array may.
+                        self._check_array(value, role)
                     options[role] = plain_number(value, role)
             tensors = {role: value for role, value in operands.items() if role not in options}
             check_has_a_tensor(tensors)
@@ -212,5 +214,11 @@ class BasePipeline(Operators[Ref, tuple[Ref, Ref], tuple[Ref, Ref, Ref]], Generi
         return name
 
 
-def _is_read(name: str, graph: Graph) -> bool:
-    return any(name in step.inputs.values() for step in graph.steps)
+def _method(operator: Operator) -> property:
+    return property(lambda pipeline: Function(operator, pipeline._add_step), doc=operator.definition.__doc__)
+
+
+# `Operators` gives these methods their types, but its constructor is not called. Making them for each pipeline would
+# take longer than a small job does. They would also refer back to it, and keep its arrays until a garbage collection.
+for _each in OPERATORS.values():
+    setattr(BasePipeline, _each.function_name, _method(_each))

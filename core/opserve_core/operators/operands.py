@@ -65,7 +65,7 @@ def named_number(value: object) -> float | None:
 
 def is_number(value: object) -> bool:
     """Return whether an operand is a number: Python's own, or any library's scalar or array of no axes."""
-    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    return isinstance(value, numbers.Real) or (getattr(value, "shape", None) == () and hasattr(value, "item"))
 
 
 def plain_number(value: Any, field: str) -> Any:

@@ -1,4 +1,4 @@
-"""The shape of each request. Pydantic checks which fields are there, and the tensors' headers.
+"""This module describes each request. Pydantic checks which fields are there, and the tensors' headers.
 
 An operator's other fields are typed for the OpenAPI document alone: its definition holds their rules.
 """
@@ -22,7 +22,7 @@ from opserve_core.arrays.dtypes import DTYPES
 from opserve_core.arrays.specs import Layout
 from opserve_core.operators import Call, Operator
 
-T = TypeVar("T")  # a tensor, or its header
+T = TypeVar("T")  # This is a tensor, or its header.
 
 if TYPE_CHECKING:
     DtypeName = str
@@ -116,10 +116,10 @@ def request_model(operator: Operator) -> type[BaseModel]:
 
 
 def header_model(operator: Operator) -> type[BaseModel]:
-    """A request without its tensors' data."""
+    """Return the model of a request without its tensors' data."""
     return _model(operator.definition, TensorHeader, Placement, "ShapeRequest")
 
 
 def step_model(operator: Operator) -> type[BaseModel]:
-    """A pipeline's step, which names its tensors."""
+    """Return the model of a pipeline's step, which names its tensors."""
     return _model(operator.definition, Name, StepHead, "Step")

@@ -21,7 +21,7 @@ from opserve_kernels.reference.arithmetic import refuse_nan
 from opserve_kernels.runtime.buffers import BufferPool
 from opserve_kernels.runtime.threads import run_split
 
-from ..jit.code import BIT, Code, Value, Variable
+from ..jit.code import BIT, I32, Code, Value, Variable
 from ..jit.compiler import BoundKernel
 from ..jit.elements import Element
 from ..jit.machine import machine
@@ -71,6 +71,24 @@ class ArithmeticSizes(NamedTuple):
         return [*planes, *blocks]
 
 
+def _read(source: Element, address: Value, mask: Value, spacing: int, pitch: Value) -> Value:
+    """Read as `Element` does, but take a whole vector of strided cells lane by lane, with no loop and no gather."""
+    if spacing == DENSE or not mask.is_all_true:
+        return source.read(address, mask, spacing, pitch)
+    code, cells = source.code, source.raw(0, mask.lanes)
+    for lane in range(mask.lanes):
+        cells = code.emit("insert_element", cells, code.load(address + lane * pitch, source.stored), I32(lane))
+    return source.widen(cells)
+
+
+def _write(target: Element, address: Value, mask: Value, spacing: int, pitch: Value, cells: Value) -> None:
+    if spacing == DENSE or not mask.is_all_true:
+        target.write(address, mask, spacing, pitch, cells)
+        return
+    for lane in range(mask.lanes):
+        target.code.store(address + lane * pitch, target.code.emit("extract_element", cells, I32(lane)))
+
+
 def write_arithmetic_kernel(variant: ArithmeticVariant, code: Code, numbers: Value, *arguments: Value) -> Value:
     """Emit the kernel, whose tensors are up to three operands and the output. It returns whether it refused a NaN."""
     *bases, start, stop = arguments
@@ -91,10 +109,13 @@ def write_arithmetic_kernel(variant: ArithmeticVariant, code: Code, numbers: Val
                 spacing, pitch = variant.spacings[at], sizes.strides[at][-1]
                 return rows[at] + offset * (element.size if spacing == DENSE else pitch), mask, spacing, pitch
 
-            cells = [repeated[at] if at in repeated else each.read(*place(at, each)) for at, each in enumerate(sources)]
+            cells = [
+                repeated[at] if at in repeated else _read(each, *place(at, each)) for at, each in enumerate(sources)
+            ]
             if variant.refuses_nan:
                 met_nan.value |= cells[0].either_nan(cells[0])
-            target.write(*place(-1, target), computed(variant.operation, variant.float_dtype, sources, cells, target))
+            results = computed(variant.operation, variant.float_dtype, sources, cells, target)
+            _write(target, *place(-1, target), results)
 
         code.each_vector(count, lanes, visit)
 
