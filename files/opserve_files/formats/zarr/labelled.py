@@ -1,0 +1,279 @@
+"""This module reads and writes labelled arrays through xarray: their names, coordinates, packing and missing values.
+
+xarray opens only whole groups, and refuses one with a single array that it does not understand. So it is given a group
+in memory, with the one array's metadata and that array's coordinates.
+"""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve_core.images import labelled
+from opserve_core.images.axes import names_of
+from opserve_core.images.image import Encoding, Image, held_values
+
+from ...description import Channel, Description, Product, Spacing, channel_axis
+from ...errors import library
+from ...replacing import Changes, flush
+from ...units import unit_named
+from .groups import OWN_ATTRIBUTES, SIGNATURE, arrays_beside, is_signed, open_group, zarr
+
+NAMES = "_ARRAY_DIMENSIONS"  # This attribute names the axes in Zarr 2.
+_MAIN = "opserve main array"
+_LINKS = ("coordinates", "grid_mapping")  # These attributes name other arrays of the group.
+
+
+class Labels(NamedTuple):
+    array: Any  # This is a `DataArray` with coordinates and attributes, whose cells are never read.
+    bounds: Mapping[str, Any]  # These are the variables that say where each cell of a coordinate begins and ends.
+
+
+def _xarray() -> Any:
+    return library("xarray", extra="zarr")
+
+
+def axis_names(array: Any) -> tuple[str | None, ...]:
+    names = tuple(getattr(array.metadata, "dimension_names", None) or array.attrs.get(NAMES) or ())
+    return names if len(names) == array.ndim else ()
+
+
+def names_of_coordinates(array: Any) -> list[str]:
+    """Return the names of the arrays that would label this one's cells."""
+    listed = (str(array.attrs.get(key, "")).replace(":", " ").split() for key in (*_LINKS, "bounds"))
+    return [*filter(None, axis_names(array)), *(name for names in listed for name in names)]
+
+
+def says_something(array: Any) -> bool:
+    return any(axis_names(array)) or not set(array.attrs).isdisjoint(labelled.ENCODING_ATTRIBUTES)
+
+
+def naming_options(names: tuple[str | None, ...], attributes: Mapping[str, Any], zarr_format: int) -> dict[str, Any]:
+    """Return `create_array`'s arguments for these names. In Zarr 2, xarray would take any fill value for missing."""
+    if zarr_format == 3:
+        return {"dimension_names": names if any(names) else None, "attributes": dict(attributes)}
+    if not any(names):
+        return {"attributes": dict(attributes)}
+    return {"attributes": {**attributes, NAMES: _dimensions(names, len(names))}, "fill_value": None}
+
+
+def _dimensions(names: tuple[str | None, ...], count: int) -> list[str]:
+    given = names or (None,) * count
+    return [name if name and name not in given[:at] else f"dim_{at}" for at, name in enumerate(given)]
+
+
+def _coordinates_beside(array: Any, path: Path) -> dict[str, Any]:
+    """Return the arrays of its group that label an array's cells, with their bounds."""
+    lengths, others = dict(zip(axis_names(array), array.shape, strict=False)), arrays_beside(path)
+
+    def fits(other: Any, spare_axes: int) -> bool:
+        own = zip(axis_names(other), other.shape[: other.ndim - spare_axes], strict=False)
+        return len(axis_names(other)) == other.ndim and all(lengths.get(name) == length for name, length in own)
+
+    found = {name: others[name] for name in names_of_coordinates(array) if name in others and fits(others[name], 0)}
+    bounds = (str(coordinate.attrs.get("bounds")) for coordinate in list(found.values()))
+    return found | {name: others[name] for name in bounds if name in others and fits(others[name], 1)}
+
+
+def _opened(arrays: Mapping[str, Any], zarr_format: int, main: Mapping[str, Any] | None = None) -> Any:
+    """Return a dataset of some arrays, with their cells, and of an empty one that is made from `main`."""
+    store = zarr().storage.MemoryStore()
+    group = zarr().create_group(store, zarr_format=zarr_format)
+    for name, array in arrays.items():
+        options = naming_options(axis_names(array), array.attrs, zarr_format) | {"fill_value": array.fill_value}
+        group.create_array(name, shape=array.shape, dtype=array.dtype, compressors=None, **options)[...] = array[...]
+    if main:
+        group.create_array(_MAIN, **main)
+    decoding = {"decode_times": False, "decode_timedelta": False, "decode_coords": False}
+    return _xarray().open_zarr(store, chunks=None, consolidated=False, mask_and_scale={_MAIN: False}, **decoding)
+
+
+def _spacing(coordinate: Any) -> Spacing | None:
+    """Return a coordinate's steps, if they are even."""
+    if coordinate.size < 2 or coordinate.dtype.kind not in "iuf":
+        return None
+    steps = np.diff(values := coordinate.values.astype(float))
+    if not steps.mean() or not np.allclose(steps, steps.mean(), rtol=1e-2, atol=0):
+        return None
+    return Spacing(float(steps.mean()), float(values[0]), unit_named(coordinate.attrs.get("units")))
+
+
+def read(array: Any, path: Path, cells: Any, description: Description) -> tuple[Image, Description]:
+    """Return what an array means to xarray."""
+    zarr_format, names, group = array.metadata.zarr_format, axis_names(array), open_group(path.parent)
+    said = {key: value for key, value in array.attrs.items() if key not in (NAMES, *SIGNATURE)}
+    # Zarr's own fill value means unwritten. Only in a group of Zarr 2 does xarray keep the missing value there.
+    fill = {"fill_value": array.fill_value} if names and group is not None else {"fill_value": None}
+    as_number = {"_FillValue": said.pop("_FillValue")} if isinstance(said.get("_FillValue"), int | float) else {}
+    main = naming_options(tuple(_dimensions(names, array.ndim)), said, zarr_format) | fill
+    beside = _coordinates_beside(array, path)
+    dataset = _opened(beside, zarr_format, {"shape": array.shape, "dtype": array.dtype, **main})
+    labels = dataset.set_coords(list(beside))[_MAIN].rename(path.name)
+    image = labelled.image_of(labels, cells)
+    own = held_values(as_number.values(), image.stored.dtype)
+    labels.attrs = {**labels.attrs, **as_number}
+    image = replace(image, missing=held_values([*own, *image.missing], image.stored.dtype))
+    if not any(names):  # It is no array of xarray's, so only what it lists is missing.
+        listed = held_values(labelled.missing_values(labels.attrs), image.stored.dtype)
+        image = replace(image, axes=None, names=None, missing=listed, nan_is_missing=False)
+    spacings = {at: _spacing(labels[name]) for at, name in enumerate(labels.dims) if name in labels.coords}
+    channels = labels.coords.variables.get(labels.dims[at]) if (at := channel_axis(image.axes)) is not None else None
+    spacings = {place: spacing for place, spacing in spacings.items() if spacing and place != at}
+    mapping = labels.coords.variables.get(str(said.get("grid_mapping", "spatial_ref")))
+    covered = {labels.dims[place] for place in (*spacings, at) if place is not None}
+    group_attributes = set(group.attrs if group is not None else ()) - {"coordinates", OWN_ATTRIBUTES}
+    return image, replace(
+        description,
+        spacings=spacings,  # type: ignore[arg-type]
+        crs=None if mapping is None else mapping.attrs.get("crs_wkt") or mapping.attrs.get("spatial_ref"),
+        channels=() if channels is None else tuple(Channel(str(name)) for name in channels.values.tolist()),
+        attributes={key: value for key, value in said.items() if key not in (*labelled.ENCODING_ATTRIBUTES, *_LINKS)},
+        native=Labels(labels, {name: dataset.variables[name].load() for name in beside if name not in labels.coords}),
+        native_parts=(
+            *(["coordinates"] if set(labels.coords) - covered else []),
+            *(["group attributes"] if group_attributes else []),
+        ),
+    )
+
+
+def coordinates_for(product: Product) -> tuple[dict[str, Any], list[str]]:
+    """Return a result's coordinates as xarray's variables, and name those of the input's that it cannot have."""
+    native, image, description = product.description.native, product.source.image, product.description
+    if isinstance(native, Labels):
+        moved: Any = labelled.coordinates_for(native.array, image, product.shape, product.result.grid)
+        bounds = {
+            name: native.bounds[name] for each in moved.values() if (name := each.attrs.get("bounds")) in native.bounds
+        }
+        return moved | bounds, [f"coordinate {name}" for name in native.array.coords if name not in moved]
+    made = {}
+    for at, name in enumerate(names_of(image)):
+        if name and (spacing := description.spacings.get(at)):
+            values = spacing.origin + spacing.size * np.arange(product.shape[at])
+            made[name] = _xarray().Variable(name, values, {"units": spacing.unit} if spacing.unit else {})
+        elif name and at == channel_axis(image.axes) and any(channel.name for channel in description.channels):
+            made[name] = _xarray().Variable(name, np.array([channel.name for channel in description.channels], object))
+    if description.crs and made:
+        made["spatial_ref"] = _xarray().Variable((), 0, dict.fromkeys(("crs_wkt", "spatial_ref"), description.crs))
+    return made, []
+
+
+def array_options(product: Product, encoding: Encoding, zarr_format: int, is_main: bool = True) -> dict[str, Any]:
+    """Return `create_array`'s arguments for what a result says of itself. Its coordinates are named later."""
+    native, image = product.description.native, product.source.image
+    said = dict(native.array.attrs if isinstance(native, Labels) else product.description.attributes) if is_main else {}
+    attributes = labelled.attributes_for(said, image, product.result, encoding)
+    attributes = {key: value for key, value in attributes.items() if key not in (*_LINKS, "_FillValue")}
+    if encoding.packing and not isinstance(native, Labels):
+        attributes |= {"scale_factor": float(encoding.packing.scale), "add_offset": float(encoding.packing.offset)}
+    nodata = encoding.nodata
+    if nodata is not None and not math.isfinite(nodata):  # JSON has no such number.
+        attributes = {key: value for key, value in attributes.items() if key not in labelled.HOLE_ATTRIBUTES}
+        is_implied = image.nan_is_missing and math.isnan(nodata) and set(said).isdisjoint(labelled.HOLE_ATTRIBUTES)
+        nodata = None if is_implied else nodata
+    options = naming_options(names_of(image), attributes, zarr_format)
+    if nodata is None:
+        return options
+    return options | {
+        "fill_value": nodata,
+        "attributes": options["attributes"] | _fill_attributes(encoding, zarr_format),
+    }
+
+
+def _fill_attributes(encoding: Encoding, zarr_format: int) -> dict[str, Any]:
+    """Return the attributes by which xarray says which value is missing."""
+    if zarr_format == 2:  # There it is the fill value, which only an array with names in a group has for that.
+        return {}
+    store = zarr().storage.MemoryStore()
+    sample = _xarray().Variable("cell", np.zeros(1, encoding.dtype), encoding={"_FillValue": encoding.nodata})
+    _xarray().Dataset({_MAIN: sample}).to_zarr(store, zarr_format=3, consolidated=False)
+    return {"_FillValue": zarr().open_array(store, path=_MAIN).attrs["_FillValue"]}
+
+
+def write_coordinates(coordinates: Mapping[str, Any], folder: Path, zarr_format: int) -> None:
+    """Write coordinates into a group, which may be new."""
+    signed = {}
+    for name, variable in coordinates.items():
+        signed[name] = variable = variable.to_base_variable().copy(deep=False)
+        variable.attrs = {**variable.attrs, **SIGNATURE}
+        variable.encoding = {"_FillValue": None} if variable.dtype.kind == "f" else {}
+    with warnings.catch_warnings(action="ignore"):  # It warns that text as xarray stores it is not a part of Zarr 3.
+        dataset = _xarray().Dataset(signed)
+        dataset.reset_coords().to_zarr(
+            folder, mode="a", zarr_format=zarr_format, consolidated=False, write_empty_chunks=True
+        )
+
+
+def link(array_path: Path, dimensions: list[str], coordinates: Mapping[str, Any]) -> None:
+    """Give a new array these names for its axes, and list its other coordinates in it."""
+    array = zarr().open_array(array_path, mode="r+")
+    listed = [
+        name for name, each in coordinates.items() if name not in dimensions and set(each.dims) <= set(dimensions)
+    ]
+    mappings = [name for name in listed if not {"crs_wkt", "grid_mapping_name"}.isdisjoint(coordinates[name].attrs)]
+    attributes = {key: " ".join(names) for key, names in zip(_LINKS, (listed, mappings[:1]), strict=True) if names}
+    if array.metadata.zarr_format == 2:
+        attributes[NAMES] = dimensions  # type: ignore[assignment]
+    else:
+        array = zarr().Array(
+            zarr().AsyncArray(replace(array.metadata, dimension_names=tuple(dimensions)), array.store_path)
+        )
+    array.update_attributes(attributes)
+
+
+def _is_same(variable: Any, array: Any, zarr_format: int) -> bool:
+    if array.shape != variable.shape or axis_names(array) != variable.dims:
+        return False
+    there = _opened({array.basename: array}, zarr_format).variables[array.basename]
+    telling = ("units", "calendar", "crs_wkt", "GeoTransform")
+    return bool(there.equals(variable)) and all(there.attrs.get(key) == variable.attrs.get(key) for key in telling)
+
+
+def join_group(
+    new: Path, path: Path, dimensions: list[str], coordinates: Mapping[str, Any], zarr_format: int, changes: Changes
+) -> None:
+    """Put a new array's coordinates in the group of `path`, and link it to them.
+
+    A name that the group has for something else gets the array's own name as a suffix.
+    """
+    others, shape = arrays_beside(path), zarr().open_array(new, mode="r").shape
+    variables = {name: each for name, each in others.items() if name not in names_of_coordinates(each)}
+    in_use = {name for each in variables.values() for name in names_of_coordinates(each)}
+    lengths = {pair for each in variables.values() for pair in zip(axis_names(each), each.shape, strict=False)}
+    renamed: dict[str, str] = {}
+
+    def is_taken(name: str, variable: Any, length: int | None) -> bool:
+        if name == path.name or any(name == other and length not in (None, size) for other, size in lengths):
+            return True
+        if name not in others:
+            return (path.parent / name).exists()
+        if variable is not None and _is_same(variable, others[name], zarr_format):
+            return False
+        return variable is None or name in in_use or not is_signed(others[name])
+
+    def under_new_names(variable: Any) -> Any:
+        said = {key: renamed.get(value, value) if key == "bounds" else value for key, value in variable.attrs.items()}
+        return _xarray().Variable([renamed.get(name, name) for name in variable.dims], variable.values, said)
+
+    for name in dict.fromkeys([*dimensions, *coordinates]):
+        renamed[name], variable = name, coordinates.get(name)
+        length = shape[dimensions.index(name)] if name in dimensions else None
+        while is_taken(renamed[name], None if variable is None else under_new_names(variable), length):
+            renamed[name] += f"_{path.name}"
+    final = {renamed[name]: under_new_names(variable) for name, variable in coordinates.items()}
+    link(new, [renamed[name] for name in dimensions], final)
+    absent = {
+        name: each
+        for name, each in final.items()
+        if name not in others or not _is_same(each, others[name], zarr_format)
+    }
+    if absent:
+        write_coordinates(absent, folder := changes.new_path(), zarr_format)
+        flush(folder)
+        if any(name in others for name in absent):  # The old array must never be seen with the new coordinates.
+            changes.remove(path)
+        for name in absent:
+            changes.put(folder / name, path.parent / name)
