@@ -118,6 +118,22 @@ def test_a_top_hat_of_a_colour_picture_is_never_transposed():
     assert_identical(steps.run(top_hat), x - np.moveaxis(opening(ok, np.moveaxis(x, -1, 0)), 0, -1))
 
 
+def test_arithmetic_writes_over_only_what_nothing_else_needs():
+    x, steps = X.astype("uint8"), ok.pipeline()
+    kept, doubled = x.copy(), steps.input(x) * 2
+    less = doubled - 1
+    results = less, ((doubled + less) > 300 - doubled) & (less * less == 255)
+    checked = check(steps._graph_of(*results), {"input_0": ok.TensorSpec.of(x)})
+    overwritten = [checked.overwritten_by(at) for at in range(len(checked.steps))]
+    assert overwritten == [None, None, None, doubled.name, "step_2.output", None, "step_5.output", "step_4.output"]
+    wide = (kept.astype(int) * 2).clip(0, 255)
+    wide_less = (wide - 1).clip(0)
+    got = steps.run(*results)
+    assert_identical(got[0], wide_less.astype("uint8"))
+    assert_identical(got[1], ((wide + wide_less).clip(0, 255) > (300 - wide).clip(0, 255)) & (wide_less > 15))
+    assert_identical(x, kept)
+
+
 def test_a_later_step_reads_a_result_from_the_callers_array():
     steps, out = ok.pipeline(), np.zeros(X.shape[::-1], X.dtype).T
     eroded = steps.min_pool2d(X, 5, 1, "same")

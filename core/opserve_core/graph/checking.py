@@ -61,6 +61,15 @@ class CheckedGraph:
             live -= sum(result_bytes[name] for name in freed)
         return peak
 
+    def overwritten_by(self, position: int) -> str | None:
+        """Name an intermediate result that a step of arithmetic is the last to read, and so may write over."""
+        step = self.steps[position]
+        if step.problem.arithmetic is None:
+            return None
+        output = step.problem.outputs["output"]
+        spare = (name for name in step.inputs if name in self.freed_after[position])
+        return next((name for name in spare if _lie_alike(self.results[name], output)), None)
+
     def with_layouts(self, specs: Mapping[str, TensorSpec]) -> Self:
         """Return the same graph with other strides for some of its outputs, such as those of the caller's arrays."""
 
@@ -72,6 +81,10 @@ class CheckedGraph:
             return step._replace(problem=dataclasses.replace(step.problem, inputs=inputs, outputs=outputs))
 
         return type(self)(self.inputs, list(map(laid_out, self.steps)), list(self.outputs))
+
+
+def _lie_alike(first: TensorSpec, second: TensorSpec) -> bool:
+    return (first.dtype.itemsize, first.strides) == (second.dtype.itemsize, second.strides)
 
 
 def check(graph: Graph, inputs: Mapping[str, TensorSpec], default_layout: Layout | None = None) -> CheckedGraph:

@@ -34,9 +34,11 @@ class GraphProgram:
         """Prepare the steps for the back end, unless their `programs` are given."""
         self.graph, self.backend = graph, backend
         self.programs = programs or [prepare(step.problem, backend) for step in graph.steps]
+        # A CPU reads a cache line before it writes it, so writing over an operand saves a quarter of the traffic.
+        spares = [graph.overwritten_by(at) if backend.device == "cpu" else None for at in range(len(graph.steps))]
         self._steps = [
-            (list(step.results.items()), _with_graph_names(step, program), freed)
-            for step, program, freed in zip(graph.steps, self.programs, graph.freed_after, strict=True)
+            (list(step.results.items()), spare, _with_graph_names(step, program), freed)
+            for step, spare, program, freed in zip(graph.steps, spares, self.programs, graph.freed_after, strict=True)
         ]
 
     def run(self, tensors: dict[str, Array]) -> None:
@@ -45,10 +47,10 @@ class GraphProgram:
         `tensors` has the inputs, and any outputs that are to be written in place. The other outputs are added to it.
         An intermediate result is freed after its last use.
         """
-        for results, run_step, freed in self._steps:
+        for results, spare, run_step, freed in self._steps:
             for name, spec in results:
                 if name not in tensors:
-                    tensors[name] = self.backend.empty(spec)
+                    tensors[name] = tensors[spare].view(spec.dtype) if spare else self.backend.empty(spec)
             run_step(tensors)
             for name in freed:
                 del tensors[name]
