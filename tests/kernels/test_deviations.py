@@ -10,11 +10,14 @@ from harness import oracle
 from opserve_core.arrays.dtypes import ALL_DTYPES
 from opserve_kernels import ArgumentError, TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
+from opserve_kernels.cpu.choose import offers
+from opserve_kernels.runtime.stopping import StopFlag, Stopped
 from opserve_kernels.testing import assert_correct, hard_inputs
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.effort import is_quick
 from tests.kernels.backends import backend_named, each_result, run
+from tests.kernels.fenced import FencedCpuBackend
 from tests.kernels.strategies import LAYOUTS, laid_out
 from tests.kernels.test_windows import (
     FOOTPRINTS,
@@ -28,6 +31,7 @@ from tests.kernels.test_windows import (
 )
 
 COMPILED = ["llvm", "emulated-cuda", pytest.param("gpu", marks=pytest.mark.gpu)]
+SCANS = FencedCpuBackend(least_taps=0, algorithm="scans")
 
 
 def results_on(name, x, **arguments):
@@ -99,6 +103,35 @@ def test_large_windows_of_extreme_cells_equal_numpy(name, dtype, shape, kernel):
 
 
 @pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((1, 1, 5000), [37]),
+        ((2, 3, 700), [5]),
+        ((1, 2, 3), [4]),
+        ((1, 20, 90), [9]),
+        ((1, 1, 70, 400), [5, 3]),
+        ((1, 3, 30, 130), [3, 8]),
+        ((2, 1, 3, 2), [2, 2]),
+        ((1, 1, 61, 270), [7, 1]),
+        ((1, 1, 2, 9, 50), [1, 4, 3]),
+    ],
+    ids=str,
+)
+def test_scans_equal_the_reference_across_units_and_at_edges(shape, kernel):
+    rng, backend = np.random.default_rng(shape), SCANS
+    for fields in ({}, {"padding_mode": "reflect"}, {"nodata": np.nan, "ddof": 1}):
+        x = 1000 + rng.standard_normal(shape, np.float32)
+        x[rng.random(shape) < (0.3 if "nodata" in fields else 0.001)] = np.nan
+        x = laid_out(x, "channels_last" if shape[1] > 2 else one_of(rng, ["row_major", "crop"]))
+        padding = [one_of(rng, [(side - 1, 0), (0, side - 1), (side // 2,) * 2]) for side in kernel]
+        arguments = {"kernel_size": kernel, "stride": 1, "padding": padding, **fields}
+        assert "scans" in offers(problems.std_pool(len(kernel), TensorSpec.of(x), **arguments), specialise=True)
+        (exact,) = results_on("numpy", x, **arguments, output_dtype="float64")
+        (got,) = run(backend, problems.std_pool, len(kernel), {"input": x}, [None], **arguments)
+        assert_sums_close(got, exact, 0)
+
+
+@pytest.mark.parametrize(
     ("cells", "dtype", "arguments", "want"),
     [
         ([4000.25, 4000.5, 4000.75], "float32", {}, np.float32(0.20412415)),
@@ -126,17 +159,28 @@ def test_known_results(cells, dtype, arguments, want):
 
 
 @pytest.mark.parametrize("name", COMPILED)
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_spike_or_a_nan_changes_only_its_own_windows(name, dtype):
+@pytest.mark.parametrize(("dtype", "nodata"), [("float32", None), ("float64", None), ("float64", np.nan)])
+def test_a_spike_or_a_nan_changes_only_its_own_windows(name, dtype, nodata):
     x = np.full((1, 1, 40, 70), 4000.1, dtype)
     x[..., 20:, :] += np.random.default_rng(0).random((20, 70), dtype)
     changed, is_near = x.copy(), np.zeros(x.shape, bool)
     for row, column, value in [(8, 9, 1e30), (30, 20, np.nan), (25, 50, -np.inf)]:
         changed[..., row, column], is_near[..., row - 6 : row + 7, column - 6 : column + 7] = value, True
-    window = {"kernel_size": 13, "stride": 1, "padding": "same"}
+    window = {"kernel_size": 13, "stride": 1, "padding": "same", "nodata": nodata}
     for before, after in zip(results_on(name, x, **window), results_on(name, changed, **window), strict=True):
         assert not before[..., :14, :].any()
         np.testing.assert_array_equal(before != after, is_near)
+
+
+def test_a_raised_flag_ends_a_rolling_deviation():
+    x = np.broadcast_to(np.ones((), "float32"), (50, 100_000))
+    problem, flag = problems.std_pool(1, TensorSpec.of(x), 1000, 1), StopFlag()
+    (variant,) = (program := CpuBackend(algorithm="scans").prepare(problem)).variants
+    output = np.ones(problem.outputs["output"].shape, "float32")
+    flag.stop()
+    with flag.watched(), pytest.raises(Stopped):
+        program.run({"input": x, "output": output})
+    assert "scans" in repr(variant) and output.all()
 
 
 def test_kept_holes_are_nan():

@@ -20,6 +20,7 @@ from .algorithms.staged.histogram import histogram
 from .algorithms.staged.network import network
 from .algorithms.staged.ranks import ranks
 from .algorithms.staged.runs import runs
+from .algorithms.staged.scans import scans
 from .algorithms.staged.selection import selection
 from .algorithms.strips.schedule import general, tile
 from .algorithms.sweep.schedule import sweep, two_sweeps
@@ -38,6 +39,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     general,
     convolution,
     runs,
+    scans,
     network,
     ranks,
     histogram,

@@ -1,22 +1,25 @@
 """This module estimates how long a schedule takes on a GPU.
 
-The two rates are cautious guesses for a small GPU. Neither has been measured.
+The rates are cautious guesses for a small GPU. None has been measured.
 """
 
 import math
 
 from opserve_core.operators.problem import Family, Problem
+from opserve_core.statistics.deviation import Deviation
 
 from .schedule import LaunchSchedule
 
 READS_PER_NANOSECOND = 50  # All the threads of a GPU read this many cells together.
 NANOSECONDS_PER_SERIAL_READ = 50  # One thread takes this long for each cell, however idle the others are.
+READS_PER_DEVIATION = 4  # Merging a cell into a deviation takes as long as this many reads, since float64 is slow.
 
 
 def nanoseconds(schedule: LaunchSchedule) -> int:
     """Return the time for all of a schedule's reads, or for those of its busiest thread if that is longer."""
     serial_reads = max(schedule.serial_reads, _serial_reads(schedule.problem))
-    return max(schedule.cost // READS_PER_NANOSECOND, serial_reads * NANOSECONDS_PER_SERIAL_READ)
+    reads = schedule.cost * (READS_PER_DEVIATION if isinstance(schedule.problem.statistic, Deviation) else 1)
+    return max(reads // READS_PER_NANOSECOND, serial_reads * NANOSECONDS_PER_SERIAL_READ)
 
 
 def _serial_reads(problem: Problem) -> int:

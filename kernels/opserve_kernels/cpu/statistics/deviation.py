@@ -95,14 +95,16 @@ class Deviation(Statistic):
     def most_lane_bytes(self) -> int:
         return 4 if self.sums else 8
 
-    def _without_spread(self, count: float, origin: Value) -> State:
+    @staticmethod
+    def alone(origin: Value, count: int = 1) -> State:
+        """Return the state of one cell, which is its own origin, or with a `count` of 0 that of none."""
         zero = origin.code.constant(F64, -0.0, origin.lanes)  # Adding this zero changes nothing, so LLVM drops it.
         return [origin.code.constant(F64, count, origin.lanes), origin, zero, zero]
 
     def empty(self, code: Code, lanes: int) -> State:
         if self.sums:
             return super().empty(code, lanes)
-        return self._without_spread(0, code.constant(Element(code, self._origin_dtype).working, 0, lanes))
+        return self.alone(code.constant(Element(code, self._origin_dtype).working, 0, lanes), count=0)
 
     def lift(self, cells: Value, positions: Value) -> State:
         element = Element(cells.code, self.dtype)
@@ -111,8 +113,8 @@ class Deviation(Statistic):
             square = wide * wide
             return self.kept([wide, square if self.sums[1] == _INT32 else square.as_count()])
         if element.is_real or element.size == 8:
-            return self._without_spread(1, cells.resized(F64) if element.is_real else cells)
-        return self._without_spread(1, cells.cast("uitofp" if element.is_unsigned else "sitofp", F64))
+            return self.alone(cells.resized(F64) if element.is_real else cells)
+        return self.alone(cells.cast("uitofp" if element.is_unsigned else "sitofp", F64))
 
     def _difference(self, to: Value, origin: Value) -> Value:
         if to.is_real:
@@ -121,18 +123,22 @@ class Deviation(Statistic):
         distance = is_below.select(origin - to, to - origin).cast("uitofp", F64)
         return is_below.select(0 - distance, distance)
 
+    def sums_from(self, origin: Value, state: State) -> list[Value]:
+        """Return a state's two sums, measured from another origin."""
+        count, own_origin, total, squares = state
+        shift = self._difference(own_origin, origin)
+        moved_total = total.plus_product(count, shift)
+        return [moved_total, squares.plus_product(shift, total + moved_total)]
+
     def merge(self, first: State, second: State) -> State:
         if self.sums:
             return [one + other for one, other in zip(first, second, strict=True)]
-        count, own_origin, total, squares = second
-        origin = (first[0] > 0).select(first[1], own_origin)
-        shift = self._difference(own_origin, origin)
-        moved_total = total.plus_product(count, shift)
-        moved_squares = squares.plus_product(shift, total + moved_total)
-        return [first[0] + count, origin, first[2] + moved_total, first[3] + moved_squares]
+        origin = (first[0] > 0).select(first[1], second[1])
+        total, squares = self.sums_from(origin, second)
+        return [first[0] + second[0], origin, first[2] + total, first[3] + squares]
 
     def merge_instructions(self, lanes: int) -> float:
-        return self.registers(lanes) * (1 if self.sums else 2.25 if self._origin_dtype == _FLOAT64 else 6)
+        return self.registers(lanes) * (1 if self.sums else 2 if self._origin_dtype == _FLOAT64 else 6)
 
     def _count(self, windows: Windows, scalar: Any) -> Value:
         """Return how many cells the exact sums hold."""
@@ -169,9 +175,11 @@ class Deviation(Statistic):
         scalar = F32 if self._finishes_in_float32 else F64
         count, spread = (value.resized(scalar) for value in self._count_and_spread(state, windows))
         freedom = count - windows.parameters.ddof.cast("sitofp", scalar)
-        variance = spread / (freedom > 0).select(count * freedom, math.nan)
+        divisor = (freedom > 0).select(count * freedom, math.nan)
+        # A reciprocal is worked out once where the count is fixed. Integers are divided, so that a tie stays one.
+        variance = spread * (1 / divisor) if self.dtype in FLOAT_DTYPES else spread / divisor
         return [Element(count.code, self.result_dtype).rounded(variance.square_root())]
 
     def finish_instructions(self, lanes: int) -> float:
         registers = machine().registers_for(lanes * (4 if self._finishes_in_float32 else 8))
-        return registers * (machine().vector_bytes + 10 * self.reads_lengths) + 3 * self.registers(lanes)
+        return registers * (machine().vector_bytes / 2 + 10 * self.reads_lengths) + 2 * self.registers(lanes)

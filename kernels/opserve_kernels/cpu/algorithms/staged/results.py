@@ -82,11 +82,16 @@ class Results:
         with self._stage.code.loop(0, self._row_length, vectors * elements) as first:
             yield [(first + vector * elements).min(last) for vector in range(vectors)]
 
-    def keep(self, place: Sequence[Value], *results: Value) -> None:
+    def prefetch(self, place: Sequence[Value]) -> None:
+        """Fetch the memory in which the results at this place will be kept."""
+        element, _, _, rows = self._outputs[0]
+        element.code.prefetch(rows.address(place, element), write=True)
+
+    def keep(self, place: Sequence[Value], *results: Value, fetches_ahead: bool = True) -> None:
         """Store results, as they are in memory, and then any indices, at a slice, row and offset within the unit."""
         for (element, _, _, rows), result in zip(self._outputs, results, strict=False):
             address, ahead = rows.address(place, element), rows.steps[1] * self._stage.variant.rows_at_once
-            if self._lanes != ONE_LANE:
+            if fetches_ahead and self._lanes != ONE_LANE:
                 element.code.prefetch(address + ahead * element.size, write=True)
             element.code.store(address, result.resized(element.stored))
 

@@ -6,6 +6,7 @@ from functools import partial
 from opserve_core.arrays.dtypes import sum_dtype
 from opserve_core.arrays.specs import Array, dense_volume
 from opserve_core.operators.problem import Family, Problem
+from opserve_core.statistics.deviation import Deviation
 from opserve_kernels.runtime.buffers import BufferPool
 from opserve_kernels.runtime.threads import run_split
 
@@ -21,12 +22,12 @@ from .window_pass import WindowPass
 
 
 def _pooling(problem: Problem, statistic: Statistic, specialise: bool, may_tile: bool) -> Schedule:
-    is_padded = any(axis.before or axis.overhang for axis in problem.axes)
     pooling = WindowPass(
         problem.axes,
         list(map(problem.volume, (*problem.inputs, *problem.outputs))),
         specialise=specialise,
-        may_tile=may_tile and (statistic.has_neutral_cell or not is_padded),  # A tile lifts its padding as cells.
+        # A tile lifts its padding as cells, and unrolls every merge. Neither suits a deviation.
+        may_tile=may_tile and not isinstance(problem.statistic, Deviation),
         statistic=statistic,
         parameters=Parameters.of(problem),
     )
