@@ -8,7 +8,7 @@ import functools
 import math
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opserve_core.arrays.plain_values import to_numpy
 from opserve_core.arrays.stored import is_stored, spec_of
@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 SMALL_BYTES = 1 << 20  # Up to this size, an upload that is refused costs little more than asking first.
 BYTES_PER_HEADER = 128  # A tensor's name, type and shape take at most this much of a body.
 MOST_CACHED_SPLITTERS = 64
+# A proxy does not tell its limit, so bodies are kept to this share of the smallest that it has refused. That is a
+# little over a half, because a halved piece still has its overlap and its headers.
+SHARE_OF_REFUSED_BODY = 0.6
 _UNKNOWN = Limits(sys.maxsize, sys.maxsize, sys.maxsize)
 
 _splitters: dict[object, Splitter] = {}
@@ -56,13 +59,11 @@ def splitter_of(graph: Graph, sources: Mapping[str, Any]) -> Splitter:
     return copy.copy(splitter)  # One that has been used may remember its call's indices.
 
 
-def _as_too_large(error: TooLargeError) -> TooLarge:
-    """Return the driver's form of a refusal that smaller pieces may avoid, and raise any other."""
-    if not any(flag(limit) in error.message for limit in Limits._fields):
-        raise error
-    refusal = TooLarge(error.message)
-    refusal.__cause__ = error
-    return refusal
+class _Excess(NamedTuple):
+    """This says how a piece is too large. `limit` is the service's setting, or None for a proxy's limit."""
+
+    limit: str | None
+    message: str
 
 
 class Service:
@@ -72,6 +73,7 @@ class Service:
         self._requests, self._shared_memory, self._progress = requests, shared_memory, progress
         self._limits = _UNKNOWN
         self._small_bytes = SMALL_BYTES
+        self._proxy_body_bytes = sys.maxsize  # A proxy in front of the service is thought to take this much.
 
     def close(self) -> None:
         if self._shared_memory:
@@ -105,10 +107,11 @@ class Service:
         )
         refusal = None
         if is_small and not targets:
+            request = self._whole(graph, sources)
             try:
-                return (yield self._whole(graph, sources))
+                return (yield request)
             except TooLargeError as error:
-                refusal = _as_too_large(error)
+                refusal = self.note_refusal(request, error)
         try:
             splitter = splitter_of(graph, sources)
         except ArgumentError as error:
@@ -126,12 +129,14 @@ class Service:
             yield from self.ask_limits()
         is_streamed = any(map(is_stored, sources.values())) and size.nbytes > sizing.PIECE_BYTES
         if not (refusal or targets or is_streamed or exceeded_limit(size)):
+            request = self._whole(graph, sources)
             try:
-                return (yield self._whole(graph, sources))
+                return (yield request)
             except TooLargeError as error:
-                refusal = _as_too_large(error)
+                refusal = self.note_refusal(request, error)
             yield from self.ask_limits()
         if refusal:
+            del request  # It may hold a copy of the whole input.
             self._small_bytes = 0
         return (yield Sending(functools.partial(self._run_in_pieces, splitter, sources, arrays, refusal)))
 
@@ -143,15 +148,27 @@ class Service:
         refusal: TooLarge | None,
         send: Send,
     ) -> dict[str, Any]:
-        driver = Driver(_RemoteExecutor(self, splitter, send), self._progress)
+        executor = _RemoteExecutor(self, splitter, send)
         try:
             with as_sdk_errors():
-                return driver.run(splitter, sources, targets, refusal)
+                return Driver(executor, self._progress).run(splitter, sources, targets, refusal)
         except TooLarge as error:
-            last = error.__cause__
-            if isinstance(last, TooLargeError):
-                raise TooLargeError(str(error), last.code, last.field, last.status, last.request_id) from None
-            raise TooLargeError(str(error), "too_large", status=413) from None
+            if isinstance(last := error.__cause__, TooLargeError):
+                last.args = (str(error),)
+                raise last from None
+            too_large = TooLargeError(str(error), "too_large", status=413)
+            too_large.limit = executor.certain_limit
+            raise too_large from None
+
+    def note_refusal(self, request: Request, error: TooLargeError) -> TooLarge:
+        """Return the driver's form of a refusal that smaller pieces may avoid, and raise any other."""
+        if error.code == "unexpected_reply" and request.body:
+            self._proxy_body_bytes = min(self._proxy_body_bytes, int(SHARE_OF_REFUSED_BODY * request.body.nbytes))
+        elif error.limit not in Limits._fields:
+            raise error
+        refusal = TooLarge(error.message)
+        refusal.__cause__ = error
+        return refusal
 
     def _whole(self, graph: Graph, sources: Mapping[str, Any]) -> Request:
         with error_context(graph.name):
@@ -164,7 +181,7 @@ class Service:
             try:
                 return self._shared_memory.request(graph, arrays, splitter_of(graph, arrays).checked.outputs)
             except ArgumentError:
-                pass  # A mistake goes the usual way, for the service to name.
+                pass  # A bad call is sent the usual way, so that the service says what is wrong.
         return self._requests.run(graph, arrays)
 
     def ask_limits(self) -> Conversation:
@@ -181,8 +198,8 @@ class Service:
         if self._limits.max_body_bytes < 2 * SMALL_BYTES:
             self._small_bytes = 0
 
-    def exceeded_limit(self, splitter: Splitter, size: Size, surely: bool = False) -> str | None:
-        """Say which limit a piece of this size is likely to pass, or with `surely` which it must pass."""
+    def exceeded_limit(self, splitter: Splitter, size: Size, surely: bool = False) -> _Excess | None:
+        """Return the limit that a piece of this size is likely to pass, or with `surely` one that it must pass."""
         body_bytes = math.ceil(size.input_bytes * self._requests.bytes_per_byte)
         if not surely:
             steps = splitter.graph.steps
@@ -191,7 +208,10 @@ class Service:
         needs = Limits(body_bytes, size.output_bytes, size.least_work if surely else size.work)
         for limit, needed, most in zip(Limits._fields, needs, self._limits, strict=True):
             if needed > most:
-                return f"needs {needed}, and the service's {flag(limit)} is {most}"
+                return _Excess(limit, f"needs {needed}, and the service's {flag(limit)} is {most}")
+        # A proxy's limit is only a guess, and may have been raised since, so it never stops a call from being tried.
+        if not surely and body_bytes > self._proxy_body_bytes:
+            return _Excess(None, f"needs {body_bytes}, and a proxy has refused about that much")
         return None
 
 
@@ -200,16 +220,22 @@ class _RemoteExecutor(Executor):
 
     def __init__(self, service: Service, splitter: Splitter, send: Send) -> None:
         self._service, self._splitter, self._send = service, splitter, send
+        self.certain_limit: str | None = None  # This is the last limit that a piece was sure to pass.
 
     def run(self, graph: Graph, arrays: Arrays, progress: Progress) -> Arrays:
+        request = self._service.request(graph, arrays)._replace(progress=progress)
         try:
-            results: Arrays = self._send(self._service.request(graph, arrays)._replace(progress=progress))
+            results: Arrays = self._send(request)
         except TooLargeError as error:
-            raise _as_too_large(error) from error
+            raise self._service.note_refusal(request, error) from error
         return results
 
     def exceeded_limit(self, size: Size, surely: bool = False) -> str | None:
-        return self._service.exceeded_limit(self._splitter, size, surely)
+        if (excess := self._service.exceeded_limit(self._splitter, size, surely)) is None:
+            return None
+        if surely:
+            self.certain_limit = excess.limit
+        return excess.message
 
     def refresh_limits(self) -> None:
         converse(self._service.ask_limits(), self._send)

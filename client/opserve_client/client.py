@@ -19,6 +19,7 @@ from opserve_core.pieces.progress import Progress
 from ._arguments import plain_graph, refuse_targets
 from ._arrays import Array
 from ._executor import Service
+from ._http.headers import checked_headers, has_authorization
 from ._http.service_address import ServiceAddress, service_url
 from ._http.sessions import AsyncSession, AsyncTransport, Session, Transport
 from ._requests import Encoding, Requests, TensorInfo, get
@@ -63,6 +64,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         url: str | None = None,
         *,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         device: Device = None,
         encoding: Encoding = "msgpack",
         timeout: float | None = 120.0,
@@ -71,23 +73,26 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         transport: _Transport | None = None,
         shared_memory: bool = False,
     ) -> None:
-        """
+        """Make a client. It connects at its first call.
+
         Args:
             url: Where the service is. By default `OPSERVE_URL`, else `http://127.0.0.1:8000`.
             api_key: Sent as a bearer token. By default `OPSERVE_API_KEY`.
+            headers: Sent with every request, such as a gateway's token. They are never pickled.
             device: Runs the calls that name none. By default the service chooses.
             encoding: "json" sends tensors as base64, for proxies that pass nothing else.
             timeout: The longest silence, in seconds, while sending or waiting for the reply.
-            retries: How many more tries a call gets after a 429, a 503, a proxy's 500 or 502, or a lost connection.
+            retries: How many more tries a call gets after a 429, 502, 503 or 504, a proxy's 500, or a lost connection.
             progress: Called with "sent" or "received", the bytes so far, and their total if it is known.
             transport: An httpx transport to use in place of the default one. Closing the client closes it.
             shared_memory: Pass tensors in shared memory, to a service on this machine that allows it. Needs Linux.
         """
         url = (url or os.environ.get("OPSERVE_URL", "")).strip() or DEFAULT_URL
-        if api_key is None:
+        headers = checked_headers(headers)
+        if api_key is None and not has_authorization(headers):
             # The service reads this variable too, as a list of keys.
             api_key = os.environ.get("OPSERVE_API_KEY", "").split(",")[0]
-        address = ServiceAddress(url, api_key.strip(), timeout, retries, progress)
+        address = ServiceAddress(url, (api_key or "").strip(), headers, timeout, retries, progress)
         self.url = address.url
         requests, regions = Requests(encoding, device), None
         if shared_memory:
@@ -122,7 +127,7 @@ class _BaseClient(Operators[One, Two, Three], Generic[One, Two, Three, _Several,
         self.shape = Operators(ask_shapes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle it without its key and without `progress`."""
+        """Pickle the client without its key, its headers and `progress`."""
         if self._has_own_transport:
             raise pickle.PicklingError(f"{self!r} has a transport of its own, which cannot be pickled")
         return _unpickled, (type(self), self._settings._asdict())

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import reprlib
 from collections.abc import Iterator
 
@@ -35,7 +36,12 @@ class InvalidArgumentError(OpserveError, ArgumentError):
 
 
 class TooLargeError(OpserveError):
-    """The body, a tensor, the output or the work is over one of the service's limits."""
+    """The body, a tensor, the output or the work is over a limit of the service, or of a proxy in front of it.
+
+    `limit` is the name of the service's setting, such as "max_body_bytes". It is None if the service named none.
+    """
+
+    limit: str | None = None
 
 
 class UnauthorizedError(OpserveError):
@@ -43,7 +49,7 @@ class UnauthorizedError(OpserveError):
 
 
 class UnavailableError(OpserveError):
-    """The service is overloaded, draining or out of memory, and still was after the retries."""
+    """The service is overloaded, draining, out of memory or out of a proxy's reach, even after the retries."""
 
 
 class TransportError(OpserveError):
@@ -57,11 +63,12 @@ _BY_STATUS: dict[int, type[OpserveError]] = {
     429: UnavailableError,
     502: UnavailableError,  # A proxy lost its connection to a replica.
     503: UnavailableError,
+    504: UnavailableError,  # A proxy gave up waiting for a replica.
 }
 
 
 def invalid(message: str, field: str | None) -> InvalidArgumentError:
-    """Return the error for a mistake that is caught before anything is sent."""
+    """Return the error for a bad argument that is caught before anything is sent."""
     return InvalidArgumentError(message, "invalid_argument", field)
 
 
@@ -77,22 +84,38 @@ def as_sdk_errors() -> Iterator[None]:
 
 
 def excerpt(body: bytes) -> str:
-    """Return the start of a body that was not understood, safe to print."""
+    """Return the start of a body that was not understood, as one line with no HTML that is safe to print."""
+    text = re.sub(r"<[^>]*>?", " ", body.decode(errors="replace"))
     short = reprlib.Repr()
     short.maxstring = 200
-    return short.repr(" ".join(body[:2000].decode(errors="replace").split()))
+    return short.repr(" ".join(text.split()))
 
 
-def refusal(url: str, status: int, body: bytes, request_id: str | None) -> OpserveError:
-    """Return the exception for a reply that is not a 200, from the service or from a proxy in front of it."""
-    kind = _BY_STATUS.get(status, OpserveError)
+def service_error(status: int, body: bytes, request_id: str | None) -> OpserveError | None:
+    """Return the exception for one of the service's own refusals, or None if the reply is not one."""
     try:
         envelope = json.loads(body)
     except ValueError:
-        envelope = None
+        return None
     match envelope:
-        case {"error": str(message), "code": str(code)}:
-            return kind(message, code, envelope.get("field"), status, request_id)
-    if status == 500:  # With no envelope it is a proxy's. Ray Serve's sends it when a replica dies in mid-request.
-        kind = UnavailableError
-    return kind(f"{url} answered with status {status}: {excerpt(body)}", "unexpected_reply", None, status, request_id)
+        # A gateway's JSON may have the same fields, and its 413 must not be taken for the service's.
+        case {"error": str(message), "code": str(code)} if status != 413 or code == "too_large":
+            error = _BY_STATUS.get(status, OpserveError)(message, code, envelope.get("field"), status, request_id)
+            if isinstance(error, TooLargeError):
+                error.limit = envelope.get("limit")
+            return error
+    return None
+
+
+def proxy_error(url: str, status: int, page: bytes, request_id: str | None, sent_bytes: int) -> OpserveError:
+    """Return the exception for a refusal that came from something in front of the service."""
+    # Ray Serve's proxy sends a 500 when a replica dies in the middle of a request.
+    kind = UnavailableError if status == 500 else _BY_STATUS.get(status, OpserveError)
+    if kind is TooLargeError:
+        message = (
+            f"a proxy in front of {url} refused a body of {sent_bytes} bytes with status 413 "
+            "(its limit is client_max_body_size, if it is nginx)"
+        )
+    else:
+        message = f"{url} answered with status {status}: {excerpt(page)}"
+    return kind(message, "unexpected_reply", None, status, request_id)

@@ -31,7 +31,7 @@ def pauses(monkeypatch):
         pauses.append(seconds)
 
     monkeypatch.setattr(sessions, "time", SimpleNamespace(sleep=pauses.append))
-    monkeypatch.setattr(sessions, "asyncio", SimpleNamespace(sleep=sleep, Semaphore=asyncio.Semaphore))
+    monkeypatch.setattr(sessions, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     return pauses
 
 
@@ -48,11 +48,12 @@ def failure(call, kind=OpserveError):
         refuse(429, "overloaded"),
         refuse(503, "out_of_memory"),
         reply(502, b""),
+        reply(504, b"<html>Gateway Time-out</html>"),
         reply(500, b"Internal Server Error"),
         scripted.hang_up,
         scripted.cut_short,
     ],
-    ids=["429", "503", "502", "a_proxys_500", "hang_up", "cut_short"],
+    ids=["429", "503", "502", "504", "a_proxys_500", "hang_up", "cut_short"],
 )
 def test_a_passing_fault_is_retried_with_the_same_body(connect, fake, fault):
     fake.script = [fault, fault, reply()]
@@ -112,8 +113,9 @@ def test_health_is_not_retried(connect, fake):
 @pytest.mark.parametrize(
     ("answer", "kind", "says"),
     [
-        (reply(413, b"<h1>Too\r\nlarge</h1>\x1b[2J" + b"x" * 9999), opserve_client.TooLargeError, "<h1>Too large"),
-        (reply(504, b"\xff\xfe\xfd"), OpserveError, "status 504"),
+        (reply(403, b"<h1>Not\r\nyou</h1>\x1b[2J" + b"x" * 9999), OpserveError, "'Not you"),
+        (reply(413, b"<h1>Too large</h1>"), opserve_client.TooLargeError, "a proxy in front of"),
+        (reply(504, b"\xff\xfe\xfd"), UnavailableError, "status 504"),
         (reply(404, b'{"detail": "Not Found"}'), OpserveError, "Not Found"),
         (reply(301, b"", Location="/elsewhere"), OpserveError, "status 301"),
         (reply(200, b"<html>Sign in</html>"), OpserveError, "Sign in"),
@@ -127,6 +129,7 @@ def test_a_reply_from_something_else_is_one_printable_line(connect, fake, answer
     assert error.code == "unexpected_reply"
     assert says in str(error)
     assert str(error).isprintable()
+    assert "<" not in str(error)
     assert len(str(error)) < 400
 
 

@@ -21,7 +21,16 @@ print(*sys.modules)
 def test_the_sdk_loads_nothing_heavy(server_url):
     loaded = subprocess.check_output([sys.executable, "-c", USE_EVERYTHING, server_url], text=True).split()
     assert "httpx" in loaded
-    assert not {"cupy", "fastapi", "llvmlite", "opserve", "opserve_kernels", "pydantic", "torch"} & set(loaded)
+    assert not {
+        "cupy",
+        "fastapi",
+        "llvmlite",
+        "opentelemetry",
+        "opserve",
+        "opserve_kernels",
+        "pydantic",
+        "torch",
+    } & set(loaded)
 
 
 def test_one_folder_imports_httpx():

@@ -91,7 +91,7 @@ def test_every_operator_goes_in_pieces(server_url, family, data):
         if request.url.path == "/limits":
             return httpx.Response(200, json=limits)
         if not transport.seen:
-            return httpx.Response(413, json={"error": "--max-output-bytes is 400", "code": "too_large"})
+            return httpx.Response(413, json={"error": "too much", "code": "too_large", "limit": "max_output_bytes"})
 
     ops, transport = watched(server_url, answer, encoding=data.draw(st.sampled_from(["msgpack", "json"])))
     with ops:
@@ -163,8 +163,9 @@ def test_work_that_only_the_service_can_count_makes_smaller_pieces(tight_url):
 )
 def test_what_cannot_be_cut_is_refused_with_the_reason(tight_url, call, why):
     ops, transport = watched(tight_url)
-    with pytest.raises(TooLargeError, match=why):
+    with pytest.raises(TooLargeError, match=why) as refusal:
         call(ops)
+    assert refusal.value.limit in ("max_body_bytes", "max_output_bytes")
     assert transport.seen == [("/limits", 200)]
 
 

@@ -1,1 +1,1 @@
-"""Requests on the network: the only code that imports httpx."""
+"""This package sends requests over the network. It is the only code that imports httpx."""

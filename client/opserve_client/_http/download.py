@@ -33,6 +33,8 @@ class SpareBuffer:
 
 
 class Download:
+    """This collects one reply's chunks, and reports its progress."""
+
     def __init__(self, length: str | None, spare: SpareBuffer, progress: Progress | None) -> None:
         self.total = None if length is None else int(length)
         self._buffer, self._filled = spare.take(self.total or 0), 0

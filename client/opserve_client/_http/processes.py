@@ -1,4 +1,4 @@
-"""What a client holds in each process."""
+"""This module gives each process its own copy of a client's resources."""
 
 import os
 from collections.abc import Callable
@@ -8,13 +8,15 @@ _Resources = TypeVar("_Resources")
 
 
 class PerProcess(Generic[_Resources]):
-    """What a forked child must make anew, or it would read replies that are meant for its parent."""
+    """This holds resources that a forked child must make anew, or it would read replies meant for its parent."""
 
     def __init__(self, first: _Resources, make_for_child: Callable[[], _Resources]) -> None:
-        # A parent's are kept, since closing an event loop's sockets in the child would unregister them in the parent.
+        # A child keeps its parent's resources, since closing an event loop's sockets would unregister the parent's too.
         self._by_process = {os.getpid(): first}
         self._make_for_child = make_for_child
 
     def get(self) -> _Resources:
         process = os.getpid()
-        return self._by_process.get(process) or self._by_process.setdefault(process, self._make_for_child())
+        if process not in self._by_process:
+            self._by_process.setdefault(process, self._make_for_child())  # Another thread may have come first.
+        return self._by_process[process]

@@ -1,1 +1,1 @@
-"""Passing tensors to a service on this machine in shared memory."""
+"""This package passes tensors to a service on this machine in shared memory."""

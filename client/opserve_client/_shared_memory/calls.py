@@ -21,6 +21,8 @@ from .._requests import Requests, message_of, outputs_in, path_of, read_json
 from ..errors import OpserveError, TooLargeError
 from .regions import OwnedRegion, RegionPool
 
+_REGION_LIMITS = ("max_shared_regions", "max_shared_bytes")
+
 
 def _copy_in(arrays: Arrays, region: OwnedRegion, offsets: list[int]) -> dict[str, Any]:
     """Copy the arrays into a region, and return their headers. An array with no gaps keeps its layout."""
@@ -39,6 +41,8 @@ def _result(tensor: Mapping[str, Any], memory: Any) -> Any:
 
 
 class SharedMemory:
+    """This sends one client's calls with their tensors in regions, which it registers with the service."""
+
     def __init__(self, requests: Requests) -> None:
         self._requests, self._pools = requests, PerProcess(RegionPool(), RegionPool)
 
@@ -52,7 +56,7 @@ class SharedMemory:
             try:
                 return (yield from self._call(request, graph, arrays, outputs))
             except OpserveError as error:
-                lacks_room = isinstance(error, TooLargeError) and "--max-shared" in error.message
+                lacks_room = isinstance(error, TooLargeError) and error.limit in _REGION_LIMITS
                 if not lacks_room and error.code not in ("no_such_region", "out_of_memory"):
                     raise
             self._pools.get().clear()  # The service has restarted, or our idle regions are in the way.
