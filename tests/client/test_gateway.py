@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import pickle
+import sys
 import traceback
 
 import httpx
@@ -170,6 +171,16 @@ def test_the_services_413_is_told_by_its_limit_and_never_its_message(connect, se
     with pytest.raises(TooLargeError) as refusal:
         connect(fake.url).max_pool2d(X, 2)
     assert (pickle.loads(pickle.dumps(refusal.value)).limit, len(fake.seen)) == ("max_list_items", 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+@pytest.mark.parametrize(("limit", "tries"), [("max_shared_bytes", 2), ("max_shared_regions", 2), (None, 1)])
+def test_a_lack_of_room_for_regions_is_told_by_its_limit_too(fake, limit, tries):
+    envelope = {"error": "no" if limit else "--max-shared-bytes", "code": "too_large", "limit": limit}
+    fake.script = [reply(413, json.dumps(envelope).encode())]
+    with Client(fake.url, shared_memory=True) as ops, pytest.raises(TooLargeError):
+        ops.max_pool2d(X, 2)
+    assert [seen.path.endswith("/register") for seen in fake.seen] == [True] * tries
 
 
 @pytest.mark.parametrize("has_transport", [False, True])
