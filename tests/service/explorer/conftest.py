@@ -11,7 +11,7 @@ CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 @pytest.fixture(scope="session")
 def launch():
-    from playwright.sync_api import sync_playwright  # here, so that other suites are collected without it
+    from playwright.sync_api import sync_playwright  # Other suites are collected without it.
 
     path = next(filter(None, map(shutil.which, CHROMIUM_NAMES)), None)
     assert path, f"the browser tests need one of these on PATH: {', '.join(CHROMIUM_NAMES)}"
@@ -27,7 +27,7 @@ def browser(launch):
 
 @pytest.fixture
 def visit(browser):
-    """Opens pages. The test fails if one throws, breaks its content policy, or asks another origin for anything."""
+    """Open pages. The test fails if one throws, breaks its content policy, or asks another origin for anything."""
     contexts, faults = [], []
 
     def open_page(url, path="/", **options):

@@ -1,4 +1,4 @@
-"""Using the explorer as a person does."""
+"""These functions use the explorer as a person does."""
 
 import base64
 import io
@@ -34,6 +34,41 @@ def values(page, name):
 
 def marked(page, name, kind):
     return grid(page, name).locator(f".{kind}").evaluate_all("nodes => nodes.map(node => node.dataset.cell)")
+
+
+def readout_of(page, cell):
+    grid(page, "output").locator(f"[data-cell='{cell}']").hover()
+    return page.text_content("#readout")
+
+
+def is_in_view(locator):
+    return locator.evaluate("""node => {
+        const box = node.getBoundingClientRect();
+        return document.elementFromPoint(box.left + box.width / 2, box.top + box.height / 2) === node;
+    }""")
+
+
+def as_png(pixels):
+    from PIL import Image
+
+    Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def paste(page, text, html=""):
+    """Paste through the real clipboard, which also holds a picture, as it does after a spreadsheet's copy."""
+    page.evaluate(
+        """async (texts) => {
+            const canvas = Object.assign(document.createElement("canvas"), {width: 144, height: 90});
+            canvas.getContext("2d").fillRect(0, 0, 144, 90);
+            const item = {"image/png": await new Promise((done) => canvas.toBlob(done))};
+            for (const [type, text] of Object.entries(texts)) if (text) item[type] = new Blob([text], {type});
+            await navigator.clipboard.write([new ClipboardItem(item)]);
+        }""",
+        {"text/plain": text, "text/html": html},
+    )
+    page.keyboard.press("Control+V")
+    return settle(page)
 
 
 def run_copied(page, language, env=None):

@@ -2,33 +2,36 @@
 
 import io
 import itertools
+import socket
+import threading
 
 import numpy as np
 import pytest
+import uvicorn
+from fastapi import FastAPI
 
 from harness.server import running_server
+from opserve.http.app import create_app
+from opserve.settings import Settings
 from tests.proxy import behind_nginx
-from tests.service.explorer.pages import choose, drop, grid, last_picture, marked, run_copied, settle, values
+from tests.service.explorer.pages import (
+    as_png,
+    choose,
+    drop,
+    grid,
+    is_in_view,
+    last_picture,
+    marked,
+    run_copied,
+    settle,
+    values,
+)
 
 pytestmark = pytest.mark.browser
 
 
 def cell(page, name, place):
     return grid(page, name).locator(f"[data-cell='{place}']")
-
-
-def is_in_view(locator):
-    return locator.evaluate("""node => {
-        const box = node.getBoundingClientRect();
-        return document.elementFromPoint(box.left + box.width / 2, box.top + box.height / 2) === node;
-    }""")
-
-
-def as_png(pixels):
-    from PIL import Image
-
-    Image.fromarray(pixels).save(file := io.BytesIO(), "png")
-    return file.getvalue()
 
 
 def assert_nothing_is_current(page, heading):
@@ -46,7 +49,7 @@ def test_a_failure_leaves_no_old_result(page, failure):
     choose(page, padding="2" if failure == "refused" else "0")
     assert_nothing_is_current(page, "No result")
     assert page.locator("#grids td, canvas, #code:not(:empty), #readout:not(:empty)").count() == 0
-    assert page.locator(".error:not(:empty)").count() == 2  # the grid's and the picture's
+    assert page.text_content("#request-error") and page.text_content("#picture-error")
 
 
 def test_an_old_result_is_out_of_reach_while_a_reply_is_held(page):
@@ -165,27 +168,6 @@ def test_the_key_lasts_when_the_browser_goes_back_to_a_page_that_it_kept(launch,
         assert told[:1] == ["kept true, key sesame"]
 
 
-def test_pasted_cells_are_values_and_a_pasted_picture_is_a_picture(page):
-    def paste(text):
-        page.evaluate(
-            """async (text) => {
-                const item = {"image/png": await new Promise((done) => document.querySelector("canvas").toBlob(done))};
-                if (text) item["text/plain"] = new Blob([text], {type: "text/plain"});
-                await navigator.clipboard.write([new ClipboardItem(item)]);
-            }""",
-            text,
-        )
-        page.keyboard.press("Control+V")
-        return settle(page)
-
-    choose(page, size="2", input="")
-    assert values(paste("1\t2\n3\t4\n"), "input") == [1, 2, 3, 4]
-    page.click("#route")
-    assert values(paste("5\t6\n7\t8\n"), "input") == [5, 6, 7, 8]
-    assert page.get_by_text("sample 90").is_visible()
-    paste("").get_by_text("image.png 90").wait_for()
-
-
 def test_a_picture_lasts_between_the_pages_and_its_long_name_fits_a_phone(visit, server_url):
     page, name = settle(visit(server_url, viewport={"width": 360, "height": 700})), "a" * 200 + ".png"
     photo = np.random.default_rng(0).integers(0, 256, (1024, 1024, 3), np.uint8)
@@ -242,9 +224,9 @@ def test_a_drawn_footprint_that_is_too_large_says_what_to_do(page):
 
 
 @pytest.mark.parametrize("width", [360, 1280])
-def test_the_operators_take_three_rows(visit, server_url, width):
-    page = visit(server_url, viewport={"width": width, "height": 700})
-    assert len({label.bounding_box()["y"] for label in page.locator(".operators label").all()}) == 3
+def test_the_operators_take_four_rows(visit, server_url, width):
+    page = settle(visit(server_url, viewport={"width": width, "height": 700}))
+    assert len({label.bounding_box()["y"] for label in page.locator(".operators label").all()}) == 4
 
 
 @pytest.mark.parametrize("family", ["Max pool", "Convolve"])
@@ -308,6 +290,58 @@ def test_both_pages_behind_a_proxy(visit, server_url, tmp_path):
         _, send, reply = open_trial(visit(url, "/docs/"))
         send.click()
         reply.get_by_text("200").wait_for()
+
+
+def test_both_pages_of_an_app_that_is_mounted_in_another(visit):
+    outer = FastAPI()
+    outer.mount("/tools/ops", create_app(Settings(cpu_backend="numpy")))
+    server = uvicorn.Server(uvicorn.Config(outer, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/tools"
+            page = settle(visit(url, "/ops"))
+            assert run_copied(page, "curl")[1] == run_copied(page, "Python")[1] == values(page, "output")
+            page.get_by_role("link", name="API reference").click()
+            _, send, reply = open_trial(page)
+            send.click()
+            reply.get_by_text("200").wait_for()
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_reason_is_beside_no_result(visit, server_url, width):
+    page = settle(visit(server_url, viewport={"width": width, "height": 700}))
+    choose(page, input=page.input_value("#input").replace("9", "8", 1))
+    choose(page, "1d")
+    page.locator("#route").evaluate("node => node.scrollIntoView({block: 'center'})")
+    assert page.text_content("#route") == "No result"
+    assert page.text_content("#request-error").startswith("Input values: there are 36 values")
+    assert is_in_view(page.locator("#request-error"))
+
+
+def test_choosing_a_picture_makes_the_footprint_2d(page):
+    page.get_by_text("Which cells count").click()
+    page.select_option("#footprint", "disc")
+    choose(page, "3d")
+    assert page.locator("#footprint-cells button").count() == 27
+    drop(page, "photo.png", as_png(np.zeros((9, 9), np.uint8)))
+    page.get_by_text("photo.png 9").wait_for()
+    for _ in range(2):
+        assert settle(page).text_content("#route") == "POST /maxpool2d"
+        assert page.locator("#footprint-cells button").count() == 9
+        page.reload()
+
+
+def test_shapes_that_may_be_colour_pictures_are_not_refused(page, ops):
+    choose(page, "Mode", size="20,3")
+    assert run_copied(page, "Python")[1] == values(page, "output") != []
+    narrow = np.random.default_rng(0).integers(0, 256, (40, 4, 3), np.uint8)
+    drop(page, "narrow.png", as_png(narrow))
+    page.get_by_text("narrow.png 40").wait_for()
+    np.testing.assert_equal(last_picture(page), ops.mode_pool2d(narrow, 3, 2, 1, data_format="HWC").transpose(2, 0, 1))
 
 
 def test_a_page_on_an_allowed_origin_reads_results_and_refusals(browser, server_url):

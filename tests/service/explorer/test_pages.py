@@ -6,7 +6,17 @@ import pytest
 
 from harness.server import running_server
 from opserve_core.operators import OPERATORS
-from tests.service.explorer.pages import choose, drop, grid, last_picture, marked, run_copied, settle, values
+from tests.service.explorer.pages import (
+    choose,
+    drop,
+    grid,
+    last_picture,
+    marked,
+    readout_of,
+    run_copied,
+    settle,
+    values,
+)
 
 pytestmark = pytest.mark.browser
 
@@ -16,7 +26,10 @@ FAMILIES = {
     "minpool": "Min pool",
     "avgpool": "Average",
     "medianpool": "Median",
+    "quantilepool": "Quantile",
     "modepool": "Mode",
+    "stdpool": "Deviation",
+    "gaussian": "Gaussian",
     "adaptive_maxpool": "Adaptive max",
     "adaptive_avgpool": "Adaptive average",
     "maxunpool": "Unpool",
@@ -34,7 +47,11 @@ def test_the_grids_and_the_copied_code_give_the_services_answer(page, ops, famil
     if family == "depthwise_conv":
         weight = np.float32(values(page, "weight")).reshape(1, 1, *[3] * rank)
         want = getattr(ops, f"depthwise_conv{rank}d")(x, weight, stride=2, padding=1)
-    elif family.endswith(("avgpool", "medianpool", "modepool")):
+    elif family == "gaussian":
+        want = getattr(ops, function)(x, 0.6)
+    elif family == "quantilepool":
+        want = getattr(ops, function)(x, *window, q=0.25)
+    elif family.endswith(("avgpool", "medianpool", "modepool", "stdpool")):
         want = getattr(ops, function)(x.astype(np.int32) if family == "modepool" else x, *window)
     else:
         want, indices = getattr(ops, function.replace("unpool", "pool"))(x, *window, return_indices=True)
@@ -42,7 +59,7 @@ def test_the_grids_and_the_copied_code_give_the_services_answer(page, ops, famil
         if family == "maxunpool":
             want = getattr(ops, f"max_unpool{rank}d")(want, indices, 3, 2, 1)
     shown = values(page, "unpooled" if family == "maxunpool" else "output")
-    np.testing.assert_allclose(shown, want.ravel(), rtol=1e-5 if family.endswith("avgpool") else 0)  # 6 digits
+    assert np.float32(shown).tolist() == want.ravel().tolist()
     for language in ("curl", "Python"):
         assert np.float32(run_copied(page, language)[1]).tolist() == want.ravel().tolist()
 
@@ -75,11 +92,6 @@ def test_the_readout_works_out_averages_and_copied_padding(page):
     assert values(settle(page), "input") == [8, 2, 4, 6, 8, 2]
 
 
-def readout_of(page, cell):
-    grid(page, "output").locator(f"[data-cell='{cell}']").hover()
-    return page.text_content("#readout")
-
-
 def test_a_footprint_is_drawn_and_its_cells_can_be_switched(page):
     assert not page.locator("#footprint").is_visible()
     page.get_by_text("Which cells count").click()
@@ -102,6 +114,8 @@ def test_the_readout_tells_which_cells_count(page):
     page.get_by_text("Which cells count").click()
     choose(page, "Average", "1d", size="4", stride="1", input="-1 nan -3 -3", nodata="nan")
     assert marked(page, "input", "missing") == ["1"]
+    assert readout_of(page, "0") == "output[0] = -1 = (-1) / 1"
+    choose(page, "count_include_pad")
     assert readout_of(page, "0") == "output[0] = -0.5 = (-1) / 2"
     choose(page, min_count="2")
     assert readout_of(page, "0") == "output[0] = NaN, which is nodata: its window has 1 counted cell, and needs 2"

@@ -1,11 +1,12 @@
-// Calls to the service that sent this page, with the API key.
+// This module calls the service that sent this page, with the API key.
 
 import { element } from "./dom.js";
 import { recall, remember } from "./memory.js";
 
-/** The service's root, which a proxy may have put under a prefix. */
+/** This is the service's root, which a proxy may have put under a prefix. */
 export const base = new URL("..", import.meta.url).href.replace(/\/$/, "");
 
+/** This error says why there is no result. `field` is the id of the control that is wrong, if one is. */
 export class Refusal extends Error {
   constructor(message, field = null) {
     super(message);
@@ -25,7 +26,7 @@ export const apiKey = () => keyInput.value.trim();
 export const keyRefusal = () =>
   new Refusal(apiKey() ? "this key is wrong" : "this service needs a key: type it into this box", "key");
 
-/** The key lasts as long as the tab, and is never put in copied code. */
+/** Add the key's box to the header. The key lasts as long as the tab, and is never put in copied code. */
 export function addKeyField(onInput) {
   keyInput.value = recall("key") ?? "";
   keyInput.addEventListener("input", () => remember("key", keyInput.value));
@@ -52,11 +53,12 @@ export async function send(method, path, body, signal) {
   }
 }
 
+/** Return a route's reply. With no `request`, it is a GET. */
 export async function call(route, request, signal) {
-  const response = await send("POST", `/${route}`, JSON.stringify(request), signal);
+  const response = await send(request ? "POST" : "GET", `/${route}`, JSON.stringify(request), signal);
   if (response.ok) return response.json();
   if (response.status === 401) throw keyRefusal();
-  const envelope = await response.json().catch(() => ({})); // a proxy's refusal has none
-  const sentence = envelope.error ?? `${route}: the reply has status ${response.status}`;
-  throw new Refusal(sentence, envelope.field);
+  const envelope = await response.json().catch(() => ({})); // A proxy's refusal is not JSON.
+  const message = envelope.error ?? `${route}: the reply has status ${response.status}`;
+  throw new Refusal(message, envelope.field);
 }

@@ -1,12 +1,13 @@
-// The form, and what it asks for.
+// This module builds the form, shows the chosen operator's fields, and reads them.
 
-import { Refusal } from "./api.js";
+import { loadOperators } from "./catalogue.js";
 import { byId, element } from "./dom.js";
+import { chosenFamily, chosenRank, form, readField, setField } from "./fields.js";
 import { readFootprint, showFootprint } from "./footprint.js";
-import { count, range } from "./geometry.js";
+import { countsPaddingByDefault, lengths } from "./geometry.js";
 import { recall, remember } from "./memory.js";
+import { readNumber } from "./values.js";
 
-const MOST_INPUT_CELLS = 1728;
 const SLIDERS = {
   size: { label: "input size", min: 1, max: 12, value: 6 },
   kernel_size: { min: 1, max: 7, value: 3 },
@@ -14,163 +15,120 @@ const SLIDERS = {
   padding: { min: 0, max: 4, value: 1 },
   dilation: { min: 1, max: 4, value: 1 },
   output_size: { min: 1, max: 12, value: 4 },
+  q: { min: 0, max: 1, step: 0.05, value: 0.25 },
+  ddof: { min: 0, max: 2, value: 0 },
+  sigma: { min: 0, max: 2, step: 0.1, value: 0.6 },
+  truncate: { min: 1, max: 4, step: 0.5, value: 4 },
 };
-const WINDOW_FIELDS = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"];
-const COUNTING_FIELDS = ["footprint", "pool_padding_mode", "nodata", "min_count"];
-const POOLING_FIELDS = [...WINDOW_FIELDS, ...COUNTING_FIELDS];
-const FIELDS_OF = {
-  maxpool: POOLING_FIELDS,
-  minpool: POOLING_FIELDS,
-  medianpool: POOLING_FIELDS,
-  modepool: POOLING_FIELDS,
-  avgpool: ["kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", ...COUNTING_FIELDS],
-  adaptive_maxpool: ["output_size"],
-  adaptive_avgpool: ["output_size"],
-  maxunpool: WINDOW_FIELDS,
-  depthwise_conv: ["kernel_size", "stride", "padding", "dilation", "padding_mode"],
-};
-// A request leaves these out.
-const DEFAULTS = { ceil_mode: false, count_include_pad: true, padding_mode: "zeros", min_count: 1 };
+const SINGLE_NUMBERS = ["q", "truncate", "nodata", "min_count"]; // These take no list, so a comma is a decimal mark.
+const COUNTING_FIELDS = ["footprint", "pool_padding_mode", "nodata", "min_count", "holes"];
+// A request leaves these values out.
+const DEFAULTS = { ceil_mode: false, min_count: 1 };
+// Unpooling shows the window of the pooling that it undoes.
+const UNPOOLING_FIELDS = ["kernel_size", "stride", "padding", "dilation", "ceil_mode"];
 
-const form = byId("controls");
-const chosen = (name) => form.elements[name].value;
-const withPlainMinus = (text) => text.replace(/[−–]/g, "-");
-let seed = 1;
-let hasTypedValues = false; // those are never replaced, but by Shuffle
+const operators = new Map();
+let hasChosenDivisor = recall("has chosen divisor") ?? false;
 
-function addSlider(name, { label = name, min, max, value }) {
-  const slider = element("input", { type: "range", min, max, value, "aria-label": `${label} slider` });
-  const text = element("input", { type: "text", id: name, value, "aria-describedby": `${name}-error` });
+export const hasOperators = () => operators.size > 0;
+
+function addSlider(name, { label = name, ...limits }) {
+  const slider = element("input", { type: "range", id: `${name}-slider`, "aria-label": `${label} slider`, ...limits });
+  const text = element("input", { type: "text", id: name, value: limits.value, "aria-describedby": `${name}-error` });
   slider.addEventListener("input", () => (text.value = slider.value));
-  text.addEventListener("input", () => (slider.value = parseInt(text.value) || min));
+  text.addEventListener("input", () => setField(name, text.value));
   const error = element("p", { id: `${name}-error`, class: "error", role: "alert" });
   byId("sliders").append(
-    element("div", { class: "slider", "data-field": name }, element("label", { for: name }, label), slider, text, error),
+    element(
+      "div",
+      { class: "slider", "data-field": name },
+      element("label", { for: name }, label),
+      slider,
+      text,
+      error,
+    ),
   );
 }
 
-/** 3, 3,5, 3x5, [3, 5], 0:1,0:1 or [[0, 1], [0, 1]]. Other text goes to the service as it is. */
-function readField(name) {
-  const text = withPlainMinus(byId(name).value).trim().toLowerCase();
-  const paired = text.replace(/(?<=.)[[(]\s*(\d+)\s*,\s*(\d+)\s*[\])]/g, "$1:$2");
-  const words = paired.split(/[\s,x×[\]()]+/).filter(Boolean);
-  if (!words.length || !words.every((word) => /^-?\d+(:\d+)?$/.test(word))) return text;
-  const entries = words.map((word) => (word.includes(":") ? word.split(":").map(Number) : Number(word)));
-  return entries.length === 1 && !Array.isArray(entries[0]) ? entries[0] : entries;
+const rows = () => [...form.querySelectorAll("[data-field]")];
+const controlNames = () => [...new Set(rows().map(({ dataset }) => dataset.field))];
+const readKernel = () => lengths(readField("kernel_size"), chosenRank());
+
+/** Return the names of the chosen operator's controls. */
+function ownControls() {
+  if (chosenFamily() === "maxunpool") return UNPOOLING_FIELDS;
+  const { fields } = operators.get(chosenFamily());
+  // A pooling's padding may hold no cells, so its mode has a control of its own, among those for the cells that count.
+  const names = Object.keys(fields).map((name) =>
+    name === "padding_mode" && fields.footprint ? `pool_${name}` : name,
+  );
+  return controlNames().filter((name) => names.includes(name));
 }
 
-/** A number as a tensor's list spells it. Other text goes to the service as it is. */
-function readNumber(word) {
-  const text = withPlainMinus(word);
-  if (/^[+-]?nan$/i.test(text)) return "NaN";
-  if (/^[+-]?(inf|infinity|∞)$/i.test(text)) return text.startsWith("-") ? "-Infinity" : "Infinity";
-  return Number.isFinite(Number(text)) ? Number(text) : word;
-}
-
-const readKernel = () => lengths(readField("kernel_size"), Number(chosen("rank")));
-
+/** Return a control's value as a request has it, or undefined if it is blank. */
 function readOption(name) {
   if (name === "footprint") return readFootprint(readKernel());
-  if (COUNTING_FIELDS.includes(name)) return chosen(name).trim() ? readNumber(chosen(name).trim()) : DEFAULTS[name];
-  if (name in SLIDERS) return readField(name);
-  return form.elements[name].type === "checkbox" ? form.elements[name].checked : chosen(name);
+  const { type, checked, value } = form.elements[name];
+  if (type === "checkbox") return checked;
+  const text = value.trim();
+  // The service refuses text that is no number, and says why.
+  if (SINGLE_NUMBERS.includes(name) && text) return readNumber(text.replace(/,(?!\d{3}$)|(?<=^0),/, ".")) ?? text;
+  return name in SLIDERS ? readField(name) : text || undefined;
 }
 
-/** One length per axis, or null if `value` is not that. */
-export function lengths(value, rank) {
-  const given = [value].flat();
-  if (![1, rank].includes(given.length) || !given.every((length) => Number.isInteger(length) && length > 0))
-    return null;
-  return range(rank).map((axis) => given[axis % given.length]);
-}
-
-function readSizes() {
-  const sizes = lengths(readField("size"), Number(chosen("rank")));
-  if (sizes && count(sizes) <= MOST_INPUT_CELLS) return sizes;
-  throw new Refusal(`give one length, or one per axis, for at most ${MOST_INPUT_CELLS} cells`, "size");
-}
-
-function fillValues(sizes) {
-  const distinct = chosen("family") === "modepool" ? 4 : 100; // a mode needs values that repeat
-  let state = seed * 7919;
-  const next = () => String((state = (state * 48271) % 2147483647) % distinct).padStart(2);
-  const rows = range(count(sizes.slice(0, -1))).map(() => range(sizes.at(-1)).map(next).join(" "));
-  byId("input").value = rows.join("\n");
-}
-
-function readValues() {
-  const words = byId("input")
-    .value.split(/[\s,;[\]]+/)
-    .filter(Boolean);
-  return words.map(readNumber);
-}
-
-export const dtypeFor = (family) => (family === "modepool" ? "int32" : "float32");
-
-/** The operator and its window, which the grid and the picture share. */
+/** Return the operator and its options, which the grid and the picture share. */
 export function readOperator() {
-  const options = FIELDS_OF[chosen("family")].map((name) => [name, readOption(name)]);
-  const given = options.filter(([name, value]) => value !== DEFAULTS[name]);
-  const window = Object.fromEntries(given.map(([name, value]) => [name.replace("pool_", ""), value]));
-  return { family: chosen("family"), rank: Number(chosen("rank")), filter: chosen("filter"), window };
-}
-
-export function readInput() {
-  const sizes = readSizes();
-  if (!hasTypedValues) fillValues(sizes);
-  const data = readValues();
-  if (data.length !== count(sizes)) {
-    const need = `an input of ${sizes.join(" × ")} needs ${count(sizes)}`;
-    throw new Refusal(`there are ${data.length} values, but ${need}; change either, or press Shuffle`, "input");
-  }
-  return { dtype: dtypeFor(chosen("family")), shape: [1, 1, ...sizes], data };
-}
-
-export function setValues(text) {
-  byId("input").value = text;
-  byId("input").dispatchEvent(new Event("input", { bubbles: true }));
-}
-
-export function chooseRank(rank) {
-  form.elements.rank.value = rank;
-}
-
-function showOwnFields() {
-  const shown = ["size", ...FIELDS_OF[chosen("family")], ...(chosen("family") === "depthwise_conv" ? ["filter"] : [])];
-  for (const row of form.querySelectorAll("[data-field]")) row.hidden = !shown.includes(row.dataset.field);
-  showFootprint(readKernel());
+  const entries = ownControls().map((name) => [name.replace("pool_", ""), readOption(name)]);
+  const options = Object.fromEntries(entries.filter(([name, value]) => ![undefined, DEFAULTS[name]].includes(value)));
+  if (options.count_include_pad === countsPaddingByDefault(options)) delete options.count_include_pad;
+  return { family: chosenFamily(), rank: chosenRank(), filter: form.elements.filter.value, options };
 }
 
 const controls = () => [...form.querySelectorAll("input, select, textarea")];
+const keyOf = ({ id, name, type, value }) => (type === "radio" ? `${name} ${value}` : id || name);
 const stateName = (control) => (["radio", "checkbox"].includes(control.type) ? "checked" : "value");
 
-function rememberForm() {
-  remember("form", { seed, hasTypedValues, states: controls().map((control) => control[stateName(control)]) });
+function recallForm() {
+  const kept = recall("form") ?? {};
+  for (const control of controls()) control[stateName(control)] = kept[keyOf(control)] ?? control[stateName(control)];
 }
 
-function recallForm() {
-  const kept = recall("form");
-  if (kept?.states.length !== controls().length) return;
-  ({ seed, hasTypedValues } = kept);
-  controls().forEach((control, at) => (control[stateName(control)] = kept.states[at]));
+/** Show only the chosen operator's controls, and remember the form. */
+export function updateForm() {
+  const { fields } = operators.get(chosenFamily());
+  const shown = ["size", ...ownControls(), ...(fields.weight ? ["filter"] : [])];
+  for (const row of rows()) row.hidden = !shown.includes(row.dataset.field);
+  byId("counted").hidden = !COUNTING_FIELDS.some((name) => shown.includes(name));
+  const defaultMode = fields.padding_mode?.default;
+  form.elements.padding_mode.options[0].text = defaultMode ? `default (${defaultMode})` : "default";
+  if (!hasChosenDivisor) {
+    const window = { padding: readOption("padding"), nodata: readOption("nodata") };
+    form.elements.count_include_pad.checked = countsPaddingByDefault(window);
+  }
+  showFootprint(readKernel());
+  remember("form", Object.fromEntries(controls().map((control) => [keyOf(control), control[stateName(control)]])));
+}
+
+/** Add a button for each of the service's operators, and show the form as the user left it. */
+export async function addOperators(signal) {
+  const offered = await loadOperators(controlNames(), signal);
+  signal.throwIfAborted();
+  for (const operator of offered) {
+    operators.set(operator.family, operator);
+    const button = element("input", { type: "radio", name: "family", value: operator.family });
+    byId("operators").append(element("label", {}, button, operator.label));
+  }
+  form.elements.family.value = offered[0].family;
+  recallForm();
+  byId("counted").open = COUNTING_FIELDS.some((name) => ![undefined, DEFAULTS[name]].includes(readOption(name)));
+  form.hidden = false;
 }
 
 export function setUpControls(onChange) {
   for (const [name, slider] of Object.entries(SLIDERS)) addSlider(name, slider);
-  recallForm();
-  byId("counted").open = COUNTING_FIELDS.some((name) => readOption(name) !== DEFAULTS[name]);
-  showOwnFields();
-  const changed = () => {
-    showOwnFields();
-    rememberForm();
-    onChange();
-  };
-  byId("input").addEventListener("input", () => (hasTypedValues = true));
-  form.addEventListener("input", changed);
+  form.elements.count_include_pad.addEventListener("input", () =>
+    remember("has chosen divisor", (hasChosenDivisor = true)),
+  );
+  form.addEventListener("input", onChange);
   form.addEventListener("submit", (event) => event.preventDefault());
-  byId("shuffle").addEventListener("click", () => {
-    seed += 1;
-    hasTypedValues = false;
-    changed();
-  });
 }

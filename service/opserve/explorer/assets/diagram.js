@@ -1,14 +1,14 @@
-// The input, the output, and the window that joins one output cell to its inputs.
+// This module draws the input, the output, and the window that joins one output cell to its inputs.
 
 import { Refusal } from "./api.js";
 import { byId } from "./dom.js";
-import { clamp, count, inside, tapsOf, windowAxes, windowsHolding } from "./geometry.js";
+import { clamp, count, inside, windowAxes, windowsHolding, withWindow } from "./geometry.js";
 import { Grid, numberText } from "./grid.js";
-import { isNodata, isOverhang, named, needsCeilMode, outputText, paddedValue } from "./readout.js";
-import { planeOf, readout, roundingText, valueAt, winnerOf } from "./readout.js";
+import { isNodata, isOverhang, named, needsCeilMode, paddedValue } from "./readout.js";
+import { planeOf, readout, roundingText, valueAt, windowOf, winnerOf } from "./readout.js";
 
 const MOST_DRAWN_CELLS = 4096;
-// Each key's axis, counted from the last, and its step.
+// Each key has an axis, counted from the last, and a step along it.
 const KEYS = {
   ArrowLeft: [1, -1],
   ArrowRight: [1, 1],
@@ -52,7 +52,7 @@ function checkSize(output, axes) {
   }
 }
 
-let selected = []; // it outlasts a diagram, so that a slider does not move the window
+let selected = []; // This outlasts a diagram, so that a slider does not move the window.
 
 class Diagram {
   #steps;
@@ -69,7 +69,6 @@ class Diagram {
     const pointAt = (name) => (cell, isTap) => this.#point(name, cell, isTap);
     const ceilMark = (cell) => (needsCeilMode(cell, axes) ? { kind: "overhang" } : {});
     const outputCell = (cell) => ({
-      text: outputText(steps[0], cell),
       ...(isNodata(request, valueAt(reply.output, cell)) ? { kind: "missing" } : {}),
       ...ceilMark(cell),
     });
@@ -130,7 +129,7 @@ class Diagram {
     this.#pointedAt = named(gridName, cell);
     const output = this.#outputFor(gridName, cell);
     if (!output) {
-      this.#mark([], [], []);
+      this.#mark([], [], [], []);
       byId("readout").textContent = `${named(gridName, cell)} is in no window`;
       return;
     }
@@ -144,16 +143,17 @@ class Diagram {
     }
   }
 
-  #mark(outputs, taps, winners) {
+  #mark(outputs, taps, winners, ignored) {
     const { input, output, indices, unpooled } = this.#grids;
     for (const grid of [output, indices]) grid?.mark("winner", outputs);
     for (const grid of [input, unpooled]) {
       grid?.mark("tap", taps);
       grid?.mark("winner", winners);
     }
+    input.mark("ignored", ignored);
   }
 
-  /** `pointedGrid` stays where it is. */
+  /** Mark an output and its window, and bring them into view. `pointedGrid` does not move under the pointer. */
   #select(wanted, pointedGrid = null) {
     const cell = this.#axes.map(({ out }, axis) => clamp(wanted[axis] ?? 1, 0, out - 1));
     selected = cell;
@@ -161,23 +161,23 @@ class Diagram {
     const { input, output, indices, unpooled } = this.#grids;
     const movable = (...grids) => grids.filter((grid) => grid && grid !== pointedGrid);
     const hadFocus = output.node.contains(document.activeElement);
-    const taps = tapsOf(cell, this.#axes, this.#steps[0].request.footprint);
-    const winner = winnerOf(this.#steps[0], cell);
-    this.#mark([cell], taps, winner ? [winner] : []);
+    const window = windowOf(this.#steps[0], cell, this.#axes);
+    const taps = window.taps.map((tap) => tap.cell);
+    this.#mark([cell], taps, window.picked, window.ignored);
     if (this.#isVolume) {
-      for (const grid of movable(input, unpooled)) grid.showSlicesOf(winner ? [...taps, winner] : taps);
+      for (const grid of movable(input, unpooled)) grid.showSlicesOf([...taps, ...window.picked]);
       for (const grid of movable(output, indices)) grid.showSlicesOf([cell]);
       byId("depth").value = cell[0];
     }
     output.moveTabStop(cell, hadFocus);
     for (const grid of movable(input, output, indices, unpooled)) grid.scrollToMarks();
-    byId("readout").textContent = readout(this.#steps, this.#outputName, cell, this.#axes);
+    byId("readout").textContent = readout(this.#steps, this.#outputName, cell, this.#axes, window);
   }
 }
 
-/** `steps` are the calls that `runOperator` made. */
+/** Draw the calls that `runOperator` made. */
 export function drawDiagram(steps) {
-  const diagram = new Diagram(steps);
+  const diagram = new Diagram(steps.map((step) => ({ ...step, request: withWindow(step.request) })));
   byId("diagram").hidden = false;
   diagram.show();
 }

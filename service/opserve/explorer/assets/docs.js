@@ -1,4 +1,4 @@
-// The OpenAPI document as a page, with a way to try each route.
+// This module shows the OpenAPI document as a page, with a way to try each route.
 
 import { addKeyField, base, keyRefusal, send } from "./api.js";
 import { clearRefusals, element, showRefusal } from "./dom.js";
@@ -47,7 +47,7 @@ function fieldList(schema) {
   );
 }
 
-/** One line for each top-level field. It works on the text, since JavaScript's numbers would alter some values. */
+/** Put each top-level field on a line. This works on the text, since JavaScript's numbers would alter some values. */
 function compact(json) {
   let depth = 0;
   return json.replace(/"(?:[^"\\]|\\.)*"|[[\]{},]/g, (token) => {
@@ -101,7 +101,7 @@ function route(method, path, { summary, description, requestBody, responses }) {
     { class: "card" },
     element("summary", {}, element("code", {}, `${method} ${path}`), " ", element("span", {}, description ?? summary)),
     request ? [element("h3", {}, "Request"), fieldList(request.schema)] : [],
-    reply?.properties ? [element("h3", {}, "Reply"), fieldList(reply)] : [],
+    reply && resolve(reply).properties ? [element("h3", {}, "Reply"), fieldList(reply)] : [],
     trial(method, path, request?.example),
     element("h3", {}, "Statuses"),
     definitions(statuses),

@@ -1,6 +1,8 @@
+// This module makes elements, and shows refusals.
+
 export const byId = (id) => document.getElementById(id);
 
-/** Strings among the children become text, never markup. */
+/** Return a new element. Strings among the children become text, never markup. */
 export function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -10,9 +12,12 @@ export function element(tag, attributes = {}, ...children) {
 
 export const figure = (caption, content) => element("figure", {}, element("figcaption", {}, caption), content);
 
-/** Beside the field that it names, if the page has that field. */
+/** Show a refusal where the result would be, and under the field that it names. Either may be off the screen. */
 export function showRefusal({ message, field }) {
-  (byId(`${field}-error`) ?? byId("request-error")).textContent = message;
+  const note = byId(`${field}-error`);
+  if (note) note.textContent = message;
+  const label = note && byId(field).labels[0]?.firstChild.textContent.trim();
+  byId("request-error").textContent = label && !message.includes(label) ? `${label}: ${message}` : message;
   byId(field)?.setAttribute("aria-invalid", "true");
   byId(field)?.closest("details")?.setAttribute("open", "");
 }

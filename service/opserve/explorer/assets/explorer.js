@@ -1,14 +1,18 @@
+// This module sends the form's request after every change, and shows the replies.
+
 import { addKeyField, apiKey } from "./api.js";
-import { chooseRank, readInput, readOperator, setUpControls } from "./controls.js";
+import { addOperators, hasOperators, readOperator, setUpControls, updateForm } from "./controls.js";
 import { clearDiagram, drawDiagram } from "./diagram.js";
 import { byId, clearRefusals, showRefusal } from "./dom.js";
+import { chooseRank } from "./fields.js";
+import { readInput, setUpInput } from "./input.js";
 import { runOperator } from "./operators.js";
 import { currentPicture, drawPicture, setUpPicture } from "./picture.js";
 import { setUpSnippets, showSnippet } from "./snippets.js";
 
 const results = document.querySelector(".results");
 
-/** Part of the page that shows one reply. While it waits for a newer one, the old one is dimmed and out of reach. */
+/** This is a part of the page that shows one reply. While a newer one is awaited, the old one is dimmed and inert. */
 class Outcome {
   static #waiting = new Set();
   #latest = null;
@@ -18,7 +22,7 @@ class Outcome {
   }
 
   async update(draw, fail) {
-    this.#latest?.abort(); // or a slow reply could be drawn over a newer one
+    this.#latest?.abort(); // Otherwise a slow reply could be drawn over a newer one.
     this.#latest = new AbortController();
     const { signal } = this.#latest;
     this.#markWaiting(true);
@@ -45,6 +49,14 @@ function showHeading(title, facts = "") {
   byId("facts").textContent = facts;
 }
 
+function showFailure(error) {
+  clearDiagram();
+  showSnippet([]);
+  showHeading("No result");
+  clearRefusals();
+  showRefusal(error);
+}
+
 function refreshGrids(operator) {
   showHeading("Waiting…");
   byId("copy").disabled = true;
@@ -55,16 +67,11 @@ function refreshGrids(operator) {
     showHeading(`POST /${steps.at(-1).route}`, `ran on ${steps.at(-1).reply.device}`);
     clearRefusals();
   };
-  grids.update(draw, (error) => {
-    clearDiagram();
-    showSnippet([]);
-    showHeading("No result");
-    clearRefusals();
-    showRefusal(error);
-  });
+  grids.update(draw, showFailure);
 }
 
-let pictureRequest = null; // what is shown or awaited, so that a change to the grid alone sends no picture
+// This is the request that is shown or awaited. With it, a change to the grid alone sends no picture.
+let pictureRequest = null;
 
 function refreshPictures(operator) {
   const request = JSON.stringify([operator, apiKey(), currentPicture().number]);
@@ -74,7 +81,7 @@ function refreshPictures(operator) {
   pictures.update(
     (signal) => drawPicture(operator, signal),
     (error) => {
-      if (!error.field) pictureRequest = null; // the service may be back by the next change
+      if (!error.field) pictureRequest = null; // The service may be back by the next change.
       byId("pictures").replaceChildren();
       byId("picture-error").textContent = error.field === "key" ? "" : error.message;
     },
@@ -82,6 +89,12 @@ function refreshPictures(operator) {
 }
 
 function refresh() {
+  if (!hasOperators()) {
+    // The list of operators needs the API key, so it is asked for again whenever the key changes.
+    grids.update((signal) => addOperators(signal).then(refresh), showFailure);
+    return;
+  }
+  updateForm();
   const operator = readOperator();
   refreshGrids(operator);
   refreshPictures(operator);
@@ -90,8 +103,9 @@ function refresh() {
 addKeyField(refresh);
 setUpControls(refresh);
 setUpSnippets();
-setUpPicture(() => {
+const takePicture = setUpPicture(() => {
   chooseRank(2);
   refresh();
 });
+setUpInput(refresh, (clipboard) => takePicture(clipboard.files[0]));
 refresh();

@@ -1,4 +1,4 @@
-// The footprint's cells, which can be switched on and off.
+// This module shows the footprint as buttons, which switch its cells on and off.
 
 import { Refusal } from "./api.js";
 import { byId, element } from "./dom.js";
@@ -7,7 +7,8 @@ import { recall, remember } from "./memory.js";
 
 const MOST_CELLS = 729;
 
-let leftOut = new Set(recall("left out") ?? []); // of a drawn footprint, by position, so they outlast a change of size
+// These cells of a drawn footprint are off. They are kept by position, so that they outlast a change of size.
+let leftOut = new Set(recall("left out") ?? []);
 let shownKernel = null;
 
 function nested(kernel, tap = []) {
@@ -17,14 +18,14 @@ function nested(kernel, tap = []) {
 
 const isDrawable = (kernel) => kernel !== null && count(kernel) <= MOST_CELLS;
 
-/** As a request has it. */
+/** Return the footprint as a request has it. */
 export function readFootprint(kernel) {
   const choice = byId("footprint").value;
   if (choice === "box") return undefined;
   return choice === "disc" ? choice : isDrawable(kernel) ? nested(kernel) : [];
 }
 
-/** A `kernel` of null is left to the service, which says what is wrong with it. */
+/** Refuse a drawn footprint that is too large. If `kernel` is null, the service says what is wrong with it. */
 export function checkFootprint(footprint, kernel) {
   if (!Array.isArray(footprint) || kernel === null || isDrawable(kernel)) return;
   const cause = `this page draws footprints of at most ${MOST_CELLS} cells, and the window has ${count(kernel)}`;
@@ -52,7 +53,7 @@ function buttons(kernel, tap = []) {
   return tap.length === kernel.length - 2 ? element("div", {}, parts) : parts;
 }
 
-/** `kernel` is null while its box holds no window. */
+/** Show a button for each cell of the window. `kernel` is null while `kernel_size` cannot be read. */
 export function showFootprint(kernel) {
   const holder = byId("footprint-cells");
   if (!isDrawable(kernel)) {
@@ -60,7 +61,8 @@ export function showFootprint(kernel) {
     holder.replaceChildren(element("p", { class: "hint" }, `Cells can be drawn in a window of up to ${MOST_CELLS}.`));
     return;
   }
-  if (shownKernel !== kernel.join()) holder.replaceChildren(...[buttons(kernel)].flat()); // else the focus stays
+  // The buttons are kept while the size is the same, so that the focus stays on one.
+  if (shownKernel !== kernel.join()) holder.replaceChildren(...[buttons(kernel)].flat());
   shownKernel = kernel.join();
   const [footprint, taps] = [readFootprint(kernel), cells(kernel)];
   holder.querySelectorAll("button").forEach((button, at) => {

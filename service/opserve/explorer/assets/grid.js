@@ -1,22 +1,23 @@
-// One tensor's plane as tables: one table for each depth.
+// This module draws a tensor as tables, one for each depth.
 
 import { element, figure } from "./dom.js";
 import { range } from "./geometry.js";
 
+const FLOAT32_DIGITS = 9;
 const SHORT = { Infinity: "inf", "-Infinity": "-inf" };
 
-/** With the fewest digits that mean this float32, so that a typed value reads as it was typed. */
-export function numberText(value, mostDigits = 9) {
+/** Return the fewest digits that mean this float32, so that a typed value reads as it was typed. */
+export function numberText(value) {
   if (typeof value === "string") return SHORT[value] ?? value;
   if (Number.isSafeInteger(value)) return String(value);
-  const roundings = range(mostDigits, 1).map((digits) => Number(value.toPrecision(digits)));
+  const roundings = range(FLOAT32_DIGITS, 1).map((digits) => Number(value.toPrecision(digits)));
   return String(roundings.find((rounded) => Math.fround(rounded) === Math.fround(value)) ?? roundings.at(-1));
 }
 
 export class Grid {
   #nodes = new Map();
 
-  /** `describe(cell)` gives a cell's `{text, kind}`. `onPoint(cell, isTap)` hears of the pointer. */
+  /** `describe(cell)` gives a cell's `{text, kind}`. `onPoint(cell, isTap)` is called when one is pointed at. */
   constructor({ title, sizes, starts = sizes.map(() => 0), describe, onPoint = () => {} }) {
     const positions = sizes.map((size, axis) => range(size, starts[axis]));
     const [depths, rows, columns] = [[null], [null], ...positions].slice(-3);
@@ -58,19 +59,19 @@ export class Grid {
     return this.#nodes.get(cell.join());
   }
 
-  /** Gives `cells`, and no others, the class `kind`. */
+  /** Give `cells`, and no others, the class `kind`. */
   mark(kind, cells) {
     for (const node of this.node.querySelectorAll(`.${kind}`)) node.classList.remove(kind);
     for (const cell of cells) this.at(cell)?.classList.add(kind);
   }
 
-  /** Of a 3d grid, shows only the slices that hold these cells. */
+  /** Show only the slices of a 3d grid that hold these cells. */
   showSlicesOf(cells) {
     const depths = cells.map(([depth]) => String(depth));
     for (const table of this.node.querySelectorAll("table")) table.hidden = !depths.includes(table.dataset.depth);
   }
 
-  /** Scrolls the grid sideways, but not the page, until the marked cells are in view. The winner comes first. */
+  /** Scroll the grid sideways, but not the page, until the marked cells are in view. The winner comes first. */
   scrollToMarks() {
     const scroller = this.node.querySelector(".slices");
     const taps = [...scroller.querySelectorAll(".tap")];
@@ -80,7 +81,7 @@ export class Grid {
     }
   }
 
-  /** Makes `cell` the grid's one stop for the Tab key. */
+  /** Make `cell` the grid's one stop for the Tab key. */
   moveTabStop(cell, hadFocus) {
     const previous = this.node.querySelector("[tabindex]");
     const node = this.at(cell);

@@ -1,13 +1,12 @@
-// A picture as a (1, 3, H, W) tensor, through the chosen operator and back onto a canvas.
+// This module sends a picture through the chosen operator as a (1, 3, H, W) tensor, and draws the result.
 
-import { dtypeFor, setValues } from "./controls.js";
 import { byId, element, figure } from "./dom.js";
+import { dtypeFor } from "./input.js";
 import { recall, remember } from "./memory.js";
 import { givesDifferences, runOperator } from "./operators.js";
 
 const LONGEST_SIDE = 1024;
-const SHOWN = { width: 272, height: 384 }; // the most that the style sheet gives a picture
-const SPREADSHEET_CELLS = /\t|^[\s\d.,+−-]+$/;
+const SHOWN = { width: 272, height: 384 }; // The style sheet shows a picture at most this large.
 const ARRAYS = { uint8: Uint8Array, int32: Int32Array, float32: Float32Array };
 
 const newCanvas = (width, height) => element("canvas", { width, height });
@@ -36,7 +35,7 @@ async function read(file) {
   const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.round(side * scale)));
   const context = newCanvas(width, height).getContext("2d");
-  context.fillStyle = "#fff"; // what shows through a transparent picture
+  context.fillStyle = "#fff"; // This shows through a transparent picture.
   context.fillRect(0, 0, width, height);
   context.drawImage(bitmap, 0, 0, width, height);
   return { name: scale < 1 ? `${file.name}, shrunk to` : file.name, pixels: context.getImageData(0, 0, width, height) };
@@ -51,7 +50,7 @@ function toTensor({ width, height, data }, dtype) {
   return { dtype, shape: [1, 3, height, width], data: btoa(text) };
 }
 
-/** Values are clipped to between 0 and 255, once `brightness` has had them. */
+/** Return a tensor as pixels. Each value goes through `brightness`, and is then clipped to between 0 and 255. */
 function toPixels({ dtype, shape: [, , height, width], data }, brightness = (value) => value) {
   const text = atob(data);
   const values = new ARRAYS[dtype](new Uint8Array(text.length).map((_, at) => text.charCodeAt(at)).buffer);
@@ -69,7 +68,7 @@ function smooth(context, radius) {
   for (let pass = 0; pass < 2; pass++) context.drawImage(context.canvas, 0, 0);
 }
 
-/** The lattice of a sparse picture would beat against the screen's pixels, so it is smoothed before it shrinks. */
+/** Return a picture with its caption. A sparse one is smoothed before it shrinks, or it would show a moiré. */
 function framed(name, pixels, isSparse = false) {
   const { width, height } = pixels;
   const shrinkage = Math.max(width / SHOWN.width, height / SHOWN.height);
@@ -78,7 +77,7 @@ function framed(name, pixels, isSparse = false) {
   const context = canvas.getContext("2d");
   context.putImageData(pixels, 0, 0);
   const isSmoothed = isSparse && shrinkage > 1;
-  if (isSmoothed) smooth(context, (1 + shrinkage) * 0.55); // a radius under a pixel does nothing
+  if (isSmoothed) smooth(context, (1 + shrinkage) * 0.55); // A radius under a pixel does nothing.
   return figure(`${name} ${height} × ${width}${isSmoothed ? ", smoothed to fit" : ""}`, canvas);
 }
 
@@ -97,7 +96,7 @@ export async function drawPicture(choice, signal) {
     return;
   }
   const { name, pixels } = picture;
-  const { nodata = 0 } = choice.window;
+  const { nodata = 0 } = choice.options;
   const fitsBytes = choice.family !== "depthwise_conv" && Uint8Array.of(nodata)[0] === nodata;
   const input = toTensor(pixels, fitsBytes ? "uint8" : dtypeFor(choice.family));
   const steps = await runOperator(choice, input, signal);
@@ -108,6 +107,7 @@ export async function drawPicture(choice, signal) {
   byId("pictures").replaceChildren(framed(name, pixels), ...results);
 }
 
+/** Take chosen and dropped pictures, and return the function that takes a pasted one. */
 export function setUpPicture(onChange) {
   const take = async (file) => {
     if (!file) return;
@@ -120,13 +120,6 @@ export function setUpPicture(onChange) {
     }
   };
   byId("file").addEventListener("change", ({ target }) => take(target.files[0]));
-  document.addEventListener("paste", ({ clipboardData, target }) => {
-    // A spreadsheet copies its cells both as text and as a picture.
-    const text = clipboardData.getData("text/plain");
-    if (text && target.matches("textarea, [type=text], [type=password]")) return;
-    if (SPREADSHEET_CELLS.test(text)) setValues(text);
-    else take(clipboardData.files[0]);
-  });
   // The whole page takes a drop: one that missed the card would make the browser leave for the file.
   for (const type of ["dragover", "dragleave", "drop"]) {
     document.addEventListener(type, (event) => {
@@ -136,4 +129,5 @@ export function setUpPicture(onChange) {
       if (type === "drop") take(event.dataTransfer.files[0]);
     });
   }
+  return take;
 }

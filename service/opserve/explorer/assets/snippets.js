@@ -1,4 +1,4 @@
-// Requests that have succeeded, as code to paste elsewhere.
+// This module writes the requests that have succeeded as code to paste elsewhere.
 
 import { apiKey, base } from "./api.js";
 import { byId } from "./dom.js";
@@ -32,7 +32,7 @@ function pythonCall({ route, request, reply }, tensorNames) {
   const options = fields.map(([name, value]) => `${name}=${pythonValue(value)}`);
   const parameters = [...tensorNames, ...options, ...(reply.indices ? ["return_indices=True"] : [])];
   const results = reply.indices ? "output, indices" : "output";
-  return `    ${results} = ops.${route.replace(/max|min|avg|median|mode/, "$&_")}(${parameters.join(", ")})`;
+  return `    ${results} = ops.${route.replace(/(un)?pool/, "_$&")}(${parameters.join(", ")})`;
 }
 
 function python([first, unpooling]) {
