@@ -42,7 +42,8 @@ FAMILIES = {
 def test_the_grids_and_the_copied_code_give_the_services_answer(page, ops, family, rank):
     choose(page, FAMILIES[family], f"{rank}d", size="5")
     assert page.text_content("#route") == f"POST /{family}{rank}d"
-    x = np.float32(values(page, "input")).reshape(1, 1, *[5] * rank)
+    cells = grid(page, "input").locator("td:not(.padding)").all_text_contents()
+    x = np.float32(cells).reshape(1, 1, *[5] * rank)
     function, window = OPERATORS[f"{family}{rank}d"].function_name, [4] if "adaptive" in family else [3, 2, 1]
     if family == "depthwise_conv":
         weight = np.float32(values(page, "weight")).reshape(1, 1, *[3] * rank)

@@ -99,8 +99,10 @@ export function updateForm() {
   const shown = ["size", ...ownControls(), ...(fields.weight ? ["filter"] : [])];
   for (const row of rows()) row.hidden = !shown.includes(row.dataset.field);
   byId("counted").hidden = !COUNTING_FIELDS.some((name) => shown.includes(name));
-  const defaultMode = fields.padding_mode?.default;
-  form.elements.padding_mode.options[0].text = defaultMode ? `default (${defaultMode})` : "default";
+  // The first choice stands for the operator's own default, so that mode is not listed again.
+  const [byDefault, ...modes] = form.elements.padding_mode.options;
+  byDefault.text = fields.padding_mode?.default ?? "default";
+  for (const mode of modes) mode.hidden = mode.text === byDefault.text;
   if (!hasChosenDivisor) {
     const window = { padding: readOption("padding"), nodata: readOption("nodata") };
     form.elements.count_include_pad.checked = countsPaddingByDefault(window);
