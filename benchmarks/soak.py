@@ -1,4 +1,4 @@
-"""A long run of mixed requests, with every reply checked and the server's memory watched.
+"""This benchmark sends mixed requests for a long time, checks every reply, and watches the server's memory.
 
 python -m benchmarks.soak [--minutes 10] [--clients 6] [flags of `opserve serve`]
 
@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.flood import Pooling
+from benchmarks.flood import LargeRequest, pooling, shrinking
 from harness import calls, oracle
 from harness.cases import CASES, DTYPES
 from harness.probe import memory
@@ -24,7 +24,7 @@ from harness.server import running_server, wait_until
 from opserve_core import wire
 
 MOST_GROWTH = 1.1
-# Each route that takes no body, and something that its reply must hold.
+# This gives, for each route that takes no body, something that its reply must hold.
 STATUS_ROUTES = {
     "/health": '"ok"',
     "/health/live": '"ok"',
@@ -39,10 +39,10 @@ STATUS_ROUTES = {
 class Client:
     """Each method sends one kind of request in its turn, and raises if the reply is wrong."""
 
-    def __init__(self, url: str, large: list[Pooling], seed: int) -> None:
+    def __init__(self, url: str, large: list[LargeRequest], seed: int) -> None:
         self._url, self._large, self._random = url, large, random.Random(seed)
         self.used_routes: set[tuple[str, str]] = set()
-        # In turn, so that even a short run reaches them all.
+        # The operators are taken in turn, so that even a short run reaches them all.
         self._operators = itertools.cycle(self._random.sample(list(CASES), len(CASES)))
 
     def _call(self, route: str, request: dict, forms: tuple[str, ...] = calls.FORMS) -> dict:
@@ -66,7 +66,7 @@ class Client:
         assert all(tuple(reply[name]["shape"]) == want.shape for name, want in expected.items())
 
     def new_window(self) -> None:
-        """Shapes and windows that keep the plan cache turning over and ask for ever more kernels."""
+        """Send shapes and windows that keep the plan cache turning over and ask for ever more kernels."""
         between = self._random.randint
         x = calls.sample((1, 2, between(5, 60), between(5, 60)), self._random.choice(DTYPES), between(0, 10**9))
         kernel, stride = between(1, 5), between(1, 3)
@@ -75,7 +75,7 @@ class Client:
         assert np.array_equal(reply["output"], output) and np.array_equal(reply["indices"], indices)
 
     def pipeline(self) -> None:
-        """Of many sizes, which keeps the buffer pool turning over."""
+        """Send pipelines of many sizes, which keeps the buffer pool turning over."""
         x = calls.sample((self._random.randint(1, 40), 256, 256), seed=self._random.randint(0, 10**9))
         steps = [
             {"name": "a", "op": "maxpool2d", "input": "x", "kernel_size": 2},
@@ -118,7 +118,8 @@ class Client:
 
 def soak(minutes: float, clients: int, flags: list[str]) -> bool:
     with running_server(*flags) as server, ThreadPoolExecutor(clients) as pool:
-        large = [Pooling(server, 16, wire.MSGPACK), Pooling(server, 4, wire.JSON)]
+        large = [pooling(server, 16, wire.MSGPACK), pooling(server, 4, wire.JSON), pooling(server, 4, calls.NPY)]
+        large.append(shrinking(server, calls.PNG))
         end = time.monotonic() + 60 * minutes
         callers = [Client(server.url, large, seed) for seed in range(clients)]
         runs = [pool.submit(caller.run, end) for caller in callers]

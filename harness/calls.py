@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.client
+import io
 import json
 import re
 import socket
@@ -15,6 +16,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 JSON, MSGPACK = "application/json", "application/msgpack"
+NPY, PNG, JPEG = "application/x-npy", "image/png", "image/jpeg"
 FORMS = ("base64", "msgpack", "lists")
 NAMED = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
@@ -77,6 +79,27 @@ def send(url, body, content_type=JSON, **headers):
 
 def post(url, request, form="msgpack", **headers):
     return send(url, pack(request, form), media_type(form), **headers)
+
+
+def npy_file(array, **options):
+    file = io.BytesIO()
+    np.lib.format.write_array(file, array, **options)
+    return file.getvalue()
+
+
+def picture_file(array, media_type=PNG, **options):
+    from PIL import Image  # Most users of this module need no pictures.
+
+    file = io.BytesIO()
+    Image.fromarray(array).save(file, media_type.removeprefix("image/"), **options)
+    return file.getvalue()
+
+
+def array_in(content, media_type):
+    """Return the array in a .npy file or a picture."""
+    from PIL import Image
+
+    return np.load(io.BytesIO(content)) if media_type == NPY else np.asarray(Image.open(io.BytesIO(content)))
 
 
 def message_of(response):

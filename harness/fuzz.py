@@ -1,5 +1,7 @@
 """This fuzzer sends bad bodies: valid requests in each format, with their values or their bytes mutated.
 
+The formats are JSON, msgpack, Triton's, and the files that may be a body: .npy, PNG and JPEG.
+
 python -m harness.fuzz [--refusals 100000] [--seed 0]
 python -m harness.fuzz --schemathesis [--examples 100]      requests drawn from the OpenAPI document
 
@@ -11,15 +13,22 @@ import argparse
 import collections
 import copy
 import http.client
+import io
 import json
 import random
+import struct
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
+import imagecodecs
 import msgpack
+import numpy as np
+from PIL import Image
 
 from harness import calls
 from harness.server import running_server
@@ -79,6 +88,21 @@ ODD_BYTES = [
     b"\xdf",
     b"\x91" * 40,
 ]
+ODD_TEXTS = [
+    "",
+    "3x3",
+    "0:1",
+    "1;1,1",
+    "none",
+    "-1e400",
+    "{}",
+    '{"a":[1]}',
+    "[" * 99 + "]" * 99,
+    "9" * 5000,
+    "\n",
+    "HWC",
+]
+ODD_DESCRIPTIONS = ["|O", ">f8", "<c8", "|V2", "<U1", "<M8[s]", "<f16", "|b1", "", [("a", "<f4")], ("<f4", (2,)), 7]
 SCHEMATHESIS_CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,unsupported_method"
 )
@@ -92,6 +116,27 @@ def _seeds() -> list[tuple[str, dict[str, Any]]]:
         seeds += [(f"/{name}", request)] * 2 + [(f"/{name}/shape", request), (f"/v2/models/{name}/infer", request)]
     # This is past the size up to which a JSON body is parsed whole.
     return seeds + [("/maxpool2d", {"input": calls.sample((2, 64, 64)), "kernel_size": 2})] * 6
+
+
+def _pictures() -> list[tuple[str, bytes]]:
+    """Return small pictures of each kind, with their media types."""
+    pixels, exif = np.random.default_rng(0).integers(0, 256, (12, 16, 4), np.uint8), Image.Exif()
+    exif[274] = 6  # This tag is the orientation.
+    pictures = [(calls.PNG, bytes(imagecodecs.png_encode(pixels.astype(np.uint16))))]
+    for media_type, modes in ((calls.PNG, ["1", "L", "LA", "P", "RGB", "RGBA"]), (calls.JPEG, ["L", "RGB", "CMYK"])):
+        for mode in modes:
+            options = {"exif": exif, "dpi": (72, 72), "progressive": True} if mode == "RGB" else {}
+            Image.fromarray(pixels).convert(mode).save(file := io.BytesIO(), media_type.partition("/")[2], **options)
+            pictures.append((media_type, file.getvalue()))
+    return pictures
+
+
+def _with_right_checksums(png: bytes) -> bytes:
+    """Correct the checksum of each chunk, so that a mutation reaches the code that reads the chunk."""
+    mended, at = bytearray(png), 8
+    while at + 12 <= len(png) and (end := at + 8 + int.from_bytes(png[at : at + 4])) + 4 <= len(png):
+        mended[end : end + 4], at = zlib.crc32(png[at + 4 : end]).to_bytes(4), end + 4
+    return bytes(mended)
 
 
 def _as_inference(request: dict[str, Any], binary: bool) -> tuple[dict[str, Any], bytes]:
@@ -171,12 +216,42 @@ class Mutator(random.Random):
             body = self.bytes_of(body)
         return form, body, headers
 
+    def npy(self, array: Any) -> bytes:
+        header = {"descr": array.dtype.str, "fortran_order": self.random() < 0.3, "shape": array.shape}
+        if self.random() < 0.3:
+            odd = self.choice(ODD_VALUES)
+            header |= self.choice(
+                [{"descr": self.choice(ODD_DESCRIPTIONS)}, {"shape": (*array.shape[1:], odd)}, {"fortran_order": odd}]
+            )
+        text = ascii(header).encode()
+        return b"\x93NUMPY\1\0" + struct.pack("<H", len(text)) + text + array.tobytes()
+
+    def file(self, route: str, request: dict[str, Any], pictures: list[tuple[str, bytes]]) -> tuple[str, str, bytes]:
+        """Return a route with a query string, a media type and a file. The query or the file is usually mutated."""
+        is_picture = "2d" in route and self.random() < 0.8
+        media_type, body = self.choice(pictures) if is_picture else (calls.NPY, self.npy(request["input"]))
+        fields, move = {name: value for name, value in request.items() if name != "input"}, self.random()
+        if move < 0.15:
+            fields |= self.window()
+        elif move < 0.4:
+            name = self.choice(list(request_model(OPERATORS[route[1:]]).model_fields))
+            fields[name] = self.choice(self.choice([ODD_VALUES, ODD_TEXTS]))
+        elif move < 0.65:
+            at = self.randrange(min(len(body), self.choice([32, 200, len(body)])))
+            body = body[:at] + self.randbytes(1) + body[at + 1 :]
+        elif move < 0.9:
+            body = self.bytes_of(body)
+        body = _with_right_checksums(body) if media_type == calls.PNG else body
+        return f"{route}?{urlencode(fields, errors='surrogatepass')}", media_type, body
+
 
 def _check(response: http.client.HTTPResponse, content: bytes) -> None:
     if response.status != 200:
         assert response.status in (400, 413, 422) and set(json.loads(content)) == calls.envelope_keys(response.status)
         assert len(content) < 2000
-    elif response.getheader("content-type") == calls.MSGPACK:
+    elif (media_type := response.getheader("content-type")) in (calls.NPY, calls.PNG):
+        calls.array_in(content, media_type)
+    elif media_type == calls.MSGPACK:
         calls.from_wire(msgpack.unpackb(content))
     else:
         calls.from_wire(json.loads(content[: int(response.getheader("inference-header-content-length", len(content)))]))
@@ -185,10 +260,16 @@ def _check(response: http.client.HTTPResponse, content: bytes) -> None:
 def fuzz(url: str, refusals: int, seed: int) -> collections.Counter[tuple[str, int]]:
     """Send mutated bodies until `refusals` have been refused. Return the count for each format and status."""
     mutator, seeds, counts = Mutator(seed), _seeds(), collections.Counter[tuple[str, int]]()
+    pictures = _pictures()
+    takes_a_file = {f"/{name}" for name, operator in OPERATORS.items() if operator.tensors == ("input",)}
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
     while refusals:
         route, request = mutator.choice(seeds)
-        form, body, headers = mutator.request(route, request)
+        if route in takes_a_file and mutator.random() < 0.6:
+            route, media_type, body = mutator.file(route, request, pictures)
+            form, headers = media_type.rpartition("/")[2].removeprefix("x-"), {"Content-Type": media_type}
+        else:
+            form, body, headers = mutator.request(route, request)
         content = b""
         try:
             connection.request("POST", route, body, headers)

@@ -17,6 +17,7 @@ def url():
 def test_mutated_bodies(url):
     counts = fuzz.fuzz(url, refusals=1500 if is_quick() else 3000, seed=1)
     assert all(counts[form, status] for form in ("msgpack", "base64", "lists", "v2") for status in (200, 400, 422))
+    assert all(counts[form, status] for form in ("npy", "png", "jpeg") for status in (200, 422))
 
 
 def test_requests_drawn_from_the_openapi_document(url):

@@ -5,7 +5,7 @@ import re
 import jsonschema
 import pytest
 
-from harness.calls import JSON, MSGPACK, http_client, message_of, post
+from harness.calls import JPEG, JSON, MSGPACK, NPY, PNG, http_client, message_of, post
 from harness.cases import CASES
 
 
@@ -22,7 +22,9 @@ def check(instance, schema, document):
 def test_each_example_fits_its_schema_and_runs(server_url, document, path):
     operation = document["paths"][path]["post"]
     asked, answered = operation["requestBody"]["content"], operation["responses"]["200"]["content"]
-    assert set(asked) == set(answered) == {JSON, MSGPACK}
+    tensors = [name for name, value in asked[JSON]["example"].items() if isinstance(value, dict) and "data" in value]
+    files = {NPY, PNG} if tensors == ["input"] else set()
+    assert set(asked) - {JPEG} == set(answered) == {JSON, MSGPACK, *files}
     check(asked[JSON]["example"], asked[JSON]["schema"], document)
     check(message_of(post(server_url + path, asked[JSON]["example"], "lists")), answered[JSON]["schema"], document)
 

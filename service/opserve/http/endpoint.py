@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from fastapi import FastAPI
@@ -21,24 +21,24 @@ from ..engine.engine import Engine
 from ..engine.jobs import Arrays, Job
 from ..engine.limits import past_limit
 from ..engine.regions import Loan
-from ..requests.decoding import ADVICE_ON_LISTS, cost_to_read_arrays, input_arrays
+from ..requests.decoding import ADVICE_ON_LISTS, BYTES_PER_LIST_ITEM, InputReader
 from ..requests.planning import Planner
 from .bodies import read_body
 from .exchange import SCOPE_KEY, Exchange, Reply
 from .hangups import CancelledOnHangUp
 from .reports import describe_in_span
 
-BYTES_PER_LIST_ITEM = 64  # This covers a Python number and its text.
 SHORT_REPLY_BYTES = 1 << 16
 _NO_MATCH = Match.NONE
 
 
 class ParsedRequest(NamedTuple):
     job: Job
-    tensors: Mapping[str, Any]  # This holds the decoded map of each of the job's inputs.
+    inputs: InputReader
     write_reply: Callable[[Arrays, str], Reply]  # This takes the results and the device's name.
     listed_values: int = 0  # The reply has this many of the results' values in lists.
-    field: str | None = None  # This names the field that holds all the tensors, if one does.
+    encoding_work: int = 0  # Writing the reply takes this much work beside its lists.
+    encoding_bytes: int = 0  # It also takes this much memory beside its lists and the results.
     loan: Loan | None = None  # This is set if the request uses shared memory.
     # These are the ranges of shared memory that results are written to.
     targets: Mapping[str, memoryview] = MappingProxyType({})
@@ -108,11 +108,12 @@ class Endpoint(ABC):
             engine.check(job)
             given = await self._arrays(parsed, ticket)
             decoded = ticket.clock()
-            results, compute = await self._run(job, given, exchange, ticket, BYTES_PER_LIST_ITEM * listed)
+            reply_bytes = parsed.encoding_bytes + BYTES_PER_LIST_ITEM * listed
+            results, compute = await self._run(job, given, exchange, ticket, reply_bytes)
             if parsed.loan:
                 parsed.loan.check_whole()
             computed, writing = ticket.clock(), functools.partial(parsed.write_reply, results, str(exchange.device))
-            reply = await engine.perform(writing, WORK_PER_LIST_ITEM * listed, ticket)
+            reply = await engine.perform(writing, parsed.encoding_work + WORK_PER_LIST_ITEM * listed, ticket)
         encode = ticket.clock() - computed
         queue = time.perf_counter() - decoded - compute - encode  # This is the time that no other stage claims.
         receive, decode = received - began, decoded - received
@@ -141,10 +142,9 @@ class Endpoint(ABC):
         if parsed.listed_values > engine.settings.max_list_items:
             claim = f"the reply would list {parsed.listed_values} values; {self.advice_on_lists}"
             raise past_limit(engine.settings, "max_list_items", claim)
-        work, listed_values = cost_to_read_arrays(job, parsed.tensors)
-        if listed_values:
-            await ticket.add_input(BYTES_PER_LIST_ITEM * listed_values, pooled=False)
-        given = await engine.perform(functools.partial(input_arrays, job, parsed.tensors, parsed.field), work, ticket)
+        if parsed.inputs.nbytes:
+            await ticket.add_input(parsed.inputs.nbytes, pooled=False)
+        given = await engine.perform(parsed.inputs.read, parsed.inputs.work, ticket)
         for name, target in parsed.targets.items():
             spec = job.outputs[name]
             given[name] = np.ndarray(spec.shape, spec.dtype, target, strides=spec.byte_strides)

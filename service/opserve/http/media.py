@@ -8,7 +8,11 @@ from opserve_core.wire import JSON, MSGPACK
 
 from ..errors import Refusal
 
-_NAMED = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}
+NPY, PNG, JPEG = "application/x-npy", "image/png", "image/jpeg"
+FILE_TYPES = (NPY, PNG, JPEG)  # A body of one of these types is the input itself.
+
+_ALIASES = {"application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK, "image/jpg": JPEG}
+_NAMED = {name: name for name in (JSON, MSGPACK, *FILE_TYPES)} | _ALIASES
 # `curl -d` and Python's urllib send these types when nobody has set one.
 _UNSET = ("", "application/x-www-form-urlencoded")
 _READ_BYTES = 4096  # Only this much of each header is read, which bounds the time and the cache's size.
@@ -20,7 +24,7 @@ def _bare(media_type: str) -> str:
 
 
 def negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
-    """Return the request's media type, and the reply's."""
+    """Return the request's media type, and the one that a reply in JSON or msgpack is to have."""
     return _negotiate(content_type[:_READ_BYTES], accept[:_READ_BYTES])
 
 
@@ -28,9 +32,8 @@ def negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
 def _negotiate(content_type: bytes, accept: bytes) -> tuple[str, str]:
     given = _bare(content_type.decode("latin-1").lower())
     if given not in _NAMED and given not in _UNSET:
-        raise Refusal(
-            "unsupported_media_type", f"Content-Type {shown(given)} is not supported; use {JSON} or {MSGPACK}"
-        )
+        rule = f"use {JSON} or {MSGPACK}, or for a file {', '.join(FILE_TYPES)}"
+        raise Refusal("unsupported_media_type", f"Content-Type {shown(given)} is not supported; {rule}")
     request = _NAMED.get(given, JSON)
     qualities = {}
     for entry in accept.decode("latin-1").lower().split(","):

@@ -15,13 +15,19 @@ from ..engine.engine import Engine
 from ..engine.jobs import Arrays, Job
 from ..engine.regions import Loan
 from ..errors import Refusal
-from ..requests.decoding import Message, decode
+from ..requests.decoding import Message, decode, reader_of_tensors
 from ..requests.planning import Planner
 from ..requests.ranges import RESULTS_IN, borrow_input, borrow_results, shared_inputs
 from .endpoint import Endpoint, ParsedRequest, Parser
 from .exchange import Exchange, Reply
-from .media import negotiate
+from .file_bodies import file_parser, takes_a_file
+from .media import FILE_TYPES, negotiate
 from .shared_memory import loan_for
+
+_ADVICE_ON_QUERIES = (
+    "a JSON or msgpack body holds all of a request's fields, so move them into the body. "
+    f"If the body is a file, give its Content-Type: {', '.join(FILE_TYPES)}"
+)
 
 
 def _reply(message: Message, media_type: str, lists: bool = False, strides: bool = False) -> Reply:
@@ -49,8 +55,8 @@ class _Call(NamedTuple):
             message: Message = {"outputs": results} if self.is_pipeline else {**results}
             return _reply(message | {"device": device}, media_type, lists, job.with_strides)
 
-        field = "tensors" if self.is_pipeline else None
-        return ParsedRequest(job, self.tensors, write_reply, job.output_size if lists else 0, field)
+        inputs = reader_of_tensors(job, self.tensors, "tensors" if self.is_pipeline else None)
+        return ParsedRequest(job, inputs, write_reply, job.output_size if lists else 0)
 
     def parsed_with_loan(self, media_type: str, results_in: object, loan: Loan) -> ParsedRequest:
         job, tensors = self.job, dict(self.tensors)
@@ -71,10 +77,16 @@ class _Native(Endpoint):
     @abstractmethod
     def plan(self, message: Message, reply_type: str, allowance: Allowance) -> _Call | Reply: ...
 
+    def file_parser(self, media_type: str, exchange: Exchange) -> Parser:
+        rule = "a file may be the body only of a request to run an operator whose one tensor is input"
+        raise Refusal("unsupported_media_type", f"{rule}; send {wire.JSON} or {wire.MSGPACK}, not {media_type}")
+
     def parser(self, exchange: Exchange) -> Parser:
         exchange.subject, headers = self.subject, exchange.headers
         body_type, reply_type = negotiate(headers.get(b"content-type", b""), headers.get(b"accept", b""))
-        exchange.refuse_query("a JSON or msgpack body holds all of a request's fields, so move them into the body")
+        if body_type in FILE_TYPES:
+            return self.file_parser(body_type, exchange)
+        exchange.refuse_query(_ADVICE_ON_QUERIES)
 
         def parse(body: memoryview, allowance: Allowance) -> ParsedRequest | Reply:
             message = decode(body, body_type, self.engine.settings, allowance)
@@ -103,7 +115,14 @@ class _OneOperator(_Native):
         super().__init__(engine, planner)
         self.operator, self.subject = operator, operator.name
 
-    def plan(self, message: Message, reply_type: str, allowance: Allowance) -> _Call | Reply:
+
+class _Results(_OneOperator):
+    def file_parser(self, media_type: str, exchange: Exchange) -> Parser:
+        if takes_a_file(self.operator):
+            return file_parser(self.operator, media_type, exchange, self.planner)
+        return super().file_parser(media_type, exchange)
+
+    def plan(self, message: Message, reply_type: str, allowance: Allowance) -> _Call:
         return _Call(self.planner.call(self.operator, message, allowance), message, is_pipeline=False)
 
 
@@ -117,6 +136,6 @@ class _Shapes(_OneOperator):
 def add_routes(app: FastAPI, engine: Engine, planner: Planner) -> None:
     _Pipeline(engine, planner).add_to(app, "/pipeline")
     for name, operator in OPERATORS.items():
-        _OneOperator(engine, planner, operator).add_to(app, f"/{name}")
+        _Results(engine, planner, operator).add_to(app, f"/{name}")
     for name, operator in OPERATORS.items():
         _Shapes(engine, planner, operator).add_to(app, f"/{name}/shape")

@@ -12,6 +12,8 @@ from ..errors import Code
 from ..requests import pipelines
 from ..requests.schemas import PipelineRequest, Tensor, header_model, request_model, step_model
 from .auth import OPEN_PATHS
+from .file_bodies import takes_a_file
+from .media import FILE_TYPES, NPY, PNG
 from .refusals import STATUS
 
 Schema = dict[str, Any]
@@ -20,6 +22,14 @@ _TypedPipelineRequest = type("PipelineRequest", (PipelineRequest[Tensor],), {})
 _DEVICE = {"type": "string", "description": 'The device that ran it: "cpu" or "cuda:N".'}
 _BINARY = {"type": "string", "format": "binary"}
 _REFUSALS_OF_A_POST = (400, 408, 413, 415, 422, 429, 500, 503)
+_QUERY = {
+    "name": "fields",
+    "in": "query",
+    "description": "Only beside a .npy file or a picture: the other fields, spelled as on the command line.",
+    "style": "form",
+    "explode": True,
+    "schema": {"type": "object", "additionalProperties": {"type": "string"}},
+}
 _TAGS = {
     "Operators": "Each takes tensors, and gives its results.",
     "Gradients": "Each gives the gradients of an operator's inputs.",
@@ -101,7 +111,7 @@ def _post(name: str, summary: str, tag: str, model: str, example: Schema, schema
     request = content(f"{model}Request")
     request[JSON]["example"] = example
     reply = {
-        "description": "In the request's format, unless Accept names another.",
+        "description": "The results, by default in the request's format.",
         "content": content(f"{model}Reply"),
     }
     return {
@@ -122,6 +132,10 @@ def _operator_paths(operator: Operator, schemas: Schema) -> Schema:
     }
     tag = "Gradients" if "grad_output" in operator.tensors else "Operators"
     run = _post(name, operator.summary, tag, model, example, schemas)
+    if takes_a_file(operator):
+        run["parameters"] = [_QUERY]
+        run["requestBody"]["content"] |= {media_type: {"schema": _BINARY} for media_type in FILE_TYPES}
+        run["responses"]["200"]["content"] |= {media_type: {"schema": _BINARY} for media_type in (NPY, PNG)}
     about_shapes = f"The result shapes of {name}, without running it"
     shapes = _post(f"{name}_shape", about_shapes, "Shapes", f"{model}Shape", headers, schemas)
     return {f"/{name}": {"post": run}, f"/{name}/shape": {"post": shapes}}

@@ -1,7 +1,7 @@
 """This module turns one operator's request into a job, before anything is allocated."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -30,7 +30,7 @@ def options_of(operator: Operator, request: BaseModel) -> dict[str, Any]:
     return options
 
 
-def job_of(steps: list[Step], inputs: Mapping[str, TensorSpec], outputs: list[str], request: Placement) -> Job:
+def job_of(steps: Sequence[Step], inputs: Mapping[str, TensorSpec], outputs: Sequence[str], request: Placement) -> Job:
     """Check the graph of these steps. Results are row-major unless the request says otherwise."""
     layout = request.output_layout if "output_layout" in request.model_fields_set else None
     graph = check(Graph(steps, outputs, request.device, layout), inputs, default_layout="row_major")

@@ -1,8 +1,8 @@
-"""From a body to a map of fields, and from its tensors to arrays, with what each costs."""
+"""This module decodes a body into a map of fields, and that map's tensors into arrays."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from opserve_core import wire
 from opserve_core.errors import shown
@@ -17,8 +17,17 @@ from ..settings import Settings
 Message: TypeAlias = dict[str, Any]
 
 WORK_TO_VIEW_A_TENSOR = 1 << 12
+BYTES_PER_LIST_ITEM = 64  # This covers a Python number and its text.
 ADVICE_ON_LISTS = "send large tensors as base64 or msgpack bin data"
 ADVICE_ON_BODIES = f'{ADVICE_ON_LISTS}. A footprint is always a list, so use a smaller one, or "disc"'
+
+
+class InputReader(NamedTuple):
+    """A reader makes a job's input arrays. Its costs are known first, so that the engine can admit them."""
+
+    read: Callable[[], Arrays]
+    work: int
+    nbytes: int  # It needs this much memory beside the body.
 
 
 @functools.cache
@@ -32,7 +41,7 @@ def decode(
     body: memoryview, media_type: str, settings: Settings, allowance: Allowance, advice: str = ADVICE_ON_BODIES
 ) -> Message:
     if media_type == wire.JSON:
-        allowance.require(len(body))  # to find where its base64 ends
+        allowance.require(len(body))  # This is the work of finding where its base64 ends.
     limits = _limits(settings.max_list_bytes, settings.max_list_items, settings.max_nesting, allowance.most_work)
     try:
         return wire.decode(body, media_type, limits)
@@ -46,8 +55,8 @@ def decode(
         raise Refusal("malformed_body", str(error), error.field) from None
 
 
-def cost_to_read_arrays(job: Job, tensors: Mapping[str, Any]) -> tuple[int, int]:
-    """The work, and how many of the inputs' values came in lists."""
+def reader_of_tensors(job: Job, tensors: Mapping[str, Any], field: str | None = None) -> InputReader:
+    """Return the reader of a decoded request's tensors. `field` is the one that holds them all, if one does."""
     work = listed_values = 0
     for name in job.inputs:
         data = tensors[name].get("data")
@@ -56,15 +65,15 @@ def cost_to_read_arrays(job: Job, tensors: Mapping[str, Any]) -> tuple[int, int]
             work += len(data)
         elif isinstance(data, list):
             listed_values += wire.count_values(data)
-    return work + WORK_PER_LIST_ITEM * listed_values, listed_values
+    read = functools.partial(_input_arrays, job, tensors, field)
+    return InputReader(read, work + WORK_PER_LIST_ITEM * listed_values, BYTES_PER_LIST_ITEM * listed_values)
 
 
-def input_arrays(job: Job, tensors: Mapping[str, Any], field: str | None) -> Arrays:
-    """`field` is the one that holds all the tensors, if one does."""
+def _input_arrays(job: Job, tensors: Mapping[str, Any], field: str | None) -> Arrays:
     arrays = {}
     for name, spec in job.inputs.items():
         tensor = tensors[name]
-        # The job's numbers, since the sender may have written 2.0 for 2.
+        # The numbers are the job's, because the sender may have written 2.0 for 2.
         checked = {"shape": spec.shape, "strides": tensor.get("strides") and spec.strides, "data": tensor.get("data")}
         try:
             arrays[name] = wire.to_array(tensor | checked)

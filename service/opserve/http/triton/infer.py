@@ -17,7 +17,7 @@ from ...engine.cost import Allowance
 from ...engine.jobs import Arrays, Job
 from ...engine.regions import Loan
 from ...errors import Refusal
-from ...requests.decoding import Message, decode
+from ...requests.decoding import Message, decode, reader_of_tensors
 from ...requests.schemas import Length, Name
 from ...requests.validation import validate
 from ..endpoint import Endpoint, ParsedRequest, Parser
@@ -244,4 +244,4 @@ class Infer(Endpoint):
         targets = _targets(request, job, loan)
         listed = sum(job.outputs[name].size for name in binary if not binary[name] and name not in targets)
         write_reply = functools.partial(_reply, operator, request, binary)
-        return ParsedRequest(job, message, write_reply, listed, loan=loan, targets=targets)
+        return ParsedRequest(job, reader_of_tensors(job, message), write_reply, listed, loan=loan, targets=targets)
