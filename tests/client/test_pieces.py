@@ -99,8 +99,9 @@ def test_every_operator_goes_in_pieces(server_url, family, data):
             assert_same_results(call, call.on(ops))
         except TooLargeError as error:
             assert re.search("a gradient is cut only between planes|a single (window|cell)", str(error))
-            # With holes kept, a piece's result is as large as its input, which is at least one window.
-            assert family.endswith("backward") or call.options.get("holes") == "keep" or run_is_one_window(call)
+            # A Gaussian's piece, or one with holes kept, has a result as large as its input: at least one window.
+            keeps_grid = family.startswith("gaussian") or call.options.get("holes") == "keep"
+            assert family.endswith("backward") or keeps_grid or run_is_one_window(call)
 
 
 def test_a_second_unpooling_in_pieces_follows_its_own_indices(server_url):
