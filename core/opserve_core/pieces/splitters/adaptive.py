@@ -67,7 +67,8 @@ class _GatheredPiece(Piece):
 
     def rebased(self, results: Arrays) -> Arrays:
         if "indices" in results:
-            results["indices"][...] = self._in_span(results["indices"])
+            is_cell = results["indices"] >= 0  # A window with too few cells has the index -1.
+            results["indices"][is_cell] = self._in_span(results["indices"][is_cell])
         return self.span.rebased(results)
 
     def _in_span(self, indices: NDArray[Any]) -> NDArray[Any]:
