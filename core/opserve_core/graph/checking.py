@@ -40,6 +40,7 @@ class CheckedGraph:
         self.freed_after: list[list[str]] = [[] for _ in steps]
         for name in self.results.keys() - self.outputs.keys():
             self.freed_after[last_use[name]].append(name)
+        self.output_bytes = sum(spec.nbytes for spec in self.outputs.values())
         self.peak_bytes = self.peak_bytes_with({name: spec.nbytes for name, spec in self.results.items()})
 
     @classmethod
@@ -47,10 +48,6 @@ class CheckedGraph:
         """Return the graph of a single call that has already been checked."""
         step = CheckedStep(problem, {role: role for role in (*problem.inputs, *problem.outputs)})
         return cls(problem.inputs, [step], list(problem.outputs))
-
-    @property
-    def output_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self.outputs.values())
 
     def peak_bytes_with(self, result_bytes: Mapping[str, int]) -> int:
         """Return the most memory that results of these sizes take at once, intermediate ones included."""

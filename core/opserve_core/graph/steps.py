@@ -25,6 +25,11 @@ class Step(NamedTuple):
         return f"{self.name}.{role}" if self.name else role
 
 
+def _step_of(tensor: str) -> str:
+    """Return the name of the step whose result a tensor is. An input's name gives no step's."""
+    return tensor.rpartition(".")[0]
+
+
 def step_label(position: int, name: object) -> str:
     """Return what a message calls a pipeline's step."""
     return f"steps[{position}] ({shown(name)})" if isinstance(name, str) else f"steps[{position}]"
@@ -60,9 +65,9 @@ class Graph(NamedTuple):
 
     def without_unused_steps(self) -> Self:
         """Return the same graph without the steps that none of its outputs depends on."""
-        needed, kept = set(self.outputs), []
+        needed, kept = set(map(_step_of, self.outputs)), []
         for step in reversed(self.steps):
-            if not needed.isdisjoint(map(step.result, step.operator.results)):
-                needed.update(step.inputs.values())
+            if step.name in needed:
+                needed.update(map(_step_of, step.inputs.values()))
                 kept.append(step)
         return self._replace(steps=kept[::-1])

@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.arrays.stored import is_in_a_file, is_stored, spec_of
 from opserve_core.arrays.targets import Target, checked_targets
@@ -29,11 +31,11 @@ class LocalExecutor(Executor):
 
     def run(self, graph: Graph, arrays: Arrays, progress: Progress) -> Arrays:
         inputs = {name: as_array(array, name) for name, array in arrays.items()}
-        return _plan_for(graph, inputs, cache_key(graph))._run(inputs, {})
+        return _plan_for(graph, inputs, graph_key(graph))._run(inputs, {})
 
 
 def cache_key(options: object) -> tuple[Any, ...]:
-    """Return the part of the plan cache's key that comes from a graph, or from a call's options.
+    """Return the part of the plan cache's key that comes from options.
 
     They are pickled, because lists cannot be hashed, True equals 1, and an array's repr leaves out values.
     """
@@ -43,7 +45,15 @@ def cache_key(options: object) -> tuple[Any, ...]:
         return (object(),)  # It equals no other key.
 
 
+def graph_key(graph: Graph) -> tuple[Any, ...]:
+    """Return the part of the plan cache's key that comes from a graph. Its operators would be slow to pickle."""
+    fields = [(step.name, step.inputs, step.options) for step in graph.steps], *graph[1:]
+    return *cache_key(fields), *(step.operator for step in graph.steps)
+
+
 def with_plain_footprints(graph: Graph) -> Graph:
+    if all(step.options.get("footprint") is None for step in graph.steps):
+        return graph
     return graph.with_options(
         [
             {name: as_footprint(value) if name == "footprint" else value for name, value in step.options.items()}
@@ -58,10 +68,14 @@ def new_plan(graph: Graph, specs: Mapping[str, TensorSpec], home: str) -> Plan:
     return Plan(check(graph, specs), backend_for(device))
 
 
-def _plan_for(graph: Graph, inputs: Mapping[str, Array], key: tuple[Any, ...]) -> Plan:
+def _with_layouts(key: tuple[Any, ...], inputs: Mapping[str, Array]) -> tuple[Any, ...]:
     for name, array in inputs.items():
         key += name, array.shape, array.dtype, array.strides, home_of(array)
-    if (plan := cached_plans.get(key)) is None:
+    return key
+
+
+def _plan_for(graph: Graph, inputs: Mapping[str, Array], key: tuple[Any, ...]) -> Plan:
+    if (plan := cached_plans.get(key := _with_layouts(key, inputs))) is None:
         specs = {name: TensorSpec.of(array) for name, array in inputs.items()}
         remember(key, plan := new_plan(graph, specs, home_of(next(iter(inputs.values())))))
     return plan
@@ -70,7 +84,16 @@ def _plan_for(graph: Graph, inputs: Mapping[str, Array], key: tuple[Any, ...]) -
 def run_graph(
     graph: Graph, given: Mapping[str, Any], targets: Mapping[str, Target], key: tuple[Any, ...]
 ) -> dict[str, Any]:
-    """Return a graph's outputs by name, for the caller's own arrays. `key` stands for the graph among cached plans."""
+    """Return a graph's tensors by name, its outputs among them, for the caller's own arrays.
+
+    `key` stands for the graph among the cached plans.
+    """
+    if not targets and all(type(value) is np.ndarray for value in given.values()):
+        # A graph like an earlier one, on NumPy's own arrays, finds that one's plan and is not checked again.
+        plan = cached_plans.get(_with_layouts(key, given))
+        if plan is not None and plan._is_on_host and not _has_large_intermediates(plan._graph):
+            plan._program.run(tensors := dict(given))
+            return tensors
     sources = {name: as_source(value, name) for name, value in given.items()}
     if not _is_streamed(sources, [target.array for target in targets.values()]):
         inputs = {name: as_array(source, name) for name, source in sources.items()}

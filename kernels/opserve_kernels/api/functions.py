@@ -50,10 +50,12 @@ class InProcessFunction(Function[Arguments, Result]):
             elif array is not None:
                 return self._check_and_run(self._operator, call)
         plan = cached_plans.get(key)
-        if plan is None or not plan._is_on_host or call.out is not None or call.indices_target() is not None:
-            return self._check_and_run(self._operator, call)
-        result: Result = plan._run_on_host(arrays)
-        return result
+        if plan is not None and plan._is_on_host and call.indices_target() is None:
+            if call.out is None:
+                return plan._run_on_host(arrays)  # type: ignore[no-any-return]
+            if plan._run_on_host_into(arrays, call.out):
+                return call.out  # type: ignore[return-value]
+        return self._check_and_run(self._operator, call)
 
     def _key(self, call: Call) -> tuple[Any, ...]:
         """Return the part of the plan cache's key that comes from the operator and its options."""

@@ -13,7 +13,7 @@ from opserve_core.graph.pipelines import BasePipeline
 from opserve_core.operators.functions import one_or_tuple
 
 from .arrays import as_source
-from .executor import cache_key, run_graph, with_plain_footprints
+from .executor import graph_key, run_graph, with_plain_footprints
 
 
 class InProcessPipeline(BasePipeline[NDArray[Any], tuple[NDArray[Any], ...]]):
@@ -24,7 +24,7 @@ class InProcessPipeline(BasePipeline[NDArray[Any], tuple[NDArray[Any], ...]]):
 
     def _run_graph(self, graph: Graph, arrays: Mapping[str, Any], targets: Mapping[str, Target]) -> Any:
         graph = with_plain_footprints(graph)
-        results = run_graph(graph, arrays, targets, cache_key(graph))
+        results = run_graph(graph, arrays, targets, graph_key(graph))
         return one_or_tuple([results[name] for name in graph.outputs])
 
 
