@@ -24,6 +24,8 @@ CALLS = {
     "adaptive mean": ("adaptive_avgpool2d", X, {"output_size": 100}),
     "sum": ("avgpool2d", (X * 50).astype("int8"), {"kernel_size": 4, "divisor_override": 1}),
     "share": ("avgpool2d", X > 0, {"kernel_size": 4, "output_dtype": "float64"}),
+    "deviation": ("stdpool2d", X, {"kernel_size": 7, "stride": 1, "ddof": 1}),
+    "Gaussian": ("gaussian2d", X, {"sigma": 1.5, "truncate": 3}),
     "quantile": ("quantilepool2d", X, {"kernel_size": 5, "stride": 1, "q": 0.2}),
 }
 

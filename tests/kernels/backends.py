@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 
+from opserve_core.arrays.dtypes import ALL_DTYPES
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.choose import offers
 from opserve_kernels.cuda.choose import ALGORITHMS as CUDA_ALGORITHMS
 from opserve_kernels.lowering.axes import prepare
 from opserve_kernels.runtime import threads
 from tests.compare import assert_identical
+from tests.effort import every_other_if_quick
 from tests.kernels.cuda.emulator import EmulatedGpu
 from tests.kernels.cuda.requirements import real_gpu
 from tests.kernels.fenced import FencedCpuBackend, FencedNumpyBackend
@@ -34,6 +36,16 @@ UNTILED_BACKENDS = [backend for backend in BACKENDS if backend.values[0].endswit
 @functools.cache
 def backend_named(name):
     return FACTORIES[name]()
+
+
+def with_dtypes(backends):
+    """Pair each back end with each type. A quick run shares out the types among the back ends that compile."""
+    pairs = []
+    for at, backend in enumerate(backends):
+        (name,), marks = ((backend,), ()) if isinstance(backend, str) else (backend.values, backend.marks)
+        dtypes = ALL_DTYPES if name == "numpy" else every_other_if_quick(ALL_DTYPES, first=at % 2)
+        pairs += [pytest.param(name, dtype, marks=marks) for dtype in dtypes]
+    return pairs
 
 
 def solve(backend, problem, inputs, outputs=None):

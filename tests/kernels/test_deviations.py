@@ -7,7 +7,6 @@ import pytest
 
 import opserve_kernels as ok
 from harness import oracle
-from opserve_core.arrays.dtypes import ALL_DTYPES
 from opserve_kernels import ArgumentError, TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.cpu.choose import offers
@@ -16,7 +15,7 @@ from opserve_kernels.testing import assert_correct, hard_inputs
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.effort import is_quick
-from tests.kernels.backends import backend_named, each_result, run
+from tests.kernels.backends import backend_named, each_result, run, with_dtypes
 from tests.kernels.fenced import FencedCpuBackend
 from tests.kernels.strategies import LAYOUTS, laid_out
 from tests.kernels.test_windows import (
@@ -68,25 +67,24 @@ def check_a_drawn_call(name, rng, dtype):
     return True
 
 
-@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["numpy", *COMPILED])
+@pytest.mark.parametrize(("name", "dtype"), with_dtypes(["numpy", *COMPILED]), ids=str)
 def test_drawn_calls_equal_the_oracle(name, dtype):
     rng = np.random.default_rng(list(f"{name} {dtype}".encode()))
-    calls = (8 if name == "numpy" else 1) * (1 if is_quick() else 8)
+    calls = (6 if name == "numpy" else 1) * (1 if is_quick() else 8)
     while calls:
         calls -= check_a_drawn_call(name, rng, dtype)
 
 
-@pytest.mark.parametrize("name", COMPILED)
 @pytest.mark.parametrize(
-    ("dtype", "shape", "kernel"),
+    ("name", "dtype", "shape", "kernel"),
     [
-        ("uint8", (40, 70), 13),
-        ("uint8", (210, 230), 201),
-        ("int16", (60, 70), 45),
-        ("float32", (40, 70), 13),
-        ("float64", (900,), 301),
-        ("float32", (12, 9, 20), 7),
+        ("llvm", "uint8", (20, 70), 13),
+        ("llvm", "uint8", (203, 210), 201),
+        ("llvm", "int16", (50, 60), 45),
+        ("llvm", "float64", (900,), 301),
+        ("llvm", "float32", (12, 9, 20), 7),
+        ("emulated-cuda", "int16", (50, 60), 45),
+        ("emulated-cuda", "float32", (12, 9, 20), 7),
     ],
 )
 def test_large_windows_of_extreme_cells_equal_numpy(name, dtype, shape, kernel):

@@ -8,7 +8,7 @@ import pytest
 
 import opserve_kernels as ok
 from harness import oracle
-from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES
+from opserve_core.arrays.dtypes import FLOAT_DTYPES
 from opserve_core.geometry.padding_modes import MODE_NAMES
 from opserve_kernels import ArgumentError, Plan, TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
@@ -19,7 +19,7 @@ from opserve_kernels.testing import assert_correct, hard_inputs
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.effort import is_quick
-from tests.kernels.backends import backend_named, run
+from tests.kernels.backends import backend_named, run, with_dtypes
 from tests.kernels.cuda.emulator import EmulatedGpu
 from tests.kernels.strategies import LAYOUTS, laid_out, ordinary_values
 from tests.kernels.test_windows import one_of
@@ -44,8 +44,7 @@ def assert_is_rounded_from(got, exact, x, nodata=None):
         assert (np.abs(got - exact) <= 0.5 + 1e-6 * magnitude + has_moved)[~is_hole].all()
 
 
-@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "dtype"), with_dtypes(NAMES), ids=str)
 def test_drawn_calls_equal_the_oracle(name, dtype):
     rng = np.random.default_rng(list(f"{name} {dtype}".encode()))
     for _ in range((6 if name == "numpy" else 1) * (1 if is_quick() else 8)):

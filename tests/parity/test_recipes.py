@@ -47,7 +47,7 @@ def test_a_recipe_gives_what_its_peer_gives(peer, ours, most_difference):
             got, want = eval(ours, names), np.asarray(eval(peer, names))
             case = f"{x.dtype}{list(x.shape)}, k = {k}"
             assert got.dtype == want.dtype, case
-            is_summed = got.dtype.kind == "f" and ours.startswith(("avg", "depthwise"))
+            is_summed = got.dtype.kind == "f" and ours.startswith(("avg", "std", "depthwise", "gaussian"))
             tolerance = {"rtol": 1e-5, "atol": 1e-3} if is_summed else {"rtol": 0, "atol": most_difference}
             np.testing.assert_allclose(got.astype(float), want.astype(float), **tolerance, err_msg=case, strict=True)
 

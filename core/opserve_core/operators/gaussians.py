@@ -86,8 +86,7 @@ class Gaussian(CallWithAxes):
             missing = missing.for_result(missing.nodata, dtype)
         # The axes are filtered one by one, and with holes the weights are too. A filter is folded to fit its axis.
         taps = output.size * sum(min(axis.kernel, 2 * axis.size + 1) for axis in axes) * (2 if missing else 1)
-        mode = PaddingMode.NONE if mode is PaddingMode.ZEROS else mode.if_padded(axes)
-        return Work(data_format, {"output": output}, taps, axes, mode, missing=missing, sigmas=sigmas)
+        return Work(data_format, {"output": output}, taps, axes, mode.if_padded(axes), missing=missing, sigmas=sigmas)
 
     @staticmethod
     def example(rank: int) -> dict[str, Any]:

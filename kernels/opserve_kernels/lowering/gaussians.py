@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from opserve_core.arrays.dtypes import BOOL, FLOAT_DTYPES, Dtype, sum_dtype
 from opserve_core.arrays.specs import TensorSpec
+from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import Axis, kept_axis
 from opserve_core.operators.depthwise_conv import CONVOLVED_DTYPES
 from opserve_core.operators.missing import Missing
@@ -42,7 +43,8 @@ def _add_convolution(steps: Steps, source: str, target: str, place: int, filter:
         {"input": source, "weight": steps.constant(weight, partial(_weight_tensor, filter, weight))},
         {"output": target},
         axes=tuple(axes),
-        padding_mode=filter.padding_mode,
+        # A convolution multiplies by zeros where it has no padding mode.
+        padding_mode=PaddingMode.NONE if filter.padding_mode is PaddingMode.ZEROS else filter.padding_mode,
         taps=spec.size * axes[place].kernel,
     )
 

@@ -239,11 +239,12 @@ class _Explainer:
             return
         yield "It is the sum of the cells, each times one weight for each axis. From the middle outwards, those are:"
         for axis_name, filter in zip(AXIS_NAMES[self._rank], filters_of(self._problem)[-self._rank :], strict=True):
-            weights = filter._replace(size=filter.whole_radius, padding_mode=PaddingMode.NONE).half_weights()
+            weights = filter._replace(size=filter.whole_radius, padding_mode=PaddingMode.ZEROS).half_weights()
             listed = ", ".join(f"{weight:.6g}" for weight in weights[:MOST_TAPS])
             yield f"  {axis_name}, to a radius of {filter.whole_radius}: {listed}{', ...' * (len(weights) > MOST_TAPS)}"
         if self._problem.missing:
-            yield "It is divided by the sum of the weights of the cells that count. With none, it gives nodata."
+            zeros = ", which zeros of the padding do not" if self._mode is PaddingMode.ZEROS else ""
+            yield f"It is divided by the sum of the weights of the cells that count{zeros}. With none, it gives nodata."
         if (dtype := self._tensors[name].dtype).kind in "iu":
             yield f"It is rounded once, at the end: to the nearest, with ties to even, and saturated to {dtype}."
         if move := self._move_off_nodata(name, at, "result"):
