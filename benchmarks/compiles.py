@@ -15,6 +15,7 @@ from harness.drawn_calls import drawn_calls, emitted_lines
 from harness.timing import print_header, processor, table_row
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.cpu.jit.compiler import CpuVariant, compile_kernel
+from opserve_kernels.lowering.axes import prepare
 
 MOST_SECONDS = 1.5
 
@@ -36,7 +37,7 @@ def main() -> None:
 
     backend, calls = CpuBackend(), []
     for description, problem in drawn_calls(options.calls, options.seed):
-        variants = list(dict.fromkeys(backend.prepare(problem).variants))
+        variants = list(dict.fromkeys(prepare(problem, backend).variants))
         calls.append((sum(map(emitted_lines, variants)), description, variants))
     calls.sort(key=lambda call: -call[0])
     largest, others = calls[: options.compiled], calls[options.compiled :]

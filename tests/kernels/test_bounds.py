@@ -8,6 +8,7 @@ from harness.drawn_calls import drawn_calls, emitted_lines
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.backend import CpuBackend
 from opserve_kernels.cpu.jit.compiler import kernel_text
+from opserve_kernels.lowering.axes import prepare
 from tests import problems
 
 MOST_LINES = 17_000  # Such a kernel takes a little over a second to compile.
@@ -20,7 +21,7 @@ def program_of(rule, dtype, shape, *window, **options):
 
 def test_drawn_calls_emit_little_code():
     for description, problem in drawn_calls(25, seed=0):
-        assert sum(map(emitted_lines, set(CpuBackend().prepare(problem).variants))) <= MOST_LINES, description
+        assert sum(map(emitted_lines, set(prepare(problem, CpuBackend()).variants))) <= MOST_LINES, description
 
 
 @RULES
