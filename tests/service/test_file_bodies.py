@@ -54,9 +54,12 @@ def npy_with_header(header, data=b""):
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode() + data
 
 
+def png_chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
 def png_claiming(width, height, png):
-    header = b"IHDR" + struct.pack(">II", width, height) + png[24:29]
-    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+    return png[:8] + png_chunk(b"IHDR", struct.pack(">II", width, height) + png[24:29]) + png[33:]
 
 
 @pytest.fixture
@@ -209,6 +212,31 @@ def test_a_mean_weighs_colours_by_alpha(server_url):
 )
 def test_a_bad_picture_is_refused(url, body, media_type, words):
     assert_invalid(send(url, body, media_type), "input", words)
+
+
+@pytest.mark.parametrize(
+    ("media_type", "part", "count", "words"),
+    [
+        (PNG, png_chunk(b"tEXt", b"a\0"), 140_000, "chunks"),
+        (PNG, png_chunk(b"zTXt", b"a\0\0" + zlib.compress(bytes(1000))), 200, "profiles and texts"),
+        (PNG, png_chunk(b"eXIf", bytes(600_000)), 2, "Exif"),
+        (JPEG, b"\xff\xfe\0\2", 5000, "segments"),
+        (JPEG, b"\1", 5000, "segments"),
+        (JPEG, b"\xff\xe1\xff\xffExif" + bytes(65529), 20, "Exif"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_picture_of_very_many_parts_is_refused(url, media_type, part, count, words):
+    plain, at = picture_file(PHOTO, media_type), 33 if media_type == PNG else 20
+    assert reply_of(send(url, plain[:at] + part + plain[at:], media_type), PNG).shape == (12, 16, 3)
+    assert_refused(send(url, plain[:at] + part * count + plain[at:], media_type), 413, "too_large", words)
+
+
+def test_a_jpeg_of_very_many_scans_is_refused(url):
+    jpeg = picture_file(PHOTO, JPEG, progressive=True)
+    assert reply_of(send(url, jpeg, JPEG), PNG).shape == (12, 16, 3)
+    last_scan = jpeg[jpeg.rindex(b"\xff\xda") : -2]
+    assert_refused(send(url, jpeg[:-2] + last_scan * 600 + jpeg[-2:], JPEG), 413, "too_large", "scans")
 
 
 def test_a_pictures_size_is_admitted_before_it_is_decoded(faults):

@@ -13,6 +13,7 @@ from ..requests.calls import job_of, options_of
 from ..requests.decoding import InputReader, Message
 from ..requests.footprints import footprint_cells
 from ..requests.npy import encode_npy, parse_npy
+from ..requests.pictures import check_parts
 from ..requests.planning import Planner
 from ..requests.queries import fields_of_query
 from ..requests.schemas import Placement, header_model
@@ -68,7 +69,8 @@ def _parse_picture(
     assert isinstance(request, Placement)
     allowance.require(WORK_PER_FOOTPRINT_CELL * footprint_cells(request, operator.rank))
     options = {name: fields[name] for name in options_of(operator, request) if name in fields}
-    plan = plan_picture(bytes(body), media_type, operator, options)
+    check_parts(picture := bytes(body))
+    plan = plan_picture(picture, media_type, operator, options)
     job = job_of(plan.graph.steps, plan.inputs, plan.graph.outputs, request)
     input_bytes, output_bytes = sum(spec.nbytes for spec in job.inputs.values()), job.graph.output_bytes
     if input_bytes > settings.max_body_bytes:
