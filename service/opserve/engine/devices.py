@@ -9,6 +9,7 @@ from opserve_kernels.api import (
     IDLE_SECONDS,
     Backend,
     CudaBackend,
+    GraphProgram,
     KernelGroup,
     Program,
     SizedCache,
@@ -29,9 +30,14 @@ from .workers import WorkerPool
 
 
 class PlannedJob(NamedTuple):
-    programs: Sequence[Program]  # There is one program for each step.
+    program: GraphProgram
     cost: Cost
     kernels: KernelGroup | None  # This is None if the back end compiles nothing.
+
+    @property
+    def programs(self) -> Sequence[Program]:
+        """Return the program of each step."""
+        return self.program.programs
 
 
 class Device:
@@ -54,7 +60,8 @@ class Device:
             programs.append(prepare(problem, self.backend))
             passes += programs[-1].passes
         cost, cache = cost_of(job.problems, programs), self.backend.kernels
-        planned = PlannedJob(programs, cost, None if cache is None else KernelGroup(cache, cost.variants))
+        kernels = None if cache is None else KernelGroup(cache, cost.variants)
+        planned = PlannedJob(GraphProgram(job.graph, self.backend, programs), cost, kernels)
         self.planned.put(job, planned, job.cached_bytes + passes * BYTES_PER_PASS)
         return planned
 

@@ -139,7 +139,8 @@ class Engine:
     ) -> tuple[Arrays, float]:
         """Run a checked job, and return its results and the seconds spent on them.
 
-        `given` is as for `Job.run`. `further_bytes` is what is needed beside the results, to send them on.
+        `given` has the inputs, and an array for any output that is to be written into it. `further_bytes` is what is
+        needed beside the results, to send them on.
         """
         is_cpu = device is self.devices.cpu
         if not is_cpu and self.devices.lost.is_set():
@@ -150,7 +151,7 @@ class Engine:
             raise refusal
         kernels = await self._kernels(device, planned, ticket)
         await ticket.add_results(job.peak_bytes + further_bytes, cost.scratch_bytes, light=cost.work <= MOST_LIGHT_WORK)
-        compute = functools.partial(self._compute, job, device, planned, given, kernels)
+        compute = functools.partial(self._compute, planned, given, kernels)
         if is_cpu and cost.work <= MOST_INLINE_WORK:
             return compute()
         device.active_jobs += 1
@@ -182,12 +183,10 @@ class Engine:
             ticket.waited_seconds = waited_seconds  # The job is making progress, so each kernel may wait afresh.
         return group.remember(kernels)
 
-    def _compute(
-        self, job: Job, device: Device, planned: PlannedJob, given: Arrays, _: list[Kernel]
-    ) -> tuple[Arrays, float]:
+    def _compute(self, planned: PlannedJob, given: Arrays, _: list[Kernel]) -> tuple[Arrays, float]:
         """Run the job. Holding its kernels keeps them from being freed, and then compiled again on a worker."""
         began, scratch_bytes = time.perf_counter(), planned.cost.scratch_bytes
         # Not all scratch comes from the pool, whose idle buffers must make way for it all the same.
         with self.buffers.room_for(scratch_bytes) if scratch_bytes >= POOLED_BYTES else _NO_ROOM:
-            results = job.run(device.backend, planned.programs, given)
+            results = planned.program.run_from_host(given)
         return results, time.perf_counter() - began

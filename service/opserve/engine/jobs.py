@@ -1,10 +1,8 @@
 """A job is a request's checked graph, with the measures that the service needs to admit it. It holds no data."""
 
-from collections.abc import Sequence
-
 from opserve_core.graph import CheckedGraph
 from opserve_core.pieces.pieces import Arrays as Arrays
-from opserve_kernels.api import BYTES_PER_TENSOR, Backend, GraphProgram, Program
+from opserve_kernels.api import BYTES_PER_TENSOR
 
 from .cost import least_work
 
@@ -36,7 +34,3 @@ class Job:
         """Return about how much memory a cache holds by keeping this job."""
         footprint_bytes = BYTES_PER_FOOTPRINT_CELL * self.footprint_cells
         return BYTES_PER_TENSOR * (len(self.graph.tensors) + 2 * len(self.steps)) + footprint_bytes
-
-    def run(self, backend: Backend, programs: Sequence[Program], given: Arrays) -> Arrays:
-        """Return the outputs. `given` has the inputs, and an array for any output that is to be written into it."""
-        return GraphProgram(self.graph, backend, programs).run_from_host(given)

@@ -1,1 +1,1 @@
-"""From a decoded request to a job."""
+"""This package turns a request's body and fields into a job."""

@@ -1,4 +1,4 @@
-"""A request's footprint, before it is made. A few bytes can ask for millions of cells."""
+"""This module checks a request's footprint before it is made, since a few bytes can ask for millions of cells."""
 
 import contextlib
 import itertools
@@ -14,18 +14,21 @@ from opserve_core.wire import kind_of
 
 
 def check_footprint_form(footprint: object) -> None:
-    """NumPy would widen every cell to the longest string among them, and the cache of jobs cannot tell bins apart."""
+    """Refuse a footprint whose cells are not all numbers or booleans.
+
+    NumPy would widen every cell to the longest string among them, and the cache of jobs cannot tell bins apart.
+    """
     level: list[Any] = [] if footprint is None or type(footprint) is str else [footprint]
     while (types := set(map(type, level))) == {list}:
         level = list(itertools.chain.from_iterable(level))
-    if strangers := types - {bool, int, float}:
-        found = kind_of(next(cell for cell in level if type(cell) in strangers))
+    if wrong_types := types - {bool, int, float}:
+        found = kind_of(next(cell for cell in level if type(cell) in wrong_types))
         rule = 'give "disc", or evenly nested lists of booleans, or of 0 and 1'
         raise ArgumentError(f"footprint has {found} in place of a cell; {rule}", "footprint")
 
 
 def footprint_cells(request: BaseModel, rank: int) -> int:
-    """How many its operator will make. It makes none for a window that it refuses."""
+    """Return how many cells of a footprint the operator will make. It makes none for a window that it refuses."""
     fields, cells = dict(request), 0
     if fields.get("footprint") is not None:
         with contextlib.suppress(ArgumentError):

@@ -1,4 +1,4 @@
-"""The cache of jobs."""
+"""This module plans requests, and keeps the resulting jobs in a cache."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ def _without_data(message: Message, names: Iterable[str]) -> Message:
 
 
 def _is_short(headers: Message) -> bool:
-    """Whether its text would be, roughly. Finding out never holds the GIL for long, as writing it might."""
+    """Return whether the text of these fields would be short. Writing a long one would hold the GIL for long."""
     room = MOST_KEY_BYTES
     pending: list[Any] = [headers]
     while pending and len(pending) < room:
@@ -37,7 +37,7 @@ def _is_short(headers: Message) -> bool:
 
 
 class Planner:
-    """Plans are cached by the request's text, so a repeated one is neither validated nor measured again."""
+    """A planner caches jobs by the request's text, so a repeated one is neither validated nor measured again."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -46,7 +46,7 @@ class Planner:
     def call(self, operator: Operator, message: Message, allowance: Allowance) -> Job:
         headers = _without_data(message, operator.definition.tensor_names())
         return self._cached(
-            operator.name, headers, allowance, lambda: plan_call(operator, headers, allowance, self._settings)
+            operator, headers, allowance, lambda: plan_call(operator, headers, allowance, self._settings)
         )
 
     def pipeline(self, message: Message, allowance: Allowance) -> Job:
@@ -56,10 +56,10 @@ class Planner:
             message = message | {"tensors": _without_data(tensors, tensors)}
         return self._cached("pipeline", message, allowance, lambda: plan_pipeline(message, allowance, self._settings))
 
-    def _cached(self, route: str, headers: Message, allowance: Allowance, plan: Callable[[], Job]) -> Job:
+    def _cached(self, route: Operator | str, headers: Message, allowance: Allowance, plan: Callable[[], Job]) -> Job:
         if allowance.most_work > MOST_INLINE_WORK and not _is_short(headers):
             return plan()
-        text = repr(headers)  # unlike ==, repr tells true from 1
+        text = repr(headers)  # Unlike ==, repr tells true from 1.
         if (job := self._jobs.get((route, text))) is None:
             job = plan()
             self._jobs.put((route, text), job, sys.getsizeof(text) + job.cached_bytes)

@@ -1,4 +1,4 @@
-"""Tensors of the native routes that lie in shared memory."""
+"""This module finds the tensors of the native routes that lie in shared memory."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ RESULTS_IN = "results_in"
 
 
 class Range(Fields):
-    """Of a registered region."""
+    """A range is a part of a registered region."""
 
     region: Name
     offset: Length = 0
@@ -34,13 +34,13 @@ def shared_inputs(job: Job, tensors: Mapping[str, Any]) -> list[str]:
 
 
 def borrow_input(tensor: dict[str, Any], field: str, loan: Loan) -> dict[str, Any]:
-    """The tensor, with its bytes in place of its range."""
+    """Return the tensor, with its bytes in place of its range."""
     found = _range(tensor["data"], field)
     return tensor | {"data": loan.borrow(found.region, found.offset, found.nbytes, field)}
 
 
 def borrow_results(job: Job, results_in: object, loan: Loan) -> tuple[dict[str, memoryview], dict[str, Any]]:
-    """Each result's bytes, and each one's range."""
+    """Return the bytes that each result is written to, and each one's range."""
     found = _range(results_in, RESULTS_IN)
     *offsets, needed = offsets_of(spec.nbytes for spec in job.outputs.values())
     if needed > found.nbytes:
