@@ -1,4 +1,4 @@
-"""What the service is measured against: the server that one would write without it, and a bare socket."""
+"""The service is measured against these: the server that one would write without it, and a bare socket."""
 
 import base64
 import contextlib
@@ -86,7 +86,7 @@ def call_plain(client: httpx.Client, x: Any, as_text: bool) -> tuple[Any, Any]:
 
 
 def serve_socket(listener: socket.socket) -> None:
-    """Takes as many bytes as it is told to, and sends as many as it is asked for, from one reused buffer."""
+    """Take as many bytes as the client announces, and send as many as it asks for, from one reused buffer."""
     connection, _ = listener.accept()
     buffer = np.ones(1 << 27, np.uint8).data
     while header := connection.recv(SIZES.size, socket.MSG_WAITALL):

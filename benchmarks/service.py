@@ -1,6 +1,8 @@
-"""The whole request, on loopback, with default settings. Linux only; "small" has only the 8 KB rows, and needs wrk.
+"""This benchmark times whole requests on loopback, with default settings. It needs Linux.
 
 python -m benchmarks.service [SECTION ...]
+
+The section "small" has only the 8 KB rows, and needs wrk.
 """
 
 import argparse
@@ -124,7 +126,7 @@ def start_and_memory() -> None:
         def peak_bytes() -> int:
             return int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0]) << 10
 
-        (process / "clear_refs").write_text("5")  # the peak starts again from here
+        (process / "clear_refs").write_text("5")  # The peak starts again from here.
         idle = peak_bytes()
         moved = x.nbytes + sum(result.nbytes for result in pool(client, x))
         print(f"\nStart to ready: {ready:.1f} s, then {idle / 1e6:.0f} MB resident")
@@ -147,7 +149,7 @@ def pipeline() -> None:
 
 
 def inference_protocol() -> None:
-    """Both bodies are built beforehand and replies are not parsed, so the difference is the server's."""
+    """Compare /v2 with the native route. Bodies are built beforehand and replies are not parsed."""
     x = tensor(SHAPES["51 MB"])
     described = {"name": "input", "datatype": "FP32", "shape": x.shape, "parameters": {"binary_data_size": x.nbytes}}
     head = json.dumps({"inputs": [described], "parameters": peers.WINDOW | {"binary_data_output": True}}).encode()

@@ -1,4 +1,4 @@
-"""The wire format that the service and the SDK share: maps that hold tensors, as JSON or msgpack.
+"""This package is the wire format that the service and the SDK share: maps that hold tensors, as JSON or msgpack.
 
 `encode` turns a map that holds arrays into pieces to send. `decode` turns a body into a map whose tensors are still
 maps, and `to_array` turns one of those into an array. None of them copies a large tensor whole.

@@ -1,4 +1,4 @@
-"""Between a tensor's map and an array."""
+"""This module converts between a tensor's map and an array."""
 
 import math
 from collections.abc import Mapping
@@ -18,15 +18,15 @@ NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _FILE_KINDS = {b"\x93NUMPY": ".npy", b"\x89PNG": "PNG", b"\xff\xd8\xff": "JPEG", b"PK\x03\x04": ".npz or .pt"}
 
 
-def _if_a_file(data: Any) -> str:
-    if isinstance(data, np.ndarray):  # it came as a list
+def _advice_on_files(data: Any) -> str:
+    if isinstance(data, np.ndarray):  # The data came as a list.
         return ""
     kinds = (kind for start, kind in _FILE_KINDS.items() if bytes(data[:8]).startswith(start))
     return "".join(f"; it is a {kind} file, so send only the elements' bytes" for kind in kinds)
 
 
 def to_array(tensor: Mapping[str, Any]) -> NDArray[Any]:
-    """The array for a tensor out of `decode`, whose dtype, shape and strides are known to be well formed.
+    """Return the array for a tensor from `decode`, whose dtype, shape and strides are known to be well formed.
 
     Binary data is viewed, not copied. The array is writable if the body was and the data was msgpack or long base64,
     and aligned if the body was and `encode` wrote it.
@@ -49,7 +49,7 @@ def to_array(tensor: Mapping[str, Any]) -> NDArray[Any]:
     if not strides:
         if have != size * scale:
             need = f"{dtype} of shape {list(shape)} needs {size * scale}"
-            raise WireError(f"data has {have} {unit}, but {need}{_if_a_file(data)}")
+            raise WireError(f"data has {have} {unit}, but {need}{_advice_on_files(data)}")
         return np.ndarray(shape, dtype, data)
     steps = [stride if size and length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
     needed = scale * (1 + sum((length - 1) * step for length, step in zip(shape, steps, strict=True))) if size else 0
@@ -60,7 +60,7 @@ def to_array(tensor: Mapping[str, Any]) -> NDArray[Any]:
 
 
 def storage(array: NDArray[Any]) -> tuple[NDArray[Any], bool]:
-    """The elements as a flat little-endian array, and whether they are in row-major order.
+    """Return the elements as a flat little-endian array, and whether they are in row-major order.
 
     If they are not, they are in the order of the array's own strides. Only an array with gaps, repeats or the other
     byte order is copied.

@@ -1,4 +1,4 @@
-"""Base64 as JSON writers really spell it, decoded in pieces and in place."""
+"""This module decodes base64 in pieces and in place, in all the ways that JSON writers spell it."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from .formats import CHUNK_BYTES, WireError
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _LONGEST_ESCAPE = len(r"\u002b")
-_MISTAKES = {
+_COMMON_ERRORS = {
     "data:": "a data: URL; send only the base64 of the elements",
     "b'": "Python's repr of bytes; use b64encode(...).decode()",
     "[": "a list inside a string; send the list itself",
@@ -18,7 +18,7 @@ _MISTAKES = {
 
 
 def _not_base64(start: str) -> WireError:
-    found = "".join(f", but {words}" for prefix, words in _MISTAKES.items() if start.startswith(prefix))
+    found = "".join(f", but {words}" for prefix, words in _COMMON_ERRORS.items() if start.startswith(prefix))
     return WireError(f"data is not valid base64{found}")
 
 
@@ -31,7 +31,7 @@ def _decode_rest(letters: bytes) -> bytes:
 
 
 def from_string(text: str) -> bytes:
-    """The bytes of a string that a JSON parser has already read."""
+    """Return the bytes of a string that a JSON parser has already read."""
     try:
         try:
             return pybase64.b64decode(text, validate=True)
@@ -42,7 +42,7 @@ def from_string(text: str) -> bytes:
 
 
 def _decode_spelled(text: memoryview) -> Iterator[bytes]:
-    """The slower way, for text with escapes, line breaks or no padding."""
+    """Decode text that has escapes, line breaks or no padding. This is the slower way."""
     letters, at = b"", 0
     while at < len(text):
         piece = bytes(text[at : at + CHUNK_BYTES])
@@ -50,7 +50,7 @@ def _decode_spelled(text: memoryview) -> Iterator[bytes]:
             piece = piece[:escape]
         at += len(piece)
         letters += _bare(json.loads(f'"{piece.decode("ascii")}"', strict=False))
-        whole = max(0, len(letters) - 4) // 4 * 4  # the last group waits, as it alone may be padded
+        whole = max(0, len(letters) - 4) // 4 * 4  # The last group waits, since it alone may be padded.
         if b"=" in letters[:whole]:
             raise ValueError("padding before the end")
         yield pybase64.b64decode(letters[:whole], validate=True)
@@ -72,7 +72,7 @@ def _decode_pieces(text: memoryview) -> Iterator[bytes]:
 
 @dataclass(repr=False)
 class Base64Text:
-    """A JSON string that still lies in its body. `room` starts at or just before it, and ends with it."""
+    """This is a JSON string that still lies in its body. `room` starts at or just before it, and ends with it."""
 
     text: memoryview
     room: memoryview

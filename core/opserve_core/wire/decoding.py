@@ -1,4 +1,4 @@
-"""From a body to a map.
+"""This module decodes a body into a map.
 
 A parser holds the GIL and builds objects many times the size of its input, so it never sees a large body. Tensor data
 is lifted out first, and what is left, the text, is measured against the limits before it is parsed.
@@ -22,13 +22,13 @@ from .formats import ALIGNMENT, CHUNK_BYTES, JSON, LimitError, WireError, kind_o
 
 @dataclass(frozen=True)
 class DecodingLimits:
-    list_bytes: int = sys.maxsize  # all of a body but its binary and base64 data
-    list_items: int = sys.maxsize  # the entries of all its lists and maps
+    list_bytes: int = sys.maxsize  # This limits all of a body but its binary and base64 data.
+    list_items: int = sys.maxsize  # This limits the entries of all its lists and maps.
     nesting: int = 64
 
     @functools.cached_property
     def containers(self) -> int:
-        """Lists, maps or keys. Each costs a parser several times what a number does, all with the GIL held."""
+        """Return the limit on lists, maps or keys. Each holds the GIL several times as long as a number does."""
         return min(self.list_items, max(1 << 17, self.list_items // 4))
 
 
@@ -36,9 +36,10 @@ _NO_LIMITS = DecodingLimits()
 _PARSED_WHOLE_BYTES = 1 << 15
 _DATA_STRING = re.compile(rb'"data"\s{0,64}:\s{0,64}"')
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b",[{:"))
-_LIFTED = secrets.token_hex(8)  # a key that no sender can know
+_LIFTED = secrets.token_hex(8)  # No sender can know this key.
 _JSON_HINTS = dict.fromkeys("/#", "; JSON has no comments") | dict.fromkeys("]}", "; is there a trailing comma?")
-_parse_json = json.JSONDecoder(strict=False).decode  # not strict: `base64` breaks its lines, and shells paste them
+# The parser is not strict, because the `base64` command breaks its lines, and shells paste them into strings.
+_parse_json = json.JSONDecoder(strict=False).decode
 
 
 def _too_much_text(cause: str = "") -> LimitError:
@@ -63,7 +64,7 @@ def _closing_quote(body: memoryview, at: int) -> int:
 
 
 def _lift_strings(body: memoryview, room: int) -> tuple[bytes, list[Base64Text]]:
-    """The JSON with a numbered stand-in for each `data` string, and those strings."""
+    """Return the JSON with a numbered stand-in for each `data` string, and those strings."""
     text: list[bytes | memoryview] = []
     lifted: list[Base64Text] = []
     at = 0
@@ -79,7 +80,7 @@ def _lift_strings(body: memoryview, room: int) -> tuple[bytes, list[Base64Text]]
 
 
 def _without_first_data(text: bytes) -> bytes:
-    """Most of a small body is one string, which has no lists or maps to count."""
+    """Return a small body without its first `data` string, which is most of it and has no lists or maps to count."""
     match = _DATA_STRING.search(text)
     return text[: match.end()] + text[text.find(b'"', match.end()) :] if match else text
 
@@ -87,7 +88,7 @@ def _without_first_data(text: bytes) -> bytes:
 def _parse_small(text: bytes) -> object:
     try:
         return msgspec.json.decode(text)
-    except (ValueError, msgspec.DecodeError):  # Python's parser is slower, but takes more and explains better
+    except (ValueError, msgspec.DecodeError):  # Python's parser is slower, but takes more and explains better.
         return _parse_json(text.decode(json.detect_encoding(text)))
 
 
@@ -99,7 +100,7 @@ def _decode_json(body: memoryview, limits: DecodingLimits) -> dict[str, Any]:
     if marks.count(b",") > limits.list_items or max(lists, maps, marks.count(b":")) > limits.containers:
         raise _too_many_items()
     message = _as_map(_parse(text, lifted, small))
-    if lists + maps > limits.nesting:  # nothing else can be wrong with what JSON holds
+    if lists + maps > limits.nesting:  # Nothing but the depth can be wrong with what JSON holds.
         _check_contents(message, limits.nesting)
     return message
 
@@ -126,38 +127,39 @@ def _parse(text: bytes, lifted: list[Base64Text], small: bool) -> object:
         raise WireError("the body has a number with thousands of digits") from None
 
 
-# By a msgpack value's first byte: the size of a value that has a fixed one, ...
+# For the first byte of a msgpack value of a fixed size, this gives that size.
 _FIXED = dict.fromkeys([*range(0x80), *range(0xE0, 0x100), 0xC0, 0xC2, 0xC3], 1)
 _FIXED |= {0xCA: 5, 0xCB: 9, 0xCC: 2, 0xCD: 3, 0xCE: 5, 0xCF: 9, 0xD0: 2, 0xD1: 3, 0xD2: 5, 0xD3: 9}
 _FIXED |= {0xA0 + length: 1 + length for length in range(32)}
-# ... or else its kind, and the width of the length that follows. With no width, the length is in the first byte.
+# For any other first byte, this gives the value's kind, and the width of the length that follows. With no width, the
+# length is in the first byte.
 _SIZED = {0x80 + length: ("map", 0) for length in range(16)} | {0x90 + length: ("list", 0) for length in range(16)}
 _SIZED |= {0xC4: ("bin", 1), 0xC5: ("bin", 2), 0xC6: ("bin", 4), 0xD9: ("str", 1), 0xDA: ("str", 2), 0xDB: ("str", 4)}
 _SIZED |= {0xDC: ("list", 2), 0xDD: ("list", 4), 0xDE: ("map", 2), 0xDF: ("map", 4)}
 _SIZED |= {0xC7: ("extension", 1), 0xC8: ("extension", 2), 0xC9: ("extension", 4)}
-_FIXED_EXTENSIONS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}  # with their lengths
+_FIXED_EXTENSIONS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}  # The values are their lengths.
 _SIZED |= dict.fromkeys(_FIXED_EXTENSIONS, ("extension", 0))
 _LONGEST_KEY = 32
-_STAND_IN = b"\xd6\0"  # an extension with four bytes, which number a bin
+_STAND_IN = b"\xd6\0"  # This starts an extension of four bytes, which hold a bin's number.
 
 
 class _Extension:
-    """Stands for a msgpack extension until it is known in which field that lies."""
+    """This stands for a msgpack extension until it is known in which field that lies."""
 
 
 class _Outline(NamedTuple):
-    """A msgpack body, but for the contents of its bins."""
+    """An outline is a msgpack body without the contents of its bins."""
 
-    text: bytes  # with a numbered stand-in for each bin
-    bins: list[slice | None]  # None for an extension
-    between: list[slice]  # all of the body that is not in `bins`
+    text: bytes  # This has a numbered stand-in for each bin.
+    bins: list[slice | None]  # An extension has None.
+    between: list[slice]  # These cover all of the body that is not in `bins`.
     bytes_between: bytes
 
     def fits(self, body: memoryview) -> bool:
         return b"".join(map(body.__getitem__, self.between)) == self.bytes_between
 
 
-# Of bodies that were accepted, by their length. A caller's next body mostly differs only in its bins.
+# These are the outlines of accepted bodies, by length. A caller's next body mostly differs only in its bins.
 _outlines: dict[tuple[int, DecodingLimits], _Outline] = {}
 _MOST_OUTLINES, _MOST_OUTLINE_BYTES = 256, 1024
 
@@ -184,7 +186,7 @@ def _outline(body: memoryview, limits: DecodingLimits) -> _Outline:
         elif kind in ("bin", "extension"):
             text += body[copied:start], _STAND_IN + len(bins).to_bytes(4)
             if kind == "extension":
-                length = 1 + _FIXED_EXTENSIONS.get(first, length)  # its type comes first
+                length = 1 + _FIXED_EXTENSIONS.get(first, length)  # Its type comes first.
             bins.append(slice(at, at + length) if kind == "bin" else None)
             between.append(slice(copied, at))
             copied = at = at + length
@@ -210,7 +212,7 @@ def _filled_in(outline: _Outline, body: memoryview) -> dict[str, Any]:
         if (place := outline.bins[int.from_bytes(number)]) is None:
             return _Extension()
         data = body[place]
-        return bytes(data) if len(data) <= _LONGEST_KEY else data  # a view cannot be a key
+        return bytes(data) if len(data) <= _LONGEST_KEY else data  # A view cannot be a key.
 
     try:
         value = msgspec.msgpack.decode(outline.text, ext_hook=lifted)
@@ -237,8 +239,8 @@ _KEY_TYPES, _CHECKED_TYPES = {str}, {list, dict, _Extension}
 _TENSOR_FORM = "a tensor is a map of dtype, shape and data, with a bin as its data"
 
 
-def _stranger_in(value: object, most_levels: int) -> str | None:
-    """What the wire format lacks, in words."""
+def _unsupported_in(value: object, most_levels: int) -> str | None:
+    """Describe the first thing within a value that the wire format does not allow, if there is one."""
     level: list[Any] = [value]
     for _ in range(most_levels):
         inner = []
@@ -270,14 +272,14 @@ def _check_contents(message: dict[str, Any], most_levels: int) -> None:
     if not _KEY_TYPES.issuperset(map(type, message)):
         raise WireError("the body has a map whose keys are not all strings")
     for field, value in message.items():
-        if type(value) in _CHECKED_TYPES and (stranger := _stranger_in(value, most_levels - 1)):
-            raise WireError(f"{shown(field)[1:-1]} holds {stranger}", field)
+        if type(value) in _CHECKED_TYPES and (found := _unsupported_in(value, most_levels - 1)):
+            raise WireError(f"{shown(field)[1:-1]} holds {found}", field)
 
 
 def decode(
     body: bytes | bytearray | memoryview, media_type: str, limits: DecodingLimits = _NO_LIMITS
 ) -> dict[str, Any]:
-    """The map in a body. Each tensor's `data` is for `to_array`, which may view or overwrite the body."""
+    """Return the map in a body. Each tensor's `data` is for `to_array`, which may view or overwrite the body."""
     if not len(body):
         raise WireError("the body is empty")
     try:

@@ -1,4 +1,4 @@
-"""From a map that holds arrays to the pieces of a body."""
+"""This module encodes a map that holds arrays as the pieces of a body."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,8 +12,8 @@ from .arrays import NAMES, storage
 from .formats import ALIGNMENT, CHUNK_BYTES, JSON, WireError
 from .lists import to_list
 
-_JOINED_BYTES = 1 << 16  # up to here, copying a tensor costs less than a write of its own
-_GAP = msgspec.Raw(b'"\0"')  # for a large tensor's data; JSON has this byte nowhere else
+_JOINED_BYTES = 1 << 16  # Up to this size, copying a tensor costs less than a write of its own.
+_GAP = msgspec.Raw(b'"\0"')  # This stands for a large tensor's data. JSON has this byte nowhere else.
 
 
 def _plain(value: object) -> object:
@@ -38,12 +38,12 @@ _PADDED_KEYS = [
 
 
 class Encoded:
-    """A body of `nbytes` bytes. Iterating gives its pieces, and may be repeated while the arrays are unchanged."""
+    """This is a body of `nbytes` bytes. Iterating gives its pieces, and may be repeated if the arrays are unchanged."""
 
     def __init__(self, as_base64: bool = False) -> None:
         self.nbytes = 0
         self._as_base64 = as_base64
-        self._text: list[bytes] = []  # since the last large tensor
+        self._text: list[bytes] = []  # This is the text since the last large tensor.
         self._parts: list[list[bytes] | memoryview] = [self._text]
 
     def add_text(self, text: bytes) -> None:
@@ -72,7 +72,7 @@ class Encoded:
 
 
 def described(array: NDArray[Any], always_strides: bool) -> tuple[dict[str, Any], NDArray[Any]]:
-    """A tensor's map without its data, and its elements as they are to be sent."""
+    """Return a tensor's map without its data, and its elements as they are to be sent."""
     flat, row_major = storage(array)
     header: dict[str, Any] = {"dtype": NAMES[flat.dtype], "shape": array.shape}
     if always_strides or not row_major:
@@ -129,7 +129,7 @@ def _write_msgpack(body: Encoded, value: NDArray[Any] | dict[str, Any], strides:
 
 
 def encode(message: Mapping[str, Any], media_type: str, *, lists: bool = False, strides: bool = False) -> Encoded:
-    """Each array that is a value of `message`, or of a dict within it, becomes a tensor.
+    """Encode a message. Each array that is one of its values, or a value of a dict within it, becomes a tensor.
 
     An array that is dense but not row-major, such as a channels-last one, goes as it lies, with its strides.
     `strides` gives every tensor its strides, and `lists` writes data as lists of numbers.

@@ -1,4 +1,4 @@
-"""The two media types, and what reading or writing them raises."""
+"""This module names the two media types, and the errors that reading or writing them raises."""
 
 JSON = "application/json"
 MSGPACK = "application/msgpack"
@@ -9,7 +9,7 @@ ALIGNMENT = 8
 
 
 class WireError(ValueError):
-    """A body or a tensor is not in the wire format. The sentence never holds tensor data."""
+    """A body or a tensor is not in the wire format. The message never holds tensor data."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -28,5 +28,5 @@ _KINDS = {list: "a list", dict: "a map", str: "a string", bool: "a boolean", int
 
 
 def kind_of(value: object) -> str:
-    """Of a decoded value, in words."""
+    """Return the kind of a decoded value, in words."""
     return "null" if value is None else _KINDS.get(type(value), "binary data")

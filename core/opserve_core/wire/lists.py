@@ -1,4 +1,4 @@
-"""Tensor data as lists of numbers, for typing by hand."""
+"""This module reads and writes tensor data as lists of numbers, which people can type by hand."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ _NAMED = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": 
 
 
 def count_values(data: list[Any]) -> int:
-    """Of a list whose rows are all like its first, as they must be."""
+    """Count the values in a nested list, assuming that all its rows are like its first, as they must be."""
     count = len(data)
     while data and type(data[0]) is list:
         data = data[0]
@@ -71,12 +71,12 @@ def _floats(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def from_list(data: list[Any], dtype: np.dtype[Any], shape: Sequence[int] | None) -> NDArray[Any]:
-    """A flat array from a flat or nested list, whose nesting must agree with `shape` if there is one."""
+    """Return a flat array from a flat or nested list, whose nesting must agree with `shape` if there is one."""
     return (_floats if dtype in FLOAT_DTYPES else _integers)(_flatten(data, shape), dtype)
 
 
 def to_list(flat: NDArray[Any]) -> list[Any]:
-    """The values, with names for those that JSON has no number for."""
+    """Return the values, with names for those that JSON has no number for."""
     if flat.dtype not in FLOAT_DTYPES:
         return list(flat.tolist())
     with np.errstate(invalid="ignore"):

@@ -8,7 +8,7 @@ from ..errors import Refusal
 
 
 class ProtocolMap(BaseModel):
-    """A map that refuses unknown keys, since ignoring a misspelt or misplaced one would change the result."""
+    """This map refuses unknown keys, since ignoring a misspelt or misplaced one would change the result."""
 
     @classmethod
     def advice_on(cls, key: str) -> str:

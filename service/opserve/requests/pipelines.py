@@ -79,7 +79,7 @@ def _operands_of(operator: Operator, step: StepHead, inputs: Container[str]) -> 
 
 
 def _validated_step(fields: Message, pipeline: PipelineRequest[Any]) -> tuple[Operator, StepHead]:
-    """Check which fields a step has. One that does not say which axes are spatial takes the pipeline's word."""
+    """Check which fields a step has. One that does not say which axes are spatial takes the pipeline's axes."""
     head = validate(StepHead, {key: fields.get(key) for key in StepHead.model_fields})
     if head.op not in STEPS:
         raise ArgumentError(f"op {shown(head.op)} is not an operator; {suggestion(head.op, STEPS)}", "op")
