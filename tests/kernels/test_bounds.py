@@ -40,6 +40,13 @@ def test_large_blocks_do_not_unroll_their_strided_reads(rule, dtype, kernel):
     assert 0 < sum(bits > 512 for bits in loaded_bits) <= 4
 
 
+@pytest.mark.parametrize("side", [6, 8, 9])
+def test_blocks_with_gaps_do_not_unroll_a_read_for_every_cell(side):
+    """A sweep has more branches than a network, and takes a second to compile half as many lines."""
+    (variant,) = program_of(problems.max_pool, "float32", (1024, 1024), side, nodata=0).variants
+    assert emitted_lines(variant) <= MOST_LINES // 3
+
+
 @pytest.mark.parametrize(("rule", "dtype"), [(problems.median_pool, "float32"), (problems.mode_pool, "uint16")])
 @pytest.mark.parametrize("shape", [(6000, 6000), (10**9,), (10**7, 1), (600, 600, 600)])
 def test_a_whole_plane_is_neither_copied_nor_sorted(rule, dtype, shape):

@@ -40,6 +40,7 @@ UNIT_BYTES = 512 << 10  # A unit reads this much of the source, unless its windo
 SPARE_STATES = CACHE_LINE * (MOST_SHUFFLED_STRIDE + 2)
 MOST_BLOCK_TAPS = 16
 MOST_ROWS_IN_PLACE = 9
+MOST_BLOCK_READS_IN_PLACE = 25  # Each vector of each row is read by code of its own, which takes time to compile.
 # A scan of channels reads a window's cells by turns. No prefetcher follows several rows of longer cells than this.
 MOST_CELL_BYTES_IN_PLACE = 2 * CACHE_LINE
 
@@ -68,6 +69,7 @@ def _ways_along(width: Axis, cells_in_a_vector: int) -> Iterator[Along]:
 
 def _ways_down(depth: Axis, height: Axis, along: Along, adjoins: bool, cell_bytes: int) -> Iterator[Down]:
     most_rows = MOST_ROWS_IN_PLACE if cell_bytes <= MOST_CELL_BYTES_IN_PLACE else 1
+    most_rows = min(most_rows, MOST_BLOCK_READS_IN_PLACE // max(1, along.block_taps))
     has_few_rows = _has_all_taps(depth) and _has_all_taps(height) and depth.kernel * height.kernel <= most_rows
     if has_few_rows and adjoins and not along.run_taps:
         yield Down(Method.IN_PLACE, height.kernel, depth.kernel)
