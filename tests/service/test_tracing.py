@@ -2,6 +2,8 @@
 
 import http.server
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from harness.calls import SMALL, assert_small_answer, http_client, pack, post, sample, to_wire
-from harness.server import running_server, wait_until
+from harness.server import REPOSITORY, environment, running_server, wait_until
 
 KEY = {"authorization": "Bearer private-key"}
 PARENT = "00f067aa0ba902b7"
@@ -26,7 +28,8 @@ class Collector(http.server.ThreadingHTTPServer):
         }
 
     def resource_spans(self):
-        return [part for _, body in self.exports for part in ExportTraceServiceRequest.FromString(body).resource_spans]
+        traces = [body for path, body in self.exports if path == "/v1/traces"]
+        return [part for body in traces for part in ExportTraceServiceRequest.FromString(body).resource_spans]
 
     def span_of(self, trace):
         def find():
@@ -115,6 +118,27 @@ def test_nothing_exported_holds_a_key_data_or_a_callers_text(traced, collector, 
     exported = b"".join(body for _, body in collector.exports)
     for text in ("private", "injected bug", to_wire(SMALL["input"], "base64")["data"][:20]):
         assert text.encode() not in exported
+
+
+MOUNTED = """
+import opserve
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from harness.calls import SMALL, to_wire
+
+outer = FastAPI()
+outer.mount("/ops", opserve.create_app())
+with TestClient(outer, headers={headers}) as client:
+    client.post("/ops/maxpool2d", json=to_wire(SMALL, "lists")).raise_for_status()
+"""
+
+
+def test_a_mounted_app_adds_to_the_outer_apps_span(collector):
+    env = environment(collector.env | {"FASTAPI_OTEL_AUTO_CONFIGURE": "true", "OPSERVE_CPU_BACKEND": "numpy"})
+    env |= {"OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}  # The outer app would send these too.
+    subprocess.run([sys.executable, "-c", MOUNTED.format(headers=within(40))], env=env, cwd=REPOSITORY, check=True)
+    span = collector.span_of(40)
+    assert (span.name, attributes(span)["opserve.operator"]) == ("POST /ops/maxpool2d", "maxpool2d")
 
 
 def test_the_last_spans_are_sent_at_shutdown(collector):

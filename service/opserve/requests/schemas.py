@@ -54,7 +54,7 @@ class Fields(BaseModel):
 
 
 class TensorHeader(Fields):
-    """A tensor without its data."""
+    """A header is a tensor without its data."""
 
     dtype: DtypeName
     shape: Lengths
@@ -63,7 +63,7 @@ class TensorHeader(Fields):
 
 
 class Tensor(TensorHeader):
-    """A tensor."""
+    """A tensor is an array of numbers, with its type and its shape."""
 
     data: str | list[Any] = Field(
         description="Little-endian, row-major bytes: base64 in JSON, a bin in msgpack. Or a flat or nested list of "
