@@ -40,7 +40,7 @@ def test_large_blocks_do_not_unroll_their_strided_reads(rule, dtype, kernel):
     assert 0 < sum(bits > 512 for bits in loaded_bits) <= 4
 
 
-@pytest.mark.parametrize("side", [6, 8, 9])
+@pytest.mark.parametrize("side", [6, 7, 8])
 def test_blocks_with_gaps_do_not_unroll_a_read_for_every_cell(side):
     """A sweep has more branches than a network, and takes a second to compile half as many lines."""
     (variant,) = program_of(problems.max_pool, "float32", (1024, 1024), side, nodata=0).variants

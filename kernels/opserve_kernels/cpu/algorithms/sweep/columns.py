@@ -83,7 +83,7 @@ def _merge_together(unit: Unit, front: Value, top: Value) -> None:
         upper = list(itertools.accumulate(map(row, reversed(range(count - 1))), statistic.merge, initial=shared))
         lower = itertools.accumulate(map(row, range(taps, taps + count - 1)), statistic.merge)
         for at, state in enumerate([upper[-1], *map(statistic.merge, upper[-2::-1], lower)]):
-            unit.buffers.store(unit.buffer(Buffer.MERGED + at) + unit.indent + offset, state)
+            unit.buffers.store(unit.merged_row(at) + unit.indent + offset, state)
 
 
 def merge_afresh(unit: Unit, finish_row: FinishRow) -> None:
@@ -104,9 +104,9 @@ def merge_afresh(unit: Unit, finish_row: FinishRow) -> None:
                 _merge_together(unit, front, top)
                 unmerged.value = end
         with code.loop(unmerged.value, end) as row:
-            _merge_one_window(unit, row, unit.buffer(row - first + Buffer.MERGED), 1 if is_together else down.rows)
+            _merge_one_window(unit, row, unit.merged_row(row - first), 1 if is_together else down.rows)
         with code.loop(first, end) as row:
-            finish_row(row, unit.buffer(row - first + Buffer.MERGED))
+            finish_row(row, unit.merged_row(row - first))
 
 
 def _each_phase(unit: Unit) -> AbstractContextManager[Value]:
@@ -122,7 +122,7 @@ def sum_running(unit: Unit, finish_row: FinishRow) -> None:
     code = unit.code
     depth, height, _ = unit.sizes.axes
     step, z = height.dilation, unit.taps_of(depth, unit.depth)[0]
-    merged = unit.buffer(Buffer.MERGED)
+    merged = unit.merged_row()
     sums = merged + unit.indent
 
     def update(entering: Value | None, leaving: Value | None) -> None:
@@ -162,7 +162,7 @@ def merge_sliding(unit: Unit, finish_row: FinishRow) -> None:
     """
     code, statistic = unit.code, unit.statistic
     depth, height, _ = unit.sizes.axes
-    step, z, merged = height.dilation, unit.taps_of(depth, unit.depth)[0], unit.buffer(Buffer.MERGED)
+    step, z, merged = height.dilation, unit.taps_of(depth, unit.depth)[0], unit.merged_row()
     running = replace(statistic, long_chains=True)
     prefix = States(running, unit.scratch, unit.sizes.buffer_length)
 

@@ -63,7 +63,7 @@ def pad_merged_rows(unit: Unit) -> None:
     width = unit.sizes.axes[2]
     length = ((unit.columns[1] - 1 - unit.columns[0]) * width.stride + width.extent) * unit.variant.channels
     with unit.code.loop(0, unit.variant.down.windows) as window:
-        merged = unit.buffer(window + Buffer.MERGED)
+        merged = unit.merged_row(window)
         unit.make_empty(merged, merged + unit.indent.min(length))
         unit.make_empty(merged + (unit.indent + unit.elements).max(0), merged + length)
 

@@ -10,7 +10,7 @@ from ...jit.elements import Element
 from ...statistics.base import State, Statistic
 from ...windows import Windows, address_at, cells_at, piece, real_bounds, window_start
 from ..states import States, lanes_for
-from .variants import SweepSizes, SweepVariant
+from .variants import Buffer, SweepSizes, SweepVariant
 
 # This reads the states of a row, from the element at an offset on. Those outside the mask are empty.
 RowReader: TypeAlias = Callable[[Value, Value], State]
@@ -70,6 +70,10 @@ class Unit:
         """Return where a buffer starts in `buffers`."""
         start: Value = self.sizes.buffer_length * number
         return start
+
+    def merged_row(self, number: Operand = 0) -> Value:
+        """Return where a row of merged states starts. Its real cells are aligned, which makes stores faster."""
+        return self.buffer(number + Buffer.MERGED) + ((0 - self.indent) & self.lanes - 1)
 
     def load(self, at: Operand, lanes: int = 0) -> State:
         return self.buffers.load(at, lanes or self.lanes)
