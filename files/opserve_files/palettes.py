@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from opserve_core.arguments import as_list
+from opserve_core.errors import ArgumentError
 from opserve_core.graph import Graph, Step
 from opserve_core.images.image import Image
 from opserve_core.images.lazy import Cells, LazyArray, Slices, cells_in
@@ -75,7 +76,7 @@ def for_graph(source: Source, graph: Graph) -> tuple[Source, Graph]:
     colours, steps = source.description.colours, graph.steps
     only_picks = all(map(_only_picks, steps))
     if colours and colours.photometric == "cielab" and not only_picks:
-        raise ValueError("CIELAB mixes signed and unsigned samples, which cannot be summed; save it as RGB")
+        raise ArgumentError("CIELAB mixes signed and unsigned samples, which cannot be summed; save it as RGB", "input")
     if colours is None or colours.palette is None:
         return source, graph
     is_png = source.description.convention == "png"
@@ -83,6 +84,7 @@ def for_graph(source: Source, graph: Graph) -> tuple[Source, Graph]:
     if only_ranks if is_png else only_picks or _is_gradual(colours.palette):
         return source, graph
     if not is_png and any(step.options.get("nodata") not in (None, "none") for step in steps):
-        raise ValueError("nodata names an index, but a palette's mean is of its colours; use a mode or a median")
+        rule = "names an index, but a palette's mean is of its colours; use a mode or a median"
+        raise ArgumentError(f"nodata {rule}", "nodata")
     count = len(source.image.shape)
     return painted(source), graph._replace(steps=[_with_axis_of_colours(step, count, not is_png) for step in steps])

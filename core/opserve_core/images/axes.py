@@ -118,7 +118,7 @@ def roles_in(step: Step, image: Image) -> Roles:
             advice += ", or choose among them with axes"
         named = ", ".join(map(str, image.names)) if image.names else axes
         raise ArgumentError(
-            f"input has the axes {named}, of {list(shape)}, which do not fit {rank}d; {advice}", "input"
+            f"input: its axes {named}, of {list(shape)}, do not fit a {rank}d operator; {advice}", "input"
         )
     has_channels = len(others) > 1 or any(axes[at] in ("SCQ" if image.names else "SC") for at in others)
     return Roles(others[:-1], others[-1:], spatial) if has_channels else Roles(others, [], spatial)

@@ -51,6 +51,15 @@ class Resampling(NamedTuple):
         return np.moveaxis(np.asarray(between), -1, axis)
 
 
+def moved_transform(numbers: Sequence[float], across: Resampling, down: Resampling) -> list[float]:
+    """Return GDAL's six numbers that lead from a column and a row to the map, for a result with such cells."""
+    rows = [
+        (start + by_column * across.corner + by_row * down.corner, by_column * across.step, by_row * down.step)
+        for start, by_column, by_row in (numbers[:3], numbers[3:])
+    ]
+    return [float(number) for row in rows for number in row]
+
+
 # A grid has an entry for each axis along which the cells have moved. It is None if nobody can tell where they lie.
 Grid: TypeAlias = Mapping[int, Resampling] | None
 

@@ -149,7 +149,7 @@ class Image:
     @property
     def decoded(self) -> Encoding:
         """Return the encoding that steps work on: unpacked, with one value for every hole."""
-        if not self.has_holes:
+        if not self.has_holes or self.dtype not in ALL_DTYPES:  # Every step refuses the other types.
             return Encoding(self.dtype)
         return with_room_for_holes(self.dtype) if self.packing or not self.missing else self.stored
 

@@ -15,7 +15,7 @@ from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
 from opserve_core.arrays.stored import spec_of
 
 from .axes import letter_for
-from .grids import Grid, Resampling
+from .grids import Grid, Resampling, moved_transform
 from .image import Encoding, Image, Packing, held_values
 from .lazy import cells_in, derived
 from .planning import Result
@@ -134,11 +134,7 @@ def _moved_transform(text: str, image: Image, grid: Grid) -> str | None:
     if grid is None or len(numbers) != 6 or "X" not in axes or "Y" not in axes:
         return None
     across, down = (grid.get(axes.index(letter), Resampling()) for letter in "XY")
-    rows = [
-        (start + by_column * across.corner + by_row * down.corner, by_column * across.step, by_row * down.step)
-        for start, by_column, by_row in (numbers[:3], numbers[3:])
-    ]
-    return " ".join(str(float(number)) for row in rows for number in row)
+    return " ".join(map(str, moved_transform(numbers, across, down)))
 
 
 def _moves_on_the_map(image: Image, grid: Grid) -> bool:

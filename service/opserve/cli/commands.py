@@ -1,15 +1,17 @@
-"""The commands. NumPy and the operators are imported only once a command needs them."""
+"""This module lists the commands. NumPy and the operators are imported only once a command needs them."""
 
 import importlib
+import re
 import sys
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from opserve_core.errors import ArgumentError, suggestion
 from opserve_core.version import VERSION
 
-from .usage import Mistake
+from .usage import UsageError, complain
 
 _ABOUT = """Pooling, unpooling and depthwise convolution: a service, and commands for arrays and images.
 
@@ -22,15 +24,16 @@ Examples:
   opserve verify maxpool2d --input x.npy -k 3 -s 2 --output mine.npy
   opserve run maxpool2d --help
 """
-_PLAIN = ("serve", "devices", "pyramid")  # each is a function in a module of its name
+_PLAIN = ("serve", "devices", "pyramid")  # Each is a function in a module of its name.
 # Each has a module of its name, whose `command` makes the command for one operator.
 _FOR_EACH_OPERATOR = {
-    "run": """Run an operator on arrays or images of any size.
+    "run": """Run an operator, or a pipeline, on arrays or images of any size.
 
 \b
 Examples:
   opserve run maxpool2d --input x.npy -k 2 -o pooled.npz
   opserve run avgpool3d --input volume.zarr -k 2 -o half.zarr
+  opserve run pipeline --steps top_hat.json --input raw/ -o flat/
   opserve run maxunpool2d --input pooled.npz:output --indices pooled.npz \\
       -k 2 -o unpooled.npz
   opserve run depthwise_conv2d --input x.npy --weight w.npy -p same \\
@@ -56,26 +59,26 @@ Examples:
 
 
 class _Operators(TyperGroup):
-    """A group with one command for each row of the operator table."""
+    """This group has one command for each row of the operator table."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         from opserve_core.operators import OPERATORS
 
-        return list(OPERATORS)
+        return [*OPERATORS, *(["pipeline"] if self.name == "run" else [])]
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        from opserve_core.errors import suggestion
         from opserve_core.operators import OPERATORS
 
         spellings = OPERATORS | {operator.function_name: operator for operator in OPERATORS.values()}
         name = cmd_name.lower().replace("-", "_")
-        if name not in spellings:
-            raise Mistake(f"there is no operator {cmd_name!r}; {suggestion(name, OPERATORS)}")
-        return importlib.import_module(f"{__package__}.{self.name}").command(spellings[name])
+        if name not in spellings and name not in self.list_commands(ctx):
+            raise UsageError(f"there is no operator {cmd_name!r}; {suggestion(name, self.list_commands(ctx))}")
+        module = importlib.import_module(f"{__package__}.{self.name}")
+        return module.command(spellings[name]) if name in spellings else module.pipeline_command()
 
 
 class _Commands(TyperGroup):
-    """Imports a plain command only when it is asked for, as the service's settings are slow to load."""
+    """This group imports a plain command only when it is asked for, as the service's settings are slow to load."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return [*_PLAIN, *super().list_commands(ctx)]
@@ -84,9 +87,7 @@ class _Commands(TyperGroup):
         if cmd_name in _FOR_EACH_OPERATOR:
             return super().get_command(ctx, cmd_name)
         if cmd_name not in _PLAIN:
-            from opserve_core.errors import suggestion
-
-            raise Mistake(f"there is no command {cmd_name!r}; {suggestion(cmd_name, self.list_commands(ctx))}")
+            raise UsageError(f"there is no command {cmd_name!r}; {suggestion(cmd_name, self.list_commands(ctx))}")
         single = typer.Typer(add_completion=False, rich_markup_mode=None)
         single.command()(getattr(importlib.import_module(f"{__package__}.{cmd_name}"), cmd_name))
         return typer.main.get_command(single)
@@ -123,12 +124,11 @@ def run_command(arguments: list[str]) -> None:
         arguments.append("--help")
     try:
         sys.exit(app(arguments, prog_name="opserve", standalone_mode=False))
-    except Mistake as error:
-        sentence = str(error)
+    except (UsageError, ArgumentError) as error:
+        message = re.sub(r"\b(give|with|use) data_format\b", r"\1 --data-format", str(error))
     except typer.TyperException as error:
-        sentence = error.format_message()
+        message = error.format_message()
     except MemoryError as error:
-        sentence = f"there is not enough memory: {error}"
-    # File names and servers' sentences may hold line breaks or terminal escapes.
-    typer.echo("opserve: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in sentence), err=True)
+        message = f"there is not enough memory: {error}"
+    complain(message)
     sys.exit(2)

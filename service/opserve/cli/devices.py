@@ -7,7 +7,7 @@ import typer
 
 from opserve_core.tables import table
 
-from .usage import ApiKey, Mistake, Url, size_text
+from .usage import ApiKey, Url, UsageError, size_text
 
 
 def _found_here() -> dict[str, Any]:
@@ -27,7 +27,7 @@ def _found_at(url: str, api_key: str | None) -> dict[str, Any]:
         with Client(url, api_key=api_key, retries=1) as client:
             return client.devices()
     except OpserveError as error:
-        raise Mistake(str(error)) from None
+        raise UsageError(str(error)) from None
 
 
 def devices(url: Url = None, api_key: ApiKey = None) -> None:

@@ -7,14 +7,17 @@ from typing import Any
 import opserve_kernels
 from opserve_core.pieces.progress import Progress
 
-from .usage import Mistake
+from .usage import UsageError
 
 
 @contextlib.contextmanager
 def operators_for(flags: Mapping[str, Any], progress: Progress | None = None) -> Iterator[Any]:
     """Give an object that has a function for each operator: the kernels' module, or a client."""
     if not flags["url"]:
-        yield opserve_kernels
+        try:
+            yield opserve_kernels
+        except opserve_kernels.DeviceLostError as error:
+            raise UsageError(str(error)) from None
         return
 
     from opserve_client import Client, OpserveError  # It is slow to import.
@@ -23,4 +26,4 @@ def operators_for(flags: Mapping[str, Any], progress: Progress | None = None) ->
         with Client(flags["url"], api_key=flags["api_key"], progress=progress) as client:
             yield client
     except OpserveError as error:
-        raise Mistake(str(error)) from None
+        raise UsageError(str(error)) from None

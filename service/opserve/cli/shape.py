@@ -1,36 +1,53 @@
-"""`opserve shape OPERATOR`."""
+"""This module defines `opserve shape OPERATOR`."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import typer
 
 from opserve_core.arrays.dtypes import DTYPES, FLOAT_DTYPES
-from opserve_core.arrays.stored import spec_of
 from opserve_core.errors import suggestion
 from opserve_core.geometry.windows import AXIS_NAMES, Axis
+from opserve_core.graph import Graph, Step
+from opserve_core.images.image import Image
+from opserve_core.images.lazy import LazyArray
 from opserve_core.operators import Operator
 from opserve_core.operators.problem import Problem, is_parameter
 from opserve_core.tables import table
-from opserve_kernels import TensorSpec
+from opserve_files import formats
+from opserve_files.addresses import Address
+from opserve_files.description import Source
+from opserve_files.fields import parse_value
+from opserve_files.graphs import note_on_reading
+from opserve_files.products import plan_job
 
-from ..settings import flag
-from .flags import build_command, example_flags, operator_options, option, plan
-from .tensors import load_tensors, say_if_misread
-from .usage import Mistake, size_text
-from .values import names_a_file, parse_value
+from .flags import (
+    build_command,
+    example_flags,
+    given_options,
+    operator_help,
+    operator_options,
+    option,
+    tensor_addresses,
+)
+from .usage import UsageError, note, size_text
 
 _COLUMNS = "axis", "input", "padding", "kernel", "dilation", "span", "stride", "output"
 
 
-def _spec(field: str, text: str, dtype: str) -> TensorSpec:
-    value = parse_value(text)
+def _source(address: Address, dtype: str, resources: contextlib.ExitStack) -> Source:
+    """Return the file that a flag names, or an array of the shape that it gives, which has no cells."""
+    if formats.format_named_by(address):
+        return formats.read(address, resources)
+    value = parse_value(address.text)
     shape = value if isinstance(value, list) else [value]
     if not all(type(length) is int and 0 <= length < 2**63 for length in shape):
-        raise Mistake(f"{flag(field)} {text}: give a shape, such as 8,64,112,112, or a file")
-    if is_parameter(field) and DTYPES[dtype] not in FLOAT_DTYPES:
+        raise UsageError(f"{address}: give a shape, such as 8,64,112,112, or a file")
+    if is_parameter(address.field) and DTYPES[dtype] not in FLOAT_DTYPES:
         dtype = "float32"
-    return TensorSpec(shape, "int64" if field == "indices" else DTYPES[dtype])
+    return Source(Image(LazyArray(shape, "int64" if address.field == "indices" else DTYPES[dtype])))
 
 
 def _remarks(name: str, axis: Axis) -> Iterator[str]:
@@ -68,16 +85,15 @@ def _geometry(problem: Problem) -> list[str]:
 
 def _shape(operator: Operator, flags: dict[str, Any]) -> None:
     if (dtype := flags["dtype"]) not in DTYPES:
-        raise Mistake(f"--dtype {dtype} is unknown; {suggestion(dtype, DTYPES)}")
-    given = [field for field in operator.tensors if flags[field] is not None]
-    files = [field for field in given if names_a_file(flags[field])]
-    specs = {field: _spec(field, flags[field], dtype) for field in given if field not in files}
-    if files:
-        arrays, arrangement = load_tensors(operator, files, flags)
-        specs, flags = specs | {name: spec_of(array) for name, array in arrays.items()}, flags | arrangement.fields
-    elif flags["data_format"] is None and flags.get("axes") is None:
-        say_if_misread(given[0], specs[given[0]].shape, operator.rank)
-    problem = plan(operator, specs, flags)
+        raise UsageError(f"--dtype {dtype} is unknown; {suggestion(dtype, DTYPES)}")
+    options, addresses = given_options(operator, flags), tensor_addresses(operator.tensors, flags)
+    with contextlib.ExitStack() as resources:
+        sources = {name: _source(address, dtype, resources) for name, address in addresses.items()}
+        plan = plan_job(Graph([Step("", operator, {role: role for role in sources}, options)]), sources).plan
+    field, first = next(iter(sources.items()))
+    if reading := note_on_reading(field, first.image, operator.rank, options):
+        note(reading)
+    problem = plan.meant.steps[0].problem
     tensors = [*problem.inputs.items(), *problem.outputs.items()]
     lines = table([(name, spec.dtype, list(spec.shape), size_text(spec.nbytes)) for name, spec in tensors])
     typer.echo("\n".join(lines + _geometry(problem) if problem.family.has_window else lines))
@@ -90,4 +106,5 @@ def command(operator: Operator) -> Any:
         option("dtype", "NAME", "The dtype of tensors that are given as shapes.", default=usual_dtype),
     ]
     example = example_flags(operator, lambda _, tensor: ",".join(map(str, tensor["shape"])))
-    return build_command("shape", operator, _shape, options, "A SHAPE is 8,3,32,32, 8x3x32x32 or a file.", example)
+    about = operator_help("shape", operator, "A SHAPE is 8,3,32,32, 8x3x32x32 or a file.", example)
+    return build_command(operator.name, about, options, functools.partial(_shape, operator))

@@ -1,9 +1,15 @@
-"""What all commands share: mistakes, the flags that name a service, and tables."""
+"""This module has what all commands share: errors, notes, and the flags that name a service."""
 
 import inspect
-from typing import Annotated, Any
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from opserve_core.tables import table
+
+if TYPE_CHECKING:
+    from opserve_files.running import Written
 
 Url = Annotated[
     str | None,
@@ -14,12 +20,27 @@ ApiKey = Annotated[
 ]
 
 
-class Mistake(Exception):
-    """Ends the command with its sentence, as one line, and status 2."""
+class UsageError(Exception):
+    """This error ends the command with its message, as one line, and with status 2."""
 
 
-def note(sentence: str) -> None:
-    typer.echo(f"note: {sentence}", err=True)
+def _printable(text: str) -> str:
+    """Return text as one plain line. File names and servers' messages may hold line breaks or terminal escapes."""
+    return "".join(sign if sign.isprintable() else repr(sign)[1:-1] for sign in text)
+
+
+def complain(message: str) -> None:
+    print(f"opserve: {_printable(message)}", file=sys.stderr)
+
+
+def note(message: str) -> None:
+    print(f"note: {_printable(message)}", file=sys.stderr)
+
+
+def print_written(written: "Written") -> None:
+    for message in written.notes:
+        note(message)
+    print("\n".join(table([(_printable(name), dtype, list(shape)) for name, dtype, shape in written.arrays])))
 
 
 def parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:

@@ -1,34 +1,71 @@
-"""`opserve verify OPERATOR`."""
+"""This module defines `opserve verify OPERATOR`."""
 
+import contextlib
+import functools
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import typer
 
+from opserve_core.graph import Graph, Step
+from opserve_core.images.image import Image
+from opserve_core.images.lazy import cells_in, transposed, whole
+from opserve_core.limits import flag
 from opserve_core.operators import Operator
+from opserve_files import formats, palettes
+from opserve_files.products import plan_job
 from opserve_kernels.testing import Question, report_on
 
-from ..settings import flag
-from .arrangement import in_memory
-from .files import FILES_HELP
-from .flags import build_command, example_flags, operator_options, option, window_fields
-from .tensors import load_tensors
-from .usage import Mistake
+from .flags import (
+    FILES_HELP,
+    build_command,
+    example_flags,
+    given_options,
+    operator_help,
+    operator_options,
+    option,
+    tensor_addresses,
+)
+from .usage import UsageError
 
 
 def _tolerance(text: str | None) -> float | None:
     try:
         return None if text is None else float(text)
     except ValueError:
-        raise Mistake(f"--tolerance {text}: give a number that is not negative, such as 1e-3") from None
+        raise UsageError(f"--tolerance {text}: give a number that is not negative, such as 1e-3") from None
+
+
+def _as_stored(image: Image) -> Image:
+    """Return the cells that somebody's own kernel would be given: still packed, and with alpha as one more band."""
+    plain = replace(image, packing=None, alpha=None)
+    return plain if plain.decoded.dtype == plain.dtype else replace(plain, mask=None)
+
+
+def _in_memory(array: Any) -> Any:
+    return np.asarray(cells_in(array, whole(array.shape)), order="C")
 
 
 def _verify(operator: Operator, flags: dict[str, Any]) -> None:
-    given, arrangement = load_tensors(operator, (*operator.tensors, *operator.results), flags)
-    tensors = {name: in_memory(array) for name, array in given.items() if name in operator.tensors}
-    results = {name: in_memory(array) for name, array in given.items() if name in operator.results}
-    if not results:
-        raise Mistake(f"give a result to check: {' or '.join(map(flag, operator.results))}")
-    options = window_fields(operator, flags | arrangement.fields)
+    if not (to_check := tensor_addresses(operator.results, flags)):
+        raise UsageError(f"give a result to check: {' or '.join(map(flag, operator.results))}")
+    inputs = tensor_addresses(operator.tensors, flags)
+    graph = Graph([Step("", operator, {role: role for role in inputs}, given_options(operator, flags))])
+    with contextlib.ExitStack() as resources:
+        opened = {name: palettes.for_graph(formats.read(each, resources), graph) for name, each in inputs.items()}
+        sources = {name: source._replace(image=_as_stored(source.image)) for name, (source, _) in opened.items()}
+        plan = plan_job(next(iter(opened.values()))[1], sources).plan
+        if not plan.graph.is_call:
+            raise UsageError("the result's type cannot hold the file's missing value; give --nodata none")
+        tensors, results = {name: _in_memory(array) for name, array in plan.arrays.items()}, {}
+        for name, address in to_check.items():
+            cells, order = (
+                palettes.for_graph(formats.read(address, resources), graph)[0].image.cells,
+                plan.results[name].order,
+            )
+            results[name] = _in_memory(transposed(cells, order) if len(order) == len(cells.shape) else cells)
+    options = {name: value for name, value in plan.graph.steps[0].options.items() if value is not None}
     question = Question(operator, tensors, options)
     report = report_on(question, results, _tolerance(flags["tolerance"]), flags.get("ties", "first"))
     typer.echo(report.text)
@@ -48,4 +85,5 @@ def command(operator: Operator) -> Any:
     if "indices" in results:
         options.append(option("ties", "first|any", "Which of a window's tied cells may win.", default="first"))
     example = [*example_flags(operator, lambda name, _: f"{name}.npy"), f"{flag(results[0])} mine.npy"]
-    return build_command("verify", operator, _verify, options, FILES_HELP, example)
+    about = operator_help("verify", operator, FILES_HELP, example)
+    return build_command(operator.name, about, options, functools.partial(_verify, operator))

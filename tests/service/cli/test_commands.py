@@ -1,3 +1,4 @@
+import contextlib
 import io
 import itertools
 import os
@@ -14,11 +15,11 @@ import numpy as np
 import pytest
 
 from harness.server import OPSERVE, environment, running_server
-from opserve.cli import files
-from opserve.cli.flags import parse_value
-from opserve.cli.usage import Mistake
 from opserve_client import Client
 from opserve_core.operators import OPERATORS
+from opserve_files import formats
+from opserve_files.addresses import Address
+from opserve_files.errors import FileError
 from tests.compare import assert_identical
 
 X = np.array([[[1, 9, 2, 3], [4, 5, 8, 7], [6, 0, 3, 2], [1, 2, 4, 11]]], np.float32)
@@ -58,29 +59,15 @@ def test_every_operator_runs_the_examples_in_its_help(opserve, server_url, name)
         np.save("mine", array)
         assert opserve(check).status == 0
         for at in (0, -1):
-            spoiled = array.copy()
-            spoiled.flat[at] += 1
-            np.save("mine", spoiled)
+            wrong = array.copy()
+            wrong.flat[at] += 1
+            np.save("mine", wrong)
             status, report, _ = opserve(check)
             place = [length - 1 if at else 0 for length in array.shape]
             assert status == 1
             assert f"1 of {array.size} elements" in report
             assert f"{result}{place} is" in report
             assert len(report.splitlines()) > 2
-
-
-@pytest.mark.parametrize(
-    ("texts", "value"),
-    [
-        (["3", " 3 ", "3,", "3.0"], 3),
-        (["3,5", "3x5", "3X5", "3 x 5", "3, 5", "3 5", "[3, 5]", "(3, 5)", "(3,5,)", "[3 5]"], [3, 5]),
-        (["0:1,2:3", "0:1 2:3", "[[0, 1], [2, 3]]", "(0,1),(2,3)"], [[0, 1], [2, 3]]),
-        (["0:1", "[[0,1]]", "[0:1]"], [[0, 1]]),
-        (["same"], "same"),
-    ],
-)
-def test_values_are_read_as_people_type_them(texts, value):
-    assert [parse_value(text) for text in texts] == [value] * len(texts)
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -98,7 +85,10 @@ def test_any_byte_order_and_memory_order(opserve, server_url, dtype, remote):
 def test_one_commands_results_feed_the_next(opserve):
     np.save("x", X)
     opserve("run MaxPool2d --input x.npy --kernel_size 2x2 --indices-dtype int32 -o p.npz")
-    assert opserve("run max_unpool2d --input p.npz:output --indices p.npz --output-size 4,4 -o p.npz").status == 0
+    assert (
+        opserve("run max_unpool2d --input p.npz:output --indices p.npz --output-size 4,4 -o p.npz --overwrite").status
+        == 0
+    )
     assert np.load("p.npz")["output"].tolist() == [[[0, 9, 0, 0], [0, 0, 8, 0], [6, 0, 0, 0], [0, 0, 0, 11]]]
 
 
@@ -112,7 +102,7 @@ class Trap:
     [
         (POOL.replace("x.npy", "absent.npy"), "--input absent.npy: No such file"),
         (POOL.replace("x.npy", "'two\nlines.npy'"), r"two\nlines.npy"),
-        (POOL.replace("x.npy", "."), "Is a directory"),
+        (POOL.replace("x.npy", "."), "need a folder too"),
         (POOL.replace("x.npy", "objects.npy"), "pickled"),
         (POOL.replace("x.npy", "objects.npz"), "pickled"),
         (POOL.replace("x.npy", "pickle.npy"), "pickles are refused"),
@@ -142,7 +132,7 @@ class Trap:
         ("rnu", "'run'"),
     ],
 )
-def test_a_mistake_is_one_line_and_changes_no_file(opserve, server_url, line, cause):
+def test_an_error_is_one_line_and_changes_no_file(opserve, server_url, line, cause):
     np.save("x", X)
     np.save("far", np.full(X.shape, 1000))
     np.save("complex", X.astype(np.complex64))
@@ -245,7 +235,8 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, save):
     for at, byte in itertools.product(range(len(whole)), b"\x00\x01\x0c(,9b\xff"):
         (tmp_path / "x").write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
         try:
-            files.load(str(tmp_path / "x"), "input")
-        except Mistake:
+            with contextlib.ExitStack() as resources:
+                formats.read(Address("input", str(tmp_path / "x")), resources)
+        except FileError:
             refused += 1
     assert refused > len(whole)

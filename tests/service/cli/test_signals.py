@@ -1,4 +1,4 @@
-"""A signal leaves one whole output, no draft and no text."""
+"""A signal leaves one whole output, no temporary file and no text."""
 
 import signal
 import subprocess
@@ -60,7 +60,7 @@ def signalled(opserve):
         ("y.npy", signal.SIGTERM, A_PIECE),
         ("y.npy", signal.SIGINT, "builtins.__import__"),
         ("y.npz", signal.SIGHUP, "numpy.savez"),
-        ("y.tif", signal.SIGQUIT, "pathlib.Path.touch"),
+        ("y.tif", signal.SIGQUIT, "pathlib.Path.mkdir"),
         ("y.zarr", signal.SIGINT, A_CHUNK),
         ("group.zarr/y", signal.SIGUSR1, A_CHUNK),
     ],
@@ -71,15 +71,15 @@ def test_an_interrupted_run_leaves_the_old_output(signalled, output, number, fun
     assert snapshot() == before
 
 
-def test_a_killed_run_leaves_the_old_output_and_its_draft(signalled):
+def test_a_killed_run_leaves_the_old_output_and_its_temporary_folder(signalled):
     before, done = signalled("y.zarr", signal.SIGKILL, A_PIECE)
-    (draft,) = Path().glob(".opserve-*")
+    (folder,) = Path().glob(".opserve-*")
     assert done.returncode == -signal.SIGKILL
-    assert {path: data for path, data in snapshot().items() if not path.is_relative_to(draft)} == before
+    assert {path: data for path, data in snapshot().items() if not path.is_relative_to(folder)} == before
 
 
 @pytest.mark.parametrize(
-    ("function", "env", "status"), [("pathlib.Path.rename", {}, 129), (A_PIECE, {"NOHUP": "1"}, 0)]
+    ("function", "env", "status"), [("opserve_files.replacing.Changes.put", {}, 129), (A_PIECE, {"NOHUP": "1"}, 0)]
 )
 def test_a_signal_that_is_too_late_or_ignored_leaves_the_new_output(signalled, function, env, status):
     _, done = signalled("y.zarr", signal.SIGHUP, function, env)

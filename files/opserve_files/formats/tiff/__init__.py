@@ -111,6 +111,8 @@ class Tiff(PictureFormat):
         )
         if colours.photometric in _NEED_OTHER_TAGS:
             description = replace(description, colours=None).dropping(colours.special_meaning)
+        elif colours.samples > 1 and sample_axis(series.axes, series.shape, colours) is None:
+            description = replace(description, colours=None)  # tifffile took a short last axis for colours.
         if _is_geotiff(series, opening):
             stack = None if geo.is_one_dataset(series, description) else _image_by_tifffile(series, opening)
             image, description = geo.read(series, opening, description, stack)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve_core.arrays.dtypes import BOOL, Dtype
-from opserve_core.images.grids import Resampling
+from opserve_core.images.grids import Resampling, moved_transform
 from opserve_core.images.image import Encoding, Image, Packing, held_values
 from opserve_core.images.labelled import ENCODING_ATTRIBUTES, without_statistics
 from opserve_core.images.lazy import Cells, LazyArray, Slices
@@ -250,7 +250,7 @@ def _placement(product: Product) -> dict[str, Any]:
     placement: dict[str, Any] = {"crs": description.crs}
     points, points_crs = native.control_points
     if native.transform:
-        placement["transform"] = native.transform * rasterio.Affine(x.step, 0, x.corner, 0, y.step, y.corner)
+        placement["transform"] = rasterio.Affine.from_gdal(*moved_transform(native.transform.to_gdal(), x, y))
     elif points:
         moved = ({"col": (each.col - x.corner) / x.step, "row": (each.row - y.corner) / y.step} for each in points)
         made = [type(each)(**each.asdict() | place) for each, place in zip(points, moved, strict=True)]

@@ -61,7 +61,7 @@ class Layout(NamedTuple):
                 predictor = (3 if spec.dtype.kind == "f" else 2) if is_predicted and spec.dtype.itemsize < 8 else None
                 own = options | {"subifds": len(levels) - 1 or None}
                 if number:
-                    own = options | {"subfiletype": 1, "metadata": None, "description": None, "resolution": None}
+                    own = options | {"subfiletype": 1, "description": None, "resolution": None}
                 tiff.write(
                     self._segments(level, predictor),
                     shape=spec.shape,

@@ -227,7 +227,7 @@ def link(array_path: Path, dimensions: list[str], coordinates: Mapping[str, Any]
 def _is_same(variable: Any, array: Any, zarr_format: int) -> bool:
     if array.shape != variable.shape or axis_names(array) != variable.dims:
         return False
-    there = _opened({array.basename: array}, zarr_format).variables[array.basename]
+    there = _opened({"there": array}, zarr_format).variables["there"]
     telling = ("units", "calendar", "crs_wkt", "GeoTransform")
     return bool(there.equals(variable)) and all(there.attrs.get(key) == variable.attrs.get(key) for key in telling)
 

@@ -1,5 +1,6 @@
 """A picture keeps its look, or the user is told why it cannot."""
 
+import re
 import struct
 import sys
 import zlib
@@ -8,9 +9,15 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import pytest
+import rasterio
 import tifffile
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageCms, PngImagePlugin
 
+import opserve_files
 import opserve_kernels as ok
+from tests.compare import assert_identical
 
 
 def pixels(shape, dtype="uint8"):
@@ -91,21 +98,11 @@ def test_a_palette_with_alpha_becomes_rgba(opserve):
     )
 
 
-def test_a_tiff_of_four_bits_keeps_its_values_and_its_greys(opserve):
-    tifffile.imwrite("in.tif", np.array([[0x05, 0xAF]], "uint8"), metadata=None)
-    with tifffile.TiffFile("in.tif", mode="r+b") as tiff:
-        tiff.pages.first.tags["BitsPerSample"].overwrite(4)
-        tiff.pages.first.tags["ImageWidth"].overwrite(4)
-    assert opserve("run avgpool2d --input in.tif -k 1 -o out.tif")[::2] == (0, "")
-    *_, palette, cells = look_of("out.tif")
-    assert (cells, np.take(palette[0], cells).tolist()) == ([[0, 5, 10, 15]], [[0, 21845, 43690, 65535]])
-
-
 @pytest.mark.parametrize("flags", ["", "--data-format HW"])
 def test_a_mean_is_of_a_palettes_colours_and_of_a_lookup_tables_values(opserve, flags):
     line = f"run avgpool2d --input in.tif -k 2 -o out.tif {flags}"
     colours = (PALETTE.T >> 8).astype("uint8")[save_tiff("palette")]
-    assert "read as RGB" in opserve(line).err
+    assert opserve(line)[::2] == (0, "")
     photometric, *_, cells = look_of("out.tif")
     assert (photometric.name, cells) == ("RGB", ok.avg_pool2d(colours, 2, data_format="HWC").tolist())
 
@@ -178,15 +175,6 @@ def test_a_mask_is_black_and_white_in_a_png(opserve):
     assert imagecodecs.imread("out.png").tolist() == [[255, 0], [0, 255]]
 
 
-def test_an_array_that_looks_like_a_photograph_gets_a_note(opserve):
-    np.save("photo", pixels((48, 64, 3)))
-    for line in ("run maxpool2d --input photo.npy -k 2 -o o.npy", "shape maxpool2d --input 48,64,3 -k 2"):
-        status, _, err = opserve(line)
-        assert status == 0 and "48 channels of 64 x 3" in err and "--data-format HWC" in err
-        assert opserve(f"{line} --data-format hwc")[::2] == (0, "")
-    assert np.load("o.npy").shape == (24, 32, 3)
-
-
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
@@ -215,12 +203,6 @@ def test_what_a_file_cannot_hold_is_refused_and_nothing_is_written(opserve, line
     status, _, err = opserve(f"run {line}")
     assert status == 2 and advice in err
     assert set(Path().iterdir()) == before
-
-
-def test_without_the_extra_it_says_what_to_install(opserve, monkeypatch):
-    monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    np.save("grey", pixels((6, 6)))
-    assert '".[images]"' in opserve("run maxpool2d --input grey.npy -k 2 -o o.png").err
 
 
 @pytest.mark.parametrize("operator", ["modepool2d", "medianpool2d"])
@@ -270,3 +252,142 @@ def test_a_footprint_and_nodata_as_people_type_them(opserve, where, footprint, n
     assert opserve(f"run {flags} -o y.npy {where}")[::2] == (0, "")
     assert np.load("y.npy").tolist() == [[3]]
     assert "footprint: 5 of 9 cells" in opserve(f"shape {flags}").out
+
+
+@pytest.mark.parametrize(("bits", "dtype", "shape"), [(4, "uint8", (5, 7)), (12, "uint16", (5, 7, 3))])
+def test_white_stays_white_with_few_bits(opserve, bits, dtype, shape):
+    cells = pixels(shape, dtype) % 2**bits
+    cells[0, 0] = 2**bits - 1
+    tifffile.imwrite("in.tif", cells, bitspersample=bits)
+    with rasterio.open(
+        "packed.tif", "w", "GTiff", 7, 5, cells[0, 0].size, dtype=dtype, nbits=bits, compress="lzw"
+    ) as file:
+        file.write(cells.reshape(5, 7, -1).transpose(2, 0, 1))
+    for name in ("in.tif", "packed.tif"):
+        assert opserve(f"run maxpool2d --input {name} -k 1 -o out.tif")[::2] == (0, "")
+        with tifffile.TiffFile(name) as was, tifffile.TiffFile("out.tif") as now:
+            assert (now.pages[0].bitspersample, now.pages[0].compression) == (bits, was.pages[0].compression)
+            np.testing.assert_array_equal(now.asarray(), cells)
+    assert opserve("run maxpool2d --input in.tif -k 1 -o out.png").status == 0
+    assert (imagecodecs.imread("out.png")[0, 0] == np.iinfo(dtype).max).all()
+
+
+def test_the_mean_of_black_and_white_is_grey(opserve):
+    Image.fromarray(np.array([[0, 1], [1, 1]], bool)).save("in.tif", compression="group4")
+    for name, grey in (("o.tif", 0.75), ("o.png", 191)):
+        assert opserve(f"run avgpool2d --input in.tif -k 2 -o {name}")[::2] == (0, "")
+        assert imagecodecs.imread(name).tolist() == [[grey]]
+
+
+def test_an_array_that_may_have_its_channels_last_is_refused_or_gets_a_note(opserve):
+    for shape, status in (((48, 64, 3), 2), ((48, 64, 2), 0)):
+        np.save("photo", pixels(shape))
+        for line in ("run maxpool2d --input photo.npy -k 2 -o o.npy", "shape maxpool2d --input photo.npy -k 2"):
+            outcome = opserve(line)
+            assert outcome.status == status and re.search('--data-format "?HWC', outcome.err)
+            assert opserve(f"{line} --data-format hwc")[::2] == (0, "")
+        assert np.load("o.npy").shape == (24, 32, shape[2])
+
+
+def test_without_the_extra_it_says_what_to_install(opserve, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tifffile", None)
+    np.save("grey", pixels((6, 6)))
+    assert '".[images]"' in opserve("run maxpool2d --input grey.npy -k 2 -o o.tif").err
+
+
+@pytest.mark.parametrize("name", ["in.png", "in.tif"])
+def test_a_flat_picture_stays_flat_and_keeps_what_it_says(opserve, name):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Author", "Ada")
+    Image.fromarray(np.full((5, 6), 900, "uint16")).save(name, pnginfo=text, artist="Ada", description="slide 7")
+    assert opserve(f"run avgpool2d --input {name} -k 3 -s 1 -p 1 -o o{name}")[::2] == (0, "")
+    with Image.open(f"o{name}") as now:
+        assert np.unique(now).tolist() == [900]
+        assert (
+            now.text == {"Author": "Ada"} if "png" in name else (now.tag_v2[315], now.tag_v2[270]) == ("Ada", "slide 7")
+        )
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(["LA", "RGBA"]), st.integers(1, 4), st.integers(0, 99), st.sampled_from(["png", "tif"]))
+def test_a_mean_with_alpha_is_as_pillow_reduces(opserve, mode, size, seed, suffix):
+    cells = np.random.default_rng(seed).integers(0, 256, (12, 12, len(mode)), "uint8")
+    cells[..., -1] = np.random.default_rng(seed).choice([0, 255], (12, 12))
+    Image.fromarray(cells).save(f"in.{suffix}")
+    opserve_files.apply(lambda steps, x: steps.avg_pool2d(x, size), f"in.{suffix}", f"out.{suffix}")
+    with Image.open(f"out.{suffix}") as now:  # Pillow rounds colours after it has multiplied them by alpha.
+        got, want = (
+            np.asarray(each.convert(mode[:-1] + "a"), int) for each in (now, Image.fromarray(cells).reduce(size))
+        )
+    np.testing.assert_allclose(got, want, atol=2)
+
+
+def test_alpha_comes_through_a_median_a_convolution_and_arithmetic(opserve, where):
+    cells = np.zeros((40, 60, 4), "uint8")
+    cells[:, :30] = 200, 100, 50, 255
+    imagecodecs.imwrite("in.png", cells)
+    np.save("w", np.full((4, 1, 3, 3), 1 / 9))
+    assert opserve(f"run medianpool2d --input in.png -k 3 -s 1 -p same -o o.png {where}")[::2] == (0, "")
+    np.testing.assert_array_equal(imagecodecs.imread("o.png"), cells)
+    assert opserve(f"run depthwise_conv2d --input in.png --weight w.npy -p same -o o.png {where}")[::2] == (0, "")
+    assert imagecodecs.imread("o.png")[5, 28:31].tolist() == [[200, 100, 50, 255], [200, 100, 50, 170], [0] * 4]
+    opserve_files.apply(lambda steps, x: x - steps.min_pool2d(x - 7, 1), "in.png", "o.png")
+    assert imagecodecs.imread("o.png")[5, 29:31].tolist() == [[7, 7, 7, 255], [0] * 4]
+
+
+def test_a_profile_and_gamma_are_kept_and_a_jpeg_opens(opserve, caplog):
+    profile, chunks = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), PngImagePlugin.PngInfo()
+    chunks.add(b"gAMA", (50_000).to_bytes(4))
+    picture = Image.fromarray(pixels((12, 8, 3)))
+    picture.getexif()[274] = 6
+    for name in ("in.png", "in.JPG"):
+        picture.save(name, icc_profile=profile, pnginfo=chunks, exif=picture.getexif())
+        assert opserve(f"run maxpool2d --input {name} -k 2 -o {name}.png")[::2] == (0, "")
+        with Image.open(name) as was, Image.open(f"{name}.png") as now:
+            assert_identical(np.asarray(now), ok.max_pool2d(np.asarray(was), 2, data_format="HWC"))
+            assert (now.info["icc_profile"], now.info.get("gamma"), now.getexif()[274]) == (
+                profile,
+                was.info.get("gamma"),
+                6,
+            )
+    assert opserve("run maxpool2d --input in.png -k 2 -o o.tif").err == "note: o.tif does not keep the input's gamma.\n"
+    with Image.open("o.tif") as now:
+        assert now.info["icc_profile"] == profile and not caplog.records
+
+
+def exif_of(tags):
+    exif = Image.Exif()
+    exif.update(tags)
+    return exif
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {"dpi": (300, 600)}) for name in ("in.png", "in.jpg", "in.tif")),
+        ("in.jpg", {"exif": exif_of({282: 300, 283: 600, 296: 2})}),
+    ],
+)
+def test_a_resolution_follows_the_stride(opserve, name, options):
+    Image.new("RGB", (8, 6)).save(name, **options)
+    for output in ("o.png", "o.tif"):
+        assert opserve(f"run avgpool2d --input {name} -k 3,2 -o {output}")[::2] == (0, "")
+        with Image.open(output) as now:
+            assert tuple(map(float, now.info["dpi"])) == pytest.approx((150, 200), abs=0.02)
+    assert "cell sizes" in opserve(f"run avgpool2d --input {name} -k 2 -o o.npy").err
+
+
+def test_a_note_names_what_a_picture_says_beside_its_cells(opserve):
+    picture, text = Image.new("L", (8, 6)), PngImagePlugin.PngInfo()
+    text.add_text("Author", "Ada")
+    Path("map.pgw").write_text("2\n0\n0\n-2\n5\n5\n")
+    for name, options, dropped in [
+        ("in.png", {"pnginfo": text, "exif": exif_of({315: "Ada"}), "dpi": (96, 96)}, "text; Exif"),
+        ("in.jpg", {"comment": "slide 7", "xmp": b"<x/>"}, "XMP; comment"),
+        ("in.tif", {"tiffinfo": {65000: "a private tag"}}, "tags 65000"),
+        ("in.tif", {"resolution_unit": 1, "x_resolution": 1, "y_resolution": 2}, "pixels' aspect ratio"),
+        ("map.png", {}, "side file map.pgw"),
+    ]:
+        picture.save(name, **options)
+        err = opserve(f"run maxpool2d --input {name} -k 2 -o o.tif").err
+        assert err == f"note: o.tif does not keep the input's {dropped}.\n"

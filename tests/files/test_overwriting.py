@@ -32,8 +32,8 @@ def group(request, opserve):
         ("a.zarr:raw", "a.zarr/nested", "lose nested/labels"),
         ("a.zarr:raw", "described.zarr", "lose described.zarr/attributes"),
         ("array.zarr/x.npy", "array.zarr", "lose array.zarr/x.npy"),
-        ("a.npz:raw", "a.npz", "lose raw, labels"),
-        ("link.npz:raw", "./a.npz", "lose raw, labels"),
+        ("a.npz:raw", "a.npz", "lose an input"),
+        ("link.npz:raw", "./a.npz", "lose an input"),
     ],
 )
 def test_other_data_is_lost_only_with_overwrite(opserve, group, source, output, advice):
@@ -76,7 +76,7 @@ def test_earlier_results_are_kept_if_they_are_an_input_or_lie_beside_one(opserve
     assert opserve(f"{line} --overwrite").status == 0
 
 
-def test_a_damaged_input_is_blamed_and_not_the_output_that_is_checked_first(opserve):
+def test_a_damaged_input_is_named_and_not_the_output_that_is_checked_first(opserve):
     for name in ("in.zarr", "out.zarr"):
         zarr.create_array(name, data=RAW)
     Path("in.zarr/zarr.json").write_text('{"zarr_format": 3, "node_type": "array"}')
@@ -151,3 +151,20 @@ def test_a_group_of_results_is_replaced_until_something_is_added_to_it(opserve):
     assert opserve(line).status == opserve(line).status == 0
     zarr.create_array("y.zarr", name="mine", data=RAW)
     assert "y.zarr/mine" in opserve(line).err
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.zarr", "x.tif", "x.png"])
+def test_no_input_is_replaced_without_overwrite(opserve, name):
+    np.save("raw", RAW.astype("uint8"))
+    np.save("f", np.ones((2, 2), bool))
+    assert opserve(f"run avgpool2d -k 1 --input raw.npy -o {name}").status == 0
+    Path(f"link-{name}").symlink_to(name)
+    before = snapshot()
+    for flags in (
+        f"--input {name} -o {name}",
+        f"--input link-{name} -o ./{name}",
+        "--input raw.npy --footprint f.npy -o f.npy",
+    ):
+        status, _, err = opserve(f"{HALVE} {flags}")
+        assert (status, snapshot()) == (2, before) and "lose an input" in err
+    assert "[2, 2]" in opserve(f"{HALVE} --input {name} -o {name} --overwrite").out

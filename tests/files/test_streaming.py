@@ -40,7 +40,7 @@ def test_a_zarr_output_is_an_array_for_one_result_and_a_group_for_several(opserv
     group = zarr.open_group("y.zarr")
     assert_identical(group["output"][...], peaks)
     assert_identical(group["indices"][...], indices)
-    unpool = "run maxunpool3d --input y.zarr:output --indices y.zarr --output-size 16x20x32 -o y.zarr"
+    unpool = "run maxunpool3d --input y.zarr:output --indices y.zarr --output-size 16x20x32 -o y.zarr --overwrite"
     assert opserve(f"{unpool} {where}").out.startswith("y.zarr  uint16")
     array = zarr.open_array("y.zarr")
     assert_identical(array[...], opserve_kernels.max_unpool3d(peaks, indices, output_size=volume.shape))
@@ -50,9 +50,9 @@ def test_a_zarr_output_is_an_array_for_one_result_and_a_group_for_several(opserv
     assert "[8, 10, 16]" in opserve("shape avgpool3d --input x.zarr -k 2").out
 
 
-def test_an_output_may_replace_its_own_input(opserve, where):
+def test_an_output_may_replace_its_own_input_with_overwrite(opserve, where):
     np.save("x", VOLUME)
-    assert opserve(f"{FILTER} --input x.npy -o x.npy {where}").status == 0
+    assert opserve(f"{FILTER} --input x.npy -o x.npy {where} --overwrite").status == 0
     assert_identical(np.load("x.npy"), PEAKS)
 
 
@@ -76,7 +76,7 @@ def test_a_failed_run_changes_no_file(opserve, where, flags, cause):
     assert snapshot() == before
 
 
-def test_a_disk_that_fills_up_under_zarr_leaves_no_draft(opserve, monkeypatch):
+def test_a_disk_that_fills_up_under_zarr_leaves_nothing_behind(opserve, monkeypatch):
     async def fill_disk(store, key, value, write=zarr.storage.LocalStore.set):
         if key == "c/0/0/0":
             raise OSError(28, "No space left on device")

@@ -3,13 +3,15 @@ import itertools
 import shutil
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tensorstore
 import tifffile
 import zarr
 
-from opserve.cli.pyramid import levels
+import opserve_files
+from opserve_files.pyramids import levels
 from tests.service.cli.conftest import snapshot
 
 ome_models = pytest.importorskip("ome_zarr_models.v05")
@@ -141,7 +143,7 @@ def test_labels_are_listed_in_their_image_and_are_not_lost_with_it(opserve):
     assert opserve(f"{image} --overwrite").status == 0 and not Path("i.ome.zarr/labels").exists()
 
 
-def test_a_mistake_loses_nothing_and_a_pyramid_replaces_its_own(opserve):
+def test_an_error_loses_nothing_and_a_pyramid_replaces_its_own(opserve):
     np.save("in.npy", cells((9, 20), "float32"))
     np.save("line.npy", cells(9))
     np.save("mask.npy", cells((4, 4), bool))
@@ -157,7 +159,7 @@ def test_a_mistake_loses_nothing_and_a_pyramid_replaces_its_own(opserve):
         "--input in.npy -o out.zarr --levels 7": "after 6 levels",
         "--input in.npy -o out.zarr --nodata hole": "nodata",
         "--input line.npy -o out.zarr": "2 to 5 axes",
-        "--input mask.npy -o out.zarr": "--method mode",
+        "--input mask.npy -o out.zarr --method mean": "--method mode",
         "--input broken.zarr -o out.zarr": "--input broken.zarr",
     }.items():
         status, _, error = opserve(f"pyramid {flags}")
@@ -166,3 +168,46 @@ def test_a_mistake_loses_nothing_and_a_pyramid_replaces_its_own(opserve):
 
     assert opserve("pyramid --input in.npy -o out.zarr --levels 1").status == 0
     assert len(read_pyramid("out.zarr")[0]) == 1 and not Path("out.zarr/1").exists()
+
+
+def test_labels_take_their_images_axes_sizes_and_levels_and_the_mode(opserve):
+    sizes = {"PhysicalSizeZ": 1, "PhysicalSizeY": 0.25, "PhysicalSizeX": 0.25}
+    tifffile.imwrite("in.ome.tif", cells((5, 2, 18, 21)), metadata={"axes": "ZCYX", **sizes})
+    tifffile.imwrite("labels.tif", labels := np.uint16([7, 101])[cells((5, 18, 21)) % 2])
+    tifffile.imwrite("other.tif", labels[:, 1:])
+    opserve_files.pyramid("in.ome.tif", "i.ome.zarr", levels=4)
+    opserve_files.pyramid(Path("labels.tif"), Path("i.ome.zarr/labels/cells"))
+    (image, of_image), (found, of_labels) = map(read_pyramid, ("i.ome.zarr", "i.ome.zarr/labels/cells"))
+    assert of_labels == of_image and [level.shape[1:] for level in found] == [level.shape[1:] for level in image]
+    check_levels(found, labels[None], [[1, 1, 2, 2], [1, 1, 2, 2], [1, 2, 2, 2]], "mode")
+    assert "must be the same" in opserve("pyramid --input other.tif -o i.ome.zarr/labels/other").err
+
+
+def test_labels_follow_an_image_that_another_program_rounded_down(opserve):
+    axes = [{"name": name, "type": "space"} for name in "yx"]
+    datasets = [{"path": f"s{n}", "coordinateTransformations": [{"type": "scale", "scale": [n, n]}]} for n in (1, 4)]
+    said = {"ome": {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}}
+    group = zarr.create_group("i.zarr", attributes=said)
+    for name, shape in (("s1", (19, 37)), ("s4", (4, 9))):
+        group.create_array(name, data=cells(shape), dimension_names="yx")
+    np.save("labels", labels := cells((19, 37)))
+    assert opserve("pyramid --input labels.npy -o i.zarr/labels/a")[::2] == (0, "")
+    whole, quarter = read_pyramid("i.zarr/labels/a")[0]
+    check_levels([whole[:16, :36], quarter], labels[:16, :36], [[4, 4]], "mode")
+
+
+def test_a_pictures_pyramid_has_its_colours_and_weighs_them_by_alpha(opserve):
+    imagecodecs.imwrite("in.png", np.tile(np.uint8([[[255] * 4, [0] * 4]]), (20, 20, 1)))
+    assert opserve("pyramid --input in.png -o p.ome.zarr --levels 2")[::2] == (0, "")
+    channels = zarr.open_group("p.ome.zarr").attrs["ome"]["omero"]["channels"]
+    assert [channel["color"] for channel in channels[:3]] == ["FF0000", "00FF00", "0000FF"]
+    assert (read_pyramid("p.ome.zarr")[0][1].T == [255, 255, 255, 128]).all()
+
+
+def test_a_result_of_a_pyramid_has_its_levels_and_a_converters_root_opens(opserve):
+    np.save("in", cells((20, 30)))
+    zarr.create_group("root.zarr", attributes={"ome": {"bioformats2raw.layout": 3}}).create_group("OME")
+    assert opserve("pyramid --input in.npy -o root.zarr/0 --levels 3").status == 0
+    assert opserve("run maxpool2d -k 1 --input root.zarr -o same.zarr")[::2] == (0, "")
+    (was, said), (now, says) = read_pyramid("root.zarr/0"), read_pyramid("same.zarr")
+    assert says == said and [level.tolist() for level in now] == [level.tolist() for level in was]

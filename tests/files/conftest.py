@@ -1,0 +1,1 @@
+from tests.service.cli.conftest import opserve, where  # noqa: F401
