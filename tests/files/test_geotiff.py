@@ -95,6 +95,7 @@ JOBS = {
         lambda a: ok.adaptive_avg_pool2d(a, (9, 10), nodata=np.nan),
         4,
     ),
+    "gaussian": (lambda s, x: s.gaussian2d(x, 1), lambda a: ok.gaussian2d(a, 1, **KEPT), 1),
     "deviation": (lambda s, x: s.std_pool2d(x, 2), lambda a: ok.std_pool2d(a, 2, nodata=np.nan), 2),
     "convolution": (
         lambda s, x: s.depthwise_conv2d(x, np.full((2, 1, 2, 2), 0.25), stride=2),
@@ -234,7 +235,9 @@ def test_a_smoothed_coast_is_right_at_every_zoom_and_old_side_files_go(opserve, 
 
 def test_a_stack_of_maps_keeps_its_place_and_its_holes(opserve):
     tags = [(33550, "d", 3, (30, 20, 0)), (33922, "d", 6, (0, 0, 0, 5e5, 4e6, 0)), (42113, "s", 0, "-9999")]
-    tifffile.imwrite("in.tif", np.stack([HOLED] * 5), photometric="minisblack", metadata={"axes": "TYX"}, extratags=tags)
+    tifffile.imwrite(
+        "in.tif", np.stack([HOLED] * 5), photometric="minisblack", metadata={"axes": "TYX"}, extratags=tags
+    )
     assert opserve("run avgpool2d --input in.tif -k 2 -o o.tif")[::2] == (0, "")
     with rasterio.open("o.tif") as now:
         assert (now.transform, now.nodata) == (PLACE @ Affine.scale(2), -9999)

@@ -195,8 +195,9 @@ def test_a_stacks_result_is_right_and_is_stored_as_it_is(
     with tifffile.TiffFile("in.tif") as was, tifffile.TiffFile("out.tif") as now:
         places = [axes.index("Y"), axes.index("X")]
         assert_identical(want := now.asarray(), getattr(ok, function)(cells, 2, axes=places))
-        assert (now.is_ome, now.series[0].axes, len(now.series[0].levels)) == (is_ome, axes, overviews + 1)
+        levels = [level for series in now.series for level in series.levels]
+        assert (now.is_ome, now.series[0].axes, len(levels)) == (is_ome, axes, overviews + 1)
         for name in ("compression", "predictor", "tilewidth", "tilelength", "photometric"):
             assert getattr(now.pages[0], name) == getattr(was.pages[0], name)
         if overviews:
-            assert_identical(now.series[0].levels[1].asarray(), ok.avg_pool2d(want, 2, ceil_mode=True, axes=places))
+            assert_identical(levels[1].asarray(), ok.avg_pool2d(want, 2, ceil_mode=True, axes=places))

@@ -22,7 +22,7 @@ def test_a_second_process_runs_the_first_ones_kernels(tmp_path):
 @pytest.mark.parametrize("output", ["y.npz", "y.npy", "x.npy"])
 def test_the_command_runs_on_files(tmp_path, output):
     np.save(tmp_path / "x.npy", x := np.random.default_rng(0).random((3, 70, 90)))
-    command = [*OPSERVE, "run", "avgpool2d", "--input", "x.npy", "-k", "2", "-o", output]
+    command = [*OPSERVE, "run", "avgpool2d", "--input", "x.npy", "-k", "2", "-o", output, "--overwrite"]
     subprocess.run(command, cwd=tmp_path, env=environment(), check=True)
     y = np.load(tmp_path / output)
     assert_correct("avgpool2d", y if output == "y.npz" else {"output": y}, input=x, kernel_size=2)

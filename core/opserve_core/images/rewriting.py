@@ -64,7 +64,9 @@ def is_weighted_sum(problem: Problem) -> bool:
 
 def keeps_range(step: Step, problem: Problem) -> bool:
     """Return whether each of a step's results lies between the least and the greatest of its cells."""
-    if not problem.family.has_window or problem.padding_mode is PaddingMode.ZEROS or problem.converts_to is not None:
+    if not problem.family.has_window or problem.padding_mode is PaddingMode.ZEROS:
+        return False
+    if problem.converts_to is not None or step.options.get("output_dtype") is not None:
         return False
     if is_weighted_sum(problem):
         is_scaled = "weight" in step.inputs or step.options.get("divisor_override") is not None

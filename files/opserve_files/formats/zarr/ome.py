@@ -10,11 +10,11 @@ import numpy as np
 
 from opserve_core.arrays.dtypes import Dtype
 from opserve_core.images.axes import letter_for
-from opserve_core.images.image import Image, held_values
+from opserve_core.images.image import Image, Packing, held_values
 from opserve_core.images.labelled import ENCODING_ATTRIBUTES, packing_in
 
 from ...addresses import Address
-from ...description import Channel, Description, Spacing, with_depth
+from ...description import Channel, Description, Spacing, channel_axis, with_depth
 from .groups import OWN_ATTRIBUTES, SIGNATURE, groups_around, open_node
 from .labelled import NAMES
 
@@ -103,6 +103,10 @@ def read(
     missing = held_values([float(nodata) if isinstance(nodata, str) else nodata], cells.dtype)
     names, packing = tuple(axis["name"] for axis in axes), packing_in(attributes, cells.dtype)
     channels = [dict(channel) for channel in (said.get("omero") or {}).get("channels", ())]
+    if any("scale" in channel or "offset" in channel for channel in channels):  # Release 0.2 kept a map's packing so.
+        scales, offsets = (np.array([float(each.pop(*pair)) for each in channels]) for pair in (("scale", 1), ("offset", 0)))
+        at = channel_axis(letters_of(pyramid))
+        packing = Packing(scales[0], offsets[0]) if at is None else Packing(scales, offsets, at)
     shapes = level_shapes(folder, pyramid)[number:]
     return Image(cells, letters_of(pyramid), names, missing, packing=packing), replace(
         description,
