@@ -15,8 +15,9 @@ from opserve_core.arrays.stored import is_stored, spec_of
 from opserve_core.arrays.targets import Target, checked_targets
 from opserve_core.errors import ArgumentError, error_context
 from opserve_core.graph import Graph, check
+from opserve_core.images.data_arrays import LabelledGraph, has_data_array
 from opserve_core.limits import Limits, flag
-from opserve_core.operators.functions import one_or_tuple
+from opserve_core.operators.functions import as_tuple, one_or_tuple
 from opserve_core.pieces import sizing
 from opserve_core.pieces.driver import Driver
 from opserve_core.pieces.executor import Executor, TooLarge
@@ -84,9 +85,19 @@ class Service:
 
         Arguments that cannot be sent are refused at once, before the conversation starts.
         """
+        if has_data_array(given):
+            with as_sdk_errors():
+                labelled = LabelledGraph(graph, given, targets, lambda value, name: as_source(value, graph.name, name))
+            return self._with_labels(labelled, self.run(labelled.graph, labelled.arrays, labelled.targets), graph)
         graph = plain_graph(graph)
         sources = {name: as_source(value, graph.name, name) for name, value in given.items()}
         return self._run_for_caller(graph, sources, targets, as_torch=is_torch(next(iter(given.values()))))
+
+    @staticmethod
+    def _with_labels(labelled: LabelledGraph, running: Conversation, graph: Graph) -> Conversation:
+        outputs = as_tuple((yield from running))
+        results = labelled.results(dict(zip(labelled.graph.outputs, outputs, strict=True)))
+        return one_or_tuple([results[name] for name in graph.outputs])
 
     def _run_for_caller(
         self, graph: Graph, sources: Mapping[str, Any], targets: Mapping[str, Target], as_torch: bool

@@ -24,6 +24,8 @@ from opserve_core.arrays.stored import spec_of
 from opserve_core.errors import error_context
 from opserve_core.geometry.boxes import Box, shape_of, slices_of
 from opserve_core.graph import Graph
+from opserve_core.images.data_arrays import LabelledGraph, has_data_array
+from opserve_core.images.labelled import is_data_array
 from opserve_core.operators import Call, Operator, Operators
 from opserve_core.operators.functions import as_tuple, one_or_tuple
 from opserve_core.pieces.pieces import Arrays, Assembler, Piece
@@ -206,8 +208,25 @@ def lazy(ops: Any) -> Operators[Lazy, tuple[Lazy, Lazy], tuple[Lazy, Lazy, Lazy]
         if operator.family.is_gradient:
             raise invalid(f"{operator.name}: gradients are not lazy; call it on ops itself", None)
         refuse_targets(operator, call, "a lazy call")
-        graph = plain_graph(Graph.of_call(operator, call))
-        inputs = {name: _as_lazy(value, operator.name, name) for name, value in call.tensors().items()}
+        graph, given = Graph.of_call(operator, call), call.tensors()
+        if not has_data_array(given):
+            return run(operator, graph, given)
+        # An array of xarray's that is not yet chunked stays unread too.
+        given = {
+            name: each.chunk("auto") if is_data_array(each) and not each.chunks else each
+            for name, each in given.items()
+        }
+        with as_sdk_errors():
+            labelled = LabelledGraph(graph, given, {}, lambda value, name: _as_lazy(value, operator.name, name))
+        if not labelled.graph.is_call:
+            rule = "the result's type has no value for the input's holes; give a float output_dtype"
+            raise invalid(f"{operator.name}: {rule}", "output_dtype")
+        outputs = as_tuple(run(operator, labelled.graph, labelled.arrays))
+        return one_or_tuple(list(labelled.results(dict(zip(graph.outputs, outputs, strict=True))).values()))
+
+    def run(operator: Operator, graph: Graph, given: Mapping[str, Any]) -> Any:
+        graph = plain_graph(graph)
+        inputs = {name: _as_lazy(value, operator.name, name) for name, value in given.items()}
         for name, array in inputs.items():
             if math.isnan(array.size):
                 raise invalid(f"{operator.name}: {name} has chunks of unknown size; call compute_chunk_sizes()", name)

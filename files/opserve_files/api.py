@@ -40,7 +40,7 @@ def _report(written: Written) -> None:
 
 def _source_of(name: str, array: Any) -> Source:
     if is_data_array(array):
-        return Source(image_in_memory(array))
+        return Source(image_in_memory(array, name))
     return Source(Image(array if isinstance(array, np.ndarray) or is_stored(array) else to_numpy(array, name)))
 
 

@@ -12,7 +12,7 @@ from opserve_core.arrays.specs import TensorSpec
 from opserve_core.arrays.stored import chunk_shape, write_box
 from opserve_core.graph import Graph
 from opserve_core.images.image import Image
-from opserve_core.images.lazy import Cells, LazyArray, Slices, transposed
+from opserve_core.images.lazy import Cells, LazyArray, Slices
 
 from . import formats
 from .addresses import Address
@@ -136,14 +136,7 @@ def _compute(
     for name, (array, encoding) in targets.items():
         result = job.products[name].result
         if len(result.tensors) == 1:
-
-            def write(
-                box: Slices, cells: Cells, result: Any = result, array: Any = array, wanted: Any = encoding
-            ) -> None:
-                write_box(array, box, result.encoding.convert(cells, box, wanted))
-
-            converting = LazyArray(result.shape, result.encoding.dtype, chunk_shape(array), write=write)
-            arrays[result.tensors[0]] = transposed(converting, result.order)
+            arrays[result.tensors[0]] = result.target(array, encoding)
             streamed.add(name)
     arrays |= {
         name: scratch.array(TensorSpec(spec.shape, spec.dtype)) for name, spec in specs.items() if name not in arrays

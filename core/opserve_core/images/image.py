@@ -1,5 +1,6 @@
 """This module says what an image is, and converts between its cells as they are stored and as they are meant."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES, Dtype, limits
+from opserve_core.arrays.plain_values import to_numpy
 from opserve_core.arrays.stored import spec_of
 from opserve_core.errors import ArgumentError
 from opserve_core.operators.missing import Missing, checked_missing
 
-from .lazy import Cells, Slices, cells_in, derived
+from .lazy import Cells, Slices, cells_in, derived, is_dask
 
 
 class Band(NamedTuple):
@@ -173,6 +175,11 @@ class Image:
         """Return the cells in an encoding, as an array that is read only where it is sliced."""
         if self.mask is None and len(self.missing) < 2 and self.stored.equals(wanted):
             return self.cells
+        if is_dask(self.cells):  # It stays one, so that its chunks can be worked on wherever they lie.
+            convert = functools.partial(_block_as, replace(self, cells=None), wanted)
+            return self.cells.map_blocks(
+                convert, dtype=wanted.dtype, meta=np.empty((0,) * len(self.shape), wanted.dtype)
+            )
 
         def read(box: Slices) -> Cells:
             stored = cells_in(self.cells, box)
@@ -196,6 +203,10 @@ class Image:
             return np.where(holes, 0, cells_in(self.cells, band.within(box)))
 
         return derived(self.cells, self.dtype, read)
+
+
+def _block_as(image: Image, wanted: Encoding, block: Any) -> Cells:
+    return np.asarray(replace(image, cells=to_numpy(block, "input")).cells_as(wanted))
 
 
 def turns_holes_off(nodata: object) -> bool:

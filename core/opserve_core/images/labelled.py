@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype
-from opserve_core.arrays.stored import spec_of
+from opserve_core.arrays.plain_values import check_is_plain, reading, to_numpy
+from opserve_core.arrays.stored import is_in_a_file, is_stored, spec_of
 
 from .axes import letter_for
 from .grids import Grid, Resampling, moved_transform
 from .image import Encoding, Image, Packing, held_values
-from .lazy import cells_in, derived
+from .lazy import cells_in, derived, is_dask
 from .planning import Result
 
 HOLE_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
@@ -74,7 +75,12 @@ def image_of(array: Any, cells: Any) -> Image:
     if (kind := {"true": "u", "false": "i"}.get(str(said.get("_Unsigned")).lower())) and dtype.kind in "iu":
         stored, meant = cells, np.dtype(f"{kind}{dtype.itemsize}")
         missing += np.array(held_values(missing, dtype), dtype).view(meant).tolist()
-        cells, dtype = derived(stored, meant, lambda box: cells_in(stored, box).view(meant)), meant
+        cells = (
+            stored.view(meant)
+            if is_dask(stored)
+            else derived(stored, meant, lambda box: cells_in(stored, box).view(meant))
+        )
+        dtype = meant
     packing = packing_in(said, dtype)
     letters = [_letter(array, name) for name in array.dims]
     axes = "".join(letter if letter not in letters[at + 1 :] else "Q" for at, letter in enumerate(letters))
@@ -83,16 +89,18 @@ def image_of(array: Any, cells: Any) -> Image:
     return Image(cells, axes if axes.strip("Q") else None, names, held, packing=packing, nan_is_missing=True)
 
 
-def image_in_memory(array: Any) -> Image:
+def image_in_memory(array: Any, field: str) -> Image:
     """Return what a caller's `DataArray` means. Cells that xarray has not yet loaded stay in their file."""
     variable = array.variable
-    if variable._in_memory or variable.chunks:
-        cells = variable.data
-    else:
-        cells = derived(variable, variable.dtype, lambda box: variable[box].values)
+    cells = variable.data if variable._in_memory or variable.chunks else variable
+    check_is_plain(cells, field)
+    if not is_stored(cells) and not hasattr(cells, "__cuda_array_interface__"):
+        with reading(field, "is not an array"):
+            cells = cells if isinstance(cells, np.memmap) else to_numpy(cells, field)
     image = image_of(array, cells)
     # Kernels are faster without holes, and integer results then need no value for one.
-    if type(cells) is np.ndarray and cells.dtype in FLOAT_DTYPES and cells.size and not np.isnan(cells.min()):
+    is_in_memory = isinstance(cells, np.ndarray) and not is_in_a_file(cells)
+    if is_in_memory and cells.dtype in FLOAT_DTYPES and cells.size and not np.isnan(cells.min()):
         return replace(image, missing=tuple(value for value in image.missing if not math.isnan(value)))
     return image
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from opserve_core.arrays.stored import chunk_shape, read_box, spec_of, write_box
+from opserve_core.arrays.stored import chunk_shape, is_stored, read_box, spec_of, write_box
 
 Slices: TypeAlias = tuple[slice, ...]  # There is one for each axis, with a start and a stop.
 Cells: TypeAlias = NDArray[Any]
@@ -28,6 +28,7 @@ class LazyArray:
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self.chunks = None if chunks is None else tuple(chunks)
         self._read, self._write = read, write
+        self.array: Any = None  # This is the array under it, if it has one, by which an overlap with it is found.
 
     def __getitem__(self, box: Slices) -> Cells:
         assert self._read is not None
@@ -53,14 +54,20 @@ def cells_in(array: Any, box: Slices) -> Cells:
 
 def derived(array: Any, dtype: DTypeLike, read: Callable[[Slices], Cells]) -> LazyArray:
     """Return a lazy array with the shape and the chunks of the array that `read` takes its cells from."""
-    return LazyArray(array.shape, dtype, chunk_shape(array), read=read)
+    lazy = LazyArray(array.shape, dtype, chunk_shape(array), read=read)
+    lazy.array = array
+    return lazy
+
+
+def is_dask(array: object) -> bool:
+    return hasattr(array, "map_blocks") and not hasattr(array, "dims")
 
 
 def transposed(array: Any, order: Sequence[int]) -> Any:
     """Return any array with its axes in another order, for reading or writing. A stored array is not read."""
     if list(order) == sorted(order):
         return array
-    if isinstance(array, np.ndarray):
+    if not is_stored(array) or is_dask(array):
         return array.transpose(order)
     inverse, chunks = np.argsort(order).tolist(), chunk_shape(array)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype, limits
 from opserve_core.arrays.specs import TensorSpec
-from opserve_core.arrays.stored import spec_of
+from opserve_core.arrays.stored import chunk_shape, spec_of, write_box
 from opserve_core.errors import ArgumentError, error_context, shown, suggestion
 from opserve_core.graph import CheckedGraph, Graph, Step, check, step_label
 from opserve_core.operators.problem import is_parameter
@@ -16,7 +16,7 @@ from opserve_core.operators.problem import is_parameter
 from .axes import arranged, names_its_axes, roles_in, with_axes_by_place
 from .grids import Grid, grid_after
 from .image import Band, Encoding, Image
-from .lazy import Cells, Slices, cells_in, derived, transposed
+from .lazy import Cells, LazyArray, Slices, cells_in, derived, transposed
 from .rewriting import HOLE_FIELDS, Alpha, Rewriter, Tensor, keeps_range
 
 
@@ -55,6 +55,14 @@ class Result:
         """Return its cells with what they mean."""
         missing = () if self.encoding.nodata is None else (self.encoding.nodata,)
         return Image(self.cells(outputs), missing=missing, packing=self.encoding.packing, alpha=self.alpha)
+
+    def target(self, array: Any, wanted: Encoding) -> Any:
+        """Return a target for the planned graph's one output, which writes it into an array in another encoding."""
+
+        def write(box: Slices, cells: Cells) -> None:
+            write_box(array, box, self.encoding.convert(cells, box, wanted))
+
+        return transposed(LazyArray(self.shape, self.encoding.dtype, chunk_shape(array), write=write), self.order)
 
     def encoding_like(self, image: Image) -> Encoding:
         """Return the encoding of the image that it comes from if that can hold it, and otherwise an unpacked one."""

@@ -11,6 +11,7 @@ from opserve_core.arrays.stored import is_in_a_file, is_stored, spec_of
 from opserve_core.arrays.targets import Target, checked_targets
 from opserve_core.errors import error_context
 from opserve_core.graph import CheckedGraph, Graph, check
+from opserve_core.images.data_arrays import LabelledGraph, has_data_array
 from opserve_core.pieces import sizing
 from opserve_core.pieces.driver import Driver
 from opserve_core.pieces.executor import Executor
@@ -94,6 +95,9 @@ def run_graph(
         if plan is not None and plan._is_on_host and not _has_large_intermediates(plan._graph):
             plan._program.run(tensors := dict(given))
             return tensors
+    if has_data_array(given):
+        labelled = LabelledGraph(graph, given, targets, as_source)
+        return labelled.results(run_graph(labelled.graph, labelled.arrays, labelled.targets, graph_key(labelled.graph)))
     sources = {name: as_source(value, name) for name, value in given.items()}
     if not _is_streamed(sources, [target.array for target in targets.values()]):
         inputs = {name: as_array(source, name) for name, source in sources.items()}

@@ -104,7 +104,9 @@ def read(
     names, packing = tuple(axis["name"] for axis in axes), packing_in(attributes, cells.dtype)
     channels = [dict(channel) for channel in (said.get("omero") or {}).get("channels", ())]
     if any("scale" in channel or "offset" in channel for channel in channels):  # Release 0.2 kept a map's packing so.
-        scales, offsets = (np.array([float(each.pop(*pair)) for each in channels]) for pair in (("scale", 1), ("offset", 0)))
+        scales, offsets = (
+            np.array([float(each.pop(*pair)) for each in channels]) for pair in (("scale", 1), ("offset", 0))
+        )
         at = channel_axis(letters_of(pyramid))
         packing = Packing(scales[0], offsets[0]) if at is None else Packing(scales, offsets, at)
     shapes = level_shapes(folder, pyramid)[number:]
