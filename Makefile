@@ -16,7 +16,7 @@ ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc
 ON_AVX2 := OPSERVE_CPU_TARGET=x86-64-v3 OPENCV_CPU_DISABLE=AVX512F,AVX512-SKX,AVX512-CLX OPENCV_IPP=avx2 \
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 \
 	NPY_DISABLE_CPU_FEATURES=X86_V4,AVX512_ICL,AVX512_SPR
-KERNEL_TABLES := bench-cpu bench-images bench-windows bench-filters bench-chooser bench-jobs
+KERNEL_TABLES := bench-cpu bench-images bench-windows bench-filters bench-orders bench-signals bench-chooser bench-jobs
 
 .PHONY: run test parity lint test-gpu test-browser test-openapi test-cluster test-image test-ray test-install test-windows test-arm
 .PHONY: bench bench-load bench-gpu bench-ray $(KERNEL_TABLES)
