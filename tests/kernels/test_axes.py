@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opserve_kernels as ok
+from opserve_core.arrays.specs import reach
 from opserve_core.errors import ArgumentError
 from opserve_core.operators import OPERATORS
 from opserve_kernels import TensorSpec
@@ -54,7 +55,8 @@ def test_any_axes_equal_an_ordinary_batch(name, rng, rank, carried):
         tensors = {field: scrambled(spread(array), rng) for field, array in tensors.items()}
         options |= {"input_shape": spread(x).shape} if "input_shape" in options else {}
         problem = problem_of(operator, tensors, axes=given_axes, **options)
-        assert all(spec == TensorSpec(spec.shape, spec.dtype) for spec in problem.outputs.values())
+        for spec in problem.outputs.values():
+            assert not spec.size or reach(spec) == (0, spec.size - 1), "a result has no gaps"
         for got, want in zip(solve(backend_named(name), problem, tensors), wanted, strict=True):
             assert_identical(got, spread(want))
         return wanted

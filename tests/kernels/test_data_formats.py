@@ -76,7 +76,7 @@ def test_a_bad_index_is_named_in_the_format():
         (lambda: ok.max_pool2d(PHOTOGRAPH, 2, data_format="NHWC"), "data_format", "use CHW or HWC or NHW"),
         (lambda: ok.max_pool2d(PHOTOGRAPH, 2, data_format="WHC"), "data_format", "use CHW, HWC, HW, NCHW, NHWC, NHW"),
         (
-            lambda: ok.max_pool2d(PHOTOGRAPH, 2, data_format="HWC", output_layout="row_major"),
+            lambda: ok.max_pool2d(PHOTOGRAPH, 2, data_format="HWC", output_layout="channels_last"),
             "data_format",
             "leave out",
         ),

@@ -21,6 +21,11 @@ def dense_strides(shape: Sequence[int], fastest: int = -1) -> tuple[int, ...]:
     order = list(range(len(shape)))
     if order:
         order.append(order.pop(fastest))
+    return _strides_in_order(shape, order)
+
+
+def _strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides with no gaps in which the axes lie in this order, from the outermost."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
@@ -71,6 +76,18 @@ def live_strides(spec: TensorSpec) -> tuple[int, ...]:
     """Return the strides, with 0 for each one that is never stepped along and so may hold anything."""
     empty = 0 in spec.shape
     return tuple(0 if empty or length == 1 else stride for length, stride in zip(spec.shape, spec.strides, strict=True))
+
+
+def strides_like(model: TensorSpec, shape: Sequence[int], fastest: int = -1) -> tuple[int, ...]:
+    """Return strides with no gaps for `shape`, whose axes lie in the same order as those of `model`.
+
+    An axis along which the model never steps lies where `dense_strides` would put it.
+    """
+    steps, usual = [abs(stride) for stride in live_strides(model)], list(range(len(shape)))
+    if usual:
+        usual.append(usual.pop(fastest))
+    stepped = iter(sorted((axis for axis in usual if steps[axis]), key=lambda axis: -steps[axis]))
+    return _strides_in_order(shape, [next(stepped) if steps[axis] else axis for axis in usual])
 
 
 def reach(spec: TensorSpec) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeAlias, get_args
@@ -10,7 +9,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias, get_args
 from numpy.typing import DTypeLike
 
 from opserve_core.arrays.dtypes import ALL_DTYPES, BOOL, DTYPES, FLOAT_DTYPES, Dtype
-from opserve_core.arrays.specs import Layout, TensorSpec, dense_strides
+from opserve_core.arrays.specs import Layout, TensorSpec, dense_strides, strides_like
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.geometry.data_formats import DataFormat
 
@@ -97,7 +96,7 @@ class Elementwise(Call):
     def _result_strides(self, tensors: list[TensorSpec]) -> tuple[int, ...]:
         shape, layout = tensors[0].shape, self.output_layout
         if layout is None:
-            return _dense_like(min(tensors, key=_repeated_axes))
+            return strides_like(min(tensors, key=_repeated_axes), shape)
         if layout not in get_args(Layout):
             rule = 'use "row_major" or "channels_last"'
             raise ArgumentError(f"output_layout {shown(layout)} is unknown; {rule}", "output_layout")
@@ -148,15 +147,6 @@ def _typed(operation: Operation, operands: Mapping[str, Any]) -> tuple[Arithmeti
 def _repeated_axes(spec: TensorSpec) -> int:
     """Count the axes along which a tensor is broadcast. Those say nothing of an order in memory."""
     return sum(length > 1 and stride == 0 for length, stride in zip(spec.shape, spec.strides, strict=True))
-
-
-def _dense_like(spec: TensorSpec) -> tuple[int, ...]:
-    """Return the strides of a tensor with no gaps, whose axes lie in memory in the same order as this one's."""
-    moved = [at for at, length in enumerate(spec.shape) if length > 1 and spec.strides[at]]
-    places = dict(zip(moved, sorted(moved, key=lambda at: -abs(spec.strides[at])), strict=True))
-    order = [places.get(at, at) for at in range(len(spec.shape))]
-    steps = {axis: math.prod(spec.shape[inner] or 1 for inner in order[at + 1 :]) for at, axis in enumerate(order)}
-    return tuple(steps[axis] for axis in range(len(order)))
 
 
 @dataclass

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, get_args, get_type_hints
 
 from opserve_core.arrays.dtypes import Dtype
-from opserve_core.arrays.specs import Array, Layout, TensorSpec, dense_strides, is_channels_last
+from opserve_core.arrays.specs import Array, Layout, TensorSpec, dense_strides, is_channels_last, strides_like
 from opserve_core.devices import Device
 from opserve_core.errors import ArgumentError, shown
 from opserve_core.geometry.data_formats import (
@@ -190,18 +190,20 @@ class Call(ABC):
         )
 
     def result_like(self, model: TensorSpec, shape: tuple[int, ...], data_format: DataFormat) -> TensorSpec:
-        """Return a result with the dtype of `model`, and its layout unless the call names a layout or a format."""
+        """Return a result with the dtype of `model`, and its memory order unless a layout or a format is named."""
         layout = self.output_layout
         if layout is not None and layout not in get_args(Layout):
             rule = 'use "row_major" or "channels_last"'
             raise ArgumentError(f"output_layout {shown(layout)} is unknown; {rule}", "output_layout")
-        if layout is not None and self.data_format is not None:
-            raise ArgumentError("data_format already says how results lie; leave out output_layout", "data_format")
-        if self.data_format is not None or "C" not in data_format.letters:
+        if layout == "channels_last" and self.data_format is not None:
+            raise ArgumentError("data_format already says where channels lie; leave out output_layout", "data_format")
+        if layout == "row_major" or self.data_format is not None:
             return TensorSpec(shape, model.dtype)
-        channels_last = is_channels_last(data_format.volume(model)) if layout is None else layout == "channels_last"
-        fastest = data_format.letters.index("C") if channels_last else -1
-        return TensorSpec(shape, model.dtype, dense_strides(shape, fastest))
+        channels = data_format.letters.find("C")
+        if layout == "channels_last":
+            return TensorSpec(shape, model.dtype, dense_strides(shape, channels))
+        fastest = channels if channels >= 0 and is_channels_last(data_format.volume(model)) else -1
+        return TensorSpec(shape, model.dtype, strides_like(model, shape, fastest))
 
 
 @dataclass(kw_only=True)

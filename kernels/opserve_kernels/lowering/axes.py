@@ -6,6 +6,9 @@ and the largest other one the batch. If more are left, the back end is called fo
     shape   (a, b, H, c, W, d, e)
     groups   ab       c     de        for i in range(c): solve N = a * b, C = d * e
 
+Unless there are weights, the channels are carried like the batch. So a batch that lies innermost, as in Fortran's
+order, is regrouped too.
+
 Arithmetic carries every axis. Its groups are in the order of the output's memory, and five of them make a volume.
 """
 
@@ -19,14 +22,13 @@ import numpy as np
 
 from opserve_core.arrays.specs import Array, TensorSpec
 from opserve_core.errors import ArgumentError
-from opserve_core.geometry.data_formats import channels_first, format_names
+from opserve_core.geometry.data_formats import DataFormat, channels_first, format_names
 from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.backend import Backend, Program
 from opserve_kernels.runtime.stopping import current_stop_flag
 
 from .options import prepare_with_options
-
-COST_OF_A_CALL = 10_000  # It takes this many nanoseconds to take the views and enter a program.
+from .order import COST_OF_A_CALL, has_batch_innermost, prepare_in_memory_order
 
 _Group: TypeAlias = list[int]  # A group is axes that can be walked as one, outermost first.
 
@@ -59,7 +61,7 @@ class _Regrouping:
 
     def __init__(self, problem: Problem) -> None:
         specs = [*problem.inputs.values(), *problem.outputs.values()]
-        self._format, self._shape = problem.data_format, specs[0].shape
+        self._format, self._shape = DataFormat(problem.data_format.letters.replace("C", "N")), specs[0].shape
         self._kept = 5 if problem.arithmetic else 2  # The back end walks this many groups.
         groups = _groups(self._format.batch, specs[::-1] if problem.arithmetic else specs)
         looped = sorted(groups[:-1], key=self._length)[: max(0, len(groups) - self._kept)]
@@ -93,11 +95,18 @@ class _Regrouping:
         return [found.get(axis, 0) for axis in range(len(self._shape))]
 
 
+def _needs_regrouping(problem: Problem) -> bool:
+    if problem.arithmetic or problem.data_format.letters not in format_names(problem.rank):
+        return True
+    return "weight" not in problem.inputs and has_batch_innermost(problem.volume(next(iter(problem.inputs))))
+
+
 def prepare(problem: Problem, backend: Backend) -> Program:
     """Return the program for any problem, to be run inside `backend.activate()`."""
-    is_empty = not next(iter(problem.inputs.values())).size
-    if is_empty or (not problem.arithmetic and problem.data_format.letters in format_names(problem.rank)):
+    if not next(iter(problem.inputs.values())).size:
         return prepare_with_options(problem, backend)
+    if not _needs_regrouping(problem):
+        return prepare_in_memory_order(problem, backend)
     regrouping = _Regrouping(problem)
     calls, rank = math.prod(regrouping.loops), 3 if problem.arithmetic else problem.rank
     inner = dataclasses.replace(
@@ -108,7 +117,7 @@ def prepare(problem: Problem, backend: Backend) -> Program:
         outputs=regrouping.inner_specs(problem.outputs),
         taps=problem.taps // calls,
     )
-    program = prepare_with_options(inner, backend)
+    program = prepare_in_memory_order(inner, backend)
 
     def run(tensors: Mapping[str, Array]) -> None:
         views, stop_flag = {name: regrouping.view(array) for name, array in tensors.items()}, current_stop_flag()

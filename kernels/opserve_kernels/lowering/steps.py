@@ -1,6 +1,6 @@
 """This module runs several simple problems, one after another, as the program of a harder one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opserve_core.arrays.dtypes import Dtype
@@ -33,10 +33,10 @@ class Steps:
         if bias := problem.inputs.get("bias"):
             self._specs["bias"] = TensorSpec((1, 1, 1, 1, *bias.shape), bias.dtype, (0, 0, 0, 0, *bias.strides))
 
-    def temporary(self, like: str, dtype: Dtype, channels: int | None = None) -> str:
-        """Add a tensor with the shape and the layout of another, perhaps with other `channels`. Return its name."""
+    def temporary(self, like: str, dtype: Dtype, channels: int | None = None, sizes: Sequence[int] = ()) -> str:
+        """Add a tensor that is like another, perhaps but for its `channels` or spatial `sizes`. Return its name."""
         model, name = self._specs[like], f"temporary {len(self._temporaries)}"
-        shape = (model.shape[0], channels or model.shape[1], *model.shape[2:])
+        shape = (model.shape[0], channels or model.shape[1], *(sizes or model.shape[2:]))
         self._specs[name] = self._temporaries[name] = dense_volume(shape, dtype, is_channels_last(model))
         return name
 

@@ -118,6 +118,9 @@ class Array:
     def transpose(self, order):
         return self._viewed(self.peek().transpose(order))
 
+    def view(self, dtype):
+        return self._viewed(self.peek().view(dtype))
+
     def reshape(self, shape):
         return self._viewed(self.peek().reshape(shape, copy=False))
 
