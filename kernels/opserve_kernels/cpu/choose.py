@@ -22,6 +22,7 @@ from .algorithms.staged.ranks import ranks
 from .algorithms.staged.runs import runs
 from .algorithms.staged.scans import scans
 from .algorithms.staged.selection import selection
+from .algorithms.stencil.schedule import stencil
 from .algorithms.strips.schedule import general, tile
 from .algorithms.sweep.schedule import sweep, two_sweeps
 from .jit.machine import machine
@@ -36,6 +37,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     tile,
     sweep,
     two_sweeps,
+    stencil,
     general,
     convolution,
     runs,

@@ -28,7 +28,7 @@ class Cells(NamedTuple):
     place: Sequence[Value]  # These are its slice and row, which may be in the padding, and its offset in that row.
 
 
-def _copied_cell(mode: PaddingMode, size: Value, position: Value) -> Value:
+def copied_cell(mode: PaddingMode, size: Value, position: Value) -> Value:
     """Return the cell that a position holds, as `PaddingMode.copied_cell` does."""
     if mode in (PaddingMode.NONE, PaddingMode.ZEROS):
         return position
@@ -106,7 +106,7 @@ class Stage:
         place, row, has_cells, has_source = (self.corner[0] + z, self.corner[1] + y), [], *[code.constant(BIT, 1)] * 2
         for axis, position in zip(outer_axes, place, strict=True):
             low, high = self.cells_between(axis)
-            row.append(_copied_cell(mode, axis.size, position))
+            row.append(copied_cell(mode, axis.size, position))
             has_cells &= (position >= low) & (position < high)
             has_source &= row[-1].within(axis.size)
         first, end = self.corner[2] * channels, (self.corner[2] + self.lengths[2]) * channels
@@ -127,7 +127,7 @@ class Stage:
         with code.loop(0, (real_first - first) + (end - real_end)) as turn:
             at = (first + turn < real_first).select(first + turn, real_end + (first + turn - real_first))
             cell, channel = (at + FAR * channels) // channels - FAR, (at + FAR * channels) % channels
-            copied, value = _copied_cell(mode, width.size, cell), Variable(element.raw(0, 1))
+            copied, value = copied_cell(mode, width.size, cell), Variable(element.raw(0, 1))
             with code.when(has_source & copied.within(width.size)):
                 value.value = code.load(
                     self._source_address(row[0], row[1], copied * channels + channel), element.stored, 1

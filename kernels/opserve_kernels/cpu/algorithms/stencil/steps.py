@@ -1,0 +1,123 @@
+"""This module emits a stencil's step, which turns a vector of a few new source rows into as many vectors of results."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from ...jit.code import BIT, Code, Flags, Value
+from ...jit.elements import Element
+from ...statistics.base import Statistic
+from ...statistics.ranked import Ranked
+from ..staged.sorting import Sorter, Tap
+from .variants import StencilVariant
+
+# This reads a vector as it is in memory, at a row and a column. Row 0 is the first new one, so older ones are negative.
+Reader: TypeAlias = Callable[[int, int], Value]
+_Columns: TypeAlias = tuple[int, ...]
+
+
+class Step(ABC):
+    """A step that is not careful assumes that floats are ordinary. It is shown every cell, and may then have doubts."""
+
+    def __init__(self, variant: StencilVariant, code: Code, is_careful: bool) -> None:
+        self.variant, self.code, self.is_careful = variant, code, is_careful
+        self.element = Element(code, variant.statistic.dtype)
+        self.doubts = Flags(code, variant.lanes, max(4, self.element.size))
+        self.takes_a_shortcut = self.element.is_real and not is_careful
+
+    @abstractmethod
+    def see_cells(self, vectors: Sequence[Value]) -> None:
+        """Look for what the shortcut would get wrong, in vectors as they are in memory."""
+
+    @abstractmethod
+    def results(self, read: Reader, handed_on: Value) -> Iterator[Value]:
+        """Yield the result of the window that ends in each new row, as it is in memory.
+
+        `handed_on` is the address of memory that only the steps down this column of vectors use.
+        """
+
+
+class Extremes(Step):
+    """This step merges each new row into every window that holds it, and hands on the windows that are unfinished.
+
+    So a row is read only once. Cells are merged in the window's own order, which leaves only NaN to be careful of.
+    """
+
+    def see_cells(self, vectors: Sequence[Value]) -> None:
+        cells = list(map(self.element.widen, vectors))
+        for at in range(0, len(cells), 2):
+            self.doubts.add(cells[at].either_nan(cells[at : at + 2][-1]))
+
+    def results(self, read: Reader, handed_on: Value) -> Iterator[Value]:
+        variant, statistic, element = self.variant, self.variant.statistic, self.element
+        assert isinstance(statistic, Statistic)
+        merge_all = (statistic.careful if self.is_careful else statistic).merge_all
+
+        def merge(*values: Value) -> Value:
+            return merge_all([[value] for value in values])[0]
+
+        @functools.cache
+        def along(row: int, columns: _Columns) -> Value:
+            """Merge some cells of a row, around the longest of the window's other rows that lies within them."""
+            places = [(at, end) for end in range(len(columns) + 1) for at in range(end) if end - at < len(columns)]
+            known = [(at, end) for at, end in places if columns[at:end] in variant.window]
+            if len(columns) == 1:
+                return element.widen(read(row, columns[0]))
+            at, end = max(known, key=lambda place: place[1] - place[0], default=(0, 1))
+            parts = [*zip(columns[:at]), columns[at:end], *zip(columns[end:])]
+            return merge(*(along(row, part) for part in parts))
+
+        @functools.cache
+        def down(rows: tuple[tuple[int, _Columns], ...]) -> Value:
+            """Merge rows so that windows share the work: some start with the same rows, and others end with them."""
+            if len(rows) == 1:
+                return along(*rows[0])
+            cut = 1 if rows[0][0] else len(rows) - 1
+            return merge(down(rows[:cut]), down(rows[cut:]))
+
+        unfinished, vector_bytes = len(variant.window) - 1, variant.lanes * statistic.state_bytes
+        for last in range(variant.rows + unfinished):
+            rows = enumerate(variant.window, last - unfinished)
+            new = tuple((row, columns) for row, columns in rows if columns and 0 <= row < variant.rows)
+            parts = [down(new)] if new else []
+            if last < unfinished:
+                parts.insert(0, self.code.load(handed_on + last * vector_bytes, element.working, variant.lanes))
+            state = merge(*parts) if parts else statistic.empty(self.code, variant.lanes)[0]
+            if last < variant.rows:
+                yield element.narrow(state, exact=True)
+            else:
+                self.code.store(handed_on + (last - variant.rows) * vector_bytes, state)
+
+
+class OneRank(Step):
+    """This step sorts the windows together. When it is careful, it sorts keys in place of cells."""
+
+    def _bits(self, stored: Value) -> Value:
+        return stored.cast("bitcast", ir.IntType(8 * self.element.size))
+
+    def see_cells(self, vectors: Sequence[Value]) -> None:
+        assert isinstance(self.variant.statistic, Ranked)
+        for stored in vectors:
+            self.doubts.add(self.variant.statistic.needs_its_key(self._bits(stored)))
+
+    def results(self, read: Reader, handed_on: Value) -> Iterator[Value]:
+        variant, statistic, element = self.variant, self.variant.statistic, self.element
+        assert isinstance(statistic, Ranked)
+
+        def value_at(tap: Tap) -> Value:
+            stored = read(*tap[1:])
+            return statistic.key_of(self._bits(stored)) if self.is_careful else element.widen(stored)
+
+        tops = range(1 - len(variant.window), 1 - len(variant.window) + variant.rows)
+        windows = [frozenset((0, y, x) for y, xs in enumerate(variant.window, top) for x in xs) for top in tops]
+        sorter = Sorter(value_at, Value.__gt__ if self.is_careful else element.greater)
+        taps = len(windows[0])
+        for ranked in sorter.ranks(windows, statistic.wanted_ranks(taps, all_count=not self.is_careful)):
+            if self.is_careful:
+                key = statistic.pick(ranked, self.code.constant(ranked[0].scalar, taps, variant.lanes), None)
+                yield statistic.finish(key, self.code.constant(BIT, 1))
+            else:
+                yield element.narrow(statistic.pick(ranked, None, None), exact=True)

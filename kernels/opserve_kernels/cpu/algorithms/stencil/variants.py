@@ -1,0 +1,53 @@
+"""This module says what a stencil is told: a variant is compiled in, and the sizes are read at run time."""
+
+from typing import Any, NamedTuple
+
+from opserve_core.geometry.padding_modes import PaddingMode
+from opserve_core.geometry.windows import Axis
+
+from ...statistics.base import Statistic
+from ...statistics.ranked import Ranked
+
+
+class StencilVariant(NamedTuple):
+    statistic: Statistic | Ranked
+    window: tuple[tuple[int, ...], ...]  # Each of its rows lists the columns of its taps.
+    columns: int  # The window is this many cells wide.
+    channels: int  # This many channels are interleaved in a row.
+    padding_mode: PaddingMode
+    lanes: int
+    rows: int  # A step takes this many new source rows, and gives as many rows of results.
+    edge: int  # This many results at each end of a row are made from a padded copy. They fill whole vectors.
+
+    @property
+    def reach(self) -> int:
+        """Return how many more elements a row of windows spans than it has results."""
+        return (self.columns - 1) * self.channels
+
+    @property
+    def handed_on_bytes(self) -> int:
+        """Return what a step hands on to the one below it, for each element."""
+        return (len(self.window) - 1) * self.statistic.state_bytes if isinstance(self.statistic, Statistic) else 0
+
+    @property
+    def edge_pitch(self) -> int:
+        """Return the elements in a row of an edge's copy, which are whole vectors."""
+        return self.edge + -(-self.reach // self.lanes) * self.lanes
+
+
+class StencilSizes(NamedTuple):
+    """These sizes are integers when planned, and run-time values inside a kernel."""
+
+    planes: tuple[Any, ...] = (0, 0)
+    height: Any = Axis()
+    width: Any = Axis()
+    source: tuple[Any, ...] = (0,) * 3  # Strides count bytes, over the two axes of planes and then the rows.
+    target: tuple[Any, ...] = (0,) * 3
+    band: Any = 0  # A unit has this many whole rows of results.
+    span: Any = 0  # It goes down this many elements of them at a time, which are whole vectors.
+    # Scratch memory starts with what steps hand on. These are the offsets in bytes of what follows that.
+    padding_row: Any = 0
+    edge_copy: Any = 0
+
+    def grid(self) -> list[Any]:
+        return [*self.planes, (self.height.out + self.band - 1) // self.band]
