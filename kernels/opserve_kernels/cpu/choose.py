@@ -19,6 +19,7 @@ from .algorithms.staged.convolution import convolution
 from .algorithms.staged.histogram import histogram
 from .algorithms.staged.network import network
 from .algorithms.staged.ranks import ranks
+from .algorithms.staged.rolling import rolling
 from .algorithms.staged.runs import runs
 from .algorithms.staged.scans import scans
 from .algorithms.staged.selection import selection
@@ -42,6 +43,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     convolution,
     runs,
     scans,
+    rolling,
     network,
     ranks,
     histogram,

@@ -18,7 +18,7 @@ from opserve_core.arrays.dtypes import bits_dtype
 from opserve_core.operators.problem import Problem
 from opserve_kernels.runtime.buffers import CACHE_LINE
 
-from ...jit.code import I32, Code, Operand, Value, Variable, Variables
+from ...jit.code import BIT, I32, Code, Operand, Value, Variable, Variables
 from ...statistics import statistic_of
 from ...statistics.ranked import SPARE_NUMBERS, Index, Numbering, Ranked, Tally
 from ..schedule import Blueprint, Schedule
@@ -35,6 +35,7 @@ BUDGET = 4096  # A unit stages about so many cells. More would spread a window's
 MOST_CACHED_CELLS = 1 << 18  # A unit with more is large.
 TALLY_CACHE_BYTES = 8 << 20  # It is a thread's share of the last level of cache.
 DIGITS = 256
+LEADING_BITS = 32  # Longer keys are first sorted by so many bits, from the highest in which they differ.
 # These count instructions.
 SORT = 20  # It is a cell's share of one pass of the sort.
 CHANGE = 5  # A cell enters or leaves the window.
@@ -96,6 +97,26 @@ class _CellList(NamedTuple):
             self.stage.code.store(self.moved_keys + place * self.keys.size, key)
 
 
+def _finish_by_insertion(variant: RanksVariant, cells: _CellList, count: Value) -> Value:
+    """Sort cells that are nearly in order, and return true. Give up after as many moves as there are cells."""
+    code, moves_left = cells.stage.code, Variable(count)
+    with variant.each(code, 1, count) as at:
+        (offset, key), place = cells.at(at), Variable(at)
+
+        def must_move() -> Value:
+            return (cells.at((place.value - 1).max(0))[1] > key) & (place.value > 0) & (moves_left.value > 0)
+
+        with code.when(cells.at(at - 1)[1] > key, likely=False):
+            with code.repeat_while(must_move):
+                if variant.is_large:
+                    code.return_if_stopped()
+                cells.put(place.value, *cells.at(place.value - 1))
+                place.value -= 1
+                moves_left.value -= 1
+            cells.put(place.value, offset, key)
+    return moves_left.value > 0
+
+
 def _sorted_cells(variant: RanksVariant, stage: Stage, keys: Keys, numbers: _Integers) -> tuple[_CellList, Value]:
     """Return the counted cells in the order of their keys, by a radix sort, and how many there are."""
     code, length = stage.code, stage.sizes.staged[0]
@@ -119,10 +140,8 @@ def _sorted_cells(variant: RanksVariant, stage: Stage, keys: Keys, numbers: _Int
                 numbers.put(offset, length + SPARE_NUMBERS - 1)
 
     places = _Integers(code.stack(4 * DIGITS))
-    with (
-        code.loop(0, 8 * keys.size, 8) as shift,
-        code.when(~(differing_bits.value.as_count() >> shift & 255).equals(0)),
-    ):
+
+    def sort_by_digit(shift: Value) -> None:
         code.return_if_stopped()
         source, target = order.values, spare.values
         unsorted, sorted_ = listed(source), listed(target)
@@ -144,6 +163,23 @@ def _sorted_cells(variant: RanksVariant, stage: Stage, keys: Keys, numbers: _Int
             sorted_.put(place, offset, key)
             places.put(digit, place + 1)
         order.values, spare.values = target, source
+
+    def sort_from(lowest_bit: Operand) -> None:
+        with (
+            code.loop(lowest_bit, 8 * keys.size, 8) as shift,
+            code.when(~(differing_bits.value.as_count() >> shift & DIGITS - 1).equals(0)),
+        ):
+            sort_by_digit(shift)
+
+    if 8 * keys.size <= LEADING_BITS:
+        sort_from(0)
+    else:
+        # The leading bits nearly always settle the order. If they leave too much to do, all bits are sorted by.
+        lowest_bit = Variable((64 - LEADING_BITS - code.emit("ctlz", differing_bits.value, BIT(0))).max(0))
+        with code.repeat_while(lambda: lowest_bit.value >= 0):
+            sort_from(lowest_bit.value)
+            is_sorted = _finish_by_insertion(variant, listed(order.values), count.value)
+            lowest_bit.value = (is_sorted | lowest_bit.value.equals(0)).select(-1, 0)
     return listed(order.values), count.value
 
 
