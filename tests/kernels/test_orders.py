@@ -8,11 +8,13 @@ import pytest
 
 import opserve_kernels as ok
 from harness import oracle
+from opserve_core.operators.arithmetic import Astype
 from opserve_kernels.lowering import axes
 from opserve_kernels.lowering.order import other_ways
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.kernels.backends import UNTILED_BACKENDS, backend_named, solve
+from tests.kernels.fenced import FencedCpuBackend
 
 SHAPE = (2, 2, 4, 5, 6)
 # No two axes have the same window, so one that is given to the wrong axis shows.
@@ -135,3 +137,13 @@ def test_a_result_follows_its_inputs_order_unless_a_layout_is_named(fields):
         assert named.flags.c_contiguous
         assert_identical(result, want)
         assert_identical(named, want)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint32", "int64"])
+def test_a_transposition_copies_every_cell(dtype):
+    backend = FencedCpuBackend(least_taps=0, algorithm="transposition")
+    for shape in [(16, 16), (17, 3, 35), (259, 2, 515), (20, 3, 2, 2, 19)]:
+        x = np.asfortranarray(np.random.default_rng(0).integers(0, 256, shape).astype(dtype))
+        problem = Astype(input=ok.TensorSpec.of(x), dtype=dtype, output_layout="row_major").problem(0)
+        assert "transposition" in repr(axes.prepare(problem, backend).variants)
+        assert_identical(solve(backend, problem, {"input": x})[0], x)

@@ -44,12 +44,15 @@ def chunk_shape(array: Any) -> tuple[int, ...] | None:
 
 
 def temporary_map(spec: TensorSpec) -> NDArray[Any]:
-    """Return a row-major array in a temporary file, which the system deletes with the array's last view."""
+    """Return an array for a spec with no gaps, in a temporary file that is deleted with the array's last view."""
+    order = np.argsort(np.negative(spec.strides), stable=True)
     with tempfile.TemporaryFile() as file:
         if hasattr(os, "posix_fallocate"):
             # A full disk is then an error here, and not a signal that kills the process at some later write.
             os.posix_fallocate(file.fileno(), 0, spec.nbytes)
-        return np.memmap(file, spec.dtype, "w+", shape=spec.shape)
+        return np.memmap(file, spec.dtype, "w+", shape=tuple(spec.shape[at] for at in order)).transpose(
+            np.argsort(order)
+        )
 
 
 def read_box(array: Any, field: str, box: tuple[slice, ...], dtype: Dtype, most_copied_bytes: int) -> NDArray[Any]:

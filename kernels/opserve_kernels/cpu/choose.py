@@ -26,6 +26,7 @@ from .algorithms.staged.selection import selection
 from .algorithms.stencil.schedule import stencil
 from .algorithms.strips.schedule import general, tile
 from .algorithms.sweep.schedule import sweep, two_sweeps
+from .algorithms.transposition import transposition
 from .jit.machine import machine
 
 
@@ -54,6 +55,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
     holes,
     gaussian,
     arithmetic,
+    transposition,
 ]
 
 # No memory holds a tensor past this, and below it every offset fits the kernels' 64-bit arithmetic.
