@@ -86,8 +86,9 @@ def parse_footprint(text: str) -> Any:
         rows = [parse_value(row.replace('"', "")) for row in text.strip(";").split(";")]
         if ";" not in text:
             return rows[0] if isinstance(rows[0], list | str) else rows
-    if any(isinstance(row, str) for row in rows):
-        return text
+    for number, row in enumerate(rows, 1):
+        if isinstance(row, str):
+            raise ArgumentError(f"footprint has {shown(row)} as its row {number}; use only 0 and 1", "footprint")
     rows = [row if isinstance(row, list) else [row] for row in rows]
     if len(lengths := sorted({len(row) for row in rows})) > 1:
         raise ArgumentError(f"footprint has rows of different lengths: {lengths[0]} and {lengths[-1]}", "footprint")

@@ -84,9 +84,15 @@ def test_a_bad_picture_is_refused_by_its_header(data, cause):
     assert refusal.value.field == "input"
 
 
-def test_damaged_pixels_are_refused_when_they_are_decoded():
-    data = bytearray(saved(PIXELS))
-    data[100:200] = bytes(100)
-    plan = plan_picture(bytes(data), "image/png", OPERATORS["maxpool2d"], {"kernel_size": 2})
+@pytest.mark.parametrize(
+    "data",
+    [
+        saved(PIXELS)[:100] + bytes(100) + saved(PIXELS)[200:],
+        saved(PIXELS, "JPEG").replace(struct.pack(">BHH", 8, 20, 24), struct.pack(">BHH", 8, 80, 24)),
+    ],
+    ids=["damaged PNG", "JPEG with too few rows"],
+)
+def test_damaged_pixels_are_refused_when_they_are_decoded(data):
+    plan = plan_picture(data, "image/png", OPERATORS["maxpool2d"], {"kernel_size": 2})
     with pytest.raises(ArgumentError, match="cannot be read"):
         plan.decode()

@@ -44,7 +44,7 @@ def test_dimensions_choose_the_axes_and_coordinates_follow(ops, order):
     trailing = rain.rolling(time=4, min_periods=2).std()
     assert_same(ops.std_pool1d(rain, 4, 1, [(3, 0)], axes="time", min_count=2, holes="fill"), trailing)
     assert_same(
-        ops.depthwise_conv2d(rain, np.full((1, 1, 2, 2), 0.25), stride=2), rain.coarsen(lat=2, lon=2).mean(skipna=False)
+        ops.depthwise_conv2d(rain, np.full((1, 1, 2, 2), 0.25), stride=2), rain.coarsen(lat=2, lon=2).reduce(np.mean)
     )
 
 

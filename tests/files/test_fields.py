@@ -53,6 +53,7 @@ def test_every_spelling_gives_the_same_value(name, texts, value):
         ({"input": "x.npy"}, "input", "no field"),
         ({"ceil_mode": "maybe"}, "ceil_mode", "true or false"),
         ({"ceil_mode": "1", "ceil-mode": "0"}, "ceil_mode", "twice"),
+        ({"footprint": "1,1\nn/a,1"}, "footprint", "'n/a,1' as its row 2"),
         ({"footprint": "1,1;1"}, "footprint", "different lengths"),
     ],
 )

@@ -266,3 +266,11 @@ def test_a_file_that_cannot_be_finished_replaces_nothing(opserve):
         [*OPSERVE, *line.split()], env=environment(), preexec_fn=limit_files, capture_output=True, text=True
     )
     assert (done.returncode, snapshot()) == (2, before) and "--output o.tif" in done.stderr
+
+
+def test_the_mean_of_a_palette_with_holes_is_of_its_colours_under_a_mask(opserve):
+    with created(np.uint8([[1, 2, 0, 0], [0, 0, 0, 0]]), nodata=0, photometric="palette") as file:
+        file.write_colormap(1, {0: (9, 9, 9), 1: (200, 0, 0), 2: (0, 100, 0)})
+    assert opserve("run avgpool2d --input in.tif -k 2 -o o.tif")[::2] == (0, "")
+    with rasterio.open("o.tif") as now:
+        assert (now.dtypes[0], now.read(masked=True).T.tolist()) == ("uint8", [[[100, 50, 0]], [[None] * 3]])

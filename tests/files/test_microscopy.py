@@ -201,3 +201,10 @@ def test_a_stacks_result_is_right_and_is_stored_as_it_is(
             assert getattr(now.pages[0], name) == getattr(was.pages[0], name)
         if overviews:
             assert_identical(levels[1].asarray(), ok.avg_pool2d(want, 2, ceil_mode=True, axes=places))
+
+
+@pytest.mark.parametrize("options", [{}, {"imagej": True}, {"ome": True}])
+def test_a_compressed_result_may_be_one_cell_wide(opserve, options):
+    tifffile.imwrite("in.tif", STACK, compression="zlib", metadata={"axes": "ZCYX"}, **options)
+    assert opserve("run maxpool2d --input in.tif -k 1,12 -o o.tif").status == 0
+    assert_identical(tifffile.imread("o.tif"), STACK.max(-1, keepdims=True))

@@ -391,3 +391,10 @@ def test_a_note_names_what_a_picture_says_beside_its_cells(opserve):
         picture.save(name, **options)
         err = opserve(f"run maxpool2d --input {name} -k 2 -o o.tif").err
         assert err == f"note: o.tif does not keep the input's {dropped}.\n"
+
+
+def test_a_scan_with_holes_keeps_its_resolution(opserve):
+    Image.fromarray(np.uint8([[8, 0], [4, 0]])).save("in.png", dpi=(300, 300))
+    assert opserve("run avgpool2d --input in.png -k 2 --nodata 0 -o o.tif")[::2] == (0, "")
+    with Image.open("o.tif") as now:
+        assert (now.getpixel((0, 0)), round(now.info["dpi"][0]), now.tag_v2[42113]) == (6, 150, "0")

@@ -196,3 +196,11 @@ def test_runs_into_one_group_keep_their_own_coordinates_and_list_no_temporary_fo
     for name, size in zip("abcde", (2, 4, 2, 4, 8), strict=True):
         check_coarsened(store, name, size)
     assert not list(Path().rglob(".opserve-*"))
+
+
+def test_a_replaced_result_takes_its_own_coordinates_with_it(opserve):
+    grid = {"lat": (("y", "x"), np.arange(16.0).reshape(4, 4)), "name": ("x", list("abcd"))}
+    (cells := xr.DataArray(np.ones((4, 4)), grid, ["y", "x"])).to_dataset(name="t").to_zarr("in.zarr", zarr_format=2)
+    assert opserve("run avgpool2d --input in.zarr -k 1 -o o.zarr/t")[::2] == (0, "")
+    assert "coordinate name" in opserve("run avgpool2d --input in.zarr -k 2 -o o.zarr/t").err
+    xr.testing.assert_equal(opened("o.zarr"), cells.drop_vars("name").coarsen(y=2, x=2).mean().to_dataset(name="t"))

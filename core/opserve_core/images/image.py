@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from opserve_core.arrays.dtypes import ALL_DTYPES, FLOAT_DTYPES, Dtype, limits
+from opserve_core.arrays.dtypes import ALL_DTYPES, DTYPES, FLOAT_DTYPES, Dtype, limits
 from opserve_core.arrays.plain_values import to_numpy
 from opserve_core.arrays.stored import spec_of
 from opserve_core.errors import ArgumentError
@@ -141,7 +141,8 @@ class Image:
     @property
     def stored(self) -> Encoding:
         """Return the encoding of `cells`, with the first of the missing values."""
-        return Encoding(spec_of(self.cells).dtype, self.missing[0] if self.missing else None, self.packing)
+        dtype = spec_of(self.cells).dtype  # NumPy has two equal types for int64, of which Zarr knows one.
+        return Encoding(DTYPES.get(dtype.name, dtype), self.missing[0] if self.missing else None, self.packing)
 
     @property
     def dtype(self) -> Dtype:

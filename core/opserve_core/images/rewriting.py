@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opserve_core.arrays.dtypes import FLOAT_DTYPES, Dtype, limits, sum_dtype
+from opserve_core.errors import ArgumentError
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.graph import Step
 from opserve_core.graph.pipelines import BasePipeline, Ref
@@ -178,6 +179,7 @@ class Rewriter(BasePipeline[NoReturn, NoReturn]):
         input = self._with_nodata_of(step, inputs["input"])
         parameters = {role: each for role, each in inputs.items() if is_parameter(role)}
         holes = step.options.get("holes") or ("keep" if keeps_grid(step, problem) else None)
+        checked_missing(0, None, _FLOAT32, holes, problem.axes)  # A wrong `holes` is refused even if there are none.
         if alpha := input.alpha:
             axis = alpha.band.axis
             is_same_length = problem.outputs["output"].shape[axis] == problem.inputs["input"].shape[axis]
@@ -253,6 +255,10 @@ class Rewriter(BasePipeline[NoReturn, NoReturn]):
         is_shown, plain = self._valid(input), {"nodata": None, "holes": None, "min_count": 1}
         plain = {name: value for name, value in plain.items() if name in step.operator.definition.fields()}
         if is_weighted_sum(problem):
+            if step.options.get("min_count", 1) != 1:
+                raise ArgumentError(
+                    "min_count counts whole cells, but this picture's are weighed by alpha", "min_count"
+                )
             floats = _FLOAT32 if input.dtype.itemsize == 1 else _FLOAT64
             weights, plain = alpha.ref.astype(floats), plain | {"output_dtype": None}
             refs = {role: self._parameter(each, floats, alpha.band.position) for role, each in parameters.items()}
@@ -272,7 +278,6 @@ class Rewriter(BasePipeline[NoReturn, NoReturn]):
             colours = self.where(valid, self._values(results["output"]), 0).astype(dtype)
             opacity = self.where(valid, self._add(step, {"input": alpha.ref}, **plain)["output"], 0)
         if isinstance(holes, str) and holes.lower() == "keep":
-            checked_missing(0, None, input.dtype, holes, problem.axes)  # It refuses a result on another grid.
             colours = self.where(is_shown, colours, input.ref.astype(dtype))
             opacity = self.where(is_shown, opacity, 0)
         opaque = min(alpha.opaque, int(limits(dtype)[1])) if dtype.kind in "iu" else alpha.opaque

@@ -12,7 +12,6 @@ from numpy.lib import format as npy
 from opserve_core.arrays.dtypes import BFLOAT16
 from opserve_core.arrays.specs import TensorSpec
 from opserve_core.images.image import Image
-from opserve_core.images.lazy import cells_in, whole
 
 from ..description import Product, Source
 from ..raw_arrays import RawArray, Scratch
@@ -84,16 +83,15 @@ class Npz(Format):
 
     def create(self, products: Mapping[str, Product], new: Path, scratch: Scratch) -> dict[str, Target]:
         self.lost = next(iter(products.values())).lost_without()
-        self._encodings = {name: product.result.unpacked for name, product in products.items()}
-        return {}
+        encodings = {name: product.result.unpacked for name, product in products.items()}
+        self._arrays: dict[str, Any] = {
+            name: np.empty(products[name].shape, encodings[name].dtype) for name in products
+        }
+        return {name: Target(array, encodings[name]) for name, array in self._arrays.items()}
 
     def finish(self, results: Mapping[str, Image], new: Path) -> None:
-        arrays: dict[str, Any] = {
-            name: np.ascontiguousarray(cells_in(image.cells_as(self._encodings[name]), whole(image.shape)))
-            for name, image in results.items()
-        }
         with new.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez(file, allow_pickle=False, **self._arrays)
 
     def name_of(self, result: str, count: int) -> str:
         return f"{self.address.text}:{result}"

@@ -33,6 +33,7 @@ RESOLUTION_UNITS = {2: "inch", 3: "centimeter"}  # These are the codes of TIFF a
 _DOTS_TAGS, _UNIT_TAG = (282, 283), 296
 _MOST_DEFLATE_RATIO = 1032
 _MOST_JPEG_PIXELS_PER_BYTE = 512  # Each block of 64 pixels takes a bit at the least.
+_START_OF_SCAN, _END_OF_JPEG = b"\xff\xda", b"\xff\xd9"
 
 _HEADER_END = 33
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # The keys are a PNG's colour types.
@@ -187,15 +188,21 @@ class Jpeg(PictureFormat):
         picture = JpegImageFile(file := io.BytesIO(data))
         (width, height), said = picture.size, picture.info
         _check_claim(picture, width * height, _MOST_JPEG_PIXELS_PER_BYTE * len(data))
-        if data.find(b"\xff\xd9", file.tell()) < 0:  # This marks the end of the pixels.
+        if (end := data.find(_END_OF_JPEG, start := file.tell())) < 0:
             raise ValueError("it is cut short")
+
+        def decode() -> Cells:
+            # At the end's marker, libjpeg makes up any rows that are missing. One scan can be read without the marker.
+            is_one_scan = not said.get("progressive") and data.find(_START_OF_SCAN, start, end) < 0
+            return np.asarray(JpegImageFile(io.BytesIO(data[:end] + bytes(16))) if is_one_scan else picture)
+
         colours = Colours("separated", 4) if picture.mode == "CMYK" else Colours.usual(len(picture.getbands()))
         description = Description("picture", colours=colours, profile=said.get("icc_profile") or b"")
         description = _with_exif(description, said.get("exif", b"")).dropping(*map(_DROPPED_FROM_JPEG.get, said))
         unit = {1: "inch", 2: "centimeter"}.get(said.get("jfif_unit"))
         description = description.with_resolution("YX", said.get("jfif_density", (0, 0)), unit)
         shape = (height, width, colours.samples)[: 2 + (colours.samples > 1)]
-        return _source(_lazily(shape, np.uint8, lambda: np.asarray(picture), errors), description)
+        return _source(_lazily(shape, np.uint8, decode, errors), description)
 
     def check_place(self) -> None:
         raise ValueError("JPEG is only read, since it would change the result; write a .png or a .tif")

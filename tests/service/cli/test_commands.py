@@ -185,7 +185,7 @@ def test_the_key_and_address_come_from_flags_or_variables(opserve, monkeypatch):
 
 def test_devices_says_why_a_gpu_is_unusable(tmp_path):
     (tmp_path / "cupy.py").write_text("raise ImportError('libcuda is broken')")
-    env = environment({"PYTHONPATH": str(tmp_path)})
+    env = environment({"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
     out = subprocess.run([*OPSERVE, "devices"], env=env, capture_output=True, text=True, check=True).stdout
     assert re.search(r"^cpu .*\nGPU not usable: .*libcuda is broken", out, re.M)
 

@@ -20,6 +20,7 @@ from opserve_core.images.grids import Resampling, moved_transform
 from opserve_core.images.image import Encoding, Image, Packing, held_values
 from opserve_core.images.labelled import ENCODING_ATTRIBUTES, without_statistics
 from opserve_core.images.lazy import Cells, LazyArray, Slices
+from opserve_kernels import get_num_threads
 
 from ...chunked_arrays import ChunkedArray
 from ...description import Channel, Colours, Description, Product, Spacing, channel_axis
@@ -43,7 +44,7 @@ class Metadata(NamedTuple):
     domains: Mapping[str, Mapping[str, str]]
     band_kinds: tuple[Any, ...]
     units: tuple[str | None, ...]
-    has_mask: bool
+    has_mask: bool  # A pixel is a hole in every band or in none, though no value in its colours says so.
     is_cloud_optimised: bool
 
 
@@ -133,7 +134,7 @@ def _described(dataset: Any, axes: str, description: Description, has_mask: bool
         {name: dataset.tags(ns=name) for name in domains},
         dataset.colorinterp,
         dataset.units,
-        has_mask,
+        has_mask or (description.colours is not None and description.colours.palette is not None),
         dataset.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG",
     )
     parts = {
@@ -148,7 +149,7 @@ def _described(dataset: Any, axes: str, description: Description, has_mask: bool
         spacings=spacings,
         crs=crs.to_wkt() if crs else None,
         channels=tuple(map(Channel, names, map(_still_true, map(dataset.tags, dataset.indexes)))),
-        attributes=_still_true(dataset.tags()),
+        attributes=dict(pair for pair in _still_true(dataset.tags()).items() if pair != ("AREA_OR_POINT", "Area")),
         native=native,
         native_parts=tuple(part for part, is_there in parts.items() if is_there),
     )
@@ -202,7 +203,7 @@ def read(series: Any, opening: Opening, description: Description, other: Image |
 def is_map(product: Product) -> bool:
     """Return whether a result has something to say that only a GeoTIFF can."""
     description = product.description
-    if description.convention in ("ome", "imagej") and not description.crs:
+    if description.convention not in ("geotiff", None):
         return False
     falls = any(spacing.size < 0 and product.axes[at] in "XY" for at, spacing in description.spacings.items())
     has_encoding = product.source.image.has_holes or product.source.image.packing or product.result.encoding.nodata
@@ -241,7 +242,7 @@ def _placement(product: Product) -> dict[str, Any]:
     if grid is None:
         return {}
     if not isinstance(native, Metadata):
-        if description.convention in ("png", "picture") or not set(places) <= set(description.spacings):
+        if not set(places) <= set(description.spacings):
             return {}
         (across, left, _), (down, top, _) = map(description.spacing, places)
         transform = rasterio.Affine(across, 0, left - across / 2, 0, down, top - down / 2)
@@ -300,7 +301,7 @@ def tags_for_stack(product: Product, encoding: Encoding, samples: int) -> list[t
 def _storage_options(product: Product, dtype: Dtype) -> dict[str, Any]:
     storage, colours = product.description.storage, product.description.colours or Colours()
     options: dict[str, Any] = {"bigtiff": "IF_SAFER", "interleave": "pixel" if product.axes[0] == "Y" else "band"}
-    options |= {"compress": storage.compression} if storage.compression else {}
+    options |= {"compress": storage.compression, "num_threads": get_num_threads()} if storage.compression else {}
     if storage.tile and not any(side % 16 for side in storage.tile):
         options |= {"tiled": True, "blockysize": storage.tile[0], "blockxsize": storage.tile[1]}
     if bits := 1 if dtype == BOOL else colours.bits:
@@ -359,7 +360,7 @@ def write(path: Path, product: Product, result: Image) -> None:
         _check_is_whole(first, (1 + len(factors)) * (1 + has_mask))
         if is_copied:
             kept = {"compress": "NONE"} | {
-                key: options[key] for key in ("compress", "bigtiff", "nbits") if key in options
+                key: options[key] for key in ("compress", "num_threads", "bigtiff", "nbits") if key in options
             }
             kept |= {
                 "predictor": "YES" if "predictor" in options else "NO",

@@ -71,7 +71,8 @@ def holds(product: Product, dtype: Dtype) -> bool:
     if colours and colours.samples > 1:
         is_rgb = colours.photometric == "rgb" and product.shape[-1] == 3 and dtype == "uint8"
         return is_rgb and bool(re.fullmatch("T?Z?C?YXS", axes))
-    return dtype in ("uint8", "uint16", "int16", "float32") and bool(re.fullmatch("T?Z?C?YX", axes))
+    is_wide = product.shape[-1] > 1  # tifffile would take a width of 1 for the samples.
+    return is_wide and dtype in ("uint8", "uint16", "int16", "float32") and bool(re.fullmatch("T?Z?C?YX", axes))
 
 
 def options(product: Product) -> tuple[dict[str, Any], list[str]]:

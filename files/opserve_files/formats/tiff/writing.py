@@ -35,9 +35,17 @@ class Layout(NamedTuple):
         storage = self.storage
         return not (storage.compression or storage.tile or storage.overviews or self.bits) and spec.dtype != BOOL
 
+    def _rows_axis(self, shape: Sequence[int]) -> int:
+        """Return the axis that tifffile takes for a page's rows. With its own metadata, it skips last axes of 1."""
+        count, options = len(shape), self.options
+        if options["metadata"] is not None and not options["planarconfig"] and not any(map(options.get, _OF_THE_FILE)):
+            while count > 2 and shape[count - 1] == 1:
+                count -= 1
+        return count - 2 - self.has_samples_last
+
     def rows_per_strip(self, spec: TensorSpec) -> int:
-        row_bytes = math.prod(spec.shape[-1 - self.has_samples_last :]) * spec.dtype.itemsize
-        return max(1, min(STRIP_BYTES // row_bytes, spec.shape[-2 - self.has_samples_last]))
+        rows, *others = spec.shape[self._rows_axis(spec.shape) :]
+        return max(1, min(STRIP_BYTES // (math.prod(others) * spec.dtype.itemsize), rows))
 
     def start_raw(self, path: Path, spec: TensorSpec) -> int:
         """Write all but the cells, and return where they begin."""
@@ -81,7 +89,7 @@ class Layout(NamedTuple):
 
     def _segments(self, array: Any, predictor: int | None) -> Iterator[bytes]:
         """Yield the encoded strips or tiles, in the order in which the file has them."""
-        rows_axis = len(array.shape) - 2 - self.has_samples_last
+        rows_axis = self._rows_axis(array.shape)
         height, width = array.shape[rows_axis : rows_axis + 2]
         rows, columns = self.storage.tile or (self.rows_per_strip(TensorSpec(array.shape, array.dtype)), width)
         for plane, top in itertools.product(np.ndindex(array.shape[:rows_axis]), range(0, height, rows)):

@@ -21,7 +21,7 @@ from ...description import Channel, Description, Product, Spacing, channel_axis
 from ...errors import library
 from ...replacing import Changes, flush
 from ...units import unit_named
-from .groups import OWN_ATTRIBUTES, SIGNATURE, arrays_beside, is_signed, open_group, zarr
+from .groups import OWN_ATTRIBUTES, SIGNATURE, arrays_beside, is_signed, open_group, open_node, zarr
 
 NAMES = "_ARRAY_DIMENSIONS"  # This attribute names the axes in Zarr 2.
 _MAIN = "opserve main array"
@@ -125,7 +125,13 @@ def read(array: Any, path: Path, cells: Any, description: Description) -> tuple[
     spacings = {place: spacing for place, spacing in spacings.items() if spacing and place != at}
     mapping = labels.coords.variables.get(str(said.get("grid_mapping", "spatial_ref")))
     covered = {labels.dims[place] for place in (*spacings, at) if place is not None}
-    group_attributes = set(group.attrs if group is not None else ()) - {"coordinates", OWN_ATTRIBUTES}
+    group_attributes = set(group.attrs if group is not None else ()) - {
+        "coordinates",
+        "ome",
+        "multiscales",
+        "omero",
+        OWN_ATTRIBUTES,
+    }
     return image, replace(
         description,
         spacings=spacings,  # type: ignore[arg-type]
@@ -177,6 +183,8 @@ def array_options(product: Product, encoding: Encoding, zarr_format: int, is_mai
     options = naming_options(names_of(image), attributes, zarr_format)
     if nodata is None:
         return options
+    if zarr_format == 2 and NAMES not in options["attributes"] and math.isfinite(nodata):
+        options["attributes"]["_FillValue"] = nodata  # Without names, its fill value would only mean unwritten.
     return options | {
         "fill_value": nodata,
         "attributes": options["attributes"] | _fill_attributes(encoding, zarr_format),
@@ -240,8 +248,18 @@ def join_group(
     A name that the group has for something else gets the array's own name as a suffix.
     """
     others, shape = arrays_beside(path), zarr().open_array(new, mode="r").shape
-    variables = {name: each for name, each in others.items() if name not in names_of_coordinates(each)}
-    in_use = {name for each in variables.values() for name in names_of_coordinates(each)}
+
+    def used_by(*arrays: Any) -> set[str]:
+        """Name these arrays' coordinates, and the bounds of those."""
+        names = {name for array in arrays for name in names_of_coordinates(array)}
+        return names | {name for each in names & others.keys() for name in names_of_coordinates(others[each])}
+
+    old = open_node(path)
+    of_old = used_by(old) if isinstance(old, zarr().Array) else set()
+    of_old = {name for name in of_old & others.keys() if is_signed(others[name])}
+    variables = {name: each for name, each in others.items() if name not in (*of_old, *names_of_coordinates(each))}
+    in_use = used_by(*variables.values())
+    variables |= {name: others[name] for name in of_old & in_use}
     lengths = {pair for each in variables.values() for pair in zip(axis_names(each), each.shape, strict=False)}
     renamed: dict[str, str] = {}
 
@@ -270,10 +288,13 @@ def join_group(
         for name, each in final.items()
         if name not in others or not _is_same(each, others[name], zarr_format)
     }
+    unused, folder = of_old - in_use - final.keys(), changes.new_path()
     if absent:
-        write_coordinates(absent, folder := changes.new_path(), zarr_format)
+        write_coordinates(absent, folder, zarr_format)
         flush(folder)
-        if any(name in others for name in absent):  # The old array must never be seen with the new coordinates.
-            changes.remove(path)
-        for name in absent:
-            changes.put(folder / name, path.parent / name)
+    if unused or absent.keys() & others.keys():  # The old array must never be seen with other coordinates.
+        changes.remove(path)
+    for name in unused:
+        changes.remove(path.parent / name)
+    for name in absent:
+        changes.put(folder / name, path.parent / name)
