@@ -272,8 +272,8 @@ def main() -> None:
     if "averages" in sections:
         beside_both("Average and adaptive pooling, row-major float32", averages)
     if "one-input" in sections:
-        beside_both("One input at a time, row-major float32", one_input)
         call_overhead()
+        beside_both("One input at a time, row-major float32", one_input)
     if "channels-last" in sections:
         channels_last_convolution(layers)
     if "other" in sections:

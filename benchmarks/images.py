@@ -1,6 +1,6 @@
 """Images, volumes and signals on one thread, beside the fastest of OpenCV, SciPy, NumPy and TensorStore.
 
-python -m benchmarks.images [--part small|large] [--only TEXT]
+python -m benchmarks.images [--part small|large|extremes|plan] [--only TEXT]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
+import opserve_kernels as ok
 from benchmarks.array_races import (
     Filter,
     Input,
@@ -77,6 +78,22 @@ class Work(NamedTuple):
         return Race(whole_blocks, pooling(operation, input, side), block_peers(self), tolerance)
 
 
+class PlannedWork(NamedTuple):
+    """A k3 extreme of so small a picture that the call itself is much of the time. Both sides reuse their output."""
+
+    operation: str
+
+    @property
+    def label(self) -> str:
+        return f"100 x 300 uint8, {self.operation} k3, by a plan with out="
+
+    def race(self) -> Race:
+        x, element = noise((100, 300), "uint8"), np.ones((3, 3), np.uint8)
+        pool, morphology = (ok.max_pool2d, cv2.dilate) if self.operation == "max" else (ok.min_pool2d, cv2.erode)
+        plan, ours, theirs = pool.plan(x, 3, 1, 1, data_format="HW"), np.empty_like(x), np.empty_like(x)
+        return Race(x, lambda x: plan(x, out=ours), {"OpenCV": lambda x: morphology(x, element, dst=theirs)})
+
+
 def small_workloads() -> Iterator[Work]:
     for input, (dtype, extreme) in itertools.product(SMALL, EXTREMES.items()):
         for operation in (extreme, "mean"):
@@ -131,17 +148,24 @@ def block_peers(work: Work) -> dict[str, Filter]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--part", choices=["small", "large"], help="default: both")
+    parser.add_argument("--part", choices=["small", "large", "extremes", "plan"], help="default: everything")
     options = start(parser, peers_not_held="SciPy, TensorStore")
     small, large = {}, {}
-    if options.part != "large":
+    if options.part in (None, "plan"):
+        planned = table("A small call", map(PlannedWork, ("max", "min")), options.only)
+        print_summary("A plan with out=", planned, lambda work: True, "OpenCV")
+    if options.part == "extremes":  # These are among the small windows.
+        chosen = (work for work in small_workloads() if work.operation != "mean" and 3 <= work.kernel <= 11)
+        extremes = table("Maxima and minima on pictures of ordinary size", chosen, options.only)
+        print_summary("k3 to k11, extremes", extremes, lambda work: True, "OpenCV")
+    if options.part in (None, "small"):
         small = table("Small windows on pictures of ordinary size", small_workloads(), options.only)
         common = {work: seconds for work, seconds in small.items() if 3 <= work.kernel <= 11}
         print_summary("k3 to k11", common, lambda work: True, "OpenCV")
         print_summary("k3 to k11, extremes", common, lambda work: work.operation != "mean", "OpenCV")
         print_summary("k3 to k11, means", common, lambda work: work.operation == "mean", "OpenCV")
         print_summary("k2 to k15", small, lambda work: True, "OpenCV")
-    if options.part != "small":
+    if options.part in (None, "large"):
         large = table("Large images, volumes and signals", large_workloads(), options.only)
         print_summary("All large inputs", large, lambda work: True)
         for input in LARGE:

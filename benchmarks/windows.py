@@ -1,6 +1,6 @@
 """Medians, discs, modes, means with gaps and integer convolution on one thread, beside the fastest peer of each.
 
-python -m benchmarks.windows [--only TEXT]  ("first call" for those times alone)
+python -m benchmarks.windows [--smallest] [--only TEXT]  ("first call" for those times alone)
 
 Peers treat borders in their own ways, so a sliding window's results are compared only where it lies inside the input.
 A peer that would take seconds is timed once on a crop, and its time is scaled by area.
@@ -39,6 +39,7 @@ from benchmarks.array_races import (
     start,
     table,
 )
+from benchmarks.images import EXTREMES, SMALL
 
 GREY = Input("grey", (1024, 1024), "HW")
 COLOUR = Input("colour", (768, 1024, 3), "HWC")
@@ -197,6 +198,13 @@ def medians() -> Iterator[Work]:
                 yield from (Work(input, dtype, "median", window, side, content, padding_mode) for side in sides)
 
 
+def smallest_windows() -> Iterator[Work]:
+    for input, (dtype, extreme) in itertools.product([*SMALL, GREY], EXTREMES.items()):
+        yield Work(input, dtype, "median", "box", 3, noise, "replicate")
+        yield Work(input, dtype, "median", "box", 3)
+        yield from (Work(input, dtype, extreme, "disc", 2 * radius + 1) for radius in (1, 2, 3))
+
+
 def discs() -> Iterator[Work]:
     for dtype, extreme in zip(DTYPES, ("max", "min", "max"), strict=True):
         yield from (Work(GREY, dtype, extreme, "disc", 2 * radius + 1) for radius in (1, 2, 3, 7, 15, 50))
@@ -267,7 +275,15 @@ for pool, side, footprint in [
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    only = start(parser, peers_not_held="SciPy, scikit-image, TensorStore, Bottleneck").only
+    parser.add_argument("--smallest", action="store_true", help="only k3 medians and discs of radius 1 to 3")
+    options = start(parser, peers_not_held="SciPy, scikit-image, TensorStore, Bottleneck")
+    only = options.only
+    smallest = table("k3 medians, and discs of radius 1 to 3", smallest_windows(), only)
+    print_summary("k3 medians", smallest, lambda work: work.statistic == "median", "OpenCV")
+    print_summary("Discs of radius 1 to 3", smallest, lambda work: work.window == "disc", "OpenCV")
+    print_summary("k3 medians and discs of radius 1 to 3", smallest, lambda work: True, "OpenCV")
+    if options.smallest:
+        return
     warnings.filterwarnings("ignore", "Bad rank filter performance")  # scikit-image's, of 16 bits
     np.seterr(invalid="ignore")  # a window of nothing but gaps is 0 / 0
     workloads = itertools.chain(medians(), discs(), modes(), means_with_gaps(), integer_convolutions())
