@@ -8,6 +8,7 @@ for each unit, and each of its strips:
 from typing import Any
 
 from ...jit.code import BIT, Code, Value, Variable
+from ...jit.machine import machine
 from ...jit.packing import unpack
 from ...windows import address_at, piece, window_start
 from .general import reduce_generally, reduce_unevenly
@@ -49,6 +50,13 @@ def _may_tile(strip: Strip, offsets: tuple[Value, Value]) -> Value:
         return strip.offset - columns.start * stride + right <= offsets[1]
     safe = (strip.offset >= offsets[0]) & (strip.offset <= offsets[1])
     return safe & ~columns.touch_padding if variant.tiled.inner_only else safe
+
+
+def _stepped_back(walk: Walk, column: Value, cells: tuple[Value, Value]) -> Value:
+    """Return where a strip starts. If masks are slow, a unit's last one overlaps the one before, and needs none."""
+    if machine().masks_are_free or walk.variant.across_channels or walk.variant.for_weight_gradient:
+        return column
+    return column.min(cells[1] - walk.lanes).max(cells[0])
 
 
 def _reduction(strip: Strip) -> Reduction:
@@ -103,7 +111,7 @@ def write_window_kernel(variant: WindowVariant, code: Code, numbers: Value, *arg
             stream.begin(first, (last - first + output.element.size) * sizes.streams)
         offsets = _tile_offsets(walk, depth, rows) if variant.tile else None
         with code.loop(*cells, walk.strip_columns) as column:
-            columns = Columns(walk, column)
+            columns = Columns(walk, _stepped_back(walk, column, cells))
             with code.loop(*channels, walk.strip_channels) as channel:
                 code.return_if_stopped()
                 strip = Strip(walk, columns, image, channel, copy, depth, rows)

@@ -21,6 +21,7 @@ from opserve_kernels.runtime.buffers import CACHE_LINE
 
 from ...jit.code import BIT, I32, I64, Code, Operand, Value, Variable
 from ...jit.elements import Element, convolved_element
+from ...jit.machine import machine
 from ...windows import address_at, window_start
 from .streaming import Stream
 from .variants import PaddingRule, WindowSizes, WindowVariant
@@ -216,7 +217,26 @@ class Strip:
     def write(self, row: Value, *results: Value) -> None:
         """Write one row of results, as they are in memory, and then any indices."""
         for output, result in zip(self.walk.outputs, results, strict=False):
-            output.write(self.cell(row), self.live, result.resized(output.element.stored))
+            stored = result.resized(output.element.stored)
+            if machine().masks_are_free or self.walk.variant.across_channels or output.spacing != 1:
+                output.write(self.cell(row), self.live, stored)
+                continue
+            with self.walk.code.either(row < self._end_of_unmasked_rows(output), likely=True) as (whole, masked):
+                with whole:
+                    output.write(self.cell(row), self.walk.code.constant(BIT, 1, self.walk.lanes), stored)
+                with masked:
+                    output.write(self.cell(row), self.live, stored)
+
+    def _end_of_unmasked_rows(self, output: StripOutput) -> Value:
+        """Return the row before which the strip may store all of its lanes.
+
+        In a narrow and dense output, the spare lanes fall on the strip's next row, which is written later.
+        """
+        width, lanes = self.columns.axis.out, self.walk.lanes
+        is_dense = output.strides[3].equals(width * output.element.size)
+        spills_into_one_row = self.columns.first.equals(0) & is_dense & (2 * width >= lanes)
+        is_whole = self.columns.first + lanes <= width
+        return is_whole.select(self.rows[1], spills_into_one_row.select(self.rows[1] - 1, 0))
 
     def write_sums(self, row: Value, sums: Value) -> None:
         """Round a convolution's sums to the result's type, and write them."""
