@@ -6,6 +6,7 @@ and kernels write every cell of their outputs.
 
 import collections
 import contextlib
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from .forks import bookkeeping
 
 POOLED_BYTES = 1 << 20  # malloc reuses anything smaller well enough.
 PINNED_BYTES = 64 << 10  # A smaller copy to a GPU costs no more than the call that starts it.
+KEPT_SCRATCH_BYTES = 128 << 10  # A thread keeps this much, since getting it takes as long as a small kernel does.
 IDLE_SECONDS = 10
 CACHE_LINE = 64
 
@@ -43,6 +45,11 @@ def aligned_bytes(nbytes: int) -> Bytes:
     return block[-block.ctypes.data % CACHE_LINE :][:nbytes]
 
 
+class _Scratch(threading.local):
+    nbytes = 0
+    held: tuple[Bytes, int]
+
+
 class BufferPool:
     """A pool keeps idle blocks only while they, the lent ones and what is set aside total at most `limit` bytes."""
 
@@ -54,6 +61,7 @@ class BufferPool:
         # The garbage collector gives memory back in the middle of anything, so that only joins a queue.
         self._returned: collections.deque[_Block] = collections.deque()
         self._taken_back: collections.deque[int] = collections.deque()
+        self._scratch = _Scratch()
 
     def take(self, nbytes: int, pin: Pin | None = None) -> Bytes:
         """Lend bytes until the last view of them is deleted. With `pin`, they are pinned if there is room."""
@@ -69,6 +77,20 @@ class BufferPool:
         self.set_aside(nbytes)
         weakref.finalize(unpooled, self.take_back, nbytes).atexit = False
         return unpooled
+
+    def scratch(self, nbytes: int) -> tuple[Bytes, int]:
+        """Lend bytes to one call of a kernel on this thread, with the address of their first whole cache line.
+
+        The caller holds the bytes during that call. The thread's next call may be lent the same ones.
+        """
+        kept = self._scratch
+        if 0 < nbytes <= kept.nbytes:
+            return kept.held
+        memory = self.take(nbytes)
+        held = memory, -(-memory.ctypes.data // CACHE_LINE) * CACHE_LINE
+        if nbytes <= min(KEPT_SCRATCH_BYTES, self._limit):
+            kept.held, kept.nbytes = held, nbytes
+        return held
 
     def empty(self, spec: TensorSpec) -> Array:
         """Return an uninitialised array, for a spec with no gaps."""

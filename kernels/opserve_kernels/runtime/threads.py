@@ -104,11 +104,11 @@ def taking_pieces(task: Task, units: int, threads: int) -> Callable[[], None]:
 
 def run_split(task: Task, units: int, cost: float) -> None:
     """Run the task over the units, on as many threads as the cost repays, the caller among them."""
+    units = int(units)  # A kernel refuses NumPy's integers.
     if team := borrowed_team.get():
         team.run(task, units, cost, _threads)
         return
-    threads = min(_threads, units, int(cost / LEAST_COST_A_THREAD))
-    if threads < 2:
+    if cost < 2 * LEAST_COST_A_THREAD or (threads := min(_threads, units, int(cost / LEAST_COST_A_THREAD))) < 2:
         task(0, units)
         return
     take_pieces = taking_pieces(task, units, threads)

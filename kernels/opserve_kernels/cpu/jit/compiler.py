@@ -23,7 +23,8 @@ from .machine import machine
 # A kernel takes addresses and counts: its stop flag, its sizes and strides, four tensors, its first and its end unit.
 # Only integers cross into it, so alignment and flags never recompile it.
 KERNEL_ARGUMENTS = 8
-_Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * KERNEL_ARGUMENTS)  # A call releases the GIL.
+# A call releases the GIL. ctypes converts Python's integers to pointers twice as fast as to `c_int64`.
+_Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * KERNEL_ARGUMENTS)
 
 # A bound kernel has been given its stop flag. It returns 0, or 1 if it met a bad index or weight.
 BoundKernel: TypeAlias = Callable[[int, int, int, int, int, int, int], int]

@@ -17,7 +17,7 @@ from opserve_kernels.runtime.threads import get_num_threads, run_split
 
 from ...jit.compiler import BoundKernel
 from ...jit.elements import Spacings
-from ...jit.packing import Packed, address_of, aligned_address_of
+from ...jit.packing import Packed, address_of
 from ...statistics.base import MOST_SHORT_POSITIONS
 from ...windows import Parameters
 from ..costs import access, nanoseconds
@@ -206,11 +206,12 @@ class Layout:
         def run(kernels: Sequence[BoundKernel], tensors: Mapping[str, Array], buffers: BufferPool) -> None:
             numbers, _held_tables = kept or pack()
             source, target = address_of(tensors["input"]), address_of(tensors["output"])
-            other = next((address_of(tensors[name]) for name in ("indices", "filters") if name in tensors), 0)
+            other = tensors.get("indices", tensors.get("filters"))
+            other_address = 0 if other is None else address_of(other)
 
             def task(start: int, stop: int) -> None:
-                scratch = buffers.take(scratch_bytes)
-                kernels[0](numbers.address, source, aligned_address_of(scratch), target, other, start, stop)
+                _held, scratch = buffers.scratch(scratch_bytes)
+                kernels[0](numbers.address, source, scratch, target, other_address, start, stop)
 
             run_split(task, units, cost)
 

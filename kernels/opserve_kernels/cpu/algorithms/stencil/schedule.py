@@ -14,7 +14,7 @@ from opserve_kernels.runtime.threads import get_num_threads, run_split
 
 from ...jit.compiler import BoundKernel
 from ...jit.machine import machine
-from ...jit.packing import Packed, address_of, aligned_address_of
+from ...jit.packing import Packed, address_of
 from ...statistics import statistic_of
 from ...statistics.base import Statistic
 from ...statistics.maximum import Maximum
@@ -111,8 +111,8 @@ def stencil(problem: Problem, specialise: bool) -> Schedule | None:
         source, target = address_of(tensors["input"]), address_of(tensors["output"])
 
         def task(start: int, stop: int) -> None:
-            scratch = buffers.take(scratch_bytes)
-            kernels[0](numbers.address, source, aligned_address_of(scratch), target, 0, start, stop)
+            _held, scratch = buffers.scratch(scratch_bytes)
+            kernels[0](numbers.address, source, scratch, target, 0, start, stop)
 
         run_split(task, units, cost)
 

@@ -13,7 +13,7 @@ from opserve_kernels.runtime.threads import run_split
 from ...jit.compiler import BoundKernel
 from ...jit.elements import Spacings
 from ...jit.machine import machine
-from ...jit.packing import Packed, aligned_address_of
+from ...jit.packing import Packed
 from ...statistics.base import MOST_SHORT_CHAIN, MOST_SHORT_POSITIONS, Statistic
 from ...windows import Parameters
 from ..pieces import even_piece
@@ -203,7 +203,7 @@ class SweepPass:
 
     def run(self, kernel: BoundKernel, source: int, target: int, indices: int, buffers: BufferPool) -> None:
         def task(start: int, stop: int) -> None:
-            scratch = buffers.take(self.scratch_bytes)
-            kernel(self._sizes.address, source, aligned_address_of(scratch), target, indices, start, stop)
+            _held, scratch = buffers.scratch(self.scratch_bytes)
+            kernel(self._sizes.address, source, scratch, target, indices, start, stop)
 
         run_split(task, self.units, self.cost)
