@@ -204,3 +204,18 @@ def test_a_replaced_result_takes_its_own_coordinates_with_it(opserve):
     assert opserve("run avgpool2d --input in.zarr -k 1 -o o.zarr/t")[::2] == (0, "")
     assert "coordinate name" in opserve("run avgpool2d --input in.zarr -k 2 -o o.zarr/t").err
     xr.testing.assert_equal(opened("o.zarr"), cells.drop_vars("name").coarsen(y=2, x=2).mean().to_dataset(name="t"))
+
+
+def test_between_any_two_renames_a_group_is_true(opserve, store, monkeypatch):
+    def rename_and_look(*paths, rename=Path.rename):
+        renamed = rename(*paths)
+        if "a" in (group := opened("g.zarr")):
+            check_coarsened(store, "a", 8 // len(group.a))
+        seen.append(group.t.equals(store))
+        return renamed
+
+    assert opserve("run avgpool2d -k 2 --input g.zarr/t -o g.zarr/a").status == 0
+    seen = []
+    monkeypatch.setattr(Path, "rename", rename_and_look)
+    assert opserve("run avgpool2d -k 4 --input g.zarr/t -o g.zarr/a").status == 0
+    assert len(seen) > 1 and all(seen) and zarr.open_consolidated("g.zarr")["a"].shape == (2, 2)

@@ -33,10 +33,10 @@ from .groups import (
     groups_around,
     is_signed,
     is_zarr,
+    keeping_listings_true,
     members,
     open_group,
     open_node,
-    refresh_listings,
     zarr,
 )
 from .overwriting import lost_from
@@ -271,11 +271,11 @@ class Zarr(Format):
         while (part := self._new_part) != self.path:
             zarr().create_group(group := changes.new_path(), zarr_format=zarr_format)
             changes.put(group, part)
-        if self._joining:
-            labelled.join_group(new, self.path, *self._joining, zarr_format, changes)
-        changes.put(new, self.path)
-        self.list_in_group(changes)
-        refresh_listings(self.path, changes)
+        with keeping_listings_true(self.path, changes):
+            if self._joining:
+                labelled.join_group(new, self.path, *self._joining, zarr_format, changes)
+            changes.put(new, self.path)
+            self.list_in_group(changes)
 
     def list_in_group(self, changes: Changes) -> None:
         """Name the output in its group's attributes, if it is of a kind that readers find by those."""

@@ -1,6 +1,8 @@
 """This module finds the groups that a Zarr array lies in, and their members."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +67,23 @@ def back_up_metadata(folder: Path, changes: Changes) -> None:
         changes.back_up(folder / name)
 
 
-def refresh_listings(path: Path, changes: Changes) -> None:
-    """Bring up to date the lists of members that groups around a folder keep. Readers see nothing that one lacks."""
-    for folder in groups_around(path):
-        if zarr().open_group(folder, mode="r").metadata.consolidated_metadata is not None:
-            back_up_metadata(folder, changes)
-            with warnings.catch_warnings(action="ignore"):  # It warns that such lists are not yet a part of Zarr 3.
-                zarr().consolidate_metadata(folder)
+@contextlib.contextmanager
+def keeping_listings_true(path: Path, changes: Changes) -> Iterator[None]:
+    """Bring up to date, after a change to a folder, the lists of members that groups around it keep.
+
+    Readers trust such a list. While a member is replaced there is none, so that a crash cannot leave a false one.
+    """
+    groups = groups_around(path)
+    listing = [
+        folder for folder in groups if zarr().open_group(folder, mode="r").metadata.consolidated_metadata is not None
+    ]
+    for folder in listing:
+        back_up_metadata(folder, changes)
+        if path.exists() and groups[folder].metadata.zarr_format == 2:
+            changes.remove(folder / ".zmetadata")
+        elif path.exists():
+            zarr().open_group(folder, mode="r+", use_consolidated=False).update_attributes({})
+    yield
+    with warnings.catch_warnings(action="ignore"):  # It warns that such lists are not yet a part of Zarr 3.
+        for folder in listing:
+            zarr().consolidate_metadata(folder)
