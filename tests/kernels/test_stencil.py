@@ -52,7 +52,7 @@ def test_drawn_windows_match_the_reference(monkeypatch, seed):
         monkeypatch.setattr(states, "machine", lambda: wider)
     dtype, channels = one_of(rng, DTYPES + [np.dtype("float32")] * 4), one_of(rng, [1, 1, 2, 3, 4])
     kernel = [int(length) for length in rng.integers(2, 4 if name == "median" else 12, 2)]
-    mode = one_of(rng, PADDING_MODES[name == "median" :])
+    mode = one_of(rng, [None, *PADDING_MODES])
     footprint = None if rng.random() < 0.5 else rng.random(kernel) < one_of(rng, [0.2, 0.7])
     padding = [[one_of(rng, [0, length // 2, length - 1]) for _ in range(2)] for length in kernel]
     if footprint is not None:  # Every window holds a cell.
@@ -66,14 +66,14 @@ def test_drawn_windows_match_the_reference(monkeypatch, seed):
             assert_as_reference(backend, RULES[name], x, **arguments)
 
 
-@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize(("padding", "mode"), [(0, None), (1, None), (1, "replicate")])
 @pytest.mark.parametrize(("name", "odd"), [("max", np.nan), ("median", np.nan), ("median", -0.0), ("min", -0.0)])
-def test_one_odd_cell_is_noticed_in_any_column_and_row(name, odd, padding):
+def test_one_odd_cell_is_noticed_in_any_column_and_row(name, odd, padding, mode):
     rows, columns = 10, 70
     x = np.zeros((rows * columns, 1, rows, columns), np.float32)
     x[..., ::2, ::2], x[..., 1::2, 1::2] = -1 + 2 * (name == "min"), 1
     x.reshape(rows * columns, -1)[np.diag_indices(rows * columns)] = odd
-    assert_as_reference(stencils(), RULES[name], x, kernel_size=3, padding=padding, padding_mode="replicate")
+    assert_as_reference(stencils(), RULES[name], x, kernel_size=3, padding=padding, padding_mode=mode)
 
 
 def test_a_raised_flag_stops_it_before_it_writes():

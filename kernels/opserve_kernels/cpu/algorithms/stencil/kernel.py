@@ -9,12 +9,13 @@ Nothing needs a mask. A vector that would pass an end steps back, and so writes 
 a span give windows that start above the band. Those are written to its first row, before that row's own results are.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from opserve_core.geometry.padding_modes import PaddingMode
 
-from ...jit.code import Code, Operand, Value, Variables
+from ...jit.code import BIT, Code, Operand, Value, Variables
 from ...jit.packing import unpack
 from ...statistics.base import Statistic
 from ...windows import address_at, piece
@@ -33,15 +34,22 @@ class _Span(NamedTuple):
     is_edge: Value
 
 
+class _Rows(NamedTuple):
+    """These say where a span starts in each source row under a step's windows, and in each row of its results."""
+
+    sources: list[Value]
+    targets: list[Value]
+    touch_padding: Value
+
+
 def _has_constant_padding(variant: StencilVariant) -> bool:
     return variant.padding_mode in (PaddingMode.NONE, PaddingMode.ZEROS)
 
 
 def _padding(step: Step) -> Value:
-    statistic, is_bare = step.variant.statistic, step.variant.padding_mode is PaddingMode.NONE
-    return step.element.raw(
-        statistic.padding if is_bare and isinstance(statistic, Statistic) else 0, step.variant.lanes
-    )
+    statistic = step.variant.statistic
+    bare = statistic.padding if isinstance(statistic, Statistic) else step.element.highest
+    return step.element.raw(bare if step.variant.padding_mode is PaddingMode.NONE else 0, step.variant.lanes)
 
 
 class _Band:
@@ -93,8 +101,7 @@ class _Band:
                 values = code.load(self._source_at(row, copied * channels), stored, channels)
                 code.store(self._copy_at(row, cell * channels - corner), values)
 
-    def _rows_of_step(self, span: _Span, new: Value) -> tuple[list[Value], list[Value]]:
-        """Return where a span starts in each source row under a step's windows, and in each row of its results."""
+    def _rows_of_step(self, span: _Span, new: Value) -> _Rows:
         code, variant, sizes, rows = self.code, self.variant, self.sizes, self.variant.rows
         height, older, first = sizes.height, len(variant.window) - 1, span.first - self.left_padding
         top, target = new - older, self.target + span.first * self.size
@@ -104,34 +111,59 @@ class _Band:
         source += (new - self.top) * pitch
         sources = Variables(source + pitch * below for below in range(-older, rows))
         targets = Variables(target + top * sizes.target[2] + sizes.target[2] * below for below in range(rows))
-        is_at_an_end = (top < self.top.max(height.before)) | (new + rows > height.before + height.size)
-        with code.when(is_at_an_end, likely=False):
+        touch_padding = (top < height.before) | (new + rows > height.before + height.size)
+        with code.when(touch_padding | (top < self.top), likely=False):
             listed = [(new + below).max(self.top) for below in range(-older, rows)]
             sources.values = [span.is_edge.select(self._copy_at(row), self._source_at(row, first)) for row in listed]
             targets.values = [target + row * sizes.target[2] for row in listed[:rows]]
-        return sources.values, targets.values
+        return _Rows(sources.values, targets.values, touch_padding)
 
-    def _take_step(self, sources: Sequence[Value], targets: Sequence[Value], offset: Value, handed_on: Value) -> None:
+    def _is_cell(self, new: Value, first: Value, row: int, column: int) -> Value:
+        """Return whether a tap is on a cell, for the vector of results from `first` on, in the step at row `new`."""
+        code, variant, height = self.code, self.variant, self.sizes.height
+        if not variant.counts_cells:
+            return code.constant(BIT, 1, variant.lanes)
+        start = first + column * variant.channels - self.left_padding
+        before_start, before_end = (
+            code.first_lanes(end - start, variant.lanes) for end in (0, self.sizes.width.size * variant.channels)
+        )
+        has_row: Value = (new + row - height.before).within(height.size)
+        return before_end & ~before_start & has_row
+
+    def _take_step(self, span: _Span, new: Value, rows: _Rows, at: Value) -> None:
+        """Take the step whose first new row is `new`, for the vector that is `at` elements into the span."""
         code, variant, step = self.code, self.variant, self.step
+        skipped = (span.start - span.first + at).max(0).min(span.last - span.first)
+        offset, is_cell = skipped * self.size, functools.partial(self._is_cell, new, span.first + skipped)
 
         def read(row: int, column: int) -> Value:
-            address = sources[row - variant.rows] + offset + column * variant.channels * self.size
+            address = rows.sources[row - variant.rows] + offset + column * variant.channels * self.size
             return code.load(address, step.element.stored, variant.lanes)
+
+        def write(results_of: Step) -> None:
+            results = list(results_of.results(read, self.scratch + at * variant.handed_on_bytes, is_cell))
+            for target, result in zip(rows.targets, results, strict=True):
+                code.store(target + offset, result)
 
         if step.takes_a_shortcut:  # The edges' copies have the cells that this column never reaches.
             step.see_cells([read(row, max(variant.window, key=len)[0]) for row in range(variant.rows)])
-        for target, result in zip(targets, list(step.results(read, handed_on)), strict=True):
-            code.store(target + offset, result)
+        if step.is_careful or not variant.counts_cells:
+            write(step)
+            return
+        with code.either(span.is_edge | rows.touch_padding, likely=False) as (at_a_border, inside):
+            with at_a_border:
+                write(OneRank(variant, code, is_careful=True))
+            with inside:
+                write(step)
 
     def _go_down(self, span: _Span) -> None:
         code, variant = self.code, self.variant
         steps = (self.bottom - self.top + (variant.rows - 1)) // variant.rows
         with code.loop(self.bottom - steps * variant.rows, self.bottom, variant.rows) as new:
             code.return_if_stopped()
-            sources, targets = self._rows_of_step(span, new)
+            rows = self._rows_of_step(span, new)
             with code.loop(0, span.end - span.start, variant.lanes) as at:
-                offset = (span.start - span.first + at).max(0).min(span.last - span.first) * self.size
-                self._take_step(sources, targets, offset, self.scratch + at * variant.handed_on_bytes)
+                self._take_step(span, new, rows, at)
 
     def pool(self) -> None:
         code, variant, sizes, width = self.code, self.variant, self.sizes, self.sizes.width

@@ -68,10 +68,11 @@ def _instructions(variant: StencilVariant, sizes: StencilSizes) -> float:
         merges = 2 if len(set(variant.window)) == 1 else older
         for_a_vector = 2 * reads + merges + 3 * older / variant.rows + 3
     else:
-        for_a_vector = taps * math.log2(taps) + 3
+        for_a_vector = 0.8 * taps * math.log2(taps) + 3
     for_a_vector *= 3 if size == 8 else 1
     elements = sizes.width.out * variant.channels
     for_a_row = (elements / variant.lanes + 1) * for_a_vector + (elements / sizes.span + 3) * STEP / variant.rows
+    for_a_row += 4 * variant.counts_cells * variant.edge / variant.lanes * for_a_vector
     *planes, bands = sizes.grid()
     rows: int = math.prod(planes) * (sizes.height.out + bands * (older + variant.rows // 2))
     return float(CALL + rows * (for_a_row + 2 * EDGE_ROW))
@@ -81,17 +82,20 @@ def stencil(problem: Problem, specialise: bool) -> Schedule | None:
     if not (specialise and (statistic := _statistic(problem)) and can_stage(problem)):
         return None
     layout, size = Layout(problem, statistic.dtype, joins_channels=True), statistic.dtype.itemsize
-    (depth, height, width), channels, merges = layout.axes, layout.channels, isinstance(statistic, Statistic)
+    (depth, height, width), channels = layout.axes, layout.channels
     is_picture = depth == Axis() and layout.sizes.planes[2] == 1 and all(layout.variant.spacings)
     if not (is_picture and _is_small_and_dense(height) and _is_small_and_dense(width)):
         return None
     lanes = lanes_for(statistic) if isinstance(statistic, Statistic) else machine().vector_bytes // size
     edge, elements = _whole(max(1, width.before, width.overhang) * channels, lanes), width.out * channels
-    if elements < 2 * edge + lanes or (layout.has_bare_padding and not merges):
+    if elements < 2 * edge + lanes:
         return None
     footprint = np.ones((height.kernel, width.kernel)) if layout.footprint is None else layout.footprint[0]
     window = tuple(tuple(np.flatnonzero(row).tolist()) for row in footprint)
-    variant = StencilVariant(statistic, window, width.kernel, channels, problem.padding_mode, lanes, ROWS_AT_ONCE, edge)
+    counts_cells = layout.has_bare_padding and isinstance(statistic, Ranked)
+    variant = StencilVariant(
+        statistic, window, width.kernel, channels, problem.padding_mode, lanes, ROWS_AT_ONCE, edge, counts_cells
+    )
 
     older = height.kernel - 1
     band = min(MOST_BAND_ROWS, max(BAND_BYTES // (elements * size), LEAST_BAND_WINDOWS * older))

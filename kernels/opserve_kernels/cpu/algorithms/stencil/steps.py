@@ -28,15 +28,18 @@ class Step(ABC):
         self.doubts = Flags(code, variant.lanes, max(4, self.element.size))
         self.takes_a_shortcut = self.element.is_real and not is_careful
 
-    @abstractmethod
     def see_cells(self, vectors: Sequence[Value]) -> None:
         """Look for what the shortcut would get wrong, in vectors as they are in memory."""
+        cells = list(map(self.element.widen, vectors))
+        for at in range(0, len(cells), 2):
+            self.doubts.add(cells[at].either_nan(cells[at : at + 2][-1]))
 
     @abstractmethod
-    def results(self, read: Reader, handed_on: Value) -> Iterator[Value]:
+    def results(self, read: Reader, handed_on: Value, is_cell: Reader) -> Iterator[Value]:
         """Yield the result of the window that ends in each new row, as it is in memory.
 
-        `handed_on` is the address of memory that only the steps down this column of vectors use.
+        `handed_on` is the address of memory that only the steps down this column of vectors use. `is_cell` reads
+        whether each lane has a cell, and not bare padding.
         """
 
 
@@ -46,12 +49,7 @@ class Extremes(Step):
     So a row is read only once. Cells are merged in the window's own order, which leaves only NaN to be careful of.
     """
 
-    def see_cells(self, vectors: Sequence[Value]) -> None:
-        cells = list(map(self.element.widen, vectors))
-        for at in range(0, len(cells), 2):
-            self.doubts.add(cells[at].either_nan(cells[at : at + 2][-1]))
-
-    def results(self, read: Reader, handed_on: Value) -> Iterator[Value]:
+    def results(self, read: Reader, handed_on: Value, is_cell: Reader) -> Iterator[Value]:
         variant, statistic, element = self.variant, self.variant.statistic, self.element
         assert isinstance(statistic, Statistic)
         merge_all = (statistic.careful if self.is_careful else statistic).merge_all
@@ -93,31 +91,38 @@ class Extremes(Step):
 
 
 class OneRank(Step):
-    """This step sorts the windows together. When it is careful, it sorts keys in place of cells."""
+    """This step sorts the windows together. When it is careful, it sorts keys in place of cells.
+
+    Only a careful step can take bare padding, which holds the highest value and so is sorted last.
+    """
 
     def _bits(self, stored: Value) -> Value:
         return stored.cast("bitcast", ir.IntType(8 * self.element.size))
 
     def see_cells(self, vectors: Sequence[Value]) -> None:
-        assert isinstance(self.variant.statistic, Ranked)
-        for stored in vectors:
-            self.doubts.add(self.variant.statistic.needs_its_key(self._bits(stored)))
+        super().see_cells(vectors)
+        for stored in vectors:  # A comparison cannot tell -0.0, whose bits are the least integer, from 0.0.
+            self.doubts.add(self._bits(stored).equals(-1 << 8 * self.element.size - 1))
 
-    def results(self, read: Reader, handed_on: Value) -> Iterator[Value]:
+    def results(self, read: Reader, handed_on: Value, is_cell: Reader) -> Iterator[Value]:
         variant, statistic, element = self.variant, self.variant.statistic, self.element
         assert isinstance(statistic, Ranked)
 
         def value_at(tap: Tap) -> Value:
             stored = read(*tap[1:])
-            return statistic.key_of(self._bits(stored)) if self.is_careful else element.widen(stored)
+            if not self.is_careful:
+                return element.widen(stored)
+            return statistic.key_of(self._bits(stored) if element.is_real else element.widen(stored))
 
         tops = range(1 - len(variant.window), 1 - len(variant.window) + variant.rows)
         windows = [frozenset((0, y, x) for y, xs in enumerate(variant.window, top) for x in xs) for top in tops]
         sorter = Sorter(value_at, Value.__gt__ if self.is_careful else element.greater)
-        taps = len(windows[0])
-        for ranked in sorter.ranks(windows, statistic.wanted_ranks(taps, all_count=not self.is_careful)):
+        wanted = statistic.wanted_ranks(len(windows[0]), all_count=not self.is_careful)
+        for window, ranked in zip(windows, sorter.ranks(windows, wanted), strict=True):
             if self.is_careful:
-                key = statistic.pick(ranked, self.code.constant(ranked[0].scalar, taps, variant.lanes), None)
-                yield statistic.finish(key, self.code.constant(BIT, 1))
+                counted = self.code.constant(ranked[0].scalar, 0, variant.lanes)
+                for _, row, column in sorted(window):
+                    counted += is_cell(row, column).cast("zext", counted.scalar)
+                yield statistic.finish(statistic.pick(ranked, counted, None), self.code.constant(BIT, 1))
             else:
                 yield element.narrow(statistic.pick(ranked, None, None), exact=True)

@@ -18,6 +18,7 @@ class StencilVariant(NamedTuple):
     lanes: int
     rows: int  # A step takes this many new source rows, and gives as many rows of results.
     edge: int  # This many results at each end of a row are made from a padded copy. They fill whole vectors.
+    counts_cells: bool  # Some windows are sorted with padding that holds no cells.
 
     @property
     def reach(self) -> int:

@@ -235,7 +235,7 @@ class Strip:
         width, lanes = self.columns.axis.out, self.walk.lanes
         is_dense = output.strides[3].equals(width * output.element.size)
         spills_into_one_row = self.columns.first.equals(0) & is_dense & (2 * width >= lanes)
-        is_whole = self.columns.first + lanes <= width
+        is_whole: Value = self.columns.first + lanes <= width
         return is_whole.select(self.rows[1], spills_into_one_row.select(self.rows[1] - 1, 0))
 
     def write_sums(self, row: Value, sums: Value) -> None:
