@@ -8,6 +8,7 @@ from harness import oracle
 from opserve_core.arrays.dtypes import DTYPES
 from opserve_kernels import TensorSpec
 from opserve_kernels.cpu.choose import offers
+from opserve_kernels.runtime.stopping import StopFlag, Stopped
 from tests import problems
 from tests.compare import assert_identical, assert_sums_close
 from tests.kernels.backends import solve
@@ -85,3 +86,12 @@ def test_a_median_of_many_wide_cells_that_are_nearly_in_order():
     assert_identical(
         pooled("ranks", problems.median_pool, x, len(x) - 2), np.sort(sliding_window_view(x, len(x) - 2))[:, 149_999]
     )
+
+
+def test_a_raised_flag_ends_a_rolling_mean():
+    x, output, flag = np.ones(5000), np.zeros(4950), StopFlag()
+    program = BACKENDS["rolling"].prepare(problems.avg_pool(1, TensorSpec.of(x), 51, 1))
+    flag.stop()
+    with flag.watched(), pytest.raises(Stopped):
+        program.run({"input": x, "output": output})
+    assert "rolling" in repr(program.variants) and not output.any()
