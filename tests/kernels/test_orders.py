@@ -126,7 +126,7 @@ def test_the_last_of_equal_indices_wins_in_row_major_order(each_way):
         assert_identical(got, want)
 
 
-@pytest.mark.parametrize("fields", [{}, {"axes": (0, 2)}])
+@pytest.mark.parametrize("fields", [{}, {"axes": (0, 2)}, {"data_format": "NHWC"}])
 def test_a_result_follows_its_inputs_order_unless_a_layout_is_named(fields):
     x = cells("uint8", (6, 5, 8, 10))
     want = ok.max_pool2d(x, 2, **fields)

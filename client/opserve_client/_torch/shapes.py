@@ -24,10 +24,10 @@ def _spec_of(tensor: Any, field: str) -> TensorSpec:
     return TensorSpec(example_size(tensor.shape), DTYPES[name], example_size(tensor.stride()))
 
 
-def layout_for(operator: Operator, arguments: Mapping[str, Any]) -> Layout | None:
+def layout_for(operator: Operator, arguments: Mapping[str, Any]) -> Layout:
     """Return the results' layout. Like PyTorch, this keeps channels-last only in batches of planes and volumes."""
     if arguments.get("data_format") is not None:
-        return None
+        return "row_major"
     model = arguments[operator.tensors[0]]
     if operator.rank == 1 or model.ndim != operator.rank + 2:
         return "row_major"

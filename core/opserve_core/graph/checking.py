@@ -90,6 +90,7 @@ def check(graph: Graph, inputs: Mapping[str, TensorSpec], default_layout: Layout
     `default_layout` is for the outputs of a graph that names no layout. With None, they follow their steps' inputs.
     """
     known, steps, step_names = dict(inputs), list[CheckedStep](), set[str]()
+    named_layout = default_layout if graph.output_layout is None else graph.output_layout
     returning = {name.rpartition(".")[0] for name in graph.outputs} or {graph.steps[-1].name}
     for position, step in enumerate(graph.steps):
         label = step.name and step_label(position, step.name)
@@ -98,7 +99,7 @@ def check(graph: Graph, inputs: Mapping[str, TensorSpec], default_layout: Layout
                 raise ArgumentError("an earlier step has this name", "name")
             step_names.add(step.name)
             # An intermediate result keeps its input's layout, which is the faster one to write.
-            layout = _layout_of_outputs(graph, step, default_layout) if step.name in returning else None
+            layout = named_layout if step.name in returning else None
             if step.operator.family is Family.ELEMENTWISE and layout == "channels_last":
                 step = step._replace(options={**step.options, "data_format": _format_before(step, steps, known)})
             steps.append(_checked_step(step, known, layout)._replace(label=label))
@@ -110,13 +111,6 @@ def check(graph: Graph, inputs: Mapping[str, TensorSpec], default_layout: Layout
             raise ArgumentError(f"outputs has {shown(name)}, no step's result; {suggestion(name, results)}", "outputs")
     read = {*outputs, *(name for step in steps for name in step.inputs)}
     return CheckedGraph(inputs, [_without_unread_indices(step, read) for step in steps], outputs)
-
-
-def _layout_of_outputs(graph: Graph, step: Step, default_layout: Layout | None) -> Layout | None:
-    """Return the layout that a step's results are to have. A `data_format` takes the place of the default one."""
-    if graph.output_layout is not None or step.options.get("data_format") is not None:
-        return graph.output_layout
-    return default_layout
 
 
 def _format_before(step: Step, earlier: Sequence[CheckedStep], known: Mapping[str, TensorSpec]) -> str | None:

@@ -190,14 +190,14 @@ class Call(ABC):
         )
 
     def result_like(self, model: TensorSpec, shape: tuple[int, ...], data_format: DataFormat) -> TensorSpec:
-        """Return a result with the dtype of `model`, and its memory order unless a layout or a format is named."""
+        """Return a result with the dtype of `model`, and its memory order unless the call names a layout."""
         layout = self.output_layout
         if layout is not None and layout not in get_args(Layout):
             rule = 'use "row_major" or "channels_last"'
             raise ArgumentError(f"output_layout {shown(layout)} is unknown; {rule}", "output_layout")
         if layout == "channels_last" and self.data_format is not None:
             raise ArgumentError("data_format already says where channels lie; leave out output_layout", "data_format")
-        if layout == "row_major" or self.data_format is not None:
+        if layout == "row_major":
             return TensorSpec(shape, model.dtype)
         channels = data_format.letters.find("C")
         if layout == "channels_last":
