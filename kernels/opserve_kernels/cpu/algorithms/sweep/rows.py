@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ...jit.code import Value, Variables
+from ...jit.code import BIT, Value, Variables
 from ...jit.machine import machine
 from ...statistics.base import State
 from .unit import RowReader, Unit
@@ -172,7 +172,15 @@ def finish_blocks(unit: Unit, row: Value, read: RowReader) -> None:
         unit.write(row, offset, mask, vectors[0])
 
     code.return_if_stopped()
-    unit.each_vector(_output_elements(unit), write, step)
+    count = _output_elements(unit)
+    if step < lanes:
+        unit.each_vector(count, write, step)
+        return
+    with code.either(count >= lanes, likely=True) as (long_row, short_row):
+        with long_row, code.loop(0, count, lanes) as offset:
+            write(offset.min(count - lanes), code.constant(BIT, 1, lanes))  # The last vector steps back.
+        with short_row:
+            write(code.integer(0), code.first_lanes(count, lanes))
 
 
 def _scan_cells(unit: Unit, read: RowReader, start: Value, count: Value, result: Value) -> None:
