@@ -274,3 +274,9 @@ def test_the_mean_of_a_palette_with_holes_is_of_its_colours_under_a_mask(opserve
     assert opserve("run avgpool2d --input in.tif -k 2 -o o.tif")[::2] == (0, "")
     with rasterio.open("o.tif") as now:
         assert (now.dtypes[0], now.read(masked=True).T.tolist()) == ("uint8", [[[100, 50, 0]], [[None] * 3]])
+
+
+def test_a_sum_that_equals_the_missing_value_is_real(opserve):
+    created(np.uint8([[200, 55, 255, 255]]), nodata=255).close()
+    assert opserve("run avgpool2d --input in.tif -k 1,2 --divisor-override 1 -o o.tif")[::2] == (0, "")
+    np.testing.assert_array_equal(meant("o.tif"), [[[255, np.nan]]])

@@ -229,6 +229,8 @@ class Rewriter(BasePipeline[NoReturn, NoReturn]):
         if encoding.dtype == input.dtype:
             held = held_values([result_nodata], dtype)
             is_safe = bool(held) and (held[0] == result_nodata or math.isnan(result_nodata))
+            # The input's missing value lies in the midst of the values that a sum of integers can have.
+            is_safe = is_safe and (dtype in FLOAT_DTYPES or step.options.get("divisor_override") is None)
             result_encoding = Encoding(dtype, held[0] if held else None)
         else:
             is_safe, result_encoding = problem.is_exact or keeps_range(step, problem), encoding

@@ -36,6 +36,7 @@ from ..running import Progress, Writing, Written, writing
 from . import axes
 from .cascade import fill_levels
 from .chunk_writer import ChunkWriter, array_options
+from .filling import Pool, fill
 from .labels import LabelledImage, add_to_list
 from .levels import Cuts, Level, all_levels, cuts_for
 
@@ -86,7 +87,7 @@ def make_pyramid(
                 source = _prepared(source, method, nodata, data_format, target.labelled)
             cuts, levels = _cuts_and_levels(source, count, target.labelled)
             folders = _create_levels(started, source, levels, cuts, target.labelled)
-            _fill(source.image, levels, cuts, folders, _Pool(source.image, method, ops, device), started, progress)
+            fill(source.image, levels, cuts, folders, Pool(source.image, method, ops, device), started, progress)
             dtype, target.lost = source.image.stored.dtype, ome.lost_in_image(source.description)
             del source  # Windows replaces no file that is open.
         started.commit()
@@ -166,62 +167,3 @@ def _create_levels(
             naming = {"dimension_names": image.names, "attributes": SIGNATURE}
             group.create_array(path, shape=level.shape, dtype=image.dtype, **naming, **array_options(cuts.chunk))
     return [started.new / path for path in paths]
-
-
-class _Pool:
-    """A pool merges the cells of one level, or of a box of it, as the image means them."""
-
-    def __init__(self, image: Image, method: str, ops: Any, device: Device) -> None:
-        self._image, self._method, self._ops, self._device = replace(image, cells=None), method, ops, device
-        self._plan(image.cells, [2 if letter in "ZYX" else 1 for letter in image.axes or ""])  # A mistake shows now.
-
-    def _plan(self, cells: Any, steps: Sequence[int]) -> Any:
-        return plan_shrinking(replace(self._image, cells=cells), steps, self._method, self._device)
-
-    def lazily(self, cells: Any, steps: Sequence[int], scratch: Any) -> Any:
-        return shrunk_by(self._plan(cells, steps), self._ops, scratch).cells
-
-    def __call__(self, cells: Cells, steps: Sequence[int]) -> Cells:
-        pooled = self.lazily(cells, steps, None)
-        return cells_in(pooled, whole(pooled.shape))
-
-
-def _fill(
-    image: Image,
-    levels: Sequence[Level],
-    cuts: Cuts,
-    folders: Sequence[Path],
-    pool: _Pool,
-    started: Writing,
-    progress: Progress | None,
-) -> None:
-    written_bytes, total_bytes = 0, sum(math.prod(level.shape) for level in levels) * image.dtype.itemsize
-
-    def fill_from(first: int, last: int, array: Any) -> None:
-        def store(number: int, box: Box, cells: Cells) -> None:
-            nonlocal written_bytes
-            writer.write(folders[first + number], box, cells)
-            written_bytes += cells.nbytes
-            if progress:
-                progress(written_bytes, total_bytes)
-
-        def read(box: Box) -> Cells:
-            return np.ascontiguousarray(cells_in(array, slices_of(box)))
-
-        fill_levels(levels[first : last + 1], cuts.box, read, pool, store)
-
-    def is_halved(larger: Level, smaller: Level) -> bool:
-        rounded_up = tuple(-(-length // step) for length, step in zip(larger.shape, smaller.steps, strict=True))
-        return smaller.shape == rounded_up and max(smaller.steps) <= 2
-
-    with ChunkWriter(cuts.chunk, started.output.address.errors).writing() as writer:
-        if all(itertools.starmap(is_halved, itertools.pairwise(levels))):
-            fill_from(0, len(levels) - 1, image.cells)
-            return
-        # Another program made the labels' image, with other factors or rounding down. Each level is then made whole.
-        array = image.cells
-        for number, level in enumerate(levels):
-            if number:
-                pooled = pool.lazily(array, level.steps, started.scratch)
-                array = LazyArray(level.shape, image.dtype, read=functools.partial(cells_in, pooled))
-            fill_from(number, number, array)

@@ -72,7 +72,8 @@ def check_cells_are_there(series: Any) -> None:
     for page in series if series.dataoffset is None else [keyframe]:
         if page is None:
             raise ValueError("it is damaged or cut short: some of its planes are missing")
-        if min(len(page.dataoffsets), len(page.databytecounts)) < math.prod(keyframe.chunked):
+        is_all_there = keyframe.compression == 1 and sum(page.databytecounts) >= keyframe.nbytes
+        if min(len(page.dataoffsets), len(page.databytecounts)) < math.prod(keyframe.chunked) and not is_all_there:
             raise ValueError("it lists fewer strips or tiles than its size needs")
         if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))) > page.parent.filehandle.size:
             raise ValueError("it is cut short")
@@ -92,6 +93,8 @@ def open_series(opening: Opening) -> Any:
     except struct.error:
         raise ValueError("it is cut short") from None
     series = _picked(images, name)
+    if series.keyframe.dtype is None:
+        raise ValueError("its samples are of a type that cannot be read")
     check_cells_are_there(series)
     return series
 
@@ -104,8 +107,6 @@ def mask_of(series: Any) -> Any:
 
 def cells_of(series: Any, opening: Opening) -> Any:
     """Return a series' cells. Those of a large file are read only when they are sliced."""
-    if series.dtype is None:
-        raise ValueError("its samples are of a type that cannot be read")
     if series.nbytes <= sizing.PIECE_BYTES:
         return series.asarray()
     if series.dataoffset is not None and not opening.is_pipe:
@@ -130,6 +131,8 @@ def colours_of(page: Any) -> Colours:
     is_odd = (
         page.dtype.kind == "u" and isinstance(page.bitspersample, int) and page.bitspersample < 8 * page.dtype.itemsize
     )
+    if photometric == "palette" and page.colormap is None:
+        raise ValueError("it is damaged, as it lacks its palette")
     if photometric == "ycbcr" and is_decoded_to_rgb:
         photometric = "rgb"
     elif photometric == "palette":

@@ -26,6 +26,7 @@ from ...replacing import Changes
 from ..base import Format, Opening, Target
 from ..numpy_files import picked_name
 from . import arrays, labelled, ome
+from .coordinates import join_group, link, write_coordinates
 from .groups import (
     METADATA_FILES,
     SIGNATURE,
@@ -240,7 +241,7 @@ class Zarr(Format):
         if is_group:
             zarr().create_group(new, zarr_format=zarr_format)
             if coordinates:
-                labelled.write_coordinates(coordinates, new, zarr_format)
+                write_coordinates(coordinates, new, zarr_format)
         for name, product in products.items():
             encoding = product.result.encoding_like(product.source.image)
             if encoding.packing and encoding.packing.band_axis is not None:  # xarray has one scale for all bands.
@@ -253,7 +254,7 @@ class Zarr(Format):
             targets[name] = self._new_array(path, product, encoding, order, product.shape, **options)
             if all(dimensions := list(labelled.axis_names(open_node(path)))) and dimensions:
                 if is_group:
-                    labelled.link(path, list(map(str, dimensions)), coordinates)
+                    link(path, list(map(str, dimensions)), coordinates)
                 elif self.is_member:
                     self._joining = list(map(str, dimensions)), coordinates
         return targets
@@ -273,7 +274,7 @@ class Zarr(Format):
             changes.put(group, part)
         with keeping_listings_true(self.path, changes):
             if self._joining:
-                labelled.join_group(new, self.path, *self._joining, zarr_format, changes)
+                join_group(new, self.path, *self._joining, zarr_format, changes)
             changes.put(new, self.path)
             self.list_in_group(changes)
 

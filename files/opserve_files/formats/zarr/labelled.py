@@ -5,7 +5,6 @@ in memory, with the one array's metadata and that array's coordinates.
 """
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +18,12 @@ from opserve_core.images.image import Encoding, Image, held_values
 
 from ...description import Channel, Description, Product, Spacing, channel_axis
 from ...errors import library
-from ...replacing import Changes, flush
 from ...units import unit_named
-from .groups import OWN_ATTRIBUTES, SIGNATURE, arrays_beside, is_signed, open_group, open_node, zarr
+from .groups import OWN_ATTRIBUTES, SIGNATURE, arrays_beside, open_group, zarr
 
 NAMES = "_ARRAY_DIMENSIONS"  # This attribute names the axes in Zarr 2.
 _MAIN = "opserve main array"
-_LINKS = ("coordinates", "grid_mapping")  # These attributes name other arrays of the group.
+LINKS = ("coordinates", "grid_mapping")  # These attributes name other arrays of the group.
 
 
 class Labels(NamedTuple):
@@ -33,7 +31,7 @@ class Labels(NamedTuple):
     bounds: Mapping[str, Any]  # These are the variables that say where each cell of a coordinate begins and ends.
 
 
-def _xarray() -> Any:
+def xarray() -> Any:
     return library("xarray", extra="zarr")
 
 
@@ -44,7 +42,7 @@ def axis_names(array: Any) -> tuple[str | None, ...]:
 
 def names_of_coordinates(array: Any) -> list[str]:
     """Return the names of the arrays that would label this one's cells."""
-    listed = (str(array.attrs.get(key, "")).replace(":", " ").split() for key in (*_LINKS, "bounds"))
+    listed = (str(array.attrs.get(key, "")).replace(":", " ").split() for key in (*LINKS, "bounds"))
     return [*filter(None, axis_names(array)), *(name for names in listed for name in names)]
 
 
@@ -79,7 +77,7 @@ def _coordinates_beside(array: Any, path: Path) -> dict[str, Any]:
     return found | {name: others[name] for name in bounds if name in others and fits(others[name], 1)}
 
 
-def _opened(arrays: Mapping[str, Any], zarr_format: int, main: Mapping[str, Any] | None = None) -> Any:
+def opened_in_memory(arrays: Mapping[str, Any], zarr_format: int, main: Mapping[str, Any] | None = None) -> Any:
     """Return a dataset of some arrays, with their cells, and of an empty one that is made from `main`."""
     store = zarr().storage.MemoryStore()
     group = zarr().create_group(store, zarr_format=zarr_format)
@@ -89,7 +87,7 @@ def _opened(arrays: Mapping[str, Any], zarr_format: int, main: Mapping[str, Any]
     if main:
         group.create_array(_MAIN, **main)
     decoding = {"decode_times": False, "decode_timedelta": False, "decode_coords": False}
-    return _xarray().open_zarr(store, chunks=None, consolidated=False, mask_and_scale={_MAIN: False}, **decoding)
+    return xarray().open_zarr(store, chunks=None, consolidated=False, mask_and_scale={_MAIN: False}, **decoding)
 
 
 def _spacing(coordinate: Any) -> Spacing | None:
@@ -111,7 +109,7 @@ def read(array: Any, path: Path, cells: Any, description: Description) -> tuple[
     as_number = {"_FillValue": said.pop("_FillValue")} if isinstance(said.get("_FillValue"), int | float) else {}
     main = naming_options(tuple(_dimensions(names, array.ndim)), said, zarr_format) | fill
     beside = _coordinates_beside(array, path)
-    dataset = _opened(beside, zarr_format, {"shape": array.shape, "dtype": array.dtype, **main})
+    dataset = opened_in_memory(beside, zarr_format, {"shape": array.shape, "dtype": array.dtype, **main})
     labels = dataset.set_coords(list(beside))[_MAIN].rename(path.name)
     image = labelled.image_of(labels, cells)
     own = held_values(as_number.values(), image.stored.dtype)
@@ -137,7 +135,7 @@ def read(array: Any, path: Path, cells: Any, description: Description) -> tuple[
         spacings=spacings,  # type: ignore[arg-type]
         crs=None if mapping is None else mapping.attrs.get("crs_wkt") or mapping.attrs.get("spatial_ref"),
         channels=() if channels is None else tuple(Channel(str(name)) for name in channels.values.tolist()),
-        attributes={key: value for key, value in said.items() if key not in (*labelled.ENCODING_ATTRIBUTES, *_LINKS)},
+        attributes={key: value for key, value in said.items() if key not in (*labelled.ENCODING_ATTRIBUTES, *LINKS)},
         native=Labels(labels, {name: dataset.variables[name].load() for name in beside if name not in labels.coords}),
         native_parts=(
             *(["coordinates"] if set(labels.coords) - covered else []),
@@ -159,11 +157,11 @@ def coordinates_for(product: Product) -> tuple[dict[str, Any], list[str]]:
     for at, name in enumerate(names_of(image)):
         if name and (spacing := description.spacings.get(at)):
             values = spacing.origin + spacing.size * np.arange(product.shape[at])
-            made[name] = _xarray().Variable(name, values, {"units": spacing.unit} if spacing.unit else {})
+            made[name] = xarray().Variable(name, values, {"units": spacing.unit} if spacing.unit else {})
         elif name and at == channel_axis(image.axes) and any(channel.name for channel in description.channels):
-            made[name] = _xarray().Variable(name, np.array([channel.name for channel in description.channels], object))
+            made[name] = xarray().Variable(name, np.array([channel.name for channel in description.channels], object))
     if description.crs and made:
-        made["spatial_ref"] = _xarray().Variable((), 0, dict.fromkeys(("crs_wkt", "spatial_ref"), description.crs))
+        made["spatial_ref"] = xarray().Variable((), 0, dict.fromkeys(("crs_wkt", "spatial_ref"), description.crs))
     return made, []
 
 
@@ -172,7 +170,7 @@ def array_options(product: Product, encoding: Encoding, zarr_format: int, is_mai
     native, image = product.description.native, product.source.image
     said = dict(native.array.attrs if isinstance(native, Labels) else product.description.attributes) if is_main else {}
     attributes = labelled.attributes_for(said, image, product.result, encoding)
-    attributes = {key: value for key, value in attributes.items() if key not in (*_LINKS, "_FillValue")}
+    attributes = {key: value for key, value in attributes.items() if key not in (*LINKS, "_FillValue")}
     if encoding.packing and not isinstance(native, Labels):
         attributes |= {"scale_factor": float(encoding.packing.scale), "add_offset": float(encoding.packing.offset)}
     nodata = encoding.nodata
@@ -196,105 +194,6 @@ def _fill_attributes(encoding: Encoding, zarr_format: int) -> dict[str, Any]:
     if zarr_format == 2:  # There it is the fill value, which only an array with names in a group has for that.
         return {}
     store = zarr().storage.MemoryStore()
-    sample = _xarray().Variable("cell", np.zeros(1, encoding.dtype), encoding={"_FillValue": encoding.nodata})
-    _xarray().Dataset({_MAIN: sample}).to_zarr(store, zarr_format=3, consolidated=False)
+    sample = xarray().Variable("cell", np.zeros(1, encoding.dtype), encoding={"_FillValue": encoding.nodata})
+    xarray().Dataset({_MAIN: sample}).to_zarr(store, zarr_format=3, consolidated=False)
     return {"_FillValue": zarr().open_array(store, path=_MAIN).attrs["_FillValue"]}
-
-
-def write_coordinates(coordinates: Mapping[str, Any], folder: Path, zarr_format: int) -> None:
-    """Write coordinates into a group, which may be new."""
-    signed = {}
-    for name, variable in coordinates.items():
-        signed[name] = variable = variable.to_base_variable().copy(deep=False)
-        variable.attrs = {**variable.attrs, **SIGNATURE}
-        variable.encoding = {"_FillValue": None} if variable.dtype.kind == "f" else {}
-    with warnings.catch_warnings(action="ignore"):  # It warns that text as xarray stores it is not a part of Zarr 3.
-        dataset = _xarray().Dataset(signed)
-        dataset.reset_coords().to_zarr(
-            folder, mode="a", zarr_format=zarr_format, consolidated=False, write_empty_chunks=True
-        )
-
-
-def link(array_path: Path, dimensions: list[str], coordinates: Mapping[str, Any]) -> None:
-    """Give a new array these names for its axes, and list its other coordinates in it."""
-    array = zarr().open_array(array_path, mode="r+")
-    listed = [
-        name for name, each in coordinates.items() if name not in dimensions and set(each.dims) <= set(dimensions)
-    ]
-    mappings = [name for name in listed if not {"crs_wkt", "grid_mapping_name"}.isdisjoint(coordinates[name].attrs)]
-    attributes = {key: " ".join(names) for key, names in zip(_LINKS, (listed, mappings[:1]), strict=True) if names}
-    if array.metadata.zarr_format == 2:
-        attributes[NAMES] = dimensions  # type: ignore[assignment]
-    else:
-        array = zarr().Array(
-            zarr().AsyncArray(replace(array.metadata, dimension_names=tuple(dimensions)), array.store_path)
-        )
-    array.update_attributes(attributes)
-
-
-def _is_same(variable: Any, array: Any, zarr_format: int) -> bool:
-    if array.shape != variable.shape or axis_names(array) != variable.dims:
-        return False
-    there = _opened({"there": array}, zarr_format).variables["there"]
-    telling = ("units", "calendar", "crs_wkt", "GeoTransform")
-    return bool(there.equals(variable)) and all(there.attrs.get(key) == variable.attrs.get(key) for key in telling)
-
-
-def join_group(
-    new: Path, path: Path, dimensions: list[str], coordinates: Mapping[str, Any], zarr_format: int, changes: Changes
-) -> None:
-    """Put a new array's coordinates in the group of `path`, and link it to them.
-
-    A name that the group has for something else gets the array's own name as a suffix.
-    """
-    others, shape = arrays_beside(path), zarr().open_array(new, mode="r").shape
-
-    def used_by(*arrays: Any) -> set[str]:
-        """Name these arrays' coordinates, and the bounds of those."""
-        names = {name for array in arrays for name in names_of_coordinates(array)}
-        return names | {name for each in names & others.keys() for name in names_of_coordinates(others[each])}
-
-    old = open_node(path)
-    of_old = used_by(old) if isinstance(old, zarr().Array) else set()
-    of_old = {name for name in of_old & others.keys() if is_signed(others[name])}
-    variables = {name: each for name, each in others.items() if name not in (*of_old, *names_of_coordinates(each))}
-    in_use = used_by(*variables.values())
-    variables |= {name: others[name] for name in of_old & in_use}
-    lengths = {pair for each in variables.values() for pair in zip(axis_names(each), each.shape, strict=False)}
-    renamed: dict[str, str] = {}
-
-    def is_taken(name: str, variable: Any, length: int | None) -> bool:
-        if name == path.name or any(name == other and length not in (None, size) for other, size in lengths):
-            return True
-        if name not in others:
-            return (path.parent / name).exists()
-        if variable is not None and _is_same(variable, others[name], zarr_format):
-            return False
-        return variable is None or name in in_use or not is_signed(others[name])
-
-    def under_new_names(variable: Any) -> Any:
-        said = {key: renamed.get(value, value) if key == "bounds" else value for key, value in variable.attrs.items()}
-        return _xarray().Variable([renamed.get(name, name) for name in variable.dims], variable.values, said)
-
-    for name in dict.fromkeys([*dimensions, *coordinates]):
-        renamed[name], variable = name, coordinates.get(name)
-        length = shape[dimensions.index(name)] if name in dimensions else None
-        while is_taken(renamed[name], None if variable is None else under_new_names(variable), length):
-            renamed[name] += f"_{path.name}"
-    final = {renamed[name]: under_new_names(variable) for name, variable in coordinates.items()}
-    link(new, [renamed[name] for name in dimensions], final)
-    absent = {
-        name: each
-        for name, each in final.items()
-        if name not in others or not _is_same(each, others[name], zarr_format)
-    }
-    unused, folder = of_old - in_use - final.keys(), changes.new_path()
-    if absent:
-        write_coordinates(absent, folder, zarr_format)
-        flush(folder)
-    if unused or absent.keys() & others.keys():  # The old array must never be seen with other coordinates.
-        changes.remove(path)
-    for name in unused:
-        changes.remove(path.parent / name)
-    for name in absent:
-        changes.put(folder / name, path.parent / name)
