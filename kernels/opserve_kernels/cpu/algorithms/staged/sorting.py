@@ -19,7 +19,12 @@ class Sorter:
 
     def __init__(self, load: Callable[[Tap], Value], greater: Callable[[Value, Value], Value]) -> None:
         self._load, self._greater = load, greater
-        self._sorted = functools.cache(self._sort)
+        self.in_order: dict[tuple[Tap, ...], list[Value]] = {}  # It has the cells of the taps that are sorted already.
+
+    def sorted(self, taps: tuple[Tap, ...]) -> list[Value]:
+        if taps not in self.in_order:
+            self.in_order[taps] = self._sort(taps)
+        return self.in_order[taps]
 
     def _merged(self, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
         """Merge two sorted lists by Batcher's odd-even merge. LLVM drops what no result needs."""
@@ -37,14 +42,14 @@ class Sorter:
             return list(map(self._load, taps))
         row_starts = [at for at in range(1, len(taps)) if taps[at][:2] != taps[at - 1][:2]]
         half = row_starts[len(row_starts) // 2] if row_starts else len(taps) // 2
-        return self._merged(self._sorted(taps[:half]), self._sorted(taps[half:]))
+        return self._merged(self.sorted(taps[:half]), self.sorted(taps[half:]))
 
     def ranks(
         self, windows: Sequence[frozenset[Tap]], wanted: range, known: Sequence[Value] = ()
     ) -> Iterator[list[Value]]:
         """Yield each window's cells of the `wanted` ranks, among its taps and the sorted `known` cells."""
         shared = frozenset.intersection(*windows)
-        new = self._sorted(tuple(sorted(shared, key=lambda tap: (tap[1], tap[0], tap[2]))))
+        new = self.sorted(tuple(sorted(shared, key=lambda tap: (tap[1], tap[0], tap[2]))))
         # A cell that is too high already, or too low whatever is still to come, is dropped.
         dropped = max(0, wanted.start - (len(windows[0]) - len(shared)))
         known = self._merged(known, new[: wanted.stop])[dropped : wanted.stop]

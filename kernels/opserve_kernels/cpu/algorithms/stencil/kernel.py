@@ -135,13 +135,14 @@ class _Band:
         code, variant, step = self.code, self.variant, self.step
         skipped = (span.start - span.first + at).max(0).min(span.last - span.first)
         offset, is_cell = skipped * self.size, functools.partial(self._is_cell, new, span.first + skipped)
+        handed_on = self.scratch + at * variant.handed_on_bytes
 
         def read(row: int, column: int) -> Value:
             address = rows.sources[row - variant.rows] + offset + column * variant.channels * self.size
             return code.load(address, step.element.stored, variant.lanes)
 
         def write(results_of: Step) -> None:
-            results = list(results_of.results(read, self.scratch + at * variant.handed_on_bytes, is_cell))
+            results = list(results_of.results(read, handed_on, is_cell))
             for target, result in zip(rows.targets, results, strict=True):
                 code.store(target + offset, result)
 
@@ -150,9 +151,11 @@ class _Band:
         if step.is_careful or not variant.counts_cells:
             write(step)
             return
+        assert isinstance(step, OneRank)
         with code.either(span.is_edge | rows.touch_padding, likely=False) as (at_a_border, inside):
             with at_a_border:
                 write(OneRank(variant, code, is_careful=True))
+                step.hand_on(read, handed_on)
             with inside:
                 write(step)
 

@@ -68,8 +68,7 @@ def _instructions(variant: StencilVariant, sizes: StencilSizes) -> float:
         merges = 2 if len(set(variant.window)) == 1 else older
         for_a_vector = 2 * reads + merges + 3 * older / variant.rows + 3
     else:
-        for_a_vector = 0.8 * taps * math.log2(taps) + 3
-    for_a_vector *= 3 if size == 8 else 1
+        for_a_vector = (0.7 * taps * math.log2(taps) + 3) * (3 if size == 8 else 1)  # Wide cells compare slowly.
     elements = sizes.width.out * variant.channels
     for_a_row = (elements / variant.lanes + 1) * for_a_vector + (elements / sizes.span + 3) * STEP / variant.rows
     for_a_row += 4 * variant.counts_cells * variant.edge / variant.lanes * for_a_vector

@@ -104,25 +104,47 @@ class OneRank(Step):
         for stored in vectors:  # A comparison cannot tell -0.0, whose bits are the least integer, from 0.0.
             self.doubts.add(self._bits(stored).equals(-1 << 8 * self.element.size - 1))
 
-    def results(self, read: Reader, handed_on: Value, is_cell: Reader) -> Iterator[Value]:
-        variant, statistic, element = self.variant, self.variant.statistic, self.element
+    def _sorter(self, read: Reader) -> Sorter:
+        statistic, element = self.variant.statistic, self.element
         assert isinstance(statistic, Ranked)
 
-        def value_at(tap: Tap) -> Value:
+        def key_at(tap: Tap) -> Value:
             stored = read(*tap[1:])
-            if not self.is_careful:
-                return element.widen(stored)
             return statistic.key_of(self._bits(stored) if element.is_real else element.widen(stored))
 
+        if self.is_careful:
+            return Sorter(key_at, Value.__gt__)
+        return Sorter(lambda tap: element.widen(read(*tap[1:])), element.greater)
+
+    def _handed_rows(self, handed_on: Value, end: int) -> Iterator[tuple[tuple[Tap, ...], list[Value]]]:
+        """Yield the taps of each row that is handed on, which are those before row `end`, and its cells' addresses."""
+        window, handed_bytes = self.variant.window, self.variant.handed_on_bytes * self.variant.lanes
+        if handed_bytes and not self.is_careful:
+            offsets = iter(range(0, handed_bytes, handed_bytes // ((len(window) - 1) * len(window[0]))))
+            for row in range(end + 1 - len(window), end):
+                yield tuple((0, row, column) for column in window[0]), [handed_on + next(offsets) for _ in window[0]]
+
+    def hand_on(self, read: Reader, handed_on: Value, sorter: Sorter | None = None) -> None:
+        """Hand on the last rows, sorted. A careful step neither does this nor needs it."""
+        sorter = sorter or self._sorter(read)
+        for taps, addresses in self._handed_rows(handed_on, self.variant.rows):
+            for address, cells in zip(addresses, sorter.sorted(taps), strict=True):
+                self.code.store(address, cells)
+
+    def results(self, read: Reader, handed_on: Value, is_cell: Reader) -> Iterator[Value]:
+        code, variant, statistic, sorter = self.code, self.variant, self.variant.statistic, self._sorter(read)
+        assert isinstance(statistic, Ranked)
+        for taps, addresses in self._handed_rows(handed_on, 0):
+            sorter.in_order[taps] = [code.load(address, self.element.working, variant.lanes) for address in addresses]
         tops = range(1 - len(variant.window), 1 - len(variant.window) + variant.rows)
         windows = [frozenset((0, y, x) for y, xs in enumerate(variant.window, top) for x in xs) for top in tops]
-        sorter = Sorter(value_at, Value.__gt__ if self.is_careful else element.greater)
         wanted = statistic.wanted_ranks(len(windows[0]), all_count=not self.is_careful)
         for window, ranked in zip(windows, sorter.ranks(windows, wanted), strict=True):
             if self.is_careful:
-                counted = self.code.constant(ranked[0].scalar, 0, variant.lanes)
+                counted = code.constant(ranked[0].scalar, 0, variant.lanes)
                 for _, row, column in sorted(window):
                     counted += is_cell(row, column).cast("zext", counted.scalar)
-                yield statistic.finish(statistic.pick(ranked, counted, None), self.code.constant(BIT, 1))
+                yield statistic.finish(statistic.pick(ranked, counted, None), code.constant(BIT, 1))
             else:
-                yield element.narrow(statistic.pick(ranked, None, None), exact=True)
+                yield self.element.narrow(statistic.pick(ranked, None, None), exact=True)
+        self.hand_on(read, handed_on, sorter)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from opserve_core.arrays.dtypes import sum_dtype
 from opserve_core.geometry.padding_modes import PaddingMode
 from opserve_core.geometry.windows import Axis
 
@@ -28,7 +29,12 @@ class StencilVariant(NamedTuple):
     @property
     def handed_on_bytes(self) -> int:
         """Return what a step hands on to the one below it, for each element."""
-        return (len(self.window) - 1) * self.statistic.state_bytes if isinstance(self.statistic, Statistic) else 0
+        older, dtype = len(self.window) - 1, self.statistic.dtype
+        if isinstance(self.statistic, Statistic):
+            return older * self.statistic.state_bytes
+        has_like_rows = len(set(self.window)) == 1 and older <= self.rows  # Then it hands on sorted rows.
+        cell_bytes: int = (sum_dtype(dtype) if self.statistic.is_real else dtype).itemsize
+        return has_like_rows * older * len(self.window[0]) * cell_bytes
 
     @property
     def edge_pitch(self) -> int:
