@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -34,6 +35,16 @@ def pytest_xdist_auto_num_workers():
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection, of which emitting a kernel causes many, would visit all that is imported
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say in one line why tests were skipped. `-rs` lists each of them."""
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
+    )
+    if reasons:
+        listed = "; ".join(f"{count} x {reason.splitlines()[0][:70]}" for reason, count in reasons.most_common())
+        terminalreporter.write_line(f"Skipped: {listed}")
 
 
 @pytest.fixture(scope="session")
