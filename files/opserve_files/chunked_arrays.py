@@ -45,6 +45,8 @@ class ChunkedArray:
         self.chunks = None if self._has_huge_chunks else self._chunk
         self._decode, self._errors, self._scratch = decode, errors, scratch
         self._cells_read = self._cells_decoded = 0
+        counts = [-(-length // n) for length, n in zip(self.shape, self._chunk, strict=True)]
+        self._decodings = np.zeros(counts if scratch else (), np.uint8)  # It counts how often each chunk is decoded.
         self._copy: Any = None
         self._copied: set[tuple[int, ...]] = set()
         self._lock = threading.Lock()
@@ -74,7 +76,11 @@ class ChunkedArray:
     def _is_wasteful(self, box: Slices, touched: Sequence[range]) -> bool:
         self._cells_read += math.prod(along.stop - along.start for along in box)
         self._cells_decoded += math.prod(along.stop - along.start for along in self._box_of(touched))
-        if self._cells_decoded <= (1 if self._has_huge_chunks else MOST_DECODINGS) * self._cells_read:
+        decodings = self._decodings[tuple(slice(along.start, along.stop) for along in touched)]
+        decodings += 1
+        is_repeated = decodings.sum() > MOST_DECODINGS * decodings.size  # Boxes overlap, by a window's reach.
+        most_cells = (1 if self._has_huge_chunks else MOST_DECODINGS) * self._cells_read
+        if self._cells_decoded <= most_cells and not is_repeated:
             return False
         assert self._scratch is not None
         return self._scratch.has_room_for(self._spec.nbytes)

@@ -1,25 +1,17 @@
 """This package makes an OME-Zarr pyramid, from one reading of its input."""
 
 import contextlib
-import functools
-import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from opserve_core.arguments import integer
 from opserve_core.arrays.dtypes import BFLOAT16, BOOL
 from opserve_core.arrays.stored import chunk_shape
 from opserve_core.devices import Device
 from opserve_core.errors import ArgumentError, shown, suggestion
-from opserve_core.geometry.boxes import Box, slices_of
 from opserve_core.graph import Graph, Step
-from opserve_core.images.image import Image
-from opserve_core.images.lazy import Cells, LazyArray, cells_in, whole
 from opserve_core.operators import OPERATORS
 
 from .. import formats, palettes
@@ -30,12 +22,11 @@ from ..formats.zarr import Zarr, ome, spacings_by_level
 from ..formats.zarr.groups import SIGNATURE, zarr
 from ..graphs import with_nodata
 from ..interrupts import uninterrupted
-from ..overviews import METHODS, plan_shrinking, shrunk_by
+from ..overviews import METHODS
 from ..replacing import Changes
 from ..running import Progress, Writing, Written, writing
 from . import axes
-from .cascade import fill_levels
-from .chunk_writer import ChunkWriter, array_options
+from .chunk_writer import array_options
 from .filling import Pool, fill
 from .labels import LabelledImage, add_to_list
 from .levels import Cuts, Level, all_levels, cuts_for
