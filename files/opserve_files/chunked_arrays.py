@@ -78,7 +78,8 @@ class ChunkedArray:
         self._cells_decoded += math.prod(along.stop - along.start for along in self._box_of(touched))
         decodings = self._decodings[tuple(slice(along.start, along.stop) for along in touched)]
         decodings += 1
-        is_repeated = decodings.sum() > MOST_DECODINGS * decodings.size  # Boxes overlap, by a window's reach.
+        # Boxes overlap by a window's reach. The chunks of one are on average halfway through their decodings.
+        is_repeated = 2 * decodings.sum() > (MOST_DECODINGS + 1) * decodings.size
         most_cells = (1 if self._has_huge_chunks else MOST_DECODINGS) * self._cells_read
         if self._cells_decoded <= most_cells and not is_repeated:
             return False
