@@ -1,5 +1,6 @@
 """What is particular to the compiled CPU back end: threads, compiling, memory safety and other processors."""
 
+import dataclasses
 import os
 import platform
 import subprocess
@@ -15,6 +16,8 @@ from opserve_kernels import TensorSpec
 from opserve_kernels.cpu import backend as cpu_backend
 from opserve_kernels.cpu.algorithms.strips import tiling, units
 from opserve_kernels.cpu.backend import CpuBackend
+from opserve_kernels.reference.backend import NumpyBackend
+from opserve_kernels.runtime.buffers import BufferPool
 from opserve_kernels.runtime.cpu_count import available_cpus
 from opserve_kernels.runtime.kernel_cache import Kernel
 from opserve_kernels.runtime.threads import run_split
@@ -22,6 +25,7 @@ from tests import problems
 from tests.compare import assert_identical
 from tests.effort import is_quick
 from tests.kernels.backends import backend_named, solve
+from tests.kernels.fenced import FencedCpuBackend
 from tests.kernels.strategies import LAYOUTS, laid_out
 
 
@@ -195,6 +199,32 @@ def test_no_gradient_is_left_to_numpy(monkeypatch, kernel, stride, weight):
     gradient = np.ones_like(ok.depthwise_conv2d(x, weights, None, stride))
     grad_input, _, _ = ok.depthwise_conv2d_backward(gradient, x, weights, stride)
     assert np.count_nonzero(~np.isfinite(grad_input)) == (0 if weight == 1 else gradient[0, 0].size)
+
+
+def test_a_thread_keeps_its_own_small_scratch_memory_and_no_large_one():
+    pool = BufferPool(64 << 20)
+    memory, address = pool.scratch(5000)
+    assert address % 64 == 0 and 0 <= address - memory.ctypes.data < 64
+    assert pool.scratch(4000)[0] is memory
+    with ThreadPoolExecutor(1) as other_thread:
+        assert not np.shares_memory(other_thread.submit(pool.scratch, 4000).result()[0], memory)
+    assert pool.scratch(6000)[0].nbytes == 6000
+    assert pool.scratch(2 << 20)[0].nbytes == 2 << 20
+    assert pool.scratch(1)[0].nbytes == 6000
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+def test_whole_vectors_stay_inside_planes_of_every_width(gap):
+    """A narrow row's spare lanes fall on the next row, which only a dense output may allow."""
+    backend, rng = FencedCpuBackend(least_taps=0, algorithm="tile"), np.random.default_rng(0)
+    for width in range(3, 36):
+        x = rng.integers(9, size=(1, 3, 5, width)).astype(np.float32)
+        tensors = {"input": x, "weight": rng.integers(9, size=(3, 1, 3, 3)).astype(np.float32)}
+        specs = {name: TensorSpec.of(array) for name, array in tensors.items()}
+        problem, out = problems.depthwise_conv(2, **specs, padding=1), np.zeros((1, 3, 5, width + gap), np.float32)
+        strided = dataclasses.replace(problem, outputs={"output": TensorSpec.of(out[..., :width])})
+        (got,) = solve(backend, strided, tensors, {"output": out[..., :width]})
+        assert np.array_equal(got, solve(NumpyBackend(), problem, tensors)[0])
 
 
 def test_planning_does_not_grow_with_the_stride():

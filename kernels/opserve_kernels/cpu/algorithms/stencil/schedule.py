@@ -28,11 +28,11 @@ from .kernel import write_stencil_kernel
 from .variants import StencilSizes, StencilVariant
 
 MOST_SIDE = 11  # Each column of a window is a read, so wider ones are faster when built from runs.
-MOST_SORTED_TAPS = 13
+MOST_SORTED_TAPS = 9  # A kernel has up to three networks, and larger ones are slow to compile.
 ROWS_AT_ONCE = 4
-BAND_BYTES = 128 << 10  # A unit reads this much of the source, unless its windows need more.
+BAND_BYTES = 256 << 10  # A unit reads this much of the source, unless its windows need more.
 # A unit reads again the rows that it shares with the one above, so it is this many windows tall, or more.
-LEAST_BAND_WINDOWS = 16
+LEAST_BAND_WINDOWS = 32
 MOST_BAND_ROWS = 256
 HANDED_ON_BYTES = 64 << 10  # The steps along a span hand on this much.
 # These costs count instructions.
@@ -65,8 +65,9 @@ def _instructions(variant: StencilVariant, sizes: StencilSizes) -> float:
     taps, older, size = sum(map(len, variant.window)), len(variant.window) - 1, variant.statistic.dtype.itemsize
     if isinstance(variant.statistic, Statistic):
         reads = len(frozenset[int]().union(*variant.window))
-        merges = 2 if len(set(variant.window)) == 1 else older
-        for_a_vector = 2 * reads + merges + 3 * older / variant.rows + 3
+        along = sum(len(variant.parts_of(columns)) - 1 for columns in set(variant.window))
+        down = 2 if len(set(variant.window)) == 1 else older
+        for_a_vector = reads + along + down + 3 * older / variant.rows + 4
     else:
         for_a_vector = (0.7 * taps * math.log2(taps) + 3) * (3 if size == 8 else 1)  # Wide cells compare slowly.
     elements = sizes.width.out * variant.channels

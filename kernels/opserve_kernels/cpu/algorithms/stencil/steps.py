@@ -59,14 +59,9 @@ class Extremes(Step):
 
         @functools.cache
         def along(row: int, columns: _Columns) -> Value:
-            """Merge some cells of a row, around the longest of the window's other rows that lies within them."""
-            places = [(at, end) for end in range(len(columns) + 1) for at in range(end) if end - at < len(columns)]
-            known = [(at, end) for at, end in places if columns[at:end] in variant.window]
             if len(columns) == 1:
                 return element.widen(read(row, columns[0]))
-            at, end = max(known, key=lambda place: place[1] - place[0], default=(0, 1))
-            parts = [*zip(columns[:at]), columns[at:end], *zip(columns[end:])]
-            return merge(*(along(row, part) for part in parts))
+            return merge(*(along(row, part) for part in variant.parts_of(columns)))
 
         @functools.cache
         def down(rows: tuple[tuple[int, _Columns], ...]) -> Value:

@@ -21,6 +21,13 @@ class StencilVariant(NamedTuple):
     edge: int  # This many results at each end of a row are made from a padded copy. They fill whole vectors.
     counts_cells: bool  # Some windows are sorted with padding that holds no cells.
 
+    def parts_of(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Cut a row of the window into single columns and the longest other row within it, which is merged anyway."""
+        places = [(at, end) for end in range(len(columns) + 1) for at in range(end) if end - at < len(columns)]
+        known = [(at, end) for at, end in places if columns[at:end] in self.window]
+        at, end = max(known, key=lambda place: place[1] - place[0], default=(0, 1))
+        return [*zip(columns[:at]), columns[at:end], *zip(columns[end:])]
+
     @property
     def reach(self) -> int:
         """Return how many more elements a row of windows spans than it has results."""
