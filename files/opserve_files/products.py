@@ -76,6 +76,9 @@ def product_of(source: Source, result: Result, axes: str) -> Product:
         if (at is not None and result.shape[at] != before[at]) or (colours.palette is not None and has_other_type):
             lost = description.parts_among("colours", "profile")
             description = replace(description, colours=None, profile=b"").dropping(*lost)
+        elif source.image.alpha and not result.alpha and has_other_type:  # The spread of an alpha band is no opacity.
+            plain = colours._replace(extra_samples=("unspecified",) * len(colours.extra_samples), bits=None)
+            description = replace(description, colours=plain)
         elif colours.bits and not result.keeps_range:
             description = replace(description, colours=colours._replace(bits=None))
     return Product(source, result, description, axes)

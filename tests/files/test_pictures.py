@@ -398,3 +398,10 @@ def test_a_scan_with_holes_keeps_its_resolution(opserve):
     assert opserve("run avgpool2d --input in.png -k 2 --nodata 0 -o o.tif")[::2] == (0, "")
     with Image.open("o.tif") as now:
         assert (now.getpixel((0, 0)), round(now.info["dpi"][0]), now.tag_v2[42113]) == (6, 150, "0")
+
+
+def test_a_standard_deviation_leaves_out_transparent_pixels_and_has_no_alpha(opserve):
+    imagecodecs.imwrite("in.png", np.uint8([[[10, 255], [20, 255], [99, 0]]]))
+    assert opserve("run stdpool2d --input in.png -k 1,3 -o o.tif")[::2] == (0, "")
+    _, extra_samples, *_, cells = look_of("o.tif")
+    assert (extra_samples, cells[0][0][0]) == ((tifffile.EXTRASAMPLE.UNSPECIFIED,), 5)

@@ -145,6 +145,7 @@ def plan_graph(graph: Graph, images: Mapping[str, Image]) -> ImagePlan:
         for name in step.inputs.values()
         if name in rewriter._arrays
     }
+    rewriter._arrays.clear()  # A pipeline refers to itself, and would hold them until garbage is collected.
     if graph.is_call and len(planned.steps) == 1:
         planned, arrays, results = _as_call(planned, arrays, results)
     checked = check(planned, {name: spec_of(array) for name, array in arrays.items()})

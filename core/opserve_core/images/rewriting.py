@@ -179,7 +179,8 @@ class Rewriter(BasePipeline[NoReturn, NoReturn]):
         input = self._with_nodata_of(step, inputs["input"])
         parameters = {role: each for role, each in inputs.items() if is_parameter(role)}
         holes = step.options.get("holes") or ("keep" if keeps_grid(step, problem) else None)
-        checked_missing(0, None, _FLOAT32, holes, problem.axes)  # A wrong `holes` is refused even if there are none.
+        # A wrong `holes` is refused even if there are none.
+        checked_missing(0, None, _FLOAT32, holes, problem.axes[-problem.rank :])
         if alpha := input.alpha:
             axis = alpha.band.axis
             is_same_length = problem.outputs["output"].shape[axis] == problem.inputs["input"].shape[axis]
