@@ -75,6 +75,7 @@ bench: $(KERNEL_TABLES)
 	$(BIN)/python -m benchmarks.compiles
 	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.pyramids
+	$(BIN)/python -m benchmarks.files
 
 bench-load: $(VENV)/.group-test
 	$(BIN)/python -m harness.stalls
