@@ -1,4 +1,4 @@
-"""What the tables of images and of windows share: inputs, and a checked race against the array libraries."""
+"""This module has what the tables of images and of windows share: inputs, and a checked race against the array libraries."""
 
 import argparse
 import functools
@@ -43,7 +43,7 @@ class Input(NamedTuple):
 
 
 class OnCrop(NamedTuple):
-    """A peer too slow to wait for. It is timed once on a corner of the input, and its time is scaled by area."""
+    """This peer is too slow to wait for. It is timed once on a corner of the input, and its time is scaled by area."""
 
     filter: Filter
     sides: tuple[int, ...]
@@ -84,7 +84,7 @@ def by_tensorstore(statistic: str, input: Input, side: int) -> Filter:
 
 
 def convolution(input: Input, dtype: str, side: int) -> Race:
-    """With the border that OpenCV has by default."""
+    """Return the call, with the border that OpenCV has by default."""
     weight = np.random.default_rng(1).random([side] * input.rank, np.float32)
     weight /= weight.sum()
     filters = np.tile(weight, (math.prod(input.shape[input.rank :]), 1, *[1] * input.rank))
@@ -107,7 +107,7 @@ def _corner(x: Any, sides: Iterable[int]) -> Any:
 
 
 def _checked_seconds(race: Race, peer: Filter | OnCrop, ours: Any) -> float:
-    """One call of a peer, whose result must be ours."""
+    """Time one call of a peer, whose result must be ours."""
     filter, sides = peer if isinstance(peer, OnCrop) else (peer, ())
     x, results = _corner(race.x, sides), []
     seconds = wall_seconds(lambda: results.append(filter(x)))
@@ -159,7 +159,7 @@ def table(title: str, workloads: Iterable[Any], only: str) -> dict[Any, Seconds]
 
 
 def print_summary(title: str, found: Mapping[Any, Seconds], belongs: Callable[[Any], object], peer: str = "") -> None:
-    """Of the work that belongs, beside one peer or else the fastest."""
+    """Sum up the ratios of the work that belongs, beside one peer or else the fastest."""
     ratios = {
         work.label: seconds[peer or fastest_peer(seconds)] / seconds["ours"]
         for work, seconds in found.items()

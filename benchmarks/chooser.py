@@ -1,4 +1,4 @@
-"""The CPU's chooser: on drawn poolings and convolutions, every algorithm that applies is timed on one thread.
+"""This benchmark checks the CPU's chooser, by timing every algorithm that applies to drawn calls, on one thread.
 
 python -m benchmarks.chooser [--count N] [--seed S]
 """
@@ -35,7 +35,7 @@ def noise(rng: np.random.Generator, shape: list[int], dtype: str) -> Any:
 
 
 def drawn_input(rng: np.random.Generator) -> tuple[list[int], str]:
-    """A shape and its format: half are pictures, volumes and signals, and half are a network's layers."""
+    """Draw a shape and its format. Half are pictures, volumes and signals, and half are a network's layers."""
 
     def between(least: int, most: int) -> int:
         return round(math.exp(rng.uniform(math.log(least), math.log(most))))
@@ -56,7 +56,7 @@ def drawn_input(rng: np.random.Generator) -> tuple[list[int], str]:
 
 
 def drawn_call(rng: np.random.Generator) -> tuple[str, dict[str, Any]]:
-    """An operator's name without its rank, and its fields."""
+    """Draw an operator's name without its rank, and its fields."""
     name = str(rng.choice(["maxpool"] * 3 + ["avgpool"] * 3 + ["medianpool", "depthwise_conv"]))
     sides = [2, 2, 3, 3, 3, 4, 5, 5, 7, 9, 11, 15, 31]
     kernel = int(rng.choice(sides if name in ("maxpool", "avgpool") else sides[:-2]))
@@ -93,7 +93,7 @@ def drawn_problems(seed: int) -> Iterator[Drawn]:
 
 
 def timed(drawn: Drawn) -> tuple[dict[str, float], dict[str, float]]:
-    """Each algorithm's cost, and its time in nanoseconds."""
+    """Return each algorithm's cost, and its time in nanoseconds."""
     costs = {name: schedule.cost for name, schedule in offers(drawn.problem, specialise=True).items()}
     costs = {name: cost for name, cost in costs.items() if cost < HOPELESS * min(costs.values())}
     calls = {name: functools.partial(ok.Plan(drawn.problem, backend_taking(name)), *drawn.inputs) for name in costs}
@@ -101,7 +101,7 @@ def timed(drawn: Drawn) -> tuple[dict[str, float], dict[str, float]]:
 
 
 def largest_drop() -> tuple[float, str]:
-    """The least share of a smaller window's time that a larger one takes, at stride 1."""
+    """Return the least share of a smaller window's time that a larger one takes, at stride 1."""
     drops = []
     for dtype in ("uint8", "uint16", "float32"):
         image = noise(np.random.default_rng(0), [1080, 1920], dtype)

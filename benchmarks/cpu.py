@@ -1,4 +1,4 @@
-"""The CPU kernels, through the public functions, beside PyTorch, ONNX Runtime and a memory copy.
+"""This times the CPU kernels, through the public functions, beside PyTorch, ONNX Runtime and a memory copy.
 
 python -m benchmarks.cpu [--only TEXT] [SECTION ...]
 """
@@ -82,7 +82,7 @@ def onnx_runtime(layer: Layer, arrays: Sequence[Any], threads: int) -> Callable[
 
 
 def memory_copy(moved_bytes: int) -> Callable[[], None]:
-    """One thread reading half of the bytes and writing the other half, between buffers that already exist."""
+    """Copy on one thread, reading half of the bytes and writing the other half, between buffers that already exist."""
     source, target = np.ones((2, moved_bytes // 2), np.uint8)
     return lambda: np.copyto(target, source)
 
@@ -104,7 +104,7 @@ def use_threads(count: int) -> None:
 
 
 def forward(layer: Layer, dtype: str, channels_last: bool, threads: int, all_peers: bool) -> dict[str, float]:
-    """Seconds for each rival, and the bytes that the operator must move."""
+    """Return the seconds for each rival, and the bytes that the operator must move."""
     use_threads(threads)
     tensors = layer.torch_inputs(dtype, channels_last)
     arrays = list(map(as_numpy, tensors))
@@ -120,7 +120,7 @@ def forward(layer: Layer, dtype: str, channels_last: bool, threads: int, all_pee
 
 
 def call_overhead() -> None:
-    """A call so small that its kernel takes well under a microsecond."""
+    """Time a call so small that its kernel takes well under a microsecond."""
     tiny = [Layer("", "pool", (1, 2, 4, 4), 3, 2, 1), Layer("", "conv", (1, 2, 4, 4), 3, 1, 1)]
     for layer in tiny:
         call = layer.bound(ok, *map(as_numpy, layer.torch_inputs("float32")))

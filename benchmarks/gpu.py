@@ -1,4 +1,4 @@
-"""The GPU kernels beside PyTorch, torch.compile and a device copy; then whole requests on the CPU and the GPU.
+"""This times the GPU kernels beside PyTorch, torch.compile and a copy, and then whole requests on each device.
 
 python -m benchmarks.gpu [--only TEXT] [SECTION ...]
 """
@@ -53,7 +53,7 @@ def check(layer: Layer, results: Sequence[Any], tensors: Sequence[torch.Tensor])
 
 
 def race(layer: Layer, dtype: str, channels_last: bool) -> tuple[dict[str, float], int]:
-    """Seconds for each rival, and the bytes that the operator must move."""
+    """Return the seconds for each rival, and the bytes that the operator must move."""
     tensors = layer.torch_inputs(dtype, channels_last, "cuda")
     arrays = list(map(import_cupy().from_dlpack, tensors))
     results = layer.call(ok, *arrays)

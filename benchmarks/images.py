@@ -1,4 +1,4 @@
-"""Images, volumes and signals on one thread, beside the fastest of OpenCV, SciPy, NumPy and TensorStore.
+"""This times images, volumes and signals on one thread, beside the fastest of OpenCV, SciPy, NumPy and TensorStore.
 
 python -m benchmarks.images [--part small|large|extremes|plan] [--only TEXT]
 """
@@ -79,7 +79,7 @@ class Work(NamedTuple):
 
 
 class PlannedWork(NamedTuple):
-    """A k3 extreme of so small a picture that the call itself is much of the time. Both sides reuse their output."""
+    """This is a k3 extreme so small that the call itself is much of the time. Both sides reuse their output."""
 
     operation: str
 
@@ -128,7 +128,7 @@ def block_peers(work: Work) -> dict[str, Filter]:
     rank, side, is_mean = work.input.rank, work.kernel, work.operation == "mean"
 
     def by_numpy(x: Any) -> Any:
-        """One axis at a time, which is much faster than all at once."""
+        """Reduce one axis at a time, which is much faster than all at once."""
         result = x
         for axis in range(rank):
             result = result.reshape(*result.shape[:axis], -1, side, *result.shape[axis + 1 :])

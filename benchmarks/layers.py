@@ -1,4 +1,4 @@
-"""Layers of real networks, and the same call on opserve and on PyTorch."""
+"""This module lists layers of real networks, and makes the same call on opserve and on PyTorch."""
 
 import functools
 import math
@@ -38,15 +38,15 @@ class Layer:
 
     @property
     def is_small_window(self) -> bool:
-        """A k2 or k3 window on planes of 28 x 28 and up, which should run as fast as memory does."""
+        """Return whether it is k2 or k3 on planes of 28 x 28 and up, and so should run as fast as memory does."""
         return self.operator != "unpool" and self.kernel <= 3 and min(self.shape[-2:]) >= 28
 
     def with_elements(self, count: int) -> Self:
-        """The same layer, with the batch that brings its input nearest to `count` elements."""
+        """Return the same layer, with the batch that brings its input nearest to `count` elements."""
         return replace(self, shape=(max(1, round(count / math.prod(self.shape[1:]))), *self.shape[1:]))
 
     def torch_inputs(self, dtype: str, channels_last: bool = False, device: str = "cpu") -> list[Any]:
-        """Seeded tensors, in the order in which `call` takes them."""
+        """Return seeded tensors, in the order in which `call` takes them."""
         import torch
 
         torch.manual_seed(0)
@@ -64,7 +64,7 @@ class Layer:
         return tensors
 
     def bound(self, ops: Any, *tensors: Any, **options: Any) -> Callable[[], Any]:
-        """The call on `torch.nn.functional`, `opserve_kernels` or a `Client`, with nothing left to work out."""
+        """Return the call on `torch.nn.functional`, `opserve_kernels` or a `Client`, ready to be timed."""
         steps = (self.stride, self.padding, self.dilation)
         name, arguments, keywords = {
             "pool": ("max_pool", (self.kernel, *steps), {}),

@@ -1,4 +1,4 @@
-"""Whole networks after `convert`, in process, beside the same networks before it.
+"""This times whole networks after `convert`, in process, beside the same networks before it.
 
 python -m benchmarks.networks [--only TEXT] [--use TEXT] [--threads N] [--seconds 2]
 """
@@ -30,7 +30,7 @@ def step(model, batch):
 
 
 def gain(original, converted, batch, seconds):
-    """The median of the rounds' ratios, since a machine's speed drifts less within a round than between them."""
+    """Return the median of the rounds' ratios, since a machine's speed drifts less within a round than between them."""
     theirs, ours = (functools.partial(step, model, batch) for model in (original, converted))
     torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-3)
     rounds = max(LEAST_ROUNDS, int(seconds / (wall_seconds(ours) + wall_seconds(theirs))))

@@ -1,4 +1,4 @@
-"""Four levels of a Zarr volume's pyramid, beside ngff-zarr and TensorStore: python -m benchmarks.pyramids
+"""This times a Zarr volume's pyramid, beside ngff-zarr and TensorStore: python -m benchmarks.pyramids
 
 Each way is a process of its own, on every core, and is timed once, from its start to its end. All write chunks of 128
 with zstd, and only opserve waits until they are on the disk. Needs Linux.
@@ -52,7 +52,7 @@ OURS = "`opserve pyramid`"
 
 
 def write_volume(path, slices):
-    """Bright blobs on a dark offset, with a camera's noise. zstd about halves it."""
+    """Return bright blobs on a dark offset, with a camera's noise. zstd about halves it."""
     volume = zarr.create_array(path, shape=(slices, SIDE, SIDE), dtype="uint16", chunks=(CHUNK,) * 3, overwrite=True)
     rng = np.random.default_rng(0)
     noise = rng.standard_normal(2 * CHUNK * CHUNK * SIDE, np.float32)
@@ -66,7 +66,7 @@ def write_volume(path, slices):
 
 
 def check(source, target, tolerance):
-    """A rod through every level, against TensorStore's repeated means."""
+    """Check a rod through every level against TensorStore's repeated means."""
     arrays = [node for _, node in sorted(zarr.open_group(target).members(None)) if isinstance(node, zarr.Array)]
     assert len(arrays) == LEVELS, arrays
     want = zarr.open_array(source)[:, :16]

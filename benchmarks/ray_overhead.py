@@ -1,4 +1,4 @@
-"""What Ray Serve adds to an SDK round trip, beside `opserve serve`. Run it with `make bench-ray`."""
+"""This benchmark measures what Ray Serve adds to an SDK round trip. Run it with `make bench-ray`."""
 
 import argparse
 import functools

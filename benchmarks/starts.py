@@ -1,4 +1,4 @@
-"""What the kernels on disk save a new process: python -m benchmarks.starts [--rounds 5]
+"""This benchmark measures what the kernels on disk save a new process: python -m benchmarks.starts [--rounds 5]
 
 A cold process has an empty cache folder, and a warm one has the folder that the cold one left.
 """

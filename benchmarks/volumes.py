@@ -1,4 +1,4 @@
-"""A maximum filter over a volume on disk, beside Dask with SciPy's: python -m benchmarks.volumes [--gigabytes 4.2]
+"""This times a maximum filter on disk, beside Dask with SciPy: python -m benchmarks.volumes [--gigabytes 4.2]
 
 Each way is a process of its own, on every core. It reads a .npy that is in the page cache and writes another, and its
 time runs from its start until the result is on the disk. Needs Linux, and room for three such volumes.
@@ -64,7 +64,7 @@ def commands(source, target, url):
 
 
 def measure(command):
-    """Seconds, and the peak resident megabytes, mapped pages included."""
+    """Return the seconds, and the peak resident megabytes, mapped pages included."""
     started = time.perf_counter()
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

@@ -1,4 +1,4 @@
-"""Medians, discs, modes, means with gaps and integer convolution on one thread, beside the fastest peer of each.
+"""This times medians, discs, modes, means with gaps and integer convolution, beside the fastest peer of each.
 
 python -m benchmarks.windows [--smallest] [--only TEXT]  ("first call" for those times alone)
 
@@ -53,14 +53,14 @@ MOST_CROP_CELLS = 2**16
 
 
 def smooth(shape: tuple[int, ...], dtype: str) -> Any:
-    """Hills, and a little noise. Integers use at most 12 bits, as a camera's do."""
+    """Return hills, with a little noise. Integers use at most 12 bits, as a camera's do."""
     hills = np.mean([np.sin(axis / 40) for axis in np.indices(shape, np.float32)], axis=0)
     values = 0.49 * (1 + hills) + 0.02 * noise(shape, "float32")
     return values if dtype == "float32" else (values * min(4095, np.iinfo(dtype).max)).astype(dtype)
 
 
 def labels(shape: tuple[int, ...], dtype: str) -> Any:
-    """Regions with ragged edges."""
+    """Return regions with ragged edges."""
     return (smooth(shape, "float32") * 40).astype(dtype)
 
 
@@ -166,7 +166,7 @@ def mean_with_gaps(work: Work, x: Any) -> Race:
         )
 
     def by_opencv(x: Any) -> Any:
-        """The mean with the gaps as zeros, over the share of cells that are present."""
+        """Return the mean with the gaps as zeros, over the share of cells that are present."""
         is_present = x == x
         planes = cv2.copyTo(x, is_present.view(np.uint8)), is_present.astype(x.dtype)
         if work.window == "blocks":
@@ -236,7 +236,7 @@ def integer_convolutions() -> Iterator[Work]:
 
 
 def print_growth(title: str, found: Mapping[Work, Seconds], belongs: Callable[[Work], bool]) -> None:
-    """How much faster than the side the time grows, from each window to the next: 1 or less is linear."""
+    """Find how much faster than the side the time grows, from each window to the next. 1 or less is linear."""
     series: dict[str, dict[int, float]] = {}
     for work in filter(belongs, found):
         series.setdefault(f"{work.input.name} {work.dtype} {work.content.__name__}", {})[work.side] = found[work][

@@ -95,7 +95,7 @@ class FunctionWithIndices(Protocol[WithoutIndices, WithIndices, Arguments, One, 
 
 
 class FunctionMaker(Generic[One, Two, Three]):
-    """Its methods all do the same. They differ in what they tell a type checker of the results."""
+    """This makes an operator's functions. Its methods differ only in what they tell a type checker of the results."""
 
     def __init__(self, submit: Submit) -> None:
         self._submit = submit

@@ -34,7 +34,7 @@ def test_cupy_has_everything_that_the_emulator_stands_in_for(emulated):
 def test_cupy_arrays_take_every_dtype_and_stride(monkeypatch, dtype, strides, below):
     cuda, spec = real_cupy().cuda, TensorSpec((2, 3, 4), dtype, strides)
     monkeypatch.setattr(cuda, "alloc", lambda size: cuda.MemoryPointer(cuda.UnownedMemory(4096, size, None, 0), 0))
-    array = DeviceMemory(real_cupy(), BufferPool(0)).empty(spec)
+    array = DeviceMemory(real_cupy(), BufferPool(0), release=lambda *_: None).empty(spec)
     assert (TensorSpec.of(array), array.data.ptr) == (spec, 4096 + below * dtype.itemsize)
 
 

@@ -52,7 +52,7 @@ def _is_regular(graph: CheckedGraph) -> bool:
 
 
 class OverlappingSplitter(Splitter):
-    """Its `shape` is that of the largest output. The other outputs are cut at the same places, in their own cells."""
+    """This splitter's `shape` is that of the largest output. The other outputs are cut at the same places."""
 
     why_no_smaller = "a single window cannot be cut"
 

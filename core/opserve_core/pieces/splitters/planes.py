@@ -15,7 +15,7 @@ from .base import Size, Splitter, likely_taps
 
 
 class PlaneSplitter(Splitter):
-    """Its `shape` is that of the call's first result, with the input's channels."""
+    """This splitter's `shape` is that of the call's first result, with the input's channels."""
 
     why_no_smaller = "a gradient is cut only between planes"
 
