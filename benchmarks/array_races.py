@@ -1,4 +1,4 @@
-"""This module has what the tables of images and of windows share: inputs, and a checked race against the array libraries."""
+"""This module has the inputs of the tables of images and of windows, and a checked race against their peers."""
 
 import argparse
 import functools
