@@ -91,8 +91,9 @@ def test_auto_takes_the_cpu_when_the_gpu_lacks_memory(server, faults, fault, ker
 
 
 def test_auto_knows_that_compiled_pooling_costs_the_same_for_any_window(compiled):
-    large_window = {"input": sample((1, 300, 300)), "kernel_size": 25, "stride": 1}
-    large_filter = large_window | {"weight": sample((1, 1, 25, 25))}
+    # In float32, one thread with AVX-512 convolves this sooner than the GPU's estimate, and one with AVX2 does not.
+    large_window = {"input": sample((1, 300, 300), "float64"), "kernel_size": 25, "stride": 1}
+    large_filter = large_window | {"weight": sample((1, 1, 25, 25), "float64")}
     assert call(f"{compiled.url}/maxpool2d", large_window)["device"] == "cpu"
     assert call(f"{compiled.url}/depthwise_conv2d", large_filter)["device"] == "cuda:0"
 
