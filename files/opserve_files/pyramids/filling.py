@@ -29,19 +29,28 @@ class Pool:
 
     def __init__(self, image: Image, method: str, ops: Any, device: Device) -> None:
         self._image, self._method, self._ops, self._device = replace(image, cells=None), method, ops, device
-        self._plan(
-            image.cells, [2 if letter in "ZYX" else 1 for letter in image.axes or ""]
-        )  # An error shows before the work.
+        self._box_plans: dict[tuple[int, ...], ImagePlan] = {}  # The key is a box's shape, and then its steps.
+        halving = [2 if letter in "ZYX" else 1 for letter in image.axes or ""]
+        self._plan(image.cells, halving)  # An error shows before the work.
 
     def _plan(self, cells: Any, steps: Sequence[int]) -> ImagePlan:
         return plan_shrinking(replace(self._image, cells=cells), steps, self._method, self._device)
 
-    def pooled(self, cells: Any, steps: Sequence[int], scratch: Scratch | None) -> Any:
-        """Return the next level of an array of any size. Without scratch space, it is in memory."""
+    def _plan_for_box(self, cells: Cells, steps: Sequence[int]) -> ImagePlan:
+        """Plan each shape of box only once, since planning takes as long as pooling does."""
+        if known := self._box_plans.get(key := (*cells.shape, *steps)):
+            return known._replace(arrays=dict.fromkeys(known.arrays, cells))
+        plan = self._plan(cells, steps)
+        if all(array is cells for array in plan.arrays.values()):  # With alpha, a plan reads other arrays too.
+            self._box_plans[key] = plan._replace(arrays=dict.fromkeys(plan.arrays), images={"input": self._image})
+        return plan
+
+    def pooled(self, cells: Any, steps: Sequence[int], scratch: Scratch) -> Any:
+        """Return the next level of an array of any size."""
         return shrunk_by(self._plan(cells, steps), self._ops, scratch).cells
 
     def __call__(self, cells: Cells, steps: Sequence[int]) -> Cells:
-        pooled = self.pooled(cells, steps, None)
+        pooled = shrunk_by(self._plan_for_box(cells, steps), self._ops, None).cells
         return cells_in(pooled, whole(pooled.shape))
 
 
