@@ -239,11 +239,11 @@ def _instructions(layout: Layout, variant: NetworkVariant) -> float:
     taps, statistic, lanes = len(variant.taps), variant.statistic, variant.lanes
     sorting = 0.5 * taps * math.log2(taps) ** 2 + taps * (2 * max(1, lanes.stride) + 4 * (not statistic.is_one_rank))
     if statistic.reads_parameter:
-        # Every rank is sorted. These factors were measured against `ranks`, which is slower for keys of 64 bits.
-        sorting *= 1.3 if statistic.dtype.itemsize < 8 else 0.55 if statistic.is_real else 0.9
+        sorting *= 1.3  # Every rank is sorted.
     sorting /= 2 if variant.rows > 1 and statistic.nodata is None else 1
-    # Processors compare 64-bit integers slowly, and have only one unit that compares vectors of 64 bytes.
-    sorting *= 3 if statistic.dtype.itemsize == 8 else 1 + (machine().vector_bytes == 64)
+    # Some processors compare vectors of 64 bytes on one unit, and narrower ones have no minimum of 64-bit integers.
+    if machine().vector_bytes == 64 or (statistic.dtype.itemsize == 8 and not statistic.is_real):
+        sorting *= 2
     row_length = layout.axes[2].out * layout.channels
     return sorting * layout.outputs / row_length * math.ceil(row_length / lanes.elements)
 
