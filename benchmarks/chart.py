@@ -1,4 +1,4 @@
-"""Draw the chart of docs/performance.md from the ratios that the CPU benchmark saved.
+"""This draws the chart of docs/performance.md from the ratios that the CPU benchmark saved.
 
 python -m benchmarks.cpu row-major --json out/cpu.json
 python -m benchmarks.chart out/cpu.json docs/performance.png

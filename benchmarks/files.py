@@ -1,4 +1,6 @@
-"""Time and memory of jobs on files, however they are stored, at two sizes: python -m benchmarks.files [--megabytes 60]
+"""This measures the time and memory of jobs on files, however they are stored, at two sizes.
+
+python -m benchmarks.files [--megabytes 60]
 
 Each job is a process of its own, and is timed once. The larger size is ten times the smaller, so a job that follows its
 size takes at most ten times as long, in the same memory. A file of one strip or one chunk also holds that once.

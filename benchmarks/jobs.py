@@ -1,4 +1,4 @@
-"""Whole jobs as pipelines, a top-hat and finding peaks: in process, over HTTP, and from one file to another.
+"""This times two pipelines, a top-hat and finding peaks: in process, over HTTP, and from one file to another.
 
 python -m benchmarks.jobs [--part process|http|files] [--only TEXT] [--gigabytes 4]
 

@@ -36,7 +36,7 @@ from opserve.http.triton.models import DATATYPES
 from opserve.requests import pipelines
 from opserve.requests.schemas import request_model
 from opserve_core.geometry.padding_modes import MODE_NAMES
-from opserve_core.operators import OPERATORS
+from opserve_core.operators import ARITHMETIC_STEPS, OPERATORS
 
 # The limits are small, so that the mutations which happen to be valid stay quick.
 SERVER_FLAGS = (
@@ -111,6 +111,11 @@ SCHEMATHESIS_CHECKS = (
 def _seeds() -> list[tuple[str, dict[str, Any]]]:
     """Return routes with valid requests, which hold arrays."""
     seeds = [("/pipeline", calls.from_wire(pipelines.EXAMPLE))] * 6
+    for name, operator in ARITHMETIC_STEPS.items():
+        fields = calls.from_wire(operator.example)
+        tensors = {role: fields[role] for role in operator.tensors if isinstance(fields.get(role), np.ndarray)}
+        step = {"name": "only", "op": name} | fields | {role: role for role in tensors}
+        seeds.append(("/pipeline", {"tensors": tensors, "steps": [step], "outputs": ["only.output"]}))
     for name, operator in OPERATORS.items():
         request = calls.from_wire(operator.example)
         seeds += [(f"/{name}", request)] * 2 + [(f"/{name}/shape", request), (f"/v2/models/{name}/infer", request)]

@@ -60,7 +60,7 @@ def test_middleware_sees_bodies_routes_replies_and_refusals(app):
         response.headers["audit"] = f"{request.scope['route'].path} {len(body)} {response.status_code}"
         return response
 
-    app.add_middleware(GZipMiddleware)
+    app.add_middleware(GZipMiddleware, compresslevel=1)
     x = sample((1, 1024, 1024))
     with TestClient(app, headers={"content-type": MSGPACK}) as client:
         for size, status in ((0, 422), (1, 200)):
