@@ -138,6 +138,14 @@ def test_a_window_of_nearly_all_padding_costs_only_its_real_taps(backend, stride
     assert (output.tolist(), indices.tolist()) == ([[[[7]]]], [[[[3]]]])
 
 
+def test_a_window_of_more_taps_than_64_bits_count(backend):
+    x = np.array([[[[[1, 3], [3, 1]]]]], np.float32)
+    window = {"kernel_size": 2**22 + 1, "stride": 2, "padding": 2**21}
+    assert solved(backend, problems.std_pool, 3, {"input": x}, **window)[0].item() == 1
+    assert solved(backend, problems.min_pool, 3, {"input": x}, **window, nodata=1, min_count=2)[0].item() == 3
+    assert solved(backend, problems.median_pool, 3, {"input": x}, **window)[0].item() == 1
+
+
 def test_zero_strides_repeat_a_value(backend):
     x = np.broadcast_to(np.arange(40, dtype=np.float32), (2, 3, 4, 40))
     output, indices = solved(backend, problems.max_pool, 2, {"input": x}, kernel_size=2, return_indices=True)

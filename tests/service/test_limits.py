@@ -178,6 +178,13 @@ def test_a_tiny_request_for_something_huge(default, case):
         assert_refused(post(f"{default.url}/{route}", request), 413, "too_large")
 
 
+@pytest.mark.parametrize(("route", "more"), [("medianpool3d", {}), ("stdpool3d", {}), ("minpool3d", {"nodata": 0})])
+def test_a_window_of_more_taps_than_64_bits_count_is_refused(default_server, route, more):
+    window = {"kernel_size": HUGE, "padding": HUGE // 2, "padding_mode": "reflect"}
+    reply = post(f"{default_server.url}/{route}", {"input": ONE[None], **window, **more})
+    assert_refused(reply, 413, "too_large")
+
+
 @pytest.mark.parametrize("case", AMPLIFYING)
 def test_a_body_that_would_parse_into_far_more(default, case):
     with allocating_under(default, 100 * MIB):

@@ -60,6 +60,7 @@ ALGORITHMS: list[Callable[[Problem, bool], Schedule | None]] = [
 
 # No memory holds a tensor past this, and below it every offset fits the kernels' 64-bit arithmetic.
 _MAX_BYTES = 2**56
+_MAX_TAPS = 2**62  # Kernels count a window's taps in 64 bits, and three long sides can make more.
 
 
 def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
@@ -67,7 +68,7 @@ def offers(problem: Problem, specialise: bool) -> dict[str, Schedule]:
     specs = [*problem.inputs.values(), *problem.outputs.values()]
     numbers = problem.arithmetic.numbers.values() if problem.arithmetic else ()
     lacks_the_type = any(each.dtype == np.float16 for each in (*specs, *numbers)) and not machine().converts_float16
-    if lacks_the_type or max(spec.nbytes for spec in specs) > _MAX_BYTES:
+    if lacks_the_type or max(spec.nbytes for spec in specs) > _MAX_BYTES or problem.taps_per_window > _MAX_TAPS:
         return {}
     return {algorithm.__name__: found for algorithm in ALGORITHMS if (found := algorithm(problem, specialise))}
 
