@@ -106,7 +106,7 @@ class Description:
         """Name those of these parts that say something."""
         parts = {
             "spacings": self.spacings and "cell sizes and origin",
-            "crs": self.crs and "place on the map",
+            "crs": self.crs and "reference system",
             "channel_names": any(channel.name for channel in self.channels) and "channel names",
             "channel_attributes": any(channel.attributes for channel in self.channels) and "channel attributes",
             "attributes": self.attributes and "attributes",

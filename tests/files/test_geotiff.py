@@ -70,7 +70,7 @@ def test_a_geotiff_keeps_its_place_and_its_holes(opserve, transform, raster_type
 
 def test_a_maps_pyramid_is_valid_and_keeps_its_direction(opserve):
     save_map(Affine(30, 0, 5e5, 0, -20, 4e6))
-    assert "place on the map" in opserve("pyramid --input in.tif --levels 2 -o p.ome.zarr").err
+    assert "reference system" in opserve("pyramid --input in.tif --levels 2 -o p.ome.zarr").err
     Image05.from_zarr(zarr.open_group("p.ome.zarr", mode="r"))
     assert opserve("run avgpool2d --input p.ome.zarr -k 2 -o half.zarr")[::2] == (0, "")
     assert ome_zarr_says("half.zarr")[1:3] == ([1, 40, 60], [0, -(4e6 - 20), 5e5 + 30])

@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
 
 def side_files(path: Path) -> list[Path]:
-    """Return the files beside a picture in which GDAL finds its place on the map, its mask or its overviews."""
+    """Return the files beside a picture in which GDAL finds its georeferencing, its mask or its overviews."""
     ends = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.ovr", ".msk.aux.xml", ".aux", "w")
     own = [path.with_name(path.name + spelling) for end in ends for spelling in (end, end.upper())]
     ends_of_stem = (f"{path.suffix[:2]}{path.suffix[-1:]}w", ".wld", ".rpb", "_rpc.txt")

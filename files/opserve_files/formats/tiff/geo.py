@@ -138,7 +138,7 @@ def _described(dataset: Any, axes: str, description: Description, has_mask: bool
         dataset.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG",
     )
     parts = {
-        "place on the map": transform and not spacings,
+        "georeferencing": transform and not spacings,
         "ground control points": native.control_points[0],
         "camera model": native.camera,
     }
@@ -336,7 +336,7 @@ def write(path: Path, product: Product, result: Image) -> None:
         cells = result.stored.convert(cells, box, encoding).astype(dtype, copy=False)
         dataset.write(cells[None] if band_axis is None else np.moveaxis(cells, band_axis, 0), bands, window=window)
 
-    with _gdal(), warnings.catch_warnings(action="ignore"):  # rasterio warns of a file with no place on the map.
+    with _gdal(), warnings.catch_warnings(action="ignore"):  # rasterio warns of a file with no georeferencing.
         with rasterio.open(
             first, "w", "GTiff", *size, dtype=dtype, nodata=encoding.nodata, **_placement(product), **options
         ) as dataset:
