@@ -1,12 +1,13 @@
 """Every `python`, `bash` and `js` block of the README and docs/ runs, and every relative link leads somewhere.
 
-A page's blocks run in order, in one empty folder, against a live service. Its Python blocks share one interpreter.
-Commands that cannot run here, such as installs, belong in `sh` blocks.
+A page's blocks run in order against a live service, in a folder that has only the reader's own `photo.png`. Its Python
+blocks share one interpreter. Commands that cannot run here, such as installs, belong in `sh` blocks.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,7 @@ def snippets_of(page):
 def run_page(page, url, folder):
     for _, language, code in snippets_of(page):
         require(*PROGRAMS[language], *re.findall(r"\bcurl\b", code)[:1])
+    shutil.copy(REPOSITORY / "docs/explorer.png", folder / "photo.png")
     (prelude := folder / ".prelude").write_text(STRICT_CURL)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return subprocess.run(
