@@ -8,9 +8,8 @@ import numpy as np
 import opserve_kernels
 from harness.ray_cluster import running_cluster
 from harness.server import running_server
+from harness.timing import interleaved, print_header, processor, table_row
 from opserve_client import Client
-
-from .timing import interleaved, print_header, processor, table_row
 
 CASES = {"8 KB": ((1, 2, 32, 32), 301), "3 MB": ((1, 64, 112, 112), 31), "51 MB": ((16, 64, 112, 112), 7)}
 
