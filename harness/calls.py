@@ -38,6 +38,18 @@ def header(shape, dtype="float32", **more):
     return {"dtype": dtype, "shape": list(shape), **more}
 
 
+def pipeline(tensors, steps, result):
+    """Return a request whose steps are named s0, s1 and so on, and which asks for this result of the first."""
+    named = [step | {"name": f"s{at}"} for at, step in enumerate(steps)]
+    return {"tensors": tensors, "steps": named, "outputs": [f"s0.{result}"]}
+
+
+def as_pipeline(op, fields):
+    """Return a call, whose fields hold its arrays, as a pipeline of one step."""
+    tensors = {role: value for role, value in fields.items() if isinstance(value, np.ndarray)}
+    return pipeline(tensors, [{"op": op} | fields | {role: role for role in tensors}], "output")
+
+
 def to_wire(value, form):
     if isinstance(value, np.ndarray):
         wide = value if value.dtype.kind in "iub" or form != "lists" else value.astype(float)

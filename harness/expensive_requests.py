@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from harness import calls
 from harness.probe import probing, seconds_until_idle
 from harness.server import Server, running_server
-from harness.stalls import MOST_PROBE_SECONDS, MOST_STOP_SECONDS, pipeline, repeated
+from harness.stalls import MOST_PROBE_SECONDS, MOST_STOP_SECONDS, repeated
 
 PATIENCE_SECONDS = 0.4
 DTYPES = ("float32", "float32", "float16", "float64")
@@ -105,7 +105,8 @@ class Generator(random.Random):
         if self.random() < 0.7:
             return f"/{operator}", tensors | fields | layout
         steps = [{"op": operator, **{name: name for name in tensors}, **fields}] * self.choice([2, 8, 64])
-        return "/pipeline", pipeline(tensors, steps, "grad_input" if "grad_output" in tensors else "output") | layout
+        result = "grad_input" if "grad_output" in tensors else "output"
+        return "/pipeline", calls.pipeline(tensors, steps, result) | layout
 
 
 class Trial(NamedTuple):

@@ -112,10 +112,7 @@ def _seeds() -> list[tuple[str, dict[str, Any]]]:
     """Return routes with valid requests, which hold arrays."""
     seeds = [("/pipeline", calls.from_wire(pipelines.EXAMPLE))] * 6
     for name, operator in ARITHMETIC_STEPS.items():
-        fields = calls.from_wire(operator.example)
-        tensors = {role: fields[role] for role in operator.tensors if isinstance(fields.get(role), np.ndarray)}
-        step = {"name": "only", "op": name} | fields | {role: role for role in tensors}
-        seeds.append(("/pipeline", {"tensors": tensors, "steps": [step], "outputs": ["only.output"]}))
+        seeds.append(("/pipeline", calls.as_pipeline(name, calls.from_wire(operator.example))))
     for name, operator in OPERATORS.items():
         request = calls.from_wire(operator.example)
         seeds += [(f"/{name}", request)] * 2 + [(f"/{name}/shape", request), (f"/v2/models/{name}/infer", request)]

@@ -40,11 +40,6 @@ def repeated(shape: Iterable[int], value: float = 1, dtype: str = "float32") -> 
     return calls.header(shape, dtype, strides=[0] * len(shape), data=np.array(value, dtype).tobytes())
 
 
-def pipeline(tensors: dict[str, Any], steps: list[dict[str, Any]], result: str) -> dict[str, Any]:
-    named = [step | {"name": f"s{at}"} for at, step in enumerate(steps)]
-    return {"tensors": tensors, "steps": named, "outputs": [f"s0.{result}"]}
-
-
 class Troublemaker(contextlib.ExitStack):
     """A troublemaker opens connections to a server, and closes them when its context ends."""
 
@@ -116,7 +111,7 @@ def gathers_from_a_broadcast(caller: Troublemaker) -> None:
     tensors = {"grad_output": repeated((1, 1, 1 << 30), dtype="uint8"), "indices": FIRST_INDEX}
     step = {"op": "maxunpool1d_backward", "grad_output": "grad_output", "indices": "indices"}
     caller.keep_sending("/maxunpool1d_backward", [tensors], 1)
-    caller.keep_sending("/pipeline", [pipeline(tensors, [step] * 64, "grad_input")], 1)
+    caller.keep_sending("/pipeline", [calls.pipeline(tensors, [step] * 64, "grad_input")], 1)
 
 
 def new_pipelines_of_strided_gradients(caller: Troublemaker) -> None:
@@ -125,13 +120,13 @@ def new_pipelines_of_strided_gradients(caller: Troublemaker) -> None:
     for planes in range(1, 100):  # The shape changes, so that no plan is cached.
         for stride in (16, 4):
             *tensors, window = conv_backward(16, stride, stride, 1, planes).items()
-            requests.append(pipeline(dict(tensors), [step | dict([window])] * 64, "grad_input"))
+            requests.append(calls.pipeline(dict(tensors), [step | dict([window])] * 64, "grad_input"))
     caller.keep_sending("/pipeline", requests)
 
 
 def thousands_of_bad_tensors(caller: Troublemaker) -> None:
     steps = [{"op": "maxpool1d", "input": "0", "kernel_size": 1}]
-    caller.keep_sending("/pipeline", [pipeline({str(at): {} for at in range(60_000)}, steps, "output")])
+    caller.keep_sending("/pipeline", [calls.pipeline({str(at): {} for at in range(60_000)}, steps, "output")])
     caller.keep_sending("/maxpool2d", [dict.fromkeys(map(str, range(60_000)), 0)], 1)
 
 
@@ -170,7 +165,7 @@ def pipelines_of_odd_windows(caller: Troublemaker) -> None:
         for stride in range(1, 5)
     ]
     tensors = {"x": repeated((1, 4, 128, 128)) | {"strides": [0, 0, 0, 1], "data": bytes(512)}}
-    caller.keep_sending("/pipeline", [pipeline(tensors, steps[half::2], "output") for half in (0, 1)])
+    caller.keep_sending("/pipeline", [calls.pipeline(tensors, steps[half::2], "output") for half in (0, 1)])
 
 
 def a_huge_result_then_huge_scratch(caller: Troublemaker) -> None:

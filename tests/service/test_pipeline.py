@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from harness import arithmetic_oracle, oracle
-from harness.calls import FORMS, assert_invalid, assert_refused, call, from_wire, header, post, sample
+from harness.calls import FORMS, as_pipeline, assert_invalid, assert_refused, call, from_wire, header, post, sample
 from opserve.engine.cost import Allowance
 from opserve.requests.planning import Planner
 from opserve.settings import Settings
@@ -91,9 +91,8 @@ def one_step(op, tensors=None, **fields):
 @pytest.mark.parametrize("op", ARITHMETIC_STEPS)
 def test_arithmetic_is_a_step_and_has_no_route(server_url, op):
     fields = from_wire(ARITHMETIC_STEPS[op].example)
-    tensors = {role: value for role, value in fields.items() if isinstance(value, np.ndarray)}
-    reply = call(f"{server_url}/pipeline", one_step(op, tensors, **fields | {role: role for role in tensors}))
-    assert_identical(reply["outputs"]["y.output"], arithmetic_oracle.answer(op, **fields))
+    reply = call(f"{server_url}/pipeline", as_pipeline(op, fields))
+    assert_identical(reply["outputs"]["s0.output"], arithmetic_oracle.answer(op, **fields))
     assert post(f"{server_url}/{op}", fields).status_code == 404
 
 
